@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.25)
+project(tokenyard LANGUAGES CXX)
+
+set(TOKENYARD_CUDA AUTO CACHE STRING "Build the Hopper back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
+set(TOKENYARD_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as thread or address,undefined")
+option(TOKENYARD_TESTS "Build the C++ tests" OFF)
+option(TOKENYARD_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(TOKENYARD_SANITIZE)
+  add_compile_options(-fsanitize=${TOKENYARD_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${TOKENYARD_SANITIZE})
+endif()
+
+include(cmake/dependencies.cmake)
+
+add_library(tokenyard STATIC
+  src/core/checks.cc
+  src/core/context.cc
+  src/core/cpu.cc
+  src/core/tensor.cc
+  src/transport/bootstrap.cc
+  src/transport/connect.cc
+  src/transport/host_window.cc
+  src/transport/local_group.cc
+  src/transport/mailbox.cc
+  src/exchange/arguments.cc
+  src/exchange/backend.cc
+  src/exchange/exchange.cc
+  src/exchange/findings.cc
+  src/exchange/local.cc
+  src/exchange/lockstep.cc
+  src/exchange/setup.cc
+  src/exchange/cpu/combine.cc
+  src/exchange/cpu/dispatch.cc
+  src/exchange/cpu/steps.cc
+  src/exchange/cpu/timeline.cc
+  src/gemm/grouped_gemm.cc
+  src/gemm/cpu/blas.cc
+  src/gemm/cpu/gemm.cc
+  src/layer/experts.cc
+  src/layer/moe.cc)
+add_library(tokenyard::tokenyard ALIAS tokenyard)
+target_compile_features(tokenyard PUBLIC cxx_std_20)
+target_include_directories(tokenyard PUBLIC include PRIVATE src)
+target_link_libraries(tokenyard PRIVATE tokenyard_blas Threads::Threads)
+target_compile_options(tokenyard PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+set_target_properties(tokenyard PROPERTIES COMPILE_WARNING_AS_ERROR ${TOKENYARD_WERROR})
+
+# ThreadSanitizer cannot see the synchronisation inside OpenMP's runtime.
+if(NOT TOKENYARD_SANITIZE MATCHES thread)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_link_libraries(tokenyard PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+include(cmake/cuda.cmake)
+if(SKBUILD)
+  include(cmake/python.cmake)
+endif()
+if(TOKENYARD_TESTS)
+  include(cmake/tests.cmake)
+endif()

@@ -1,0 +1,16 @@
+# The extension module, with OpenBLAS beside it.
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_C STABLE_ABI NB_SUPPRESS_WARNINGS
+  python/binding/exchange.cc
+  python/binding/module.cc
+  python/binding/tensors.cc)
+target_link_libraries(_C PRIVATE tokenyard)
+# The static CUDA runtime must not meet PyTorch's.
+target_link_options(_C PRIVATE -Wl,--exclude-libs,ALL)
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+install(TARGETS _C LIBRARY DESTINATION tokenyard)
+
+if(openblas_package)
+  file(GLOB openblas_files "${openblas_package}/lib/*.so*" "${openblas_package}-*.dist-info/licenses/*")
+  install(FILES ${openblas_files} DESTINATION tokenyard/lib)
+endif()

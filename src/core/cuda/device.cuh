@@ -1,0 +1,57 @@
+// What all kernels share.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/cuda/runtime.h"
+#include "core/number.h"
+
+namespace tokenyard::gpu {
+
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+__device__ inline int warp_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
+}
+
+__device__ inline std::byte* shared_memory() {
+  extern __shared__ __align__(1024) std::byte dynamic_shared[];
+  return dynamic_shared;
+}
+
+// Kernels launch as programmatic dependents, so each calls this before it touches global memory.
+__device__ inline void await_previous_kernel() { cudaGridDependencySynchronize(); }
+
+// A barrier among `threads` threads of the block. Number 0 belongs to __syncthreads.
+__device__ inline void sync_threads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Two 16-bit floats in a register, the first in the low half.
+template <DType kType>
+__device__ std::uint32_t pack(float low, float high) {
+  if constexpr (kType == DType::kBFloat16) {
+    return same_bits<std::uint32_t>(__floats2bfloat162_rn(low, high));
+  } else {
+    return same_bits<std::uint32_t>(__floats2half2_rn(low, high));
+  }
+}
+
+template <DType kType>
+__device__ float2 unpack(std::uint32_t pair) {
+  if constexpr (kType == DType::kBFloat16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  } else {
+    return __half22float2(same_bits<__half2>(pair));
+  }
+}
+
+}  // namespace tokenyard::gpu

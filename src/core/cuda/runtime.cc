@@ -1,0 +1,128 @@
+#include "core/cuda/runtime.h"
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <set>
+#include <stdexcept>
+#include <vector>
+
+#include "core/checks.h"
+
+namespace tokenyard::gpu {
+namespace {
+
+std::vector<const void*>& kernels() {
+  static std::vector<const void*> all;
+  return all;
+}
+
+int attribute(cudaDeviceAttr which, Device device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device.index), "cudaDeviceGetAttribute");
+  return value;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(text(what, " failed: ", cudaGetErrorString(status)));
+}
+
+void check(CUresult status, const char* what) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = "unknown error";
+  TY_DRIVER(cuGetErrorString)(status, &reason);
+  throw std::runtime_error(text(what, " failed: ", reason != nullptr ? reason : "unknown error"));
+}
+
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), name);
+  if (function == nullptr) throw std::runtime_error(text("The CUDA driver lacks ", name, ". Update it."));
+  return function;
+}
+
+std::optional<std::string> why_unsupported(Device device) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    return text("CUDA cannot start: ", cudaGetErrorString(status));
+  }
+  if (device.index < 0 || device.index >= count) return text("this process sees ", count, " GPUs");
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  if (major == 9) return std::nullopt;
+  return text("its compute capability is ", major, ".", attribute(cudaDevAttrComputeCapabilityMinor, device),
+              " and tokenyard's kernels need 9.0 (Hopper)");
+}
+
+int sm_count(Device device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
+
+std::shared_ptr<void> allocate(std::int64_t bytes, Device device, void* stream) {
+  if (bytes == 0) return nullptr;
+  const OnDevice on(device);
+  auto* queue = static_cast<cudaStream_t>(stream);
+  void* data = nullptr;
+  check(cudaMallocAsync(&data, bytes, queue), "cudaMallocAsync");
+  return {data, [queue](void* memory) { cudaFreeAsync(memory, queue); }};
+}
+
+OnDevice::OnDevice(Device device) {
+  // A thread with no context reports device 0. Going back to it would make a context there.
+  CUcontext context = nullptr;
+  TY_DRIVER(cuCtxGetCurrent)(&context);
+  int current = -1;
+  if (context != nullptr) check(cudaGetDevice(&current), "cudaGetDevice");
+  if (current == device.index) return;
+  check(cudaSetDevice(device.index), "cudaSetDevice");
+  previous_ = current;
+}
+
+OnDevice::~OnDevice() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+void register_kernel(const void* function) noexcept { kernels().push_back(function); }
+
+void load_kernels(Device device) {
+  static std::mutex mutex;
+  static std::set<int> loaded;
+  const std::scoped_lock lock(mutex);
+  if (loaded.contains(device.index)) return;
+  const OnDevice on(device);
+  for (const void* function : kernels()) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, function), "Loading a kernel");
+    const int dynamic = kMaxSharedBytes - static_cast<int>(attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic),
+          "cudaFuncSetAttribute");
+  }
+  loaded.insert(device.index);
+}
+
+Queue::Queue(Device on, const Context& context)
+    : device(on), stream(static_cast<cudaStream_t>(context.stream)), sms(sm_count(on)) {
+  sms = std::min(sms, context.sms.value_or(sms));
+  load_kernels(device);
+}
+
+void launch_kernel(const void* function, const Queue& queue, const Grid& grid, const void* args) {
+  const OnDevice on(queue.device);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  // The kernel may be set up while the one before it drains.
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = queue.stream,
+                                  .attrs = attributes.data(),
+                                  .numAttrs = grid.cluster > 1 ? 2U : 1U};
+  void* argument = const_cast<void*>(args);
+  check(cudaLaunchKernelExC(&config, function, &argument), "Launching a kernel");
+}
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "core/cpu.h"
+#include "exchange/cpu/rows.h"
+
+namespace tokenyard::cpu {
+namespace {
+
+// A float32 sum of rows, which starts at zero. Each thread keeps one row of memory for it.
+class Sum {
+ public:
+  explicit Sum(const CombineCall& call) : call_(call), width_(call.at.shape().hidden) {
+    sums_.assign(width_, 0.0F);
+  }
+
+  void add(const Term& term) const { accumulate(term.row, call_.y.dtype, width_, term.weight, sums_.data()); }
+
+  void add_result(int row) const {
+    if (row >= 0) add(call_.result_term(row));
+    if (row == kDropped) poison();
+  }
+
+  void add_results(int source, int token) const {
+    const std::int32_t* rows = call_.route.rows(source, token);
+    for (int slot = 0; slot < call_.at.shape().top_k; ++slot) add_result(rows[slot]);
+  }
+
+  static void poison() { std::ranges::fill(sums_, std::numeric_limits<float>::quiet_NaN()); }
+  void store(Row to) const { narrow(sums_.data(), width_, call_.y.dtype, to); }
+
+  // Rounds the sum as if it had travelled.
+  void round(Row scratch) const {
+    store(scratch);
+    widen(scratch, call_.y.dtype, width_, sums_.data());
+  }
+
+ private:
+  static inline thread_local std::vector<float> sums_;
+  const CombineCall& call_;
+  int width_;
+};
+
+}  // namespace
+
+void send(const CombineCall& call, int threads) {
+  const Shape& shape = call.at.shape();
+  for_each_row(call.visits_to_send(), shape.hidden, threads, [&](int index) {
+    const Visit& visit = call.route.visits()[index];
+    if (!shape.invariant) {
+      const Sum sum(call);
+      sum.add_results(visit.source, visit.token);
+      sum.store(call.inbox_row(visit.source, visit.token, visit.place));
+      return;
+    }
+    for (int slot = 0; slot < shape.top_k; ++slot) {
+      const int row = call.route.rows(visit.source, visit.token)[slot];
+      if (row == kElsewhere) continue;
+      const Sum sum(call);
+      sum.add_result(row);
+      sum.store(call.inbox_row(visit.source, visit.token, slot));
+    }
+  });
+}
+
+void receive(const CombineCall& call, int threads) {
+  const Endpoint& at = call.at;
+  for_each_row(call.tokens, at.shape().hidden, threads, [&](int token) {
+    const Arrival& arrival = call.route.arrivals()[token];
+    const Sum sum(call);
+    if (arrival.poisoned) Sum::poison();
+    if (arrival.own) sum.add_results(at.rank, token);
+    if (arrival.own && arrival.places != 0) sum.round(call.out.row(token));
+    for (int place = 0; place < at.shape().places(); ++place) {
+      if ((arrival.places >> place & 1U) != 0) sum.add({call.inbox_row(at.rank, token, place)});
+    }
+    sum.store(call.out.row(token));
+  });
+}
+
+}  // namespace tokenyard::cpu

@@ -1,0 +1,25 @@
+#include "core/cpu.h"
+#include "exchange/backend.h"
+
+namespace tokenyard::cpu {
+namespace {
+
+// A call on the CPU has finished when it returns, so there is nothing to order or to wait for.
+class HostTimeline final : public Timeline {
+ public:
+  Report& report() override { return report_; }
+  bool capturing(const Context& /*context*/) override { return false; }
+  std::optional<int> share_of_sms(int ranks) override { return std::max(threads({}) / ranks, 1); }
+  void follow(const Context& /*context*/) override {}
+  void mark(const Context& /*context*/) override {}
+  void drain(const Interrupt& /*interrupt*/) override {}
+
+ private:
+  Report report_;
+};
+
+}  // namespace
+
+std::unique_ptr<Timeline> make_timeline() { return std::make_unique<HostTimeline>(); }
+
+}  // namespace tokenyard::cpu

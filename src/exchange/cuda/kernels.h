@@ -1,0 +1,18 @@
+// Launches the steps of sequencing.h. Open and meet are one small block, and the others never wait for a
+// peer.
+#pragma once
+
+#include "core/cuda/runtime.h"
+#include "exchange/call.h"
+
+namespace tokenyard::gpu {
+
+void open(const Queue& queue, const Endpoint& at, Buffer buffer);
+void send(const Queue& queue, const DispatchCall& call);
+void meet(const Queue& queue, const DispatchCall& call);
+void receive(const Queue& queue, const DispatchCall& call);
+void send(const Queue& queue, const CombineCall& call);
+void meet(const Queue& queue, const CombineCall& call);
+void receive(const Queue& queue, const CombineCall& call);
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,72 @@
+#include "exchange/findings.h"
+
+#include <iostream>
+#include <utility>
+
+#include "core/checks.h"
+#include "transport/bootstrap.h"
+
+namespace tokenyard {
+
+void Findings::abandon(const std::exception_ptr& cause) {
+  try {
+    std::rethrow_exception(cause);
+  } catch (const PeerTimeout&) {
+    stop_ = cause;
+  } catch (...) {
+    stop_ = std::make_exception_ptr(std::runtime_error(
+        "This Exchange has stopped, because an earlier call was interrupted or failed half way. Close it on "
+        "every rank and make a new one."));
+  }
+}
+
+void Findings::throw_if_stopped() {
+  if (stop_) std::rethrow_exception(stop_);
+  Report& report = *at_.report;
+  if (load_acquire(report.stopped) == 0) return;
+  std::vector<int> at_fault;
+  for (int rank = 0; rank < at_.shape().ranks; ++rank) {
+    if (report.blamed.has(rank)) at_fault.push_back(rank);
+  }
+  throw peer_timeout(at_.rank, at_.timeout, at_fault,
+                     text(report.buffer == kOutbox ? "dispatch " : "combine ", report.call));
+}
+
+std::string Findings::describe_bad_id(std::int64_t id) const {
+  return text("topk_ids on rank ", at_.rank, " held ", id,
+              ", but ids must be below num_experts=", at_.shape().experts,
+              ", or negative for an unused slot. The tokens that had one came back as NaN.");
+}
+
+void Findings::warn_of_mistakes() {
+  const auto warn = [this](const std::string& message) {
+    const std::string whole = message + " check() will raise this.";
+    if (config_.warn) return config_.warn(whole);
+    std::cerr << "tokenyard: " << whole << '\n';
+  };
+  if (const auto id = load_acquire(at_.report->bad_id); id != 0 && !std::exchange(warned_of_id_, true)) {
+    warn(describe_bad_id(id));
+  }
+  const auto needed = load_acquire(at_.report->overflow_needed);
+  if (needed != 0 && !std::exchange(warned_of_overflow_, true)) {
+    warn(text("A dispatch on rank ", at_.rank, " needed a capacity of ", needed, " rows and had less."));
+  }
+}
+
+void Findings::throw_mistakes() {
+  Report& report = *at_.report;
+  if (const auto id = std::exchange(report.bad_id, 0); id != 0) {
+    warned_of_id_ = false;
+    throw RoutingError(describe_bad_id(id));
+  }
+  if (const auto needed = std::exchange(report.overflow_needed, 0); needed != 0) {
+    warned_of_overflow_ = false;
+    throw CapacityError(
+        text("capacity was ", report.overflow_capacity, " on rank ", at_.rank, ", but ", needed,
+             " rows were needed. The tokens that did not fit came back as NaN. Raise capacity or leave it "
+             "out."),
+        needed);
+  }
+}
+
+}  // namespace tokenyard

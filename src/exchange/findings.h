@@ -1,0 +1,36 @@
+// Turns what the kernels reported into errors and warnings.
+#pragma once
+
+#include <exception>
+
+#include "exchange/call.h"
+#include "tokenyard/exchange.h"
+
+namespace tokenyard {
+
+class Findings {
+ public:
+  Findings(const Endpoint& at, const ExchangeConfig& config) : at_(at), config_(config) {}
+
+  // For a call that threw half way. The ranks are out of step, so the exchange stops.
+  void abandon(const std::exception_ptr& cause);
+
+  void throw_if_stopped();
+
+  // Only check() may throw these: a call that threw on one rank alone would put the ranks out of step.
+  void warn_of_mistakes();
+
+  // Throws each mistake once. No kernel may be running.
+  void throw_mistakes();
+
+ private:
+  std::string describe_bad_id(std::int64_t id) const;
+
+  const Endpoint& at_;
+  const ExchangeConfig& config_;
+  std::exception_ptr stop_;
+  bool warned_of_id_ = false;
+  bool warned_of_overflow_ = false;
+};
+
+}  // namespace tokenyard

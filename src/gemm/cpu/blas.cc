@@ -1,0 +1,33 @@
+#include "gemm/cpu/blas.h"
+
+#include <cblas.h>
+
+#include <mutex>
+
+// The build of OpenBLAS that the Python package bundles has a prefix on its names.
+#ifdef TOKENYARD_SCIPY_OPENBLAS
+#define TY_BLAS(name) scipy_##name
+#else
+#define TY_BLAS(name) name
+#endif
+
+namespace tokenyard::cpu {
+
+void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* sums, int sums_stride) {
+  // Tasks are spread over the caller's threads, so OpenBLAS must not add its own.
+  static std::once_flag configured;
+  std::call_once(configured, [] { TY_BLAS(openblas_set_num_threads)(1); });
+  if (m > kFewRows) {
+    TY_BLAS(cblas_sgemm)(CblasRowMajor, CblasNoTrans, weights.transposed ? CblasNoTrans : CblasTrans, m, n, k,
+                         1.0F, rows.data, rows.stride, weights.data, weights.stride, 1.0F, sums, sums_stride);
+  } else {
+    for (std::int64_t row = 0; row < m; ++row) {
+      TY_BLAS(cblas_sgemv)(CblasRowMajor, weights.transposed ? CblasTrans : CblasNoTrans,
+                           weights.transposed ? k : n, weights.transposed ? n : k, 1.0F, weights.data,
+                           weights.stride, rows.data + row * rows.stride, 1, 1.0F, sums + row * sums_stride,
+                           1);
+    }
+  }
+}
+
+}  // namespace tokenyard::cpu

@@ -1,0 +1,24 @@
+// float32 products from OpenBLAS, on the calling thread.
+#pragma once
+
+#include <cstdint>
+
+namespace tokenyard::cpu {
+
+// Lines of floats, `stride` apart. Each line runs along k, unless `transposed`.
+struct Panel {
+  const float* data;
+  int stride;
+  bool transposed = false;
+};
+
+// sums[m, n] += rows[m, k] · weights[n, k]ᵀ
+void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* sums, int sums_stride);
+
+// OpenBLAS keeps a fixed table of buffers, sized for the 64 threads that it is usually built for.
+inline constexpr int kMostThreads = 64;
+
+// Up to this many rows, one matrix-vector product each beats packing the weights for a matrix product.
+inline constexpr int kFewRows = 6;
+
+}  // namespace tokenyard::cpu

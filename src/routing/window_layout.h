@@ -1,0 +1,148 @@
+// A window is the memory of one rank that its peers have mapped. All windows of an exchange have one layout.
+//
+//   section    written by   read by     holds
+//   control    the owner    all         call numbers, and whether and why the rank has stopped
+//   flags      each peer    the owner   the peer's last call sent and released, for each buffer
+//   peers      the owner    the owner   where this rank has mapped each window
+//   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which tokens to
+//   read slots      the owner    all         each slot's expert, weight, and index among this rank's rows for
+//   it outbox     the owner    all         the tokens of a dispatch inbox      each peer    the owner   the
+//   sums of a combine
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/portable.h"
+#include "routing/placement.h"
+#include "routing/shape.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+
+// The outbox with its slots and notices is one buffer, and the inbox is the other.
+enum Buffer : std::uint8_t { kOutbox, kInbox };
+inline constexpr int kBuffers = 2;
+
+using CallNumber = std::uint32_t;
+
+struct RankSet {
+  std::uint32_t words[kMaxRanks / 32] = {};
+
+  TY_HD void add(int rank) { words[rank / 32] |= 1U << (rank % 32); }
+  TY_HD void add(const RankSet& others) {
+    for (int i = 0; i < kMaxRanks / 32; ++i) words[i] |= others.words[i];
+  }
+  TY_HD bool has(int rank) const { return (words[rank / 32] >> (rank % 32) & 1U) != 0; }
+};
+
+struct Control {
+  CallNumber calls[kBuffers] = {};
+  std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
+  std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
+  std::uint32_t stopped = 0;
+  RankSet blamed;
+};
+
+struct SlotRecord {
+  std::int32_t index;
+  float weight;
+};
+
+struct WindowLayout {
+  Shape shape;
+  Placement placement;
+  int token_words = 0;  // 32-bit words in a bitmap of tokens.
+  std::int64_t row_bytes = 0;
+  std::int64_t sent = 0, released = 0, pulses = 0, peers = 0;
+  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0;
+  std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
+  std::int64_t bytes = 0;
+
+  WindowLayout() = default;
+
+  WindowLayout(const Shape& of, int element_bytes)
+      : shape(of),
+        placement(of.experts, of.ranks),
+        token_words(ceil_div(of.max_tokens, 32)),
+        row_bytes(round_up(of.hidden * element_bytes, 16)) {
+    const auto take = [this](std::int64_t size) {
+      const std::int64_t start = bytes;
+      bytes += round_up<std::int64_t>(size, 128);
+      return start;
+    };
+    const std::int64_t ranks = shape.ranks;
+    const std::int64_t max_tokens = shape.max_tokens;
+    take(sizeof(Control));
+    sent = take(kBuffers * ranks * 4);
+    released = take(kBuffers * ranks * 4);
+    pulses = take(ranks * 4);
+    peers = take(ranks * 8);
+    tokens = take(ranks * 4);
+    counts = take(ranks * placement.most() * 4);
+    wanted = take(ranks * token_words * 4);
+    first_rows = take(ranks * placement.most() * 4);
+    experts = take(max_tokens * shape.top_k * 2);
+    records = take(max_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
+    outbox = take(ranks > 1 ? max_tokens * row_bytes : 0);
+    inbox = take(max_tokens * shape.places() * row_bytes);
+  }
+};
+
+class WindowView {
+ public:
+  TY_HD WindowView(std::byte* base, const WindowLayout& layout) : base_(base), layout_(layout) {}
+
+  TY_HD Control& control() const { return *section<Control>(0); }
+
+  // One entry per peer.
+  TY_HD CallNumber* sent(Buffer buffer) const { return section<CallNumber>(layout_.sent, buffer, ranks()); }
+  TY_HD CallNumber* released(Buffer buffer) const {
+    return section<CallNumber>(layout_.released, buffer, ranks());
+  }
+  TY_HD std::uint32_t* pulses_seen() const { return section<std::uint32_t>(layout_.pulses); }
+  TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
+  TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens); }
+
+  // One entry per local expert: how many rows `source` has for it, and where the owner puts the first.
+  TY_HD std::int32_t* counts(int source) const {
+    return section<std::int32_t>(layout_.counts, source, layout_.placement.most());
+  }
+  TY_HD std::int32_t* first_rows(int source) const {
+    return section<std::int32_t>(layout_.first_rows, source, layout_.placement.most());
+  }
+
+  // One bit per token of `source`, set if it has a slot on the owner.
+  TY_HD std::uint32_t* wanted(int source) const {
+    return section<std::uint32_t>(layout_.wanted, source, layout_.token_words);
+  }
+
+  // One entry per slot. A peer reads all of a token's experts, but only its own slots' records.
+  TY_HD std::int16_t* experts(int token) const {
+    return section<std::int16_t>(layout_.experts, token, layout_.shape.top_k);
+  }
+  TY_HD SlotRecord* records(int token) const {
+    return section<SlotRecord>(layout_.records, token, layout_.shape.top_k);
+  }
+
+  TY_HD std::byte* outbox(int token) const {
+    return section<std::byte>(layout_.outbox, token, layout_.row_bytes);
+  }
+  TY_HD std::byte* inbox(int token, int place) const {
+    return section<std::byte>(layout_.inbox, std::int64_t{token} * layout_.shape.places() + place,
+                              layout_.row_bytes);
+  }
+
+ private:
+  TY_HD int ranks() const { return layout_.shape.ranks; }
+
+  template <class T>
+  TY_HD T* section(std::int64_t offset, std::int64_t row = 0, std::int64_t row_length = 0) const {
+    return reinterpret_cast<T*>(base_ + offset) + row * row_length;
+  }
+
+  std::byte* base_;
+  const WindowLayout& layout_;
+};
+
+}  // namespace tokenyard

@@ -1,0 +1,93 @@
+#include "transport/bootstrap.h"
+
+#include <iterator>
+#include <numeric>
+#include <sstream>
+#include <utility>
+
+#include "core/checks.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+namespace {
+
+// The first character of what a rank posts.
+constexpr char kDone = '+', kBadArgument = '?', kTimedOut = '@', kFailed = '!';
+
+// A peer may be inside a step, waiting out its own deadline. This gives it time to post whom it blames.
+constexpr double kGraceSeconds = 0.5;
+
+}  // namespace
+
+PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fault, std::string_view what) {
+  std::string names;
+  for (const int peer : at_fault) names += text(names.empty() ? "" : ", ", peer);
+  return {text("rank ", rank, " gave up on rank", at_fault.size() > 1 ? "s " : " ", names, " in ", what,
+               " (timeout ", seconds, " s). Check that every rank is alive and makes the same calls."),
+          at_fault};
+}
+
+Bootstrap::Bootstrap(RankGroup group, double timeout, Interrupt interrupt)
+    : group_(std::move(group)), timeout_(timeout), interrupt_(std::move(interrupt)) {
+  require_range("the group's size", size(), 1, kMaxRanks);
+  require_range("the rank", rank(), 0, size() - 1);
+  if (size() == 1) return;
+  if (!group_.store) throw ValueError(text("The group has ", size(), " ranks, so it needs a store."));
+  const std::string counter = text("tokenyard/setups/", rank());
+  setup_ = text(std::stoll(group_.store->get(counter).value_or("0")) + 1);
+  group_.store->set(counter, setup_);
+}
+
+std::string Bootstrap::key(int rank) const { return text("tokenyard/", setup_, "/", step_, "/", rank); }
+
+std::vector<std::string> Bootstrap::all_gather(const std::function<std::string()>& step) {
+  if (size() == 1) return {step()};
+  ++step_;
+  const auto post = [this](char kind, const std::string& body) {
+    group_.store->set(key(rank()), kind + body);
+  };
+  std::string result;
+  try {
+    result = step();
+  } catch (const PeerTimeout& error) {
+    std::string ranks;
+    for (const int peer : error.ranks) ranks += text(peer, " ");
+    post(kTimedOut, ranks);
+    throw;
+  } catch (const std::invalid_argument& error) {
+    post(kBadArgument, error.what());
+    throw;
+  } catch (const std::exception& error) {
+    post(kFailed, error.what());
+    throw;
+  }
+  post(kDone, result);
+  return collect();
+}
+
+std::vector<std::string> Bootstrap::collect() {
+  std::vector<std::string> results(size());
+  std::vector<int> missing(size());
+  std::iota(missing.begin(), missing.end(), 0);
+  const auto arrived = [&](int peer) {
+    const auto posted = group_.store->get(key(peer));
+    if (!posted) return false;
+    const std::string& body = results[peer] = posted->substr(1);
+    if (posted->front() == kBadArgument) throw ValueError(text("On rank ", peer, ": ", body));
+    if (posted->front() == kFailed)
+      throw std::runtime_error(text("Set-up failed on rank ", peer, ": ", body));
+    if (posted->front() == kTimedOut) {
+      std::istringstream ranks(body);
+      throw peer_timeout(rank(), timeout_, {std::istream_iterator<int>(ranks), {}}, "set-up");
+    }
+    return true;
+  };
+  for (Waiter waiter(interrupt_);; waiter.pause()) {
+    const bool late = waiter.seconds() > timeout_ + (step_ > 1 ? kGraceSeconds : 0);
+    std::erase_if(missing, arrived);
+    if (missing.empty()) return results;
+    if (late) throw peer_timeout(rank(), timeout_, missing, "set-up");
+  }
+}
+
+}  // namespace tokenyard

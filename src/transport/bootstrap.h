@@ -1,0 +1,41 @@
+// The collective steps of one set-up, over the group's store. Each has a deadline and names who missed it.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/waiter.h"
+#include "tokenyard/errors.h"
+#include "tokenyard/rank_group.h"
+
+namespace tokenyard {
+
+// "rank 0 waited 60 s for ranks 2, 3 in <what>."
+PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fault, std::string_view what);
+
+class Bootstrap {
+ public:
+  Bootstrap(RankGroup group, double timeout, Interrupt interrupt);
+
+  int rank() const { return group_.rank; }
+  int size() const { return group_.size; }
+  double timeout() const { return timeout_; }
+  const Interrupt& interrupt() const { return interrupt_; }
+
+  // Runs `step` and returns its results on all ranks. If it throws on one rank, every rank throws.
+  std::vector<std::string> all_gather(const std::function<std::string()>& step);
+
+ private:
+  std::string key(int rank) const;
+  std::vector<std::string> collect();
+
+  RankGroup group_;
+  double timeout_;
+  Interrupt interrupt_;
+  std::string setup_;  // Counts this rank's set-ups on the group, so that each has its own keys.
+  int step_ = 0;
+};
+
+}  // namespace tokenyard

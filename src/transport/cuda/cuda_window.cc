@@ -1,0 +1,103 @@
+#include <mutex>
+#include <set>
+
+#include "core/checks.h"
+#include "core/cuda/runtime.h"
+#include "core/portable.h"
+#include "transport/window.h"
+
+namespace tokenyard {
+namespace {
+
+using gpu::check;
+
+constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+// The three things to give back. As a member, it does so even if the window's constructor throws.
+struct Mapping {
+  Mapping() = default;
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() {
+    if (mapped) unmap(address, bytes);
+    if (address != 0) free_address(address, bytes);
+    if (memory != 0) release(memory);
+  }
+
+  decltype(&cuMemUnmap) unmap = TY_DRIVER(cuMemUnmap);
+  decltype(&cuMemAddressFree) free_address = TY_DRIVER(cuMemAddressFree);
+  decltype(&cuMemRelease) release = TY_DRIVER(cuMemRelease);
+  CUmemGenericAllocationHandle memory = 0;
+  CUdeviceptr address = 0;
+  std::size_t bytes = 0;
+  bool mapped = false;
+};
+
+class CudaWindow final : public Window {
+ public:
+  CudaWindow(Device device, std::int64_t bytes, const Descriptor* shared) : device_(device) {
+    const gpu::OnDevice on(device);
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = kHandleType;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.index};
+    std::size_t page = 0;
+    check(TY_DRIVER(cuMemGetAllocationGranularity)(&page, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+          "cuMemGetAllocationGranularity");
+    mapping_.bytes = round_up<std::size_t>(bytes, page);
+    if (shared == nullptr) {
+      check(TY_DRIVER(cuMemCreate)(&mapping_.memory, mapping_.bytes, &properties, 0),
+            text("Making a window of ", bytes, " bytes (lower max_tokens to shrink it)").c_str());
+    } else {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor as a pointer.
+      void* handle = reinterpret_cast<void*>(static_cast<std::intptr_t>(shared->number()));
+      check(TY_DRIVER(cuMemImportFromShareableHandle)(&mapping_.memory, handle, kHandleType),
+            "Opening a peer's window (every process must see the GPUs of all ranks)");
+    }
+    check(TY_DRIVER(cuMemAddressReserve)(&mapping_.address, mapping_.bytes, page, 0, 0),
+          "cuMemAddressReserve");
+    check(TY_DRIVER(cuMemMap)(mapping_.address, mapping_.bytes, 0, mapping_.memory, 0), "cuMemMap");
+    mapping_.mapped = true;
+    open_to(device);
+  }
+
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
+  std::byte* data() const override { return reinterpret_cast<std::byte*>(mapping_.address); }
+
+  Descriptor share() const override {
+    int number = -1;
+    check(TY_DRIVER(cuMemExportToShareableHandle)(&number, mapping_.memory, kHandleType, 0),
+          "Sharing a window");
+    return Descriptor(number);
+  }
+
+  void open_to(Device device) override {
+    const std::scoped_lock lock(mutex_);
+    if (!users_.insert(device.index).second) return;
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device.index},
+                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check(TY_DRIVER(cuMemSetAccess)(mapping_.address, mapping_.bytes, &access, 1),
+          "Mapping a window (the GPUs of all ranks need peer access to each other)");
+  }
+
+  void initialise(std::span<const std::byte> head) override {
+    const gpu::OnDevice on(device_);
+    check(cudaMemcpy(data(), head.data(), head.size(), cudaMemcpyHostToDevice), "cudaMemcpy");
+    // A copy from pageable memory may return before it has landed.
+    check(cudaStreamSynchronize(nullptr), "cudaStreamSynchronize");
+  }
+
+ private:
+  Device device_;
+  Mapping mapping_;
+  std::mutex mutex_;
+  std::set<int> users_;
+};
+
+}  // namespace
+
+std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared) {
+  return std::make_shared<CudaWindow>(device, bytes, shared);
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,108 @@
+#include "transport/mailbox.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cstring>
+#include <iomanip>
+#include <random>
+#include <sstream>
+
+namespace tokenyard {
+namespace {
+
+constexpr int kNameLength = 32;
+
+// A leading zero byte puts the name in the abstract namespace, which leaves nothing behind.
+sockaddr_un socket_address(const std::string& name) {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  ("tokenyard-" + name).copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  return address;
+}
+
+// A datagram with one descriptor attached.
+struct Letter {
+  struct Body {
+    std::array<char, kNameLength> secret;
+    int rank;
+  };
+  Body body{};
+  iovec part{&body, sizeof(body)};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{nullptr, 0, &part, 1, control.data(), control.size(), 0};
+};
+
+}  // namespace
+
+std::string random_name() {
+  std::random_device source;
+  std::ostringstream name;
+  for (int i = 0; i < kNameLength / 8; ++i) name << std::hex << std::setw(8) << std::setfill('0') << source();
+  return name.str();
+}
+
+Mailbox::Mailbox()
+    : socket_(check_errno(::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket")) {
+  const sockaddr_un address = socket_address(name_);
+  check_errno(::bind(socket_.number(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)), "bind");
+}
+
+bool Mailbox::try_send(const std::string& address, int rank, int descriptor) const {
+  sockaddr_un to = socket_address(address.substr(0, kNameLength));
+  Letter letter;
+  address.copy(letter.body.secret.data(), kNameLength, kNameLength);
+  letter.body.rank = rank;
+  letter.header.msg_name = &to;
+  letter.header.msg_namelen = sizeof(to);
+  cmsghdr* attachment = CMSG_FIRSTHDR(&letter.header);
+  attachment->cmsg_len = CMSG_LEN(sizeof(int));
+  attachment->cmsg_level = SOL_SOCKET;
+  attachment->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(attachment), &descriptor, sizeof(int));
+  const auto sent = ::sendmsg(socket_.number(), &letter.header, MSG_NOSIGNAL);
+  // The peer's queue is full, or the peer is gone and the deadline will name it.
+  if (sent < 0 && (errno == EAGAIN || errno == ETOOMANYREFS || errno == ECONNREFUSED)) return false;
+  check_errno(sent, "Sending a window's handle");
+  return true;
+}
+
+bool Mailbox::try_receive(std::map<int, Descriptor>& received) const {
+  Letter letter;
+  const auto size = ::recvmsg(socket_.number(), &letter.header, MSG_CMSG_CLOEXEC);
+  if (size < 0 && errno == EAGAIN) return false;
+  check_errno(size, "Receiving a window's handle");
+  int number = -1;
+  const cmsghdr* attachment = CMSG_FIRSTHDR(&letter.header);
+  if (attachment != nullptr && attachment->cmsg_type == SCM_RIGHTS) {
+    std::memcpy(&number, CMSG_DATA(attachment), sizeof(int));
+  }
+  Descriptor descriptor(number);
+  if (std::string_view(letter.body.secret.data(), kNameLength) != secret_) return true;
+  if (number < 0) throw std::runtime_error("Too many open files to map every window. Raise `ulimit -n`.");
+  received.emplace(letter.body.rank, std::move(descriptor));
+  return true;
+}
+
+std::map<int, Descriptor> Mailbox::swap(const Bootstrap& bootstrap,
+                                        const std::map<int, std::string>& addresses, int own) {
+  std::map<int, std::string> unsent = addresses;
+  std::map<int, Descriptor> received;
+  for (Waiter waiter(bootstrap.interrupt());; waiter.pause()) {
+    const bool late = waiter.seconds() > bootstrap.timeout();
+    std::erase_if(unsent, [&](const auto& peer) { return try_send(peer.second, bootstrap.rank(), own); });
+    while (try_receive(received)) {
+    }
+    std::vector<int> missing;
+    for (const auto& [peer, address] : addresses) {
+      if (unsent.contains(peer) || !received.contains(peer)) missing.push_back(peer);
+    }
+    if (missing.empty()) return received;
+    if (late) {
+      throw peer_timeout(bootstrap.rank(), bootstrap.timeout(), missing,
+                         "set-up, which needs all ranks in one network namespace");
+    }
+  }
+}
+
+}  // namespace tokenyard

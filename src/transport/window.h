@@ -1,0 +1,41 @@
+// Memory that other processes can map: a memfd on the CPU, a CUDA virtual memory allocation on a GPU.
+//
+// Neither has a name, and both live until their last mapping goes. So a rank may close or die while peers
+// still read its window, and nothing is left behind.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "tokenyard/tensor.h"
+#include "transport/descriptor.h"
+
+namespace tokenyard {
+
+class Window {
+ public:
+  virtual ~Window() = default;
+
+  virtual std::byte* data() const = 0;
+
+  // A handle for another process to map.
+  virtual Descriptor share() const = 0;
+
+  // Lets another device of this process use the mapping.
+  virtual void open_to(Device device) = 0;
+
+  // Overwrites the window's first bytes, and returns when that is done.
+  virtual void initialise(std::span<const std::byte> head) = 0;
+
+  // How far the owner's host thread has got. Only ranks of the same process see it.
+  std::atomic<std::uint64_t> halves_issued{0};
+};
+
+// Maps `shared`, or makes a new window if that is null.
+std::shared_ptr<Window> make_host_window(std::int64_t bytes, const Descriptor* shared);
+std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared);
+
+}  // namespace tokenyard
