@@ -1,0 +1,84 @@
+#include "tensors.h"
+
+#include <nanobind/ndarray.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "tokenyard/errors.h"
+
+namespace tokenyard::python {
+namespace {
+
+struct Owner {
+  nb::object object;
+  const void* data;
+};
+
+DType to_dtype(const char* name, nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(dtype.code);
+  if (code == Code::Bfloat && dtype.bits == 16) return DType::kBFloat16;
+  if (code == Code::Float && dtype.bits == 16) return DType::kFloat16;
+  if (dtype == nb::dtype<float>()) return DType::kFloat32;
+  if (dtype == nb::dtype<std::int32_t>()) return DType::kInt32;
+  if (dtype == nb::dtype<std::int64_t>()) return DType::kInt64;
+  throw TypeError(std::string(name) + " has a type that tokenyard does not take.");
+}
+
+}  // namespace
+
+Tensor to_tensor(const char* name, const nb::capsule& capsule) {
+  const auto array = nb::cast<nb::ndarray<nb::ro>>(capsule, false);
+  if (array.ndim() > Tensor::kMaxDims) {
+    throw ValueError(std::string(name) + " has " + std::to_string(array.ndim()) +
+                     " dimensions, but no argument has more than 3.");
+  }
+  Tensor tensor;
+  tensor.data = const_cast<void*>(array.data());
+  tensor.dtype = to_dtype(name, array.dtype());
+  if (array.device_type() == nb::device::cuda::value) tensor.device = Device::cuda(array.device_id());
+  tensor.ndim = static_cast<int>(array.ndim());
+  for (int dim = 0; dim < tensor.ndim; ++dim) {
+    tensor.shape[dim] = static_cast<std::int64_t>(array.shape(dim));
+    tensor.strides[dim] = array.stride(dim);
+  }
+  return tensor;
+}
+
+std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule) {
+  return capsule ? std::optional(to_tensor(name, *capsule)) : std::nullopt;
+}
+
+void set_owner(Tensor& tensor, nb::object object) {
+  tensor.owner = std::shared_ptr<Owner>(new Owner{std::move(object), tensor.data}, [](const Owner* owner) {
+    const nb::gil_scoped_acquire gil;
+    delete owner;
+  });
+}
+
+nb::object to_python(const Tensor& tensor) {
+  const auto* owner = static_cast<const Owner*>(tensor.owner.get());
+  if (owner == nullptr) return nb::none();
+  if (tensor.ndim != 1) return owner->object;
+  const auto first =
+      (tensor.as<const char>() - static_cast<const char*>(owner->data)) / size_of(tensor.dtype);
+  return owner->object[nb::slice(first, first + tensor.shape[0])];
+}
+
+Context to_context(const ContextTuple& tuple) {
+  const auto allocate = [&tuple](Tensor& tensor) {
+    const nb::gil_scoped_acquire gil;
+    nb::list shape;
+    for (int dim = 0; dim < tensor.ndim; ++dim) shape.append(tensor.shape[dim]);
+    auto [object, address] = nb::cast<std::tuple<nb::object, std::uintptr_t>>(
+        std::get<2>(tuple)(shape, static_cast<int>(tensor.dtype)));
+    tensor.data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    set_owner(tensor, std::move(object));
+  };
+  return {reinterpret_cast<void*>(std::get<0>(tuple)), std::get<1>(tuple),
+          allocate};  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace tokenyard::python

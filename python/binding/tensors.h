@@ -1,0 +1,50 @@
+// Tensors cross as DLPack capsules, and results come from a Python allocator, so no framework is linked.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <optional>
+#include <tuple>
+
+#include "tokenyard/context.h"
+#include "tokenyard/tensor.h"
+
+namespace tokenyard::python {
+
+namespace nb = nanobind;
+
+using Capsule = std::optional<nb::capsule>;
+
+// The stream, `sms`, and allocate(shape, dtype), which returns a tensor and its address.
+using ContextTuple = std::tuple<std::uintptr_t, std::optional<int>, nb::callable>;
+
+// The caller keeps the capsule's tensor alive.
+Tensor to_tensor(const char* name, const nb::capsule& capsule);
+std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule);
+
+// Makes `tensor` own `object`. It may be dropped without the GIL.
+void set_owner(Tensor& tensor, nb::object object);
+
+// The Python tensor that was allocated for a result, or the part of it that a vector views. None for a view
+// of the caller's memory.
+nb::object to_python(const Tensor& tensor);
+
+// `tuple` must outlive the context.
+Context to_context(const ContextTuple& tuple);
+
+// No call holds the GIL while it computes or waits.
+template <class Body>
+auto without_gil(Body body) {
+  const nb::gil_scoped_release release;
+  return body();
+}
+
+void bind_exchange(nb::module_& module);
+
+}  // namespace tokenyard::python

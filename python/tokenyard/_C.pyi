@@ -1,0 +1,110 @@
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias, overload
+
+from torch import Tensor
+
+_Capsule: TypeAlias = Any
+_Context: TypeAlias = tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]
+_Groups: TypeAlias = tuple[_Capsule, _Capsule, int]
+_Experts: TypeAlias = tuple[
+    _Capsule,
+    _Capsule | None,
+    _Capsule,
+    _Capsule | None,
+    _Capsule | None,
+    tuple[int, float, float, float, bool],
+    Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
+]
+_Dispatched: TypeAlias = tuple[Tensor, Tensor | None, Route]
+
+class _Store(Protocol):
+    def set(self, key: str, value: bytes) -> None: ...
+    def get(self, key: str) -> bytes | None: ...
+
+class RankGroup:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, rank: int, size: int, store: _Store, /) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+class Route:
+    starts: Tensor
+    counts: Tensor
+    expected_rows: int
+    rows_needed: Tensor
+    remote_tokens: Tensor
+
+class Exchange:
+    local_experts: list[int]
+    window_bytes: int
+    def __init__(
+        self,
+        group: RankGroup,
+        num_experts: int,
+        top_k: int,
+        hidden: int,
+        max_tokens: int,
+        gpu: int | None,
+        timeout: float,
+        sms: int | None,
+        invariant: bool,
+        /,
+    ) -> None: ...
+    def dispatch(
+        self,
+        x: _Capsule,
+        ids: _Capsule,
+        weights: _Capsule | None,
+        align: int,
+        max_tokens: int | None,
+        capacity: int | None,
+        context: _Context,
+        /,
+    ) -> _Dispatched: ...
+    def dispatch_along(
+        self, x: _Capsule, route: Route, weights: _Capsule | None, context: _Context, /
+    ) -> _Dispatched: ...
+    def combine(
+        self, y: _Capsule, route: Route, weights: _Capsule | None, out: _Capsule | None, context: _Context, /
+    ) -> Tensor: ...
+    def check(self, context: _Context, /) -> None: ...
+    def close(self) -> None: ...
+    def set_sms(self, sms: int | None, /) -> None: ...
+
+def local_group(size: int, /) -> list[RankGroup]: ...
+def grouped_gemm(
+    rows: _Capsule,
+    w: _Capsule,
+    groups: _Groups,
+    bias: _Capsule | None,
+    out: _Capsule | None,
+    context: _Context,
+    /,
+) -> Tensor: ...
+def experts(
+    rows: _Capsule,
+    experts: _Experts,
+    groups: _Groups,
+    weights: _Capsule | None,
+    out: _Capsule | None,
+    context: _Context,
+    /,
+) -> Tensor: ...
+def moe(
+    x: _Capsule,
+    ids: _Capsule,
+    weights: _Capsule,
+    experts: _Experts,
+    exchange: Exchange | None,
+    max_tokens: int | None,
+    capacity: int | None,
+    out: _Capsule | None,
+    context: _Context,
+    /,
+) -> Tensor: ...
+def default_experts(num_experts: int, rank: int, size: int, /) -> tuple[int, int]: ...
+def why_unsupported(gpu: int, /) -> str | None: ...

@@ -1,0 +1,85 @@
+"""Turns PyTorch's tensors, streams and allocator into what the native module takes, and results back."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+# In the order of the native DType.
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64)
+
+
+def view(name: str, tensor: Tensor) -> Any:
+    """A DLPack capsule of `tensor`, which must stay alive for the call."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(
+            f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
+        )
+    if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name} is {tensor.layout} on {tensor.device}, but must be dense, on the CPU or a CUDA GPU."
+        )
+    return to_dlpack(tensor)
+
+
+def optional_view(name: str, tensor: Tensor | None) -> Any:
+    return None if tensor is None else view(name, tensor)
+
+
+def integer(name: str, value: int, bits: int = 64) -> int:
+    """`value` as an int that fits the native argument. The native code checks its range."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}, but must be an integer.") from None
+    if number.bit_length() >= bits:
+        raise ValueError(f"{name} is {number}, which is far past its limit.")
+    return number
+
+
+def optional_integer(name: str, value: int | None, bits: int = 64) -> int | None:
+    return None if value is None else integer(name, value, bits)
+
+
+def context(
+    device: torch.device, sms: int | None
+) -> tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]:
+    """The current stream, `sms`, and PyTorch's allocator for `device`."""
+
+    def allocate(shape: list[int], dtype: int) -> tuple[Tensor, int]:
+        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+        return tensor, tensor.data_ptr()
+
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device).cuda_stream
+    else:
+        # PyTorch tells OpenMP its thread count the first time that each thread asks for it.
+        torch.get_num_threads()
+        stream = 0
+    return stream, optional_integer("sms", sms, 32), allocate
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "tokenyard has no backward pass. Run it under torch.no_grad(), or detach its result."
+        )
+
+
+def forward_only(result: Tensor, *inputs: Tensor | None) -> Tensor:
+    """Makes a backward pass through `result` fail, where it would otherwise lose gradients in silence."""
+    if not torch.is_grad_enabled():
+        return result
+    tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    return _ForwardOnly.apply(result, *tracked) if tracked else result

@@ -1,0 +1,64 @@
+"""The layer in plain PyTorch, one expert at a time. It shares no arithmetic with the library that it checks."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenyard.activation import Activation
+
+
+def activate(product: Tensor, activation: Activation) -> Tensor:
+    kind = activation.kind
+    if not activation.gated:
+        return functional.gelu(product) if kind == "gelu" else product.relu() ** (2 if kind == "relu2" else 1)
+    gate, up = (product[..., 0::2], product[..., 1::2]) if activation.interleaved else product.chunk(2, -1)
+    defaults = (1.702, 7.0, 1.0) if kind == "gpt_oss" else (1.0, math.inf, 0.0)
+    given = (activation.alpha, activation.limit, activation.up_offset)
+    alpha, limit, offset = (
+        default if value is None else value for value, default in zip(given, defaults, strict=True)
+    )
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + offset
+    if kind == "situ":
+        return 4 * (gate / 4).tanh() * (alpha * gate).sigmoid() * 25 * (up / 25).tanh()
+    if kind in ("geglu", "geglu_tanh"):
+        return functional.gelu(gate, approximate="tanh" if kind == "geglu_tanh" else "none") * up
+    return gate * (alpha * gate).sigmoid() * up
+
+
+def moe(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: Activation,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    expert_ids: Sequence[int] | None = None,
+) -> Tensor:
+    """The part of the layer's result that comes from `expert_ids`, whose weights these are, in the type of `x`."""
+    out = torch.zeros_like(x)
+    for index, expert in enumerate(range(len(down)) if expert_ids is None else expert_ids):
+        tokens, slots = torch.where(ids == expert)
+        if len(tokens) == 0:
+            continue
+        product = x[tokens] @ gate_up[index].to(x).T
+        if gate_up_bias is not None:
+            product += gate_up_bias[index].to(x)
+        y = activate(product, activation) @ down[index].to(x).T
+        if down_bias is not None:
+            y += down_bias[index].to(x)
+        out.index_add_(0, tokens, y * weights[tokens, slots, None].to(x))
+    return out
+
+
+def worst_row_error(found: Tensor, expected: Tensor) -> float:
+    """The largest relative error of any row. A row that should be zero must be zero, and a NaN gives infinity."""
+    if expected.numel() == 0:
+        return 0.0
+    errors = (found.to(expected) - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    return float(errors.nan_to_num(math.inf).max())

@@ -1,0 +1,48 @@
+"""What an expert does between its two products."""
+
+import math
+from dataclasses import dataclass
+
+# In the order of the native Activation::Kind.
+_NATIVE_KINDS = ("swiglu", "geglu", "geglu_tanh", "situ", "relu", "relu2", "gelu")
+_KINDS = (*_NATIVE_KINDS, "gpt_oss")
+_UNGATED = ("relu", "relu2", "gelu")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An activation with its constants. docs/interface.md has each kind's formula.
+
+    Gated kinds first take `g = min(gate, limit)` and `u = clamp(up, -limit, limit) + up_offset`. `alpha` scales
+    the argument of the sigmoid. `interleaved` means that gate and up rows alternate in `gate_up`.
+    """
+
+    kind: str
+    alpha: float | None = None
+    limit: float | None = None
+    up_offset: float | None = None
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise ValueError(f"activation is {self.kind!r}, but must be one of {', '.join(_KINDS)}.")
+        if self.alpha is not None and self.kind not in ("swiglu", "situ", "gpt_oss"):
+            raise ValueError(f"alpha is {self.alpha}, but {self.kind!r} has no sigmoid to scale.")
+        if not self.gated and (self.limit is not None or self.up_offset is not None or self.interleaved):
+            raise ValueError(f"{self.kind!r} has no gate, so it takes no limit, up_offset or interleaved.")
+
+    @property
+    def gated(self) -> bool:
+        return self.kind not in _UNGATED
+
+
+def native_activation(activation: Activation) -> tuple[int, float, float, float, bool]:
+    gpt_oss = activation.kind == "gpt_oss"
+    alpha, limit, up_offset = (1.702, 7.0, 1.0) if gpt_oss else (1.0, math.inf, 0.0)
+    return (
+        _NATIVE_KINDS.index("swiglu" if gpt_oss else activation.kind),
+        alpha if activation.alpha is None else float(activation.alpha),
+        limit if activation.limit is None else float(activation.limit),
+        up_offset if activation.up_offset is None else float(activation.up_offset),
+        bool(activation.interleaved),
+    )

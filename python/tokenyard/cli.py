@@ -1,0 +1,60 @@
+"""The `tokenyard` command."""
+
+import argparse
+import os
+import sys
+
+from tokenyard import __version__, demo
+from tokenyard.models import MODELS
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"is {text!r}, but must be a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tokenyard", description="Expert-parallel mixture-of-experts layers."
+    )
+    parser.add_argument("--version", action="version", version=f"tokenyard {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = (
+        "run a real model's layer on several ranks, with random weights, and check it against plain PyTorch"
+    )
+    run = commands.add_parser("demo", help=about, description=about)
+    run.add_argument(
+        "--model",
+        type=str.lower,
+        choices=MODELS,
+        default="qwen3-30b",
+        metavar="NAME",
+        help=f"one of {', '.join(MODELS)} (default: %(default)s)",
+    )
+    run.add_argument(
+        "--ranks", type=_positive, help="default: one for each GPU if there are several, or else 4"
+    )
+    run.add_argument("--tokens", type=_positive, help="on each rank (default: 4096 on a GPU, 64 on the CPU)")
+    run.add_argument(
+        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: cuda if it can run"
+    )
+    run.add_argument(
+        "--inner", type=_positive, help="an expert's inner width, to fit a large model (default: the model's)"
+    )
+    return parser
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    # Ranks that share a GPU each need a hardware queue. CUDA reads this when it starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    try:
+        passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
+    except (ValueError, RuntimeError) as error:
+        sys.exit(f"tokenyard demo: {error}")
+    except KeyboardInterrupt:
+        # The ranks' threads may be inside native calls, which must not see the interpreter shut down.
+        print("\ntokenyard demo: interrupted", file=sys.stderr, flush=True)
+        os._exit(130)
+    sys.exit(0 if passed else 1)

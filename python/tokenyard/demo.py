@@ -1,0 +1,214 @@
+"""`tokenyard demo`: one layer of a real model on several ranks, which are threads of this process."""
+
+import contextlib
+import functools
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import tokenyard as ty
+from tokenyard import _C, _reference
+from tokenyard._threads import in_background
+from tokenyard.group import default_experts
+from tokenyard.models import MODELS, Model
+
+_DTYPE = torch.bfloat16
+_TOLERANCE = 0.02  # For a row's relative error. Each of the four roundings to bfloat16 adds about 0.002.
+_ROUNDS = 5
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class _Rank:
+    """One rank's inputs, and what it measured."""
+
+    experts: range
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    remote_tokens: int = 0
+    window_bytes: int = 0
+
+
+def _choose_devices(choice: str, ranks: int | None) -> list[torch.device]:
+    problem = _C.why_unsupported(0) if torch.cuda.is_available() else "PyTorch sees no GPU"
+    if choice == "cuda" and problem:
+        raise ValueError(f"--device is cuda, but {problem}.")
+    if choice == "auto" and problem:
+        print(f"Using the CPU: {problem}.")
+    if choice == "cpu" or problem:
+        return [torch.device("cpu")] * (ranks or 4)
+    gpus = torch.cuda.device_count()
+    return [torch.device("cuda", rank % gpus) for rank in range(ranks or (gpus if gpus > 1 else 4))]
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+
+
+def _require_memory(model: Model, devices: list[torch.device], tokens: int) -> None:
+    weights = 2 * model.experts * (model.gate_up_rows + model.inner) * model.hidden
+    rows = len(devices) * tokens * (2 * model.top_k * (3 * model.hidden + model.inner) + 20 * model.hidden)
+    for device in set(devices):
+        needed, free = (weights + rows) * devices.count(device) / len(devices), _free_bytes(device)
+        if needed > 0.9 * free:
+            raise ValueError(
+                f"this layer needs about {needed / 1e9:.1f} GB on {device}, which has {free / 1e9:.1f} GB free. "
+                "Choose a smaller --model, fewer --tokens, or narrower experts with --inner."
+            )
+
+
+def _make_ranks(model: Model, devices: list[torch.device], tokens: int) -> list[_Rank]:
+    torch.manual_seed(0)
+    ranks = []
+    with tqdm(total=model.experts, desc="Making experts", leave=False) as progress:
+        for rank, device in enumerate(devices):
+            experts = default_experts(model.experts, rank, len(devices))
+            gate_up = torch.empty(len(experts), model.gate_up_rows, model.hidden, dtype=_DTYPE, device=device)
+            down = torch.empty(len(experts), model.hidden, model.inner, dtype=_DTYPE, device=device)
+            for index in range(len(experts)):
+                for weight in (gate_up[index], down[index]):
+                    weight.copy_(torch.randn(weight.shape, device=device).mul_(weight.shape[1] ** -0.5))
+                progress.update()
+            scores, ids = torch.randn(tokens, model.experts, device=device).topk(model.top_k)
+            x = torch.randn(tokens, model.hidden, dtype=_DTYPE, device=device)
+            ranks.append(_Rank(experts, x, ids, scores.softmax(-1), gate_up, down))
+    return ranks
+
+
+def _run_rank(
+    model: Model, member: ty.RankGroup, rank: _Rank, together: threading.Barrier, tick: Callable[[], object]
+) -> Tensor:
+    device = rank.x.device
+    stream = torch.cuda.stream(torch.cuda.Stream(device)) if rank.x.is_cuda else contextlib.nullcontext()
+    exchange = ty.Exchange(
+        member,
+        num_experts=model.experts,
+        top_k=model.top_k,
+        hidden=model.hidden,
+        max_tokens=len(rank.x),
+        device=device,
+    )
+
+    def timed(name: str, step: Callable[[], _T]) -> _T:
+        together.wait()
+        start = time.perf_counter()
+        result = step()
+        exchange.check()
+        rank.seconds.setdefault(name, []).append(time.perf_counter() - start)
+        return result
+
+    def three_steps() -> ty.Route:
+        got = timed("dispatch", lambda: exchange.dispatch(rank.x, rank.ids, rank.weights))
+        y = timed(
+            "experts",
+            lambda: ty.experts(
+                got.rows, rank.gate_up, rank.down, got.route.groups, activation=model.activation
+            ),
+        )
+        timed("combine", lambda: exchange.combine(y, got.route, weights=got.weights))
+        return got.route
+
+    def layer() -> Tensor:
+        return ty.moe(
+            rank.x,
+            rank.ids,
+            rank.weights,
+            rank.gate_up,
+            rank.down,
+            exchange=exchange,
+            activation=model.activation,
+        )
+
+    with stream, exchange:
+        for _ in range(_ROUNDS):
+            route = three_steps()
+            out = timed("moe, in one call", layer)
+            tick()
+        together.wait()
+        rank.remote_tokens, rank.window_bytes = int(route.remote_tokens), exchange.window_bytes
+    return out
+
+
+def _run_ranks(model: Model, members: list[ty.RankGroup], ranks: list[_Rank]) -> list[Tensor]:
+    for device in {rank.x.device for rank in ranks if rank.x.is_cuda}:
+        torch.cuda.synchronize(device)
+    together = threading.Barrier(len(ranks))
+    with tqdm(total=_ROUNDS * len(ranks), desc="Running the layer", leave=False) as progress:
+        running = [
+            in_background(functools.partial(_run_rank, model, member, rank, together, progress.update))
+            for member, rank in zip(members, ranks, strict=True)
+        ]
+        first, _ = futures.wait(running, return_when=futures.FIRST_EXCEPTION)
+        if any(finished.exception() for finished in first):
+            together.abort()
+        futures.wait(running)
+    for finished in first:
+        finished.result()
+    return [finished.result() for finished in running]
+
+
+def _worst_error(model: Model, ranks: list[_Rank], outs: list[Tensor]) -> float:
+    home = outs[0].device
+    x, ids, weights = (
+        torch.cat([getattr(rank, name).to(home) for rank in ranks]) for name in ("x", "ids", "weights")
+    )
+    expected = torch.zeros(x.shape, device=home)
+    for rank in tqdm(ranks, desc="Checking against plain PyTorch", leave=False):
+        there = (tensor.to(rank.x.device) for tensor in (x.float(), ids, weights))
+        expected += _reference.moe(
+            *there, rank.gate_up, rank.down, activation=model.activation, expert_ids=rank.experts
+        ).to(home)
+    return _reference.worst_row_error(torch.cat([out.to(home) for out in outs]), expected)
+
+
+def _print_measurements(model: Model, ranks: list[_Rank]) -> None:
+    print(f"\nTime for all ranks to finish, Python included (median of {_ROUNDS} rounds)")
+    for step in ranks[0].seconds:
+        slowest = map(max, zip(*(rank.seconds[step] for rank in ranks), strict=True))
+        print(f"  {step:<18}{statistics.median(slowest) * 1e3:10.2f} ms")
+    crossed = sum(rank.remote_tokens for rank in ranks)
+    print(
+        f"\nBytes moved between ranks: {crossed * model.hidden * _DTYPE.itemsize / 1e6:,.1f} MB each way ({crossed:,} rows)"
+    )
+    print(f"Shared memory: {ranks[0].window_bytes / 2**20:,.1f} MiB a rank")
+
+
+def run(name: str, num_ranks: int | None, tokens: int | None, device: str, inner: int | None) -> bool:
+    """Runs the demo, and returns whether the result was right."""
+    model = MODELS[name]._replace(inner=inner or MODELS[name].inner)
+    if num_ranks:
+        ty.local_group(num_ranks)  # Refuses too many before anything is allocated.
+    devices = _choose_devices(device, num_ranks)
+    on_gpu = devices[0].type == "cuda"
+    tokens = tokens or (4096 if on_gpu else 64)
+    _require_memory(model, devices, tokens)
+    where = f"{len(set(devices))} × {torch.cuda.get_device_name(devices[0])}" if on_gpu else "the CPU"
+    print(
+        f"{name}: {model.experts} experts, top-{model.top_k}, hidden {model.hidden}, inner {model.inner}, {model.activation.kind}, bfloat16, random weights"
+    )
+    print(f"{len(devices)} ranks on {where}, {tokens} tokens each", flush=True)
+
+    ranks = _make_ranks(model, devices, tokens)
+    error = _worst_error(model, ranks, _run_ranks(model, ty.local_group(len(devices)), ranks))
+    _print_measurements(model, ranks)
+    passed = error < _TOLERANCE
+    print(
+        f"Error against plain PyTorch in float32, worst row: {error:.1e} (limit {_TOLERANCE:.0e}): {'OK' if passed else 'WRONG'}"
+    )
+    return passed

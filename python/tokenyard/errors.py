@@ -1,0 +1,23 @@
+"""The errors that kernels find. Bad arguments raise ValueError or TypeError instead, before anything is sent."""
+
+from collections.abc import Iterable
+
+
+class RoutingError(RuntimeError):
+    """An id was `num_experts` or more. Its token came back as NaN, and the exchange still works."""
+
+
+class CapacityError(RuntimeError):
+    """More rows arrived than `capacity`. Their tokens came back as NaN, and the exchange still works."""
+
+    def __init__(self, message: str, rows_needed: int = 0) -> None:
+        super().__init__(message)
+        self.rows_needed = rows_needed
+
+
+class PeerTimeout(RuntimeError):
+    """The peers in `ranks` missed the deadline, and the exchange has stopped."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)

@@ -1,0 +1,64 @@
+"""Groups of ranks. Set-up goes through a key-value store, so it works on any back end and can name who is missing."""
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeAlias, TypeVar
+
+import torch.distributed as dist
+
+from tokenyard import _C, _bridge
+from tokenyard._threads import in_background
+from tokenyard.errors import PeerTimeout
+
+RankGroup = _C.RankGroup
+AnyGroup: TypeAlias = dist.ProcessGroup | RankGroup | None
+
+_T = TypeVar("_T")
+
+
+def local_group(n: int) -> list[RankGroup]:
+    """The members of a group of `n` ranks, for the threads of this process."""
+    return _C.local_group(_bridge.integer("n", n, 32))
+
+
+class _GroupStore:
+    """A process group's store, with a deadline on the store itself, which rank 0 usually serves."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self._store = group.get_group_store()
+        self._server = [rank for rank, world in enumerate(dist.get_process_group_ranks(group)) if world == 0]
+        self._timeout = min(max(timeout, 1.0), threading.TIMEOUT_MAX)
+
+    def set(self, key: str, value: bytes) -> None:
+        self._ask(lambda: self._store.set(key, value.decode(errors="replace")))
+
+    def get(self, key: str) -> bytes | None:
+        return self._ask(lambda: self._store.get(key) if self._store.check([key]) else None)
+
+    def _ask(self, request: Callable[[], _T]) -> _T:
+        try:
+            return in_background(request).result(self._timeout)
+        except (futures.TimeoutError, dist.DistError) as error:
+            message = (
+                "The process group's store did not answer during set-up. Check that global rank 0 is alive."
+            )
+            raise PeerTimeout(message, self._server) from error
+
+
+def as_rank_group(group: AnyGroup, timeout: float) -> RankGroup:
+    if group is None:
+        return RankGroup()
+    if isinstance(group, RankGroup):
+        return group
+    if isinstance(group, dist.ProcessGroup):
+        return RankGroup(group.rank(), group.size(), _GroupStore(group, timeout))
+    raise TypeError(
+        f"group is {group!r}, but must be a torch.distributed process group that this rank is in, "
+        "one member of local_group(), or None."
+    )
+
+
+def default_experts(num_experts: int, rank: int, size: int) -> range:
+    """The experts that an Exchange gives `rank`, for those who need them before it exists."""
+    return range(*_C.default_experts(num_experts, rank, size))

@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Each is imported on its own, and needs its framework installed."""
