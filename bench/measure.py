@@ -1,0 +1,65 @@
+"""How the benchmarks time things and judge them."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+
+def capture(work: Work) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
+def time_graphs(
+    graphs: Mapping[str, torch.cuda.CUDAGraph], *, flush: bool, rounds: int = 25
+) -> dict[str, float]:
+    """Median microseconds of a replay. The graphs take turns, in a rotating order, so all meet the same clocks."""
+    larger_than_l2 = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    names = list(graphs)
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
+    warm_up = 3
+    for turn in range(warm_up + rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            # Either keeps the GPU busy while the host queues the replay.
+            larger_than_l2.zero_() if flush else torch.cuda._sleep(200_000)
+            start.record()
+            graphs[name].replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {
+        name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in events[name][warm_up:]) for name in names
+    }
+
+
+def time_on_gpu(candidates: Mapping[str, Work]) -> dict[str, float]:
+    """Median microseconds of each candidate in a CUDA graph, with L2 flushed before each replay."""
+    for work in candidates.values():
+        work()
+    return time_graphs({name: capture(work) for name, work in candidates.items()}, flush=True)
+
+
+def copy_speed() -> float:
+    """GB/s of a device copy, bytes read plus written: the ceiling of the exchange, and a check on the card."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / time_on_gpu({"copy": lambda: torch.neg(source, out=target)})["copy"] / 1e3
+
+
+def meets(what: str, ratio: float, target: float) -> bool:
+    met = ratio >= target
+    print(f"{what}: {ratio:.3f} × (target {target:g} ×): {'met' if met else 'MISSED'}")
+    return met
+
+
+def require_close(what: str, error: float, limit: float) -> None:
+    if not error <= limit:
+        raise SystemExit(
+            f"{what} is wrong: its worst row is off by {error:.1e}, and the limit is {limit:.1e}."
+        )

@@ -1,0 +1,62 @@
+import os
+
+# Before CUDA starts: ranks that are threads need a hardware queue each to run side by side.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# So that the process from which ranks are forked can look for a GPU without starting CUDA.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tokenyard import _C
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=("cpu", "cuda"), help="test only this back end (default: all that can run)"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs CUDA graphs or streams")
+    config.addinivalue_line(
+        "markers", "memcheck: small enough, and free enough of deadlines, for compute-sanitizer"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "device", ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", "cuda"]
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--device")
+    problem = _C.why_unsupported(0) if torch.cuda.is_available() else "PyTorch sees no GPU"
+    if chosen == "cuda" and problem:
+        raise pytest.UsageError(f"--device cuda: {problem}")
+    wanted = {chosen} if chosen else {"cpu"} if problem else {"cpu", "cuda"}
+
+    def device_of(item):
+        return (getattr(item, "callspec", None) and item.callspec.params.get("device")) or "cpu"
+
+    config.hook.pytest_deselected(items=[item for item in items if device_of(item) not in wanted])
+    items[:] = [item for item in items if device_of(item) in wanted]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -1,0 +1,85 @@
+"""Inputs for the tests, and what the exchange should make of them, in plain PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+
+from tokenyard import _reference
+
+# For a row of the whole layer, which rounds to its type up to five times.
+TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 2e-3, torch.float32: 2e-5}
+
+
+class Batch(NamedTuple):
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+
+def value_types(device):
+    return [torch.bfloat16, torch.float16] + ([torch.float32] if device == "cpu" else [])
+
+
+def exact_batch(tokens, experts, top_k, hidden, device, dtype=torch.bfloat16, unused=0.1):
+    """Small integers, so that every sum of up to 64 weighted slots is exact, even in bfloat16."""
+    ids = torch.randint(experts, (tokens, top_k)).masked_fill(torch.rand(tokens, top_k) < unused, -1)
+    largest = 128 // top_k
+    x = torch.randint(-largest, largest + 1, (tokens, hidden), device=device).to(dtype)
+    return Batch(x, ids.to(device), torch.randint(1, 3, (tokens, top_k), device=device).float())
+
+
+def random_batch(tokens, experts, top_k, hidden, device, dtype=torch.bfloat16):
+    scores, ids = torch.randn(tokens, experts, device=device).topk(top_k)
+    return Batch(torch.randn(tokens, hidden, device=device).to(dtype), ids, scores.softmax(-1))
+
+
+def random_weight(experts, n, k, device, dtype=torch.bfloat16):
+    return (torch.randn(experts, n, k, device=device) * k**-0.5).to(dtype)
+
+
+def owned(experts, rank, size):
+    return torch.arange(experts).tensor_split(size)[rank].tolist()
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_rows_close(found, expected):
+    assert found.shape == expected.shape
+    assert _reference.worst_row_error(found, expected) < TOLERANCE[found.dtype]
+
+
+def assert_dispatched(got, batches, local_experts, align=1):
+    """`got` has exactly the rows and weights of these experts, by source rank, token and slot."""
+    x, ids, weights = (torch.cat(parts).cpu() for parts in zip(*batches, strict=True))
+    starts, counts, end = [], [], 0
+    rows = got.rows.cpu()
+    row_weights = got.weights.cpu()
+    for expert in local_experts:
+        tokens, slots = torch.where(ids == expert)
+        start = -(-end // align) * align
+        starts.append(start)
+        counts.append(len(tokens))
+        if len(tokens):
+            end = start + len(tokens)
+            gap = slice(end, -(-end // align) * align)
+            assert_same(rows[start:end], x[tokens])
+            assert_same(row_weights[start:end], weights[tokens, slots].float())
+            assert not rows[gap].any()
+            assert not row_weights[gap].any()
+    assert got.route.groups.starts.tolist() == starts
+    assert got.route.groups.counts.tolist() == counts
+    assert got.route.rows_needed.item() == end
+
+
+def echoed(batch, weighted=True):
+    """What combine gives for an exact batch, if every expert returns its rows as they came."""
+    weights = batch.weights if weighted else torch.ones_like(batch.weights)
+    total = weights.double().masked_fill(batch.ids < 0, 0).sum(1, keepdim=True)
+    return (batch.x.double() * total).to(batch.x.dtype)
+
+
+def round_trip(exchange, batch, **options):
+    got = exchange.dispatch(*batch, **options)
+    return got, exchange.combine(got.rows, got.route, weights=got.weights)

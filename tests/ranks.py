@@ -1,0 +1,103 @@
+"""Runs a test's body on several ranks, as threads or as processes."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from concurrent import futures
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import tokenyard as ty
+from tokenyard._threads import in_background
+
+
+def on_threads(size, device, body, own_streams=True):
+    """Returns body(member) of each rank.
+
+    On a GPU, a body must launch none of PyTorch's kernels while another rank's call may be waiting for it. The
+    first launch of a kernel loads it, which waits for the device to go idle.
+    """
+    on_gpu = device == "cuda"
+    # compute-sanitizer runs one kernel at a time, which the default stream's order allows.
+    own_streams = own_streams and "TOKENYARD_TEST_SERIAL" not in os.environ
+    streams = [torch.cuda.Stream() if on_gpu and own_streams else None for _ in range(size)]
+
+    def run(member):
+        with torch.cuda.stream(streams[member.rank]) if on_gpu else contextlib.nullcontext():
+            return body(member)
+
+    if on_gpu:
+        torch.cuda.synchronize()
+    running = [in_background(functools.partial(run, member)) for member in ty.local_group(size)]
+    futures.wait(running)
+    if on_gpu:
+        torch.cuda.synchronize()
+    # One rank's failure makes the others time out, so its error is the one to show.
+    errors = sorted(
+        filter(None, (rank.exception() for rank in running)), key=lambda e: isinstance(e, ty.PeerTimeout)
+    )
+    if errors:
+        raise errors[0]
+    return [rank.result() for rank in running]
+
+
+def on_exchanges(size, device, body, own_streams=True, **arguments):
+    """Returns body(exchange) of each rank, and checks the exchange afterwards."""
+    arguments.setdefault("timeout", 30.0 if device == "cpu" else 10.0)
+
+    def run(member):
+        with ty.Exchange(member, device=device, **arguments) as exchange:
+            result = body(exchange)
+            exchange.check()
+        return result
+
+    return on_threads(size, device, run, own_streams)
+
+
+def _process_main(rank, size, folder, body, args):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    dist.barrier()
+    try:
+        outcome = body(dist.group.WORLD, *args)
+    except Exception as error:
+        traceback.print_exc()
+        outcome = error
+    (Path(folder) / str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def on_processes(size, body, *args, doomed=(), seconds=200):
+    """Returns body(group, *args) of each rank that is not `doomed`. Those ranks must then exit cleanly."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "pytest", "tokenyard.integrations.transformers"])
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            context.Process(target=_process_main, args=(rank, size, folder, body, args))
+            for rank in range(size)
+        ]
+        survivors = [rank for rank in range(size) if rank not in doomed]
+        deadline = time.monotonic() + seconds
+        try:
+            for process in processes:
+                process.start()
+            for rank in survivors:
+                processes[rank].join(max(deadline - time.monotonic(), 0))
+                assert processes[rank].exitcode == 0, f"rank {rank} ended with {processes[rank].exitcode}"
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        outcomes = [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in survivors]
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
