@@ -1,0 +1,51 @@
+# Each target does its own set-up, in .venv and build.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+INSTALL := .venv/bin/uv pip install --python .venv/bin/python
+SOURCES = $(shell find include src python/binding -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format sanitize install test-program
+
+demo: install
+	.venv/bin/tokenyard demo $(ARGS)
+
+test: test-program
+	build/python/tokenyard_tests --gtest_brief=1
+	.venv/bin/pytest -q $(ARGS)
+
+lint: .venv/has-lint test-program
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	@.venv/bin/clang-format --dry-run --Werror $(SOURCES)
+	.ci/tidy build/python
+
+format: .venv/has-lint
+	.venv/bin/ruff check --fix-only .
+	.venv/bin/ruff format .
+	@.venv/bin/clang-format -i $(SOURCES)
+
+sanitize: sanitize-thread sanitize-address,undefined
+
+sanitize-%: .venv/has-build
+	.venv/bin/cmake -S . -B 'build/$@' -G Ninja --log-level=WARNING -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python' \
+	  -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
+	.venv/bin/cmake --build 'build/$@' --target tokenyard_tests
+	'build/$@/tokenyard_tests' --gtest_brief=1
+
+# An editable install. The build is incremental, so it is quick when nothing has changed.
+install: .venv/has-build
+	.venv/bin/pip install --verbose --no-build-isolation --no-deps -Cbuild-dir=build/python --editable .
+
+test-program: install .venv/has-test
+	.venv/bin/cmake -S . -B build/python --log-level=WARNING -DTOKENYARD_TESTS=ON
+	.venv/bin/cmake --build build/python --target tokenyard_tests
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet uv 'pip>=24'
+
+.PRECIOUS: .venv/has-%
+.venv/has-%: pyproject.toml | .venv/bin/uv
+	$(INSTALL) --requirements pyproject.toml --group $*
+	touch $@

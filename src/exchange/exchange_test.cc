@@ -1,0 +1,100 @@
+// The protocol under stress. These tests are what ThreadSanitizer and AddressSanitizer watch.
+#include "tokenyard/exchange.h"
+
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <cmath>
+#include <thread>
+
+#include "exchange/sequencing.h"
+#include "exchange/setup.h"
+#include "exchange/testing.h"
+#include "tokenyard/errors.h"
+
+namespace tokenyard::testing {
+namespace {
+
+const ExchangeConfig& small() {
+  static const ExchangeConfig config{
+      .num_experts = 7, .top_k = 3, .hidden = 21, .max_tokens = 70, .timeout = 30};
+  return config;
+}
+
+float echo(int /*expert*/, float value) { return value; }
+
+void stress(const RankGroup& member, bool invariant) {
+  ExchangeConfig config = small();
+  config.invariant = invariant;
+  Exchange exchange(member, config);
+  std::mt19937 shared(1);
+  std::mt19937 own(member.rank);
+  std::vector<std::pair<Batch, Dispatched>> pending;
+  for (int call = 0; call < 400; ++call) {
+    if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 500));
+    if (pending.empty() || shared() % 2 == 0) {
+      Batch batch(config, static_cast<std::int64_t>(own() % 3 == 0 ? own() % 2 : own() % 71), own);
+      Dispatched got =
+          exchange.dispatch(batch.x(), batch.topk_ids(), batch.topk_weights(), {.align = 1 + call % 4});
+      pending.emplace_back(std::move(batch), std::move(got));
+      continue;
+    }
+    std::swap(pending[shared() % pending.size()], pending.back());
+    auto& [batch, got] = pending.back();
+    if (shared() % 4 == 0) got = exchange.dispatch(batch.x(), got.route, batch.topk_weights());
+    EXPECT_EQ(values_of(exchange.combine(got.rows, got.route, {.weights = got.weights})),
+              batch.expected(echo));
+    pending.pop_back();
+  }
+  exchange.check();
+}
+
+TEST(Exchange, CallsInAnyOrderWithRandomDelaysAreExact) {
+  for (const int size : {1, 2, 5, 9}) {
+    for (const bool invariant : {false, true})
+      on_threads(size, [=](const RankGroup& member) { stress(member, invariant); });
+  }
+}
+
+TEST(Exchange, OverflowWritesNothingPastTheCapacity) {
+  on_threads(3, [](const RankGroup& member) {
+    Exchange exchange(member, small());
+    std::mt19937 random(member.rank);
+    Batch batch(small(), 70, random);
+    for (const int capacity : {0, 1, 13, 64}) {
+      const Dispatched got = exchange.dispatch(batch.x(), batch.topk_ids(), batch.topk_weights(),
+                                               {.align = 8, .capacity = capacity});
+      EXPECT_THROW(exchange.check(), CapacityError);
+      const auto out = values_of(exchange.combine(got.rows, got.route, {.weights = got.weights}));
+      const auto right = batch.expected(echo);
+      for (std::size_t i = 0; i < out.size(); ++i) EXPECT_TRUE(out[i] == right[i] || std::isnan(out[i]));
+    }
+  });
+}
+
+// Rank 3 dies while it announces a dispatch. Ranks 0 and 2 have heard it and go on to combine, where they
+// miss rank 1 as well, which is only waiting. Rank 0 has the shortest patience.
+TEST(Exchange, RankThatIsItselfWaitingIsNotBlamed) {
+  on_threads(4, [](const RankGroup& member) {
+    ExchangeConfig config = small();
+    config.timeout = member.rank == 0 ? 1 : 30;
+    if (member.rank == 3) {
+      const Connection connection = set_up(member, config);
+      make_steps(config.device, {}, config.interrupt)->open(connection.at, kOutbox);
+      return announce(connection.at, kOutbox, News::kSent, 0, 2);
+    }
+    Exchange exchange(member, config);
+    std::mt19937 random(member.rank);
+    Batch batch(config, 5, random);
+    try {
+      const Dispatched got = exchange.dispatch(batch.x(), batch.topk_ids(), std::nullopt);
+      exchange.combine(got.rows, got.route);
+      ADD_FAILURE() << "rank " << member.rank << " did not time out";
+    } catch (const PeerTimeout& error) {
+      EXPECT_EQ(error.ranks, std::vector{3}) << error.what();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tokenyard::testing
