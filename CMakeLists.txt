@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(tokenyard LANGUAGES CXX)
 
-set(TOKENYARD_CUDA AUTO CACHE STRING "Build the Hopper back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
+set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
+set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile the exchange for")
 set(TOKENYARD_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as thread or address,undefined")
 option(TOKENYARD_TESTS "Build the C++ tests" OFF)
 option(TOKENYARD_WERROR "Treat warnings as errors" OFF)
@@ -26,6 +27,9 @@ add_library(tokenyard STATIC
   src/core/context.cc
   src/core/cpu.cc
   src/core/tensor.cc
+  src/formats/values.cc
+  src/formats/cpu/compression.cc
+  src/formats/cpu/quantize.cc
   src/transport/bootstrap.cc
   src/transport/connect.cc
   src/transport/host_window.cc
@@ -37,6 +41,7 @@ add_library(tokenyard STATIC
   src/exchange/findings.cc
   src/exchange/local.cc
   src/exchange/lockstep.cc
+  src/exchange/sequencer.cc
   src/exchange/setup.cc
   src/exchange/cpu/combine.cc
   src/exchange/cpu/dispatch.cc

@@ -1,4 +1,4 @@
-# Adds the Hopper back end to the library, if it is wanted and there is a toolkit for it.
+# Adds the GPU back end to the library, if it is wanted and there is a toolkit for it.
 if(NOT TOKENYARD_CUDA)
   return()
 endif()
@@ -23,31 +23,44 @@ if(NOT EXISTS "${CUTLASS_DIR}/include/cute")
   message(FATAL_ERROR "CUTLASS is missing. Run `pip install nvidia-cutlass`, or set CUTLASS_DIR to a checkout.")
 endif()
 
+# Adds kernels, compiled for the given architectures, to the library.
+function(add_kernels name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  list(TRANSFORM architectures APPEND -real)
+  set_target_properties(${name} PROPERTIES
+    CUDA_ARCHITECTURES "${architectures}"
+    CUDA_STANDARD 20
+    CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(${name} PRIVATE include src)
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  target_sources(tokenyard PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+foreach(format Plain Fp8 Logfmt)
+  list(APPEND combines "${CMAKE_CURRENT_BINARY_DIR}/kernels/Combine${format}.cu")
+  configure_file(src/exchange/cuda/combine.cu.in kernels/Combine${format}.cu @ONLY)
+endforeach()
+add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines}
+  src/formats/cuda/quantize.cu
+  src/exchange/cuda/dispatch_receive.cu
+  src/exchange/cuda/dispatch_send.cu
+  src/exchange/cuda/wait.cu)
+
+foreach(type BFloat16 Float16)
+  foreach(layout Plain Transposed Gated)
+    list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Gemm${type}${layout}.cu")
+    configure_file(src/gemm/sm90/instance.cu.in kernels/Gemm${type}${layout}.cu @ONLY)
+  endforeach()
+endforeach()
+add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/elementwise.cu)
+target_include_directories(tokenyard_gemm_kernels SYSTEM PRIVATE "${CUTLASS_DIR}/include")
+
 target_sources(tokenyard PRIVATE
   src/core/cuda/runtime.cc
   src/transport/cuda/cuda_window.cc
-  src/exchange/cuda/combine.cu
-  src/exchange/cuda/dispatch_receive.cu
-  src/exchange/cuda/dispatch_send.cu
   src/exchange/cuda/steps.cc
   src/exchange/cuda/timeline.cc
-  src/exchange/cuda/wait.cu
-  src/gemm/sm90/elementwise.cu
   src/gemm/sm90/gemm.cc
   src/gemm/sm90/tensor_map.cc)
-foreach(type BFloat16 Float16)
-  foreach(layout Plain Transposed Gated)
-    configure_file(src/gemm/sm90/instance.cu.in sm90/${type}${layout}.cu @ONLY)
-    target_sources(tokenyard PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/sm90/${type}${layout}.cu")
-  endforeach()
-endforeach()
-
 target_compile_definitions(tokenyard PRIVATE TOKENYARD_CUDA)
-target_include_directories(tokenyard SYSTEM PRIVATE "${CUTLASS_DIR}/include")
-target_compile_options(tokenyard PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
 target_link_libraries(tokenyard PRIVATE CUDA::cudart_static)
-set_target_properties(tokenyard PROPERTIES
-  CUDA_ARCHITECTURES 90a-real
-  CUDA_STANDARD 20
-  CUDA_VISIBILITY_PRESET hidden)

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=("cpu", "cuda"), help="test only this back end (default: all that can run)"
     )
+    parser.addoption("--soak-rounds", type=int, default=1000, help="rounds of the soak test")
 
 
 def pytest_configure(config):

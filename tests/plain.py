@@ -83,3 +83,22 @@ def echoed(batch, weighted=True):
 def round_trip(exchange, batch, **options):
     got = exchange.dispatch(*batch, **options)
     return got, exchange.combine(got.rows, got.route, weights=got.weights)
+
+
+def planes_of(values):
+    """A Quantized's tensors, as bytes on the CPU."""
+    outer = [] if values.outer_scale is None else [values.outer_scale[..., None]]
+    return [
+        plane.cpu()
+        .contiguous()
+        .flatten()
+        .view(torch.uint8)
+        .view(*plane.shape[:-1], plane.shape[-1] * plane.itemsize)
+        for plane in (values.data, values.scales, *outer)
+    ]
+
+
+def assert_same_quantized(found, expected):
+    assert found.format == expected.format
+    for ours, theirs in zip(planes_of(found), planes_of(expected), strict=True):
+        assert_same(ours, theirs)

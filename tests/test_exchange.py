@@ -65,6 +65,26 @@ def test_kimi_k3_on_16_ranks(invariant, device):
     check_round_trip(batches, 896, device, invariant=invariant)
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+def test_48_ranks(invariant, device):
+    check_round_trip(
+        [exact_batch(rank % 5 * 9, 96, 8, 1032, device) for rank in range(48)],
+        96,
+        device,
+        invariant=invariant,
+    )
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["as it comes", "plain loads"])
+def test_every_tail_of_a_copy(portable, device, monkeypatch):
+    """Widths on both sides of a lane's, a warp's, a batch's, a piece's and a stage's worth."""
+    if portable:
+        monkeypatch.setenv("TOKENYARD_PORTABLE", "1")
+    for edge in (8, 128, 256, 1024, 4096, 8192, 16384):
+        for hidden in (edge - 1, edge, edge + 1, edge + 8, 2 * edge - 8):
+            check_round_trip([exact_batch(count, 4, 3, hidden, device) for count in (9, 2)], 4, device)
+
+
 @given(
     tokens=st.lists(st.integers(0, 90), min_size=1, max_size=6),
     experts=st.integers(1, 40),

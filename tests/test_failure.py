@@ -160,6 +160,36 @@ def test_200_exchanges_leave_nothing_behind(device):
     assert free - in_use()[2] < 100 << 20
 
 
+def test_closing_one_exchange_does_not_wait_for_a_peers_call_on_another(device):
+    batch = exact_batch(8, 6, 2, 64, device)
+    waiting = threading.Event()
+
+    def body(member):
+        old, new = (ty.Exchange(member, device=device, timeout=3, **SHAPE) for _ in range(2))
+        if member.rank == 0:
+            assert waiting.wait(10)
+            time.sleep(0.2)
+        old.close()
+        waiting.set()
+        with new:
+            out = round_trip(new, batch)[1]
+            new.check()
+        return out
+
+    for out in on_threads(2, device, body):
+        assert_same(out, echoed(batch))
+
+
+def test_late_rank_learns_that_it_is_to_blame(device):
+    batch = exact_batch(8, 6, 2, 64, device)
+    exchanges = on_threads(2, device, lambda member: ty.Exchange(member, device=device, timeout=0.2, **SHAPE))
+    for ex, message in zip(exchanges, ("gave up on rank 1", "rank 1 was given up on"), strict=True):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            with pytest.raises(ty.PeerTimeout, match=message) as caught:
+                round_trip(ex, batch), ex.check()
+            assert caught.value.ranks == [1]
+
+
 def test_window_takes_nothing_from_dev_shm():
     """So a container's small /dev/shm cannot end in SIGBUS."""
     batch = exact_batch(4096, 6, 2, 4096, "cpu", torch.float32)

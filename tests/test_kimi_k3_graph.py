@@ -1,21 +1,21 @@
-"""A small model with Kimi-K3's exchange decodes on 16 processes under a CUDA graph, to the bit as a naive all-to-all."""
+"""A small model with Kimi-K3's exchange decodes on 16 ranks under CUDA graphs, to the bit as a naive all-to-all."""
 
+import copy
 import functools
+import threading
 
 import pytest
 import torch
-import torch.distributed as dist
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
 
 import tokenyard as ty
-from ranks import on_processes
+from ranks import on_threads
 from tokenyard.integrations.transformers import check, shard_experts
 
 RANKS, EXPERTS, TOP_K, HIDDEN, NEW_TOKENS = 16, 896, 16, 3584, 8
 
 
-def make_model():
-    torch.manual_seed(0)
+def make_model(device):
     config = Qwen3MoeConfig(
         vocab_size=512,
         hidden_size=HIDDEN,
@@ -28,77 +28,118 @@ def make_model():
         num_key_value_heads=2,
         head_dim=64,
     )
-    with torch.device("cuda"):
+    with torch.device(device):
         return AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="eager"
         ).eval()
 
 
-def all_to_all(tensor, sent, received):
-    source = tensor.cpu().contiguous()
-    arrived = source.new_empty(sum(received), *source.shape[1:])
-    dist.all_to_all_single(arrived.view(torch.uint8), source.view(torch.uint8), received, sent)
-    return arrived
+class NaiveExperts:
+    """One row per slot travels each way, and the source sums in slot order."""
+
+    def __init__(self):
+        self.posted = [None] * RANKS
+        self.together = threading.Barrier(RANKS, timeout=60)
+
+    def all_to_all(self, rank, parts):
+        self.posted[rank] = parts
+        self.together.wait()
+        arrived = [posted[rank] for posted in self.posted]
+        self.together.wait()
+        return torch.cat(arrived), [len(part) for part in arrived]
+
+    def __call__(self, rank, module, x, ids, weights):
+        local = EXPERTS // RANKS
+        experts, order = ids.flatten().sort(stable=True)
+        sent = torch.bincount(experts // local, minlength=RANKS).tolist()
+        rows, received = self.all_to_all(rank, x[order // TOP_K].split(sent))
+        groups, by_group = (self.all_to_all(rank, experts.split(sent))[0] % local).sort(stable=True)
+        counts = torch.bincount(groups, minlength=local).int()
+        y = ty.experts(
+            rows[by_group],
+            module.gate_up_proj,
+            module.down_proj,
+            ty.Groups(counts.cumsum(0).int() - counts, counts),
+        )
+        returned = self.all_to_all(rank, y[by_group.argsort()].split(received))[0][order.argsort()].view(
+            -1, TOP_K, HIDDEN
+        )
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for slot in range(TOP_K):
+            out += (returned[:, slot].float() * weights[:, slot, None].float()).bfloat16()
+        return out.bfloat16()
 
 
-def naive_experts(module, x, ids, weights):
-    """One row per slot travels each way through gloo, and the source sums in slot order."""
-    local = EXPERTS // RANKS
-    experts, order = ids.flatten().cpu().sort(stable=True)
-    sent = torch.bincount(experts // local, minlength=RANKS).tolist()
-    received = all_to_all(torch.tensor(sent)[:, None], [1] * RANKS, [1] * RANKS).flatten().tolist()
-    rows = all_to_all(x.cpu()[order // TOP_K], sent, received)
-    groups, by_group = (all_to_all(experts[:, None], sent, received).flatten() % local).sort(stable=True)
-    counts = torch.bincount(groups, minlength=local)
-    layout = ty.Groups((counts.cumsum(0) - counts).int().cuda(), counts.int().cuda())
-    y = ty.experts(rows[by_group].cuda(), module.gate_up_proj, module.down_proj, layout).cpu()
-    returned = all_to_all(y[by_group.argsort()], received, sent)[order.argsort()].view(-1, TOP_K, HIDDEN)
-    out = torch.zeros(x.shape)
-    for slot in range(TOP_K):
-        out += (returned[:, slot].float() * weights.cpu()[:, slot, None].float()).bfloat16()
-    return out.bfloat16().cuda()
+class Decoder:
+    """Greedy decoding on one rank, in steps that a graph can replay. Making it runs the prompt."""
+
+    @torch.no_grad()
+    def __init__(self, model, prompt):
+        self.model, self.cache = model, StaticCache(model.config, max_cache_len=64)
+        self.logits = model(prompt, past_key_values=self.cache).logits[:, -1].clone()
+        self.position = torch.full_like(prompt[:, :1], prompt.shape[1])
+        self.history = [self.logits.clone()]
+
+    @torch.no_grad()
+    def step(self):
+        mask = torch.where(torch.arange(64, device=self.position.device) <= self.position, 0, -torch.inf)
+        token = self.logits.argmax(-1, keepdim=True)
+        result = self.model(
+            token,
+            position_ids=self.position,
+            attention_mask=mask.bfloat16()[None, None],
+            past_key_values=self.cache,
+        )
+        self.logits.copy_(result.logits[:, -1])
+        self.position += 1
+
+    def record(self):
+        self.history.append(self.logits.clone())
 
 
-@torch.no_grad()
-def decode(model, prompt, graphed):
-    """Greedy decoding. Returns each step's logits."""
-    cache = StaticCache(model.config, max_cache_len=64)
-    token = prompt[:, :1].clone()
-    position = torch.full_like(token, prompt.shape[1])
-    slots = torch.arange(64, device="cuda")
-
-    def step():
-        mask = torch.where(slots <= position, 0, -torch.inf).bfloat16()[None, None]
-        return model(token, position_ids=position, attention_mask=mask, past_key_values=cache).logits[:, -1]
-
-    logits = [model(prompt, past_key_values=cache).logits[:, -1]]
-    if graphed:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            replayed = step()
+def decode_in_graphs(decoders):
+    streams, graphs = [torch.cuda.Stream() for _ in decoders], [torch.cuda.CUDAGraph() for _ in decoders]
+    decoders[0].logits @ decoders[0].logits.T  # cuBLAS cannot start on this thread during a capture.
+    for decoder, stream, graph in zip(decoders, streams, graphs, strict=True):
+        with torch.cuda.graph(graph, stream=stream):
+            decoder.step()
     for _ in range(NEW_TOKENS):
-        token.copy_(logits[-1].argmax(-1, keepdim=True))
-        logits.append(graph.replay() or replayed.clone() if graphed else step())
-        position += 1
-    return torch.cat(logits).cpu()
-
-
-def _decode_both_ways(group):
-    model = shard_experts(make_model(), group, max_tokens=8, invariant=True)
-    prompt = torch.randint(
-        512, (1, 2 + group.rank()), generator=torch.Generator().manual_seed(group.rank())
-    ).cuda()
-    ours = decode(model, prompt, graphed=True)
-    check(model)
-    for layer in model.model.layers:
-        layer.mlp.experts.forward = functools.partial(naive_experts, layer.mlp.experts)
-    return ours, decode(model, prompt, graphed=False)
+        torch.cuda.synchronize()
+        for stream, graph in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        for decoder in decoders:
+            decoder.record()
 
 
 @pytest.mark.gpu
-def test_sixteen_ranks_in_a_graph_match_a_naive_all_to_all(device):
-    results = on_processes(RANKS, _decode_both_ways, seconds=120)
-    for ours, naive in results:
-        assert ours.argmax(-1).tolist() == naive.argmax(-1).tolist()
-        assert torch.equal(ours, naive)
-    assert len({tuple(ours.argmax(-1).tolist()) for ours, _ in results}) == RANKS
+def test_sixteen_ranks_in_graphs_match_a_naive_all_to_all(device):
+    whole = make_model(device)
+    models = [copy.deepcopy(whole) for _ in range(RANKS)]
+    prompts = [torch.randint(512, (1, 2 + rank), device=device) for rank in range(RANKS)]
+    naive_experts = NaiveExperts()
+
+    def run_prompt(member):
+        model = shard_experts(models[member.rank], member, max_tokens=8, invariant=True, timeout=20)
+        return Decoder(model, prompts[member.rank])
+
+    def decode_naively(member):
+        for layer in models[member.rank].model.layers:
+            layer.mlp.experts.forward = functools.partial(naive_experts, member.rank, layer.mlp.experts)
+        decoder = Decoder(models[member.rank], prompts[member.rank])
+        for _ in range(NEW_TOKENS):
+            decoder.step()
+            decoder.record()
+        return torch.cat(decoder.history)
+
+    decoders = on_threads(RANKS, device, run_prompt, own_streams=False)
+    decode_in_graphs(decoders)
+    for model in models:
+        check(model)
+    ours = torch.stack([torch.cat(decoder.history) for decoder in decoders])
+    naive = torch.stack(on_threads(RANKS, device, decode_naively, own_streams=False))
+    tokens = ours.argmax(-1).tolist()
+    assert tokens == naive.argmax(-1).tolist()
+    assert torch.equal(ours, naive)
+    assert len(set(map(tuple, tokens))) == RANKS

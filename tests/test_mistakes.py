@@ -126,6 +126,8 @@ def test_refused_call_sends_nothing(device):
         ({"timeout": 0}, "timeout is 0"),
         ({"timeout": float("inf")}, "timeout is inf"),
         ({"sms": 0}, "sms is 0"),
+        ({"in_flight": 17}, "in_flight is 17, but the limit is 16"),
+        ({"on_overflow": "ignore"}, "on_overflow is 'ignore'"),
         ({"device": "meta"}, "device is 'meta'"),
         ({"device": "cuda:99"}, "device is cuda:99"),
     ],
@@ -149,6 +151,8 @@ def test_group_is_refused_past_1024_ranks():
         ("hidden", -1),
         ("max_tokens", 9),
         ("invariant", True),
+        ("in_flight", 2),
+        ("on_overflow", "drop"),
     ],
 )
 def test_every_rank_names_the_argument_they_disagree_on(name, value, device):
@@ -230,6 +234,23 @@ def test_overflow_poisons_the_tokens_that_did_not_fit(short_by, invariant, devic
     assert_same(torch.cat([later for _, _, later in results]), expected)
     expected[-short_by:] = torch.nan
     assert_same(torch.cat([out for _, out, _ in results]), expected)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_dropped_slots_count_as_unused(invariant, device):
+    batch = exact_batch(8, 6, 2, 16, device)
+    batch.ids[:] = torch.tensor([1, 4])
+    outs = on_exchanges(
+        2,
+        device,
+        lambda ex: round_trip(ex, batch, capacity=(5, 14)[ex.rank])[1],
+        invariant=invariant,
+        on_overflow="drop",
+        **SHAPE,
+    )
+    kept = Batch(*(tensor.repeat(2, 1) for tensor in batch))
+    kept.ids[5:, 0] = kept.ids[14:, 1] = -1
+    assert_same(torch.cat(outs), echoed(kept))
 
 
 def test_ranks_on_different_hosts_are_refused():

@@ -22,7 +22,10 @@ struct Context {
   Tensor allocate(std::initializer_list<std::int64_t> shape, DType dtype, Device device) const;
 };
 
-// Why this build cannot run on `device`, or nothing if it can.
-std::optional<std::string> why_unsupported(Device device);
+// The exchange and quantize run on more GPUs than the matrix products do.
+enum class Work : std::uint8_t { kExchange, kProducts };
+
+// Why this build cannot do `work` on `device`, or nothing if it can.
+std::optional<std::string> why_unsupported(Device device, Work work);
 
 }  // namespace tokenyard

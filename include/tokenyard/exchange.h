@@ -8,13 +8,21 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "tokenyard/context.h"
+#include "tokenyard/quantize.h"
 #include "tokenyard/rank_group.h"
 #include "tokenyard/tensor.h"
 
 namespace tokenyard {
+
+// What becomes of the slots that do not fit a dispatch's capacity.
+enum class OnOverflow : std::uint8_t {
+  kRaise,  // Their tokens come back as NaN, and check() throws CapacityError.
+  kDrop,   // They count as unused.
+};
 
 struct ExchangeConfig {
   std::int64_t num_experts = 0;
@@ -25,6 +33,9 @@ struct ExchangeConfig {
   double timeout = 60.0;   // Seconds that any one wait for a peer may take.
   std::optional<int> sms;  // For calls whose context sets none.
   bool invariant = false;  // Sum in slot order at the source, so that the bits do not depend on the ranks.
+
+  std::int64_t in_flight = 1;  // Calls of each kind that may be started and not yet finished.
+  OnOverflow on_overflow = OnOverflow::kRaise;
 
   std::function<void()> interrupt;               // Polled while the host waits. Throw to give up.
   std::function<void(const std::string&)> warn;  // If empty, warnings go to stderr.
@@ -47,17 +58,37 @@ struct DispatchOptions {
   std::int64_t align = 1;                  // Each group starts at a multiple of this.
   std::optional<std::int64_t> max_tokens;  // A bound on this call's tokens, on every rank.
   std::optional<std::int64_t> capacity;    // Rows to allocate. If set, the host never waits for the counts.
+  Format format = Format::kPlain;          // Quantises a plain x on its way out.
+  bool round_scale = false;
+  bool column_scales = false;  // Makes each block's scales contiguous down the rows.
 };
 
+// A new route, from int32 or int64 [tokens, top_k] ids, or the route of an earlier dispatch.
+using Routing = std::variant<Tensor, Route>;
+
 struct Dispatched {
-  Tensor rows;                    // [capacity, hidden], by expert, then source rank, token and slot.
+  Values rows;                    // [capacity, hidden], by expert, then source rank, token and slot.
   std::optional<Tensor> weights;  // float32 [capacity]
   Route route;
 };
 
 struct CombineOptions {
-  std::optional<Tensor> weights;  // float32 [capacity]. Without them the sum is plain.
+  std::optional<Tensor> weights;  // [capacity]. Without them the sum is plain.
   std::optional<Tensor> out;
+  Format format = Format::kPlain;  // kFp8 or kLogfmt compresses the rows that travel.
+};
+
+// A call whose sending half is done. It holds no SM, and its inputs are free in stream order.
+template <class Result>
+class Pending {
+ public:
+  explicit Pending(std::function<Result(const Context&)> receive) : receive_(std::move(receive)) {}
+
+  // Call it once, in any order, from any thread and on any stream.
+  Result finish(const Context& context = {}) const { return receive_(context); }
+
+ private:
+  std::function<Result(const Context&)> receive_;
 };
 
 // The experts that `rank` of `size` owns: from the first number up to the second. Ranks own consecutive
@@ -72,16 +103,19 @@ class Exchange {
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
 
-  Dispatched dispatch(const Tensor& x, const Tensor& topk_ids, const std::optional<Tensor>& topk_weights,
+  Dispatched dispatch(const Values& x, const Routing& routing, const std::optional<Tensor>& topk_weights,
                       const DispatchOptions& options = {}, const Context& context = {});
-
-  // Sends new values along an earlier route.
-  Dispatched dispatch(const Tensor& x, const Route& route, const std::optional<Tensor>& topk_weights,
-                      const Context& context = {});
 
   // Returns [route.tokens, hidden].
   Tensor combine(const Tensor& y, const Route& route, const CombineOptions& options = {},
                  const Context& context = {});
+
+  // The same calls in two halves, with the same bits.
+  Pending<Dispatched> start_dispatch(const Values& x, const Routing& routing,
+                                     const std::optional<Tensor>& topk_weights,
+                                     const DispatchOptions& options = {}, const Context& context = {});
+  Pending<Tensor> start_combine(const Tensor& y, const Route& route, const CombineOptions& options = {},
+                                const Context& context = {});
 
   // Waits for this exchange's calls and for the context's stream, and throws what the kernels found.
   void check(const Context& context = {});
@@ -100,8 +134,7 @@ class Exchange {
   std::optional<int> default_sms() const;
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  std::shared_ptr<class Sequencer> sequencer_;
 };
 
 }  // namespace tokenyard

@@ -9,10 +9,11 @@
 
 namespace tokenyard {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64 };
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kUInt8 };
 
 constexpr int size_of(DType dtype) {
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  if (dtype == DType::kUInt8) return 1;
   return dtype == DType::kInt64 ? 8 : 4;
 }
 

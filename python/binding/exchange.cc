@@ -40,42 +40,59 @@ void log_warning(const std::string& message) {
   nb::module_::import_("logging").attr("getLogger")("tokenyard").attr("warning")("%s", message);
 }
 
-nb::tuple to_tuple(Dispatched got) {
+nb::object convert(Dispatched got) {
   return nb::make_tuple(to_python(got.rows), got.weights ? to_python(*got.weights) : nb::none(),
                         std::move(got.route));
 }
 
+nb::object convert(const Tensor& out) { return to_python(out); }
+
+template <class Result>
+nb::object convert(Pending<Result> pending) {
+  return nb::cast(std::move(pending));
+}
+
+template <class Result>
+nb::object finish(const Pending<Result>& self, const ContextTuple& where) {
+  return convert(without_gil([&] { return self.finish(to_context(where)); }));
+}
+
 void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts, std::int64_t top_k,
                std::int64_t hidden, std::int64_t max_tokens, std::optional<int> gpu, double timeout,
-               std::optional<int> sms, bool invariant) {
-  const Device device = gpu ? Device::cuda(*gpu) : Device::cpu();
-  new (self) Exchange(group, {num_experts, top_k, hidden, max_tokens, device, timeout, sms, invariant,
-                              raise_pending_signals, log_warning});
+               std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop) {
+  new (self)
+      Exchange(group, {num_experts, top_k, hidden, max_tokens, gpu ? Device::cuda(*gpu) : Device::cpu(),
+                       timeout, sms, invariant, in_flight, drop ? OnOverflow::kDrop : OnOverflow::kRaise,
+                       raise_pending_signals, log_warning});
 }
 
-nb::tuple dispatch(Exchange& self, const nb::capsule& x, const nb::capsule& ids, const Capsule& weights,
-                   std::int64_t align, std::optional<std::int64_t> max_tokens,
-                   std::optional<std::int64_t> capacity, const ContextTuple& where) {
-  const Tensor tokens = to_tensor("x", x);
-  const Tensor topk_ids = to_tensor("topk_ids", ids);
+// In the order of DispatchOptions.
+using DispatchTuple =
+    std::tuple<std::int64_t, std::optional<std::int64_t>, std::optional<std::int64_t>, int, bool, bool>;
+
+// `kMethod` is the whole call or its first half. `routing` is a Route or a capsule of ids.
+template <auto kMethod>
+nb::object dispatch(Exchange& self, const ValuesTuple& x, nb::handle routing, const Capsule& weights,
+                    const DispatchTuple& given, const ContextTuple& where) {
+  const Values tokens = to_values(x);
+  const Routing by = nb::isinstance<Route>(routing)
+                         ? Routing(nb::cast<const Route&>(routing))
+                         : Routing(to_tensor("topk_ids", nb::cast<nb::capsule>(routing)));
   const auto topk_weights = to_tensor("topk_weights", weights);
-  return to_tuple(without_gil([&] {
-    return self.dispatch(tokens, topk_ids, topk_weights, {align, max_tokens, capacity}, to_context(where));
-  }));
+  const auto& [align, max_tokens, capacity, format, round_scale, column_scales] = given;
+  const DispatchOptions options{align,       max_tokens,   capacity, static_cast<Format>(format),
+                                round_scale, column_scales};
+  return convert(
+      without_gil([&] { return (self.*kMethod)(tokens, by, topk_weights, options, to_context(where)); }));
 }
 
-nb::tuple dispatch_along(Exchange& self, const nb::capsule& x, const Route& route, const Capsule& weights,
-                         const ContextTuple& where) {
-  const Tensor tokens = to_tensor("x", x);
-  const auto topk_weights = to_tensor("topk_weights", weights);
-  return to_tuple(without_gil([&] { return self.dispatch(tokens, route, topk_weights, to_context(where)); }));
-}
-
+template <auto kMethod>
 nb::object combine(Exchange& self, const nb::capsule& y, const Route& route, const Capsule& weights,
-                   const Capsule& out, const ContextTuple& where) {
+                   const Capsule& out, int format, const ContextTuple& where) {
   const Tensor results = to_tensor("y", y);
-  const CombineOptions options{to_tensor("weights", weights), to_tensor("out", out)};
-  return to_python(without_gil([&] { return self.combine(results, route, options, to_context(where)); }));
+  const CombineOptions options{to_tensor("weights", weights), to_tensor("out", out),
+                               static_cast<Format>(format)};
+  return convert(without_gil([&] { return (self.*kMethod)(results, route, options, to_context(where)); }));
 }
 
 }  // namespace
@@ -97,17 +114,22 @@ void bind_exchange(nb::module_& module) {
   module.def("default_experts", default_experts);
 
   nb::class_<Route>(module, "Route")
+      .def_prop_ro("plan", [](const Route& self) { return to_python(self.plan); })
       .def_prop_ro("starts", [](const Route& self) { return to_python(self.groups.starts); })
       .def_prop_ro("counts", [](const Route& self) { return to_python(self.groups.counts); })
       .def_prop_ro("expected_rows", [](const Route& self) { return self.groups.expected_rows; })
       .def_prop_ro("rows_needed", [](const Route& self) { return to_python(self.rows_needed); })
       .def_prop_ro("remote_tokens", [](const Route& self) { return to_python(self.remote_tokens); });
 
+  nb::class_<Pending<Dispatched>>(module, "PendingDispatch").def("finish", finish<Dispatched>);
+  nb::class_<Pending<Tensor>>(module, "PendingCombine").def("finish", finish<Tensor>);
+
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__", construct, ReleaseGil())
-      .def("dispatch", dispatch)
-      .def("dispatch_along", dispatch_along)
-      .def("combine", combine)
+      .def("dispatch", dispatch<&Exchange::dispatch>)
+      .def("start_dispatch", dispatch<&Exchange::start_dispatch>)
+      .def("combine", combine<&Exchange::combine>)
+      .def("start_combine", combine<&Exchange::start_combine>)
       .def(
           "check", [](Exchange& self, const ContextTuple& where) { self.check(to_context(where)); },
           ReleaseGil())

@@ -77,6 +77,14 @@ nb::object call_moe(const nb::capsule& x, const nb::capsule& ids, const nb::caps
       without_gil([&] { return moe(tokens, topk_ids, topk_weights, all, options, to_context(where)); }));
 }
 
+nb::tuple call_quantize(const nb::capsule& x, int format, bool round_scale, const Capsule& outer_scale,
+                        std::int64_t matrix_rows, const ContextTuple& where) {
+  const Tensor input = to_tensor("x", x);
+  const QuantizeOptions options{round_scale, to_tensor("outer_scale", outer_scale), matrix_rows};
+  return to_python(
+      without_gil([&] { return quantize(input, static_cast<Format>(format), options, to_context(where)); }));
+}
+
 template <class... Args>
 void raise(const char* name, const Args&... args) {
   const nb::object type = nb::module_::import_("tokenyard.errors").attr(name);
@@ -110,6 +118,8 @@ NB_MODULE(_C, module) {
   module.def("grouped_gemm", call_grouped_gemm);
   module.def("experts", call_experts);
   module.def("moe", call_moe);
-  module.def("why_unsupported",
-             [](int gpu) { return tokenyard::why_unsupported(tokenyard::Device::cuda(gpu)); });
+  module.def("quantize", call_quantize);
+  module.def("why_unsupported", [](int gpu) {
+    return tokenyard::why_unsupported(tokenyard::Device::cuda(gpu), tokenyard::Work::kProducts);
+  });
 }

@@ -14,7 +14,15 @@ namespace {
 struct Owner {
   nb::object object;
   const void* data;
+  decltype(Tensor::shape) shape, strides;
 };
+
+std::vector<std::int64_t> to_list(const decltype(Tensor::shape)& sizes, int ndim) {
+  return {sizes.begin(), sizes.begin() + ndim};
+}
+
+// NOLINTNEXTLINE(performance-no-int-to-ptr): Python has addresses as integers.
+void* to_pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 DType to_dtype(const char* name, nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
@@ -24,6 +32,7 @@ DType to_dtype(const char* name, nb::dlpack::dtype dtype) {
   if (dtype == nb::dtype<float>()) return DType::kFloat32;
   if (dtype == nb::dtype<std::int32_t>()) return DType::kInt32;
   if (dtype == nb::dtype<std::int64_t>()) return DType::kInt64;
+  if (dtype == nb::dtype<std::uint8_t>()) return DType::kUInt8;
   throw TypeError(std::string(name) + " has a type that tokenyard does not take.");
 }
 
@@ -51,34 +60,44 @@ std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule) {
   return capsule ? std::optional(to_tensor(name, *capsule)) : std::nullopt;
 }
 
+Values to_values(const ValuesTuple& tuple) {
+  const auto& [format, data, scales, outer_scale] = tuple;
+  return {static_cast<Format>(format), to_tensor("x", data), to_tensor("x.scales", scales).value_or(Tensor{}),
+          to_tensor("x.outer_scale", outer_scale).value_or(Tensor{})};
+}
+
 void set_owner(Tensor& tensor, nb::object object) {
-  tensor.owner = std::shared_ptr<Owner>(new Owner{std::move(object), tensor.data}, [](const Owner* owner) {
-    const nb::gil_scoped_acquire gil;
-    delete owner;
-  });
+  tensor.owner = std::shared_ptr<Owner>(
+      new Owner{std::move(object), tensor.data, tensor.shape, tensor.strides}, [](const Owner* owner) {
+        const nb::gil_scoped_acquire gil;
+        delete owner;
+      });
 }
 
 nb::object to_python(const Tensor& tensor) {
   const auto* owner = static_cast<const Owner*>(tensor.owner.get());
   if (owner == nullptr) return nb::none();
-  if (tensor.ndim != 1) return owner->object;
+  if (tensor.shape == owner->shape && tensor.strides == owner->strides) return owner->object;
   const auto first =
       (tensor.as<const char>() - static_cast<const char*>(owner->data)) / size_of(tensor.dtype);
-  return owner->object[nb::slice(first, first + tensor.shape[0])];
+  return owner->object.attr("as_strided")(to_list(tensor.shape, tensor.ndim),
+                                          to_list(tensor.strides, tensor.ndim), first);
+}
+
+nb::tuple to_python(const Values& values) {
+  return nb::make_tuple(to_python(values.data), to_python(values.scales), to_python(values.outer_scale));
 }
 
 Context to_context(const ContextTuple& tuple) {
   const auto allocate = [&tuple](Tensor& tensor) {
     const nb::gil_scoped_acquire gil;
-    nb::list shape;
-    for (int dim = 0; dim < tensor.ndim; ++dim) shape.append(tensor.shape[dim]);
-    auto [object, address] = nb::cast<std::tuple<nb::object, std::uintptr_t>>(
-        std::get<2>(tuple)(shape, static_cast<int>(tensor.dtype)));
-    tensor.data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    const nb::object made =
+        std::get<2>(tuple)(to_list(tensor.shape, tensor.ndim), static_cast<int>(tensor.dtype));
+    auto [object, address] = nb::cast<std::tuple<nb::object, std::uintptr_t>>(made);
+    tensor.data = to_pointer(address);
     set_owner(tensor, std::move(object));
   };
-  return {reinterpret_cast<void*>(std::get<0>(tuple)), std::get<1>(tuple),
-          allocate};  // NOLINT(performance-no-int-to-ptr)
+  return {to_pointer(std::get<0>(tuple)), std::get<1>(tuple), allocate};
 }
 
 }  // namespace tokenyard::python

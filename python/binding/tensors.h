@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "tokenyard/context.h"
+#include "tokenyard/quantize.h"
 #include "tokenyard/tensor.h"
 
 namespace tokenyard::python {
@@ -24,16 +25,24 @@ using Capsule = std::optional<nb::capsule>;
 // The stream, `sms`, and allocate(shape, dtype), which returns a tensor and its address.
 using ContextTuple = std::tuple<std::uintptr_t, std::optional<int>, nb::callable>;
 
+// The format, the data, and the scales and outer scale if there are any.
+using ValuesTuple = std::tuple<int, nb::capsule, Capsule, Capsule>;
+
 // The caller keeps the capsule's tensor alive.
 Tensor to_tensor(const char* name, const nb::capsule& capsule);
 std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule);
 
+Values to_values(const ValuesTuple& tuple);
+
 // Makes `tensor` own `object`. It may be dropped without the GIL.
 void set_owner(Tensor& tensor, nb::object object);
 
-// The Python tensor that was allocated for a result, or the part of it that a vector views. None for a view
+// The Python tensor that was allocated for a result, or the part of it that the result views. None for a view
 // of the caller's memory.
 nb::object to_python(const Tensor& tensor);
+
+// The data, the scales and the outer scale.
+nb::tuple to_python(const Values& values);
 
 // `tuple` must outlive the context.
 Context to_context(const ContextTuple& tuple);

@@ -15,7 +15,9 @@ _Experts: TypeAlias = tuple[
     tuple[int, float, float, float, bool],
     Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
 ]
-_Dispatched: TypeAlias = tuple[Tensor, Tensor | None, Route]
+_Values: TypeAlias = tuple[int, _Capsule, _Capsule | None, _Capsule | None]
+_DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool]
+_Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Route]
 
 class _Store(Protocol):
     def set(self, key: str, value: bytes) -> None: ...
@@ -32,11 +34,18 @@ class RankGroup:
     def size(self) -> int: ...
 
 class Route:
+    plan: Tensor
     starts: Tensor
     counts: Tensor
     expected_rows: int
     rows_needed: Tensor
     remote_tokens: Tensor
+
+class PendingDispatch:
+    def finish(self, context: _Context, /) -> _Dispatched: ...
+
+class PendingCombine:
+    def finish(self, context: _Context, /) -> Tensor: ...
 
 class Exchange:
     local_experts: list[int]
@@ -52,25 +61,48 @@ class Exchange:
         timeout: float,
         sms: int | None,
         invariant: bool,
+        in_flight: int,
+        drop: bool,
         /,
     ) -> None: ...
     def dispatch(
         self,
-        x: _Capsule,
-        ids: _Capsule,
+        x: _Values,
+        routing: _Capsule | Route,
         weights: _Capsule | None,
-        align: int,
-        max_tokens: int | None,
-        capacity: int | None,
+        options: _DispatchOptions,
         context: _Context,
         /,
     ) -> _Dispatched: ...
-    def dispatch_along(
-        self, x: _Capsule, route: Route, weights: _Capsule | None, context: _Context, /
-    ) -> _Dispatched: ...
+    def start_dispatch(
+        self,
+        x: _Values,
+        routing: _Capsule | Route,
+        weights: _Capsule | None,
+        options: _DispatchOptions,
+        context: _Context,
+        /,
+    ) -> PendingDispatch: ...
     def combine(
-        self, y: _Capsule, route: Route, weights: _Capsule | None, out: _Capsule | None, context: _Context, /
+        self,
+        y: _Capsule,
+        route: Route,
+        weights: _Capsule | None,
+        out: _Capsule | None,
+        format: int,
+        context: _Context,
+        /,
     ) -> Tensor: ...
+    def start_combine(
+        self,
+        y: _Capsule,
+        route: Route,
+        weights: _Capsule | None,
+        out: _Capsule | None,
+        format: int,
+        context: _Context,
+        /,
+    ) -> PendingCombine: ...
     def check(self, context: _Context, /) -> None: ...
     def close(self) -> None: ...
     def set_sms(self, sms: int | None, /) -> None: ...
@@ -108,3 +140,12 @@ def moe(
 ) -> Tensor: ...
 def default_experts(num_experts: int, rank: int, size: int, /) -> tuple[int, int]: ...
 def why_unsupported(gpu: int, /) -> str | None: ...
+def quantize(
+    x: _Capsule,
+    format: int,
+    round_scale: bool,
+    outer_scale: _Capsule | None,
+    matrix_rows: int,
+    context: _Context,
+    /,
+) -> tuple[Tensor, Tensor, Tensor | None]: ...

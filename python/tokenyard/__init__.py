@@ -4,10 +4,12 @@ from importlib.metadata import version
 
 from tokenyard.activation import Activation
 from tokenyard.errors import CapacityError, PeerTimeout, RoutingError
-from tokenyard.exchange import Dispatched, Exchange, Route
+from tokenyard.exchange import Exchange, Pending
 from tokenyard.gemm import Groups, grouped_gemm
 from tokenyard.group import RankGroup, local_group
 from tokenyard.layer import experts, moe
+from tokenyard.quantized import Quantized, quantize
+from tokenyard.route import Dispatched, Route
 
 __version__ = version("tokenyard")
 
@@ -18,6 +20,8 @@ __all__ = [
     "Exchange",
     "Groups",
     "PeerTimeout",
+    "Pending",
+    "Quantized",
     "RankGroup",
     "Route",
     "RoutingError",
@@ -25,4 +29,5 @@ __all__ = [
     "grouped_gemm",
     "local_group",
     "moe",
+    "quantize",
 ]

@@ -6,16 +6,20 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 # In the order of the native DType.
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
+
+
+def require_tensor(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
 
 
 def view(name: str, tensor: Tensor) -> Any:
     """A DLPack capsule of `tensor`, which must stay alive for the call."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
+    require_tensor(name, tensor)
     if tensor.dtype not in _DTYPES:
         raise TypeError(
             f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
@@ -47,12 +51,14 @@ def optional_integer(name: str, value: int | None, bits: int = 64) -> int | None
 
 
 def context(
-    device: torch.device, sms: int | None
+    device: torch.device, sms: int | None, made: list[Tensor] | None = None
 ) -> tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]:
-    """The current stream, `sms`, and PyTorch's allocator for `device`."""
+    """The current stream, `sms`, and PyTorch's allocator for `device`. What it allocates is added to `made`."""
 
     def allocate(shape: list[int], dtype: int) -> tuple[Tensor, int]:
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+        if made is not None:
+            made.append(tensor)
         return tensor, tensor.data_ptr()
 
     if device.type == "cuda":
@@ -82,4 +88,4 @@ def forward_only(result: Tensor, *inputs: Tensor | None) -> Tensor:
     if not torch.is_grad_enabled():
         return result
     tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    return _ForwardOnly.apply(result, *tracked) if tracked else result
+    return _ForwardOnly.apply(result, *tracked) if tracked else result  # type: ignore[no-untyped-call]

@@ -170,10 +170,17 @@ def _worst_error(model: Model, ranks: list[_Rank], outs: list[Tensor]) -> float:
     )
     expected = torch.zeros(x.shape, device=home)
     for rank in tqdm(ranks, desc="Checking against plain PyTorch", leave=False):
-        there = (tensor.to(rank.x.device) for tensor in (x.float(), ids, weights))
-        expected += _reference.moe(
-            *there, rank.gate_up, rank.down, activation=model.activation, expert_ids=rank.experts
-        ).to(home)
+        on = rank.x.device
+        part = _reference.moe(
+            x.to(on).float(),
+            ids.to(on),
+            weights.to(on),
+            rank.gate_up,
+            rank.down,
+            activation=model.activation,
+            expert_ids=rank.experts,
+        )
+        expected += part.to(home)
     return _reference.worst_row_error(torch.cat([out.to(home) for out in outs]), expected)
 
 
@@ -183,9 +190,8 @@ def _print_measurements(model: Model, ranks: list[_Rank]) -> None:
         slowest = map(max, zip(*(rank.seconds[step] for rank in ranks), strict=True))
         print(f"  {step:<18}{statistics.median(slowest) * 1e3:10.2f} ms")
     crossed = sum(rank.remote_tokens for rank in ranks)
-    print(
-        f"\nBytes moved between ranks: {crossed * model.hidden * _DTYPE.itemsize / 1e6:,.1f} MB each way ({crossed:,} rows)"
-    )
+    megabytes = crossed * model.hidden * _DTYPE.itemsize / 1e6
+    print(f"\nBytes moved between ranks: {megabytes:,.1f} MB each way ({crossed:,} rows)")
     print(f"Shared memory: {ranks[0].window_bytes / 2**20:,.1f} MiB a rank")
 
 
@@ -200,7 +206,8 @@ def run(name: str, num_ranks: int | None, tokens: int | None, device: str, inner
     _require_memory(model, devices, tokens)
     where = f"{len(set(devices))} × {torch.cuda.get_device_name(devices[0])}" if on_gpu else "the CPU"
     print(
-        f"{name}: {model.experts} experts, top-{model.top_k}, hidden {model.hidden}, inner {model.inner}, {model.activation.kind}, bfloat16, random weights"
+        f"{name}: {model.experts} experts, top-{model.top_k}, hidden {model.hidden}, inner {model.inner}, "
+        f"{model.activation.kind}, bfloat16, random weights"
     )
     print(f"{len(devices)} ranks on {where}, {tokens} tokens each", flush=True)
 
@@ -208,7 +215,8 @@ def run(name: str, num_ranks: int | None, tokens: int | None, device: str, inner
     error = _worst_error(model, ranks, _run_ranks(model, ty.local_group(len(devices)), ranks))
     _print_measurements(model, ranks)
     passed = error < _TOLERANCE
+    verdict = "OK" if passed else "WRONG"
     print(
-        f"Error against plain PyTorch in float32, worst row: {error:.1e} (limit {_TOLERANCE:.0e}): {'OK' if passed else 'WRONG'}"
+        f"Error against plain PyTorch in float32, worst row: {error:.1e} (limit {_TOLERANCE:.0e}): {verdict}"
     )
     return passed

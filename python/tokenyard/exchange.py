@@ -2,52 +2,34 @@
 
 import numbers
 import weakref
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from tokenyard import _C, _bridge
-from tokenyard.gemm import Groups
+from tokenyard._calls import CombineCall, DispatchCall, keep_for_current_stream
 from tokenyard.group import AnyGroup, as_rank_group
+from tokenyard.quantized import Quantized
+from tokenyard.route import Dispatched, Route
+
+_Result = TypeVar("_Result")
 
 
-class Route:
-    """Where one dispatch put each slot. It stays valid through any number of later calls."""
+class Pending(Generic[_Result]):
+    """A call whose sending half is done. It holds no SM, and its inputs are free in stream order."""
 
-    def __init__(self, native: _C.Route) -> None:
-        self._native = native
+    def __init__(self, receive: Callable[[], _Result]) -> None:
+        self._receive: Callable[[], _Result] | None = receive
 
-    @cached_property
-    def groups(self) -> Groups:
-        """The rows of each local expert."""
-        return Groups(self._native.starts, self._native.counts, self._native.expected_rows)
-
-    @property
-    def rows_needed(self) -> Tensor:
-        """On the device: the least capacity that holds every row."""
-        return self._native.rows_needed[0]
-
-    @property
-    def remote_tokens(self) -> Tensor:
-        """On the device: how many tokens this rank read from other ranks."""
-        return self._native.remote_tokens[0]
-
-
-@dataclass(frozen=True, eq=False)
-class Dispatched:
-    """`rows` is `[capacity, hidden]`, by expert, then source rank, token and slot. `weights` is each row's."""
-
-    rows: Tensor
-    weights: Tensor | None
-    route: Route
-
-
-def _native_route(route: Route) -> _C.Route:
-    if not isinstance(route, Route):
-        raise TypeError(f"route is a {type(route).__name__}, but must be the route of a dispatch.")
-    return route._native
+    def finish(self) -> _Result:
+        """Does the receiving half on the current stream. Call it once, in any order and from any thread."""
+        if self._receive is None:
+            raise ValueError("This call has already finished.")
+        result = self._receive()
+        self._receive = None
+        return result
 
 
 def _resolve(device: torch.device | str | int) -> torch.device:
@@ -69,8 +51,16 @@ class Exchange:
 
     `group` is a `torch.distributed` process group, one member of `local_group(n)`, or `None` for a single rank.
     `timeout` is the seconds that any one wait for a peer may take. With `invariant`, combine's bits depend neither
-    on the number of ranks nor on the rest of the batch.
+    on the number of ranks nor on the rest of the batch. `in_flight` calls of each kind may be pending. With
+    `on_overflow="drop"`, slots past a dispatch's capacity count as unused.
     """
+
+    rank: int
+    size: int
+    device: torch.device
+    _sms: int | None
+    _native: _C.Exchange
+    _close: Callable[[], object]
 
     def __init__(
         self,
@@ -82,11 +72,15 @@ class Exchange:
         max_tokens: int,
         device: torch.device | str | int,
         timeout: float = 60.0,
+        in_flight: int = 1,
         sms: int | None = None,
         invariant: bool = False,
+        on_overflow: Literal["raise", "drop"] = "raise",
     ) -> None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
+        if on_overflow not in ("raise", "drop"):
+            raise ValueError(f"on_overflow is {on_overflow!r}, but must be 'raise' or 'drop'.")
         members = as_rank_group(group, timeout)
         self.rank = members.rank
         self.size = members.size
@@ -106,6 +100,8 @@ class Exchange:
             float(timeout),
             self._sms,
             bool(invariant),
+            _bridge.integer("in_flight", in_flight),
+            on_overflow == "drop",
         )
         # The native destructor would wait for queued kernels with the GIL held.
         self._close = weakref.finalize(self, self._native.close)
@@ -133,46 +129,29 @@ class Exchange:
 
     def dispatch(
         self,
-        x: Tensor,
+        x: Tensor | Quantized,
         topk_ids: Tensor | None = None,
         topk_weights: Tensor | None = None,
         *,
         route: Route | None = None,
+        format: str | None = None,
+        round_scale: bool = False,
+        column_scales: bool = False,
         align: int = 1,
         max_tokens: int | None = None,
         capacity: int | None = None,
         sms: int | None = None,
-    ) -> Dispatched:
+    ) -> Dispatched[Any]:
         """Sends each token to its experts' ranks, and returns one row for each slot that was routed here.
 
-        Give `topk_ids`, or the `route` of an earlier dispatch. Each group starts at a multiple of `align`.
-        `max_tokens` bounds this call's tokens on every rank. With `capacity`, the host never waits for the counts.
+        Give `topk_ids`, or the `route` of an earlier dispatch. `format` quantises on the way, and the rows are then a
+        `Quantized`, as they are if `x` is one. Each group starts at a multiple of `align`. `max_tokens` bounds this
+        call's tokens on every rank. With `capacity`, the host never waits for the counts.
         """
-        tokens = _bridge.view("x", x)
-        weights = _bridge.optional_view("topk_weights", topk_weights)
-        context = _bridge.context(self.device, sms)
-        if route is not None:
-            if topk_ids is not None or align != 1 or max_tokens is not None or capacity is not None:
-                raise ValueError(
-                    "route fixes topk_ids, align, max_tokens and capacity, so give it without them."
-                )
-            rows, row_weights, _ = self._native.dispatch_along(tokens, _native_route(route), weights, context)
-        elif topk_ids is not None:
-            rows, row_weights, planned = self._native.dispatch(
-                tokens,
-                _bridge.view("topk_ids", topk_ids),
-                weights,
-                _bridge.integer("align", align),
-                _bridge.optional_integer("max_tokens", max_tokens),
-                _bridge.optional_integer("capacity", capacity),
-                context,
-            )
-            route = Route(planned)
-        else:
-            raise TypeError("topk_ids is None, but dispatch needs it or a route.")
-        if row_weights is not None:
-            row_weights = _bridge.forward_only(row_weights, topk_weights)
-        return Dispatched(_bridge.forward_only(rows, x), row_weights, route)
+        call = DispatchCall(
+            x, topk_ids, topk_weights, route, format, round_scale, column_scales, align, max_tokens, capacity
+        )
+        return call.result(self._native.dispatch(*call.arguments(), _bridge.context(self.device, sms)))
 
     def combine(
         self,
@@ -180,18 +159,63 @@ class Exchange:
         route: Route,
         *,
         weights: Tensor | None = None,
+        format: str | None = None,
         out: Tensor | None = None,
         sms: int | None = None,
     ) -> Tensor:
-        """Sums each token's rows of `y`, times their `weights`, back on its own rank: `[tokens, hidden]`."""
-        result = self._native.combine(
-            _bridge.view("y", y),
-            _native_route(route),
-            _bridge.optional_view("weights", weights),
-            _bridge.optional_view("out", out),
-            _bridge.context(self.device, sms),
+        """Sums each token's rows of `y`, times their `weights`, back on its own rank: `[tokens, hidden]`.
+
+        `format`, `"fp8"` or `"logfmt"`, compresses the rows that travel.
+        """
+        call = CombineCall(y, route, weights, format, out)
+        return call.result(self._native.combine(*call.arguments(), _bridge.context(self.device, sms)))
+
+    def start_dispatch(
+        self,
+        x: Tensor | Quantized,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        route: Route | None = None,
+        format: str | None = None,
+        round_scale: bool = False,
+        column_scales: bool = False,
+        align: int = 1,
+        max_tokens: int | None = None,
+        capacity: int | None = None,
+        sms: int | None = None,
+    ) -> Pending[Dispatched[Any]]:
+        """The sending half of `dispatch`."""
+        call = DispatchCall(
+            x, topk_ids, topk_weights, route, format, round_scale, column_scales, align, max_tokens, capacity
         )
-        return _bridge.forward_only(result if out is None else out, y, weights)
+        return self._start(self._native.start_dispatch, call, sms)
+
+    def start_combine(
+        self,
+        y: Tensor,
+        route: Route,
+        *,
+        weights: Tensor | None = None,
+        format: str | None = None,
+        out: Tensor | None = None,
+        sms: int | None = None,
+    ) -> Pending[Tensor]:
+        """The sending half of `combine`."""
+        return self._start(self._native.start_combine, CombineCall(y, route, weights, format, out), sms)
+
+    def _start(
+        self, start: Callable[..., Any], call: DispatchCall | CombineCall, sms: int | None
+    ) -> Pending[Any]:
+        made: list[Tensor] = []
+        native = start(*call.arguments(), _bridge.context(self.device, sms, made))
+        call.drop_inputs()
+
+        def receive() -> Any:
+            keep_for_current_stream(*made, call.plan)
+            return call.result(native.finish(_bridge.context(self.device, sms)))
+
+        return Pending(receive)
 
     def check(self) -> None:
         """Waits for this exchange's calls and for the current stream, and raises what the kernels found."""

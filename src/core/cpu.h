@@ -33,12 +33,12 @@ void parallel_for(std::int64_t count, [[maybe_unused]] int threads, const Body& 
 }
 
 // The same for work that is linear in a row's width, in batches that are worth a thread.
-template <class Body>
-void for_each_row(int rows, int width, int threads, const Body& body) {
+template <class Index, class Body>
+void for_each_row(Index rows, int width, int threads, const Body& body) {
   const std::int64_t batch = ceil_div(1 << 15, width);
   parallel_for(ceil_div<std::int64_t>(rows, batch), threads, [&](std::int64_t index) {
     const std::int64_t end = std::min<std::int64_t>((index + 1) * batch, rows);
-    for (std::int64_t row = index * batch; row < end; ++row) body(static_cast<int>(row));
+    for (std::int64_t row = index * batch; row < end; ++row) body(static_cast<Index>(row));
   });
 }
 

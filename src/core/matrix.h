@@ -53,7 +53,7 @@ struct Matrix {
   }
 
   // Whether rows are contiguous and start on 16 bytes, as TMA needs.
-  bool aligned() const {
+  TY_HD bool aligned() const {
     return column_step == size_of(dtype) && row_step % 16 == 0 &&
            reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
   }

@@ -38,7 +38,7 @@ std::int64_t Tensor::elements() const {
 }
 
 std::string to_string(DType dtype) {
-  constexpr std::array kNames{"bfloat16", "float16", "float32", "int32", "int64"};
+  constexpr std::array kNames{"bfloat16", "float16", "float32", "int32", "int64", "8-bit"};
   return kNames.at(static_cast<int>(dtype));
 }
 

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "core/checks.h"
+#include "formats/compression.h"
+#include "formats/values.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -15,48 +17,19 @@ RouteView view_of(const Endpoint& at, const Route& route) {
   return view;
 }
 
-}  // namespace
-
-Shape checked_shape(const ExchangeConfig& config, int ranks) {
-  require_range("num_experts", config.num_experts, 1, kMaxExperts);
-  require_range("top_k", config.top_k, 1, kMaxTopK);
-  require_range("hidden", config.hidden, 1, kMaxWidth);
-  require_range("max_tokens", config.max_tokens, 0, kMaxRows);
-  require_range("ranks × max_tokens × top_k, the most rows on one rank,",
-                ranks * config.max_tokens * config.top_k, 0, kMaxRows);
-  if (!std::isfinite(config.timeout) || config.timeout <= 0) {
-    throw ValueError(
-        text("timeout is ", config.timeout, ", but must be a positive, finite number of seconds."));
+void check_tokens(const Shape& shape, Device device, const Values& x, const Dim& tokens,
+                  const DispatchOptions& options) {
+  if (x.format == Format::kPlain) {
+    require_tensor("x", x.data, device, {tokens, {"hidden", shape.hidden}});
+    require_values("x", x.data);
+    require_row_format(options.format, "hidden", shape.hidden);
+    return require_round_scale(options.format, options.round_scale);
   }
-  require_sms(config.sms);
-  require_supported(config.device);
-  return {ranks,
-          static_cast<int>(config.num_experts),
-          static_cast<int>(config.top_k),
-          static_cast<int>(config.hidden),
-          static_cast<int>(config.max_tokens),
-          config.invariant};
-}
-
-WindowLayout layout_for(const Shape& shape, Device device) { return {shape, device.is_cuda() ? 2 : 4}; }
-
-std::int64_t worst_case_rows(const Endpoint& at, std::int64_t max_tokens, std::int64_t align) {
-  const std::int64_t rows = at.shape().ranks * max_tokens * at.shape().top_k;
-  return (rows + std::min<std::int64_t>(at.layout.placement.most(), rows) * (align - 1)) / align * align;
-}
-
-void check_tokens(const Shape& shape, Device device, const Tensor& x, const Tensor* ids,
-                  const std::optional<Tensor>& weights) {
-  require_tensor("x", x, device, {{"tokens"}, {"hidden", shape.hidden}});
-  require_values("x", x);
-  const std::initializer_list<Dim> slots{{"tokens", x.shape[0]}, {"top_k", shape.top_k}};
-  if (ids != nullptr) {
-    require_tensor("topk_ids", *ids, device, slots);
-    require_dtype("topk_ids", *ids, {DType::kInt32, DType::kInt64});
-  }
-  if (weights) {
-    require_tensor("topk_weights", *weights, device, slots);
-    if (weights->dtype != x.dtype) require_dtype("topk_weights", *weights, {DType::kFloat32, x.dtype});
+  require_row_format(x.format, "hidden", shape.hidden);
+  require_quantized("x", x, device, tokens, shape.hidden);
+  if ((options.format != Format::kPlain && options.format != x.format) || options.round_scale) {
+    throw ValueError(text("x is already ", to_string(x.format),
+                          " and travels as it is, so it takes no other format and no round_scale."));
   }
 }
 
@@ -73,6 +46,67 @@ void check_options(const Endpoint& at, std::int64_t tokens, const DispatchOption
   require_range("align", options.align, 1, kMaxRows);
   require_range("the most rows on one rank, with this align,", worst_case_rows(at, most, options.align), 0,
                 kMaxRows);
+}
+
+}  // namespace
+
+Shape checked_shape(const ExchangeConfig& config, int ranks) {
+  require_range("num_experts", config.num_experts, 1, kMaxExperts);
+  require_range("top_k", config.top_k, 1, kMaxTopK);
+  require_range("hidden", config.hidden, 1, kMaxWidth);
+  require_range("max_tokens", config.max_tokens, 0, kMaxRows);
+  require_range("ranks × max_tokens × top_k, the most rows on one rank,",
+                ranks * config.max_tokens * config.top_k, 0, kMaxRows);
+  if (!std::isfinite(config.timeout) || config.timeout <= 0) {
+    throw ValueError(
+        text("timeout is ", config.timeout, ", but must be a positive, finite number of seconds."));
+  }
+  require_range("in_flight", config.in_flight, 1, kMaxInFlight);
+  require_sms(config.sms);
+  require_supported(config.device);
+  return {ranks,
+          static_cast<int>(config.num_experts),
+          static_cast<int>(config.top_k),
+          static_cast<int>(config.hidden),
+          static_cast<int>(config.max_tokens),
+          static_cast<int>(config.in_flight),
+          config.invariant};
+}
+
+WindowLayout layout_for(const Shape& shape, Device device) {
+  // Only in very narrow rows do the scales make another format larger than the widest plain one.
+  const DType widest = device.is_cuda() ? DType::kBFloat16 : DType::kFloat32;
+  int row_bytes = compressed_bytes(Format::kLogfmt, shape.hidden);
+  for (const Format format : {Format::kPlain, Format::kFp8, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4}) {
+    row_bytes = std::max(row_bytes, outbox_offset(RowShape(format, widest, shape.hidden), kPlanes));
+  }
+  return {shape, row_bytes};
+}
+
+std::int64_t worst_case_rows(const Endpoint& at, std::int64_t max_tokens, std::int64_t align) {
+  const std::int64_t rows = at.shape().ranks * max_tokens * at.shape().top_k;
+  return (rows + std::min<std::int64_t>(at.layout.placement.most(), rows) * (align - 1)) / align * align;
+}
+
+void check_dispatch(const Endpoint& at, Device device, const Values& x, const Routing& routing,
+                    const std::optional<Tensor>& weights, const DispatchOptions& options) {
+  const auto* earlier = std::get_if<Route>(&routing);
+  check_tokens(at.shape(), device, x,
+               earlier != nullptr ? Dim{"the route's tokens", earlier->tokens} : Dim{"tokens"}, options);
+  const std::initializer_list<Dim> slots{{"tokens", x.data.shape[0]}, {"top_k", at.shape().top_k}};
+  if (earlier == nullptr) {
+    require_tensor("topk_ids", std::get<Tensor>(routing), device, slots);
+    require_dtype("topk_ids", std::get<Tensor>(routing), {DType::kInt32, DType::kInt64});
+    check_options(at, x.data.shape[0], options);
+  } else if (options.align != 1 || options.max_tokens || options.capacity) {
+    throw ValueError("route fixes align, max_tokens and capacity, so give it without them.");
+  }
+  if (!weights) return;
+  require_tensor("topk_weights", *weights, device, slots);
+  if (x.format != Format::kPlain)
+    return require_dtype("topk_weights", *weights, {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+  if (weights->dtype != x.data.dtype)
+    require_dtype("topk_weights", *weights, {DType::kFloat32, x.data.dtype});
 }
 
 Route allocate_route(const Endpoint& at, std::int64_t tokens, Device device, const Context& context) {
@@ -94,50 +128,82 @@ void set_capacity(Route& route, std::int64_t capacity, std::int64_t expected_tot
       std::max<std::int64_t>(ceil_div(std::min(capacity, expected_total), groups), 1);
 }
 
-DispatchCall make_dispatch(const Endpoint& at, const Tensor& x, const Tensor* ids,
-                           const std::optional<Tensor>& weights, const Route& route) {
+DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* ids,
+                           const std::optional<Tensor>& weights, const DispatchOptions& options,
+                           const Route& route) {
   DispatchCall call;
   call.at = at;
   call.route = view_of(at, route);
   call.plan = ids != nullptr;
-  call.tokens = static_cast<int>(x.shape[0]);
-  call.x = Matrix(x);
+  call.tokens = static_cast<int>(x.data.shape[0]);
+  call.align = static_cast<int>(options.align);
+  call.shape =
+      RowShape(x.format != Format::kPlain ? x.format : options.format, x.data.dtype, at.shape().hidden);
+  call.x = Planes(x);
   if (call.plan) call.ids = Matrix(*ids);
   call.weights = Matrix(weights);
+  if (x.format != Format::kPlain || options.format == Format::kPlain) return call;
+
+  call.quantize = {options.format, options.round_scale, at.shape().hidden, Matrix(x.data), {}, {}};
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    const Row first = call.outbox_row(at.own(), 0, plane);
+    Matrix& to = call.quantize.to.of[plane];
+    to.data = first.data;
+    to.row_step = at.layout.row_bytes;
+    to.column_step = first.step;
+  }
   return call;
 }
 
-Dispatched allocate_rows(DispatchCall& call, const Route& route, bool weighted, const Context& context) {
+Dispatched allocate_rows(DispatchCall& call, const Route& route, bool weighted,
+                         const DispatchOptions& options, const Context& context) {
   const Device device = route.plan.device;
-  Dispatched got{context.allocate({route.capacity, call.at.shape().hidden}, call.x.dtype, device), {}, route};
+  Dispatched got{
+      allocate_values(options.format, call.shape, route.capacity, options.column_scales, device, context),
+      {},
+      route};
   if (weighted) got.weights = context.allocate({route.capacity}, DType::kFloat32, device);
   call.capacity = static_cast<int>(route.capacity);
-  call.rows = Matrix(got.rows);
+  call.rows = Planes(got.rows);
   call.row_weights = Matrix(got.weights);
   return got;
 }
 
-Tensor combine_output(const Shape& shape, const Tensor& y, std::int64_t tokens,
-                      const std::optional<Tensor>& out, const Context& context) {
-  if (!out) return context.allocate({tokens, shape.hidden}, y.dtype, y.device);
-  require_output(*out, y, {{"tokens", tokens}, {"hidden", shape.hidden}});
-  require_separate(*out, "y", y);
-  return *out;
-}
-
-void check_results(const Shape& shape, Device device, const Tensor& y, const Route& route,
-                   const std::optional<Tensor>& weights) {
+void check_combine(const Shape& shape, Device device, const Tensor& y, const Route& route,
+                   const CombineOptions& options) {
   require_tensor("y", y, device, {{"capacity", route.capacity}, {"hidden", shape.hidden}});
   require_values("y", y);
-  if (weights) {
+  if (const auto& weights = options.weights) {
     require_tensor("weights", *weights, device, {{"capacity", route.capacity}});
     if (weights->dtype != y.dtype) require_dtype("weights", *weights, {DType::kFloat32, y.dtype});
+  }
+  if (options.out) {
+    require_output(*options.out, y, {{"tokens", route.tokens}, {"hidden", shape.hidden}});
+    require_separate(*options.out, "y", y);
+  }
+  if (options.format != Format::kPlain && options.format != Format::kFp8 &&
+      options.format != Format::kLogfmt) {
+    throw ValueError(
+        text("format is ", to_string(options.format), ", but combine takes None, 'fp8' or 'logfmt'."));
   }
 }
 
 CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route,
-                         const std::optional<Tensor>& weights, const Tensor& out) {
-  return {at, view_of(at, route), static_cast<int>(route.tokens), Matrix(y), Matrix(weights), Matrix(out)};
+                         const CombineOptions& options) {
+  return {.at = at,
+          .route = view_of(at, route),
+          .tokens = static_cast<int>(route.tokens),
+          .format = options.format,
+          .y = Matrix(y),
+          .weights = Matrix(options.weights)};
+}
+
+Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const Route& route,
+                    const Context& context) {
+  Tensor result =
+      out ? *out : context.allocate({route.tokens, call.at.shape().hidden}, call.y.dtype, route.plan.device);
+  call.out = Matrix(result);
+  return result;
 }
 
 }  // namespace tokenyard

@@ -13,7 +13,7 @@ namespace tokenyard {
 class Steps {
  public:
   virtual ~Steps() = default;
-  virtual void open(const Endpoint& at, Buffer buffer) = 0;
+  virtual void open(const Endpoint& at, Box box) = 0;
   virtual void send(const DispatchCall& call) = 0;
   virtual void meet(const DispatchCall& call) = 0;
   virtual void receive(const DispatchCall& call) = 0;

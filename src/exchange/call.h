@@ -6,6 +6,7 @@
 
 #include "core/matrix.h"
 #include "core/portable.h"
+#include "formats/scaling.h"
 #include "routing/route_layout.h"
 #include "routing/window_layout.h"
 
@@ -20,44 +21,75 @@ struct Report {
   std::int32_t overflow_capacity = 0;  // ...and what that one had.
 
   std::uint32_t stopped = 0;  // Once set, the fields below say where and why.
-  Buffer buffer = kOutbox;
+  Box box = kOutbox;
   CallNumber call = 0;
   RankSet blamed;
 };
 
-// One rank's end of an exchange.
+// One rank's end of an exchange, during one call.
 struct Endpoint {
   WindowLayout layout;
   int rank = 0;
   std::byte* window = nullptr;
-  Report* report = nullptr;  // Null where nobody would read it.
+  Report* report = nullptr;
+  Ticket* ticket = nullptr;
   double timeout = 0;
+  int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
 
   TY_HD const Shape& shape() const { return layout.shape; }
   TY_HD int groups() const { return layout.placement.count(rank); }
-  TY_HD WindowView own() const { return {window, layout}; }
-  TY_HD WindowView peer(int other) const { return {other == rank ? window : own().peers()[other], layout}; }
 
-  // A rank on its own waits for nobody, and never reads its control section.
-  TY_HD bool alone() const { return shape().ranks == 1; }
-  TY_HD bool stopped() const { return !alone() && own().control().stopped != 0; }
+  // A LocalExchange has no peers, no report and no ticket, and its window has no control section or boxes.
+  TY_HD bool local() const { return layout.row_bytes == 0; }
+  TY_HD bool stopped() const { return !local() && own().control().stopped != 0; }
+
+  TY_HD int buffer_of(int other) const { return shape().in_flight == 1 ? 0 : ticket->buffer_of[other]; }
+  TY_HD WindowView own(int buffer = 0) const { return {window, layout, buffer}; }
+  TY_HD WindowView peer(int other, int buffer = 0) const {
+    return {other == rank ? window : own().peers()[other], layout, buffer};
+  }
+
+  // A rank's window at the buffer that it has for this call.
+  TY_HD WindowView box_of(int other) const { return peer(other, buffer_of(other)); }
+  TY_HD WindowView own_box() const { return own(buffer_of(rank)); }
+
+  // Where this rank leaves notices for `other`, and where it finds those of `source`.
+  TY_HD WindowView notices_for(int other) const { return peer(other, buffer_of(rank)); }
+  TY_HD WindowView notices_from(int source) const { return own(buffer_of(source)); }
 };
+
+// In the outbox, a row's planes follow one another, each on 16 bytes. With kPlanes, the size of them all.
+TY_HD int outbox_offset(const RowShape& shape, int plane) {
+  int offset = 0;
+  for (int before = 0; before < plane; ++before) offset += round_up(shape.bytes(before), 16);
+  return offset;
+}
 
 struct DispatchCall {
   Endpoint at;
   RouteView route;
   bool plan = false;           // Whether the route is new. If not, there are no ids.
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
+  bool drop = false;           // Whether rows past the capacity are no mistake.
   int tokens = 0;
   int align = 1;
   int capacity = 0;
-  Matrix x, ids, weights;
-  Matrix rows, row_weights;  // The results. Only `receive` needs them.
+  RowShape shape;  // Of the rows in the outbox, and of the result.
+  Planes x;
+  QuantizeJob quantize;  // From x to the outbox. If it has no format, x is copied.
+  Matrix ids, weights;
 
-  // A rank reads its own tokens from x, and the others' from their outboxes.
-  TY_HD Row source_row(const Visit& visit) const {
-    if (visit.source == at.rank) return x.row(visit.token);
-    return {at.peer(visit.source).outbox(visit.token), size_of(x.dtype)};
+  // The results. Only `receive` needs them.
+  Planes rows;
+  Matrix row_weights;
+
+  TY_HD Row outbox_row(WindowView window, int token, int plane) const {
+    return {window.outbox(token) + outbox_offset(shape, plane), size_of(shape.dtype[plane])};
+  }
+
+  TY_HD Row source_row(const Visit& visit, int plane) const {
+    return at.local() ? x.of[plane].row(visit.token)
+                      : outbox_row(at.box_of(visit.source), visit.token, plane);
   }
 };
 
@@ -71,16 +103,20 @@ struct CombineCall {
   Endpoint at;
   RouteView route;
   int tokens = 0;
+  Format format = Format::kPlain;
+  bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
+  bool split = false;  // Whether y may be gone by the time of `receive`.
   Matrix y, weights, out;
 
-  // The visits whose sums travel. A rank adds its own share straight from y, unless every slot must travel.
-  TY_HD int visits_to_send() const {
-    return at.shape().invariant ? route.header().visits : route.header().remote_visits;
-  }
+  // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
+  // y is there. With `invariant` it is treated like any other.
+  TY_HD bool own_share(int source) const { return source == at.rank && !at.shape().invariant; }
+  TY_HD bool sends_to(int source) const { return split || !own_share(source); }
 
+  TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
   TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }
   TY_HD Row inbox_row(int source, int token, int place) const {
-    return {at.peer(source).inbox(token, place), size_of(y.dtype)};
+    return {at.box_of(source).inbox(token, place), size_of(y.dtype)};
   }
 };
 

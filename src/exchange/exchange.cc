@@ -1,16 +1,11 @@
 #include "tokenyard/exchange.h"
 
-#include <algorithm>
-#include <atomic>
-#include <mutex>
 #include <numeric>
 #include <utility>
 
 #include "core/checks.h"
 #include "exchange/arguments.h"
-#include "exchange/findings.h"
-#include "exchange/lockstep.h"
-#include "exchange/setup.h"
+#include "exchange/sequencer.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -19,9 +14,119 @@ namespace {
 // With no capacity given, a worst case below this is allocated rather than waiting for the counts.
 constexpr std::int64_t kWorstCaseBytes = std::int64_t{256} << 20;
 
-std::uint64_t next_exchange_id() {
-  static std::atomic<std::uint64_t> made{0};
-  return ++made;
+void require_own(const Sequencer& sequencer, const Route& route) {
+  if (route.exchange != sequencer.id())
+    throw ValueError("route comes from another Exchange, but must come from this one.");
+}
+
+// A job's constructor checks its arguments. `prepare` allocates, and may fail with no harm done.
+class DispatchJob {
+ public:
+  static constexpr Box kBox = kOutbox;
+
+  DispatchJob(const Sequencer& sequencer, const Values& x, const Routing& routing,
+              const std::optional<Tensor>& weights, const DispatchOptions& options, const Context& context)
+      : options_(options), weighted_(weights.has_value()) {
+    const Endpoint& at = sequencer.at();
+    const Device device = sequencer.config().device;
+    if (const auto* earlier = std::get_if<Route>(&routing)) require_own(sequencer, *earlier);
+    check_dispatch(at, device, x, routing, weights, options);
+    const auto* ids = std::get_if<Tensor>(&routing);
+    route_ = ids != nullptr ? allocate_route(at, x.data.shape[0], device, context) : std::get<Route>(routing);
+    route_.exchange = sequencer.id();
+    call = make_dispatch(at, x, ids, weights, options, route_);
+    call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
+    if (x.format != Format::kPlain) options_.format = x.format;
+  }
+
+  void prepare(const Sequencer& sequencer, const Context& context) {
+    if (call.plan) {
+      const std::int64_t max_tokens = options_.max_tokens.value_or(sequencer.config().max_tokens);
+      const std::int64_t worst_case = worst_case_rows(call.at, max_tokens, options_.align);
+      call.capacity = kMaxRows;
+      call.count_on_host = !options_.capacity && worst_case * call.shape.bytes(kData) >= kWorstCaseBytes &&
+                           !sequencer.capturing(context);
+      if (call.count_on_host) return;
+      set_capacity(route_, options_.capacity.value_or(worst_case), max_tokens * sequencer.config().top_k);
+    }
+    got_ = allocate_rows(call, route_, weighted_, options_, context);
+  }
+
+  Dispatched finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
+    sequencer.finish(call, kBox, started, context, [&] {
+      if (!call.count_on_host) return;
+      sequencer.drain(context);
+      const std::int64_t needed = round_up<std::int64_t>(call.at.report->rows_needed, options_.align);
+      set_capacity(route_, needed, needed);
+      got_ = allocate_rows(call, route_, weighted_, options_, context);
+    });
+    return std::move(got_);
+  }
+
+  DispatchCall call;
+
+ private:
+  DispatchOptions options_;
+  bool weighted_;
+  Route route_;
+  Dispatched got_;
+};
+
+class CombineJob {
+ public:
+  static constexpr Box kBox = kInbox;
+
+  CombineJob(const Sequencer& sequencer, const Tensor& y, const Route& route, const CombineOptions& options,
+             bool split)
+      : route_(route), out_(options.out) {
+    require_own(sequencer, route);
+    check_combine(sequencer.at().shape(), sequencer.config().device, y, route, options);
+    call = make_combine(sequencer.at(), y, route, options);
+    call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
+    call.split = split;
+  }
+
+  void prepare(const Sequencer& /*sequencer*/, const Context& context) {
+    result_ = allocate_out(call, out_, route_, context);
+  }
+
+  Tensor finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
+    sequencer.finish(call, kBox, started, context, [] {});
+    return std::move(result_);
+  }
+
+  CombineCall call;
+
+ private:
+  Route route_;
+  std::optional<Tensor> out_;
+  Tensor result_;
+};
+
+template <class Job>
+auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
+  sequencer.require_free_buffer(Job::kBox);
+  job.prepare(sequencer, context);
+  return job.finish(sequencer, sequencer.start(job.call, Job::kBox, context), context);
+}
+
+// The results are allocated by `finish`, so that they belong to its stream.
+template <class Result, class Job>
+Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job job, const Context& context) {
+  sequencer->require_free_buffer(Job::kBox);
+  const Tensor ticket = context.allocate({sizeof(Ticket)}, DType::kUInt8, sequencer->config().device);
+  job.call.at.ticket = ticket.as<Ticket>();
+  const std::int64_t started = sequencer->start(job.call, Job::kBox, context);
+  const auto pending = std::make_shared<std::optional<Job>>(std::move(job));
+  return Pending<Result>([sequencer, pending, ticket, started](const Context& later) {
+    const auto lock = sequencer->enter(later);
+    std::optional<Job>& unfinished = *pending;
+    if (!unfinished) throw ValueError("This call has already finished.");
+    unfinished->prepare(*sequencer, later);
+    Job finishing = std::move(*unfinished);
+    unfinished.reset();
+    return finishing.finish(*sequencer, started, later);
+  });
 }
 
 }  // namespace
@@ -34,175 +139,53 @@ std::pair<int, int> default_experts(int num_experts, int rank, int size) {
   return {placement.first(rank), placement.first(rank + 1)};
 }
 
-class Exchange::Impl {
- public:
-  Impl(const RankGroup& group, ExchangeConfig given)
-      : config(std::move(given)), connection(set_up(group, config)), findings(connection.at, config) {
-    const int neighbours = static_cast<int>(connection.windows.neighbours.size());
-    if (neighbours > 1) fair_share = connection.timeline->share_of_sms(neighbours);
-  }
-
-  const Endpoint& at() const { return connection.at; }
-  std::optional<int> default_sms() const { return config.sms ? config.sms : fair_share; }
-
-  // Serialises calls, and refuses them once the exchange has closed or stopped.
-  std::unique_lock<std::mutex> enter(const Context& context) {
-    std::unique_lock lock(mutex);
-    if (!connection.timeline) throw ValueError("This Exchange is closed.");
-    findings.throw_if_stopped();
-    require_sms(context.sms);
-    return lock;
-  }
-
-  void require_own(const Route& route) const {
-    if (route.exchange != id)
-      throw ValueError("route comes from another Exchange, but must come from this one.");
-  }
-
-  // Runs the four steps. `before_receive` may wait for what meet found, and complete `call`.
-  template <class Call, class BeforeReceive>
-  void run(Call& call, Buffer buffer, const Context& given, BeforeReceive before_receive) {
-    findings.warn_of_mistakes();
-    const Context context{given.stream, given.sms ? given.sms : default_sms(), {}};
-    const auto steps = make_steps(config.device, context, config.interrupt);
-    const Lockstep lockstep(connection, config, context);
-    connection.timeline->follow(context);
-    try {
-      lockstep.begin_half();
-      if (!at().alone()) steps->open(at(), buffer);
-      steps->send(call);
-      lockstep.end_half();
-      lockstep.begin_half();
-      steps->meet(call);
-      before_receive();
-      steps->receive(call);
-      lockstep.end_half();
-      connection.timeline->mark(context);
-    } catch (...) {
-      findings.abandon(std::current_exception());
-      connection.timeline->mark(context);
-      throw;
-    }
-    if (!config.device.is_cuda()) findings.throw_if_stopped();
-  }
-
-  // Waits on the host for the rows that the running dispatch needs.
-  std::int64_t await_count(const Context& context) {
-    connection.timeline->mark(context);
-    connection.timeline->drain(config.interrupt);
-    findings.throw_if_stopped();
-    return at().report->rows_needed;
-  }
-
-  const std::uint64_t id = next_exchange_id();
-  ExchangeConfig config;
-  Connection connection;
-  Findings findings;
-  std::optional<int> fair_share;
-  std::mutex mutex;
-};
-
 Exchange::Exchange(const RankGroup& group, ExchangeConfig config)
-    : impl_(std::make_unique<Impl>(group, std::move(config))) {}
+    : sequencer_(std::make_shared<Sequencer>(group, std::move(config))) {}
 
 Exchange::~Exchange() = default;
 
-Dispatched Exchange::dispatch(const Tensor& x, const Tensor& topk_ids,
+Dispatched Exchange::dispatch(const Values& x, const Routing& routing,
                               const std::optional<Tensor>& topk_weights, const DispatchOptions& options,
                               const Context& context) {
-  const auto lock = impl_->enter(context);
-  const Endpoint& at = impl_->at();
-  check_tokens(at.shape(), config().device, x, &topk_ids, topk_weights);
-  check_options(at, x.shape[0], options);
-
-  const std::int64_t max_tokens = options.max_tokens.value_or(config().max_tokens);
-  const std::int64_t worst_case = worst_case_rows(at, max_tokens, options.align);
-  Route route = allocate_route(at, x.shape[0], x.device, context);
-  route.exchange = impl_->id;
-  DispatchCall call = make_dispatch(at, x, &topk_ids, topk_weights, route);
-  call.align = static_cast<int>(options.align);
-  call.capacity = kMaxRows;
-  call.count_on_host = !options.capacity &&
-                       worst_case * config().hidden * size_of(x.dtype) >= kWorstCaseBytes &&
-                       !impl_->connection.timeline->capturing(context);
-
-  Dispatched got;
-  const auto allocate = [&](std::int64_t capacity, std::int64_t expected_total) {
-    set_capacity(route, capacity, expected_total);
-    got = allocate_rows(call, route, topk_weights.has_value(), context);
-  };
-  if (!call.count_on_host) allocate(options.capacity.value_or(worst_case), max_tokens * config().top_k);
-  impl_->run(call, kOutbox, context, [&] {
-    if (!call.count_on_host) return;
-    const std::int64_t needed = round_up(impl_->await_count(context), options.align);
-    allocate(needed, needed);
-  });
-  return got;
-}
-
-Dispatched Exchange::dispatch(const Tensor& x, const Route& route, const std::optional<Tensor>& topk_weights,
-                              const Context& context) {
-  const auto lock = impl_->enter(context);
-  impl_->require_own(route);
-  require_tensor("x", x, config().device,
-                 {{"the route's tokens", route.tokens}, {"hidden", config().hidden}});
-  check_tokens(impl_->at().shape(), config().device, x, nullptr, topk_weights);
-  DispatchCall call = make_dispatch(impl_->at(), x, nullptr, topk_weights, route);
-  Dispatched got = allocate_rows(call, route, topk_weights.has_value(), context);
-  impl_->run(call, kOutbox, context, [] {});
-  return got;
+  const auto lock = sequencer_->enter(context);
+  return run_whole(*sequencer_, DispatchJob(*sequencer_, x, routing, topk_weights, options, context),
+                   context);
 }
 
 Tensor Exchange::combine(const Tensor& y, const Route& route, const CombineOptions& options,
                          const Context& context) {
-  const auto lock = impl_->enter(context);
-  impl_->require_own(route);
-  const Endpoint& at = impl_->at();
-  check_results(at.shape(), config().device, y, route, options.weights);
-  Tensor out = combine_output(at.shape(), y, route.tokens, options.out, context);
-  CombineCall call = make_combine(at, y, route, options.weights, out);
-  impl_->run(call, kInbox, context, [] {});
-  return out;
+  const auto lock = sequencer_->enter(context);
+  return run_whole(*sequencer_, CombineJob(*sequencer_, y, route, options, false), context);
 }
 
-void Exchange::check(const Context& context) {
-  const auto lock = impl_->enter(context);
-  Timeline& timeline = *impl_->connection.timeline;
-  if (timeline.capturing(context))
-    throw ValueError("check() waits for the GPU, so a graph cannot capture it.");
-  timeline.follow(context);
-  timeline.mark(context);
-  timeline.drain(config().interrupt);
-  impl_->findings.throw_if_stopped();
-  impl_->findings.throw_mistakes();
+Pending<Dispatched> Exchange::start_dispatch(const Values& x, const Routing& routing,
+                                             const std::optional<Tensor>& topk_weights,
+                                             const DispatchOptions& options, const Context& context) {
+  const auto lock = sequencer_->enter(context);
+  return run_first_half<Dispatched>(
+      sequencer_, DispatchJob(*sequencer_, x, routing, topk_weights, options, context), context);
 }
 
-void Exchange::close() {
-  const std::scoped_lock lock(impl_->mutex);
-  impl_->connection.timeline.reset();
-  impl_->connection.windows = {};
+Pending<Tensor> Exchange::start_combine(const Tensor& y, const Route& route, const CombineOptions& options,
+                                        const Context& context) {
+  const auto lock = sequencer_->enter(context);
+  return run_first_half<Tensor>(sequencer_, CombineJob(*sequencer_, y, route, options, true), context);
 }
 
-int Exchange::rank() const { return impl_->at().rank; }
-int Exchange::size() const { return impl_->at().shape().ranks; }
-const ExchangeConfig& Exchange::config() const { return impl_->config; }
-std::int64_t Exchange::window_bytes() const { return impl_->at().layout.bytes; }
+void Exchange::check(const Context& context) { sequencer_->check(context); }
+void Exchange::close() { sequencer_->close(); }
+void Exchange::set_sms(std::optional<int> sms) { sequencer_->set_sms(sms); }
+std::optional<int> Exchange::default_sms() const { return sequencer_->default_sms(); }
+
+int Exchange::rank() const { return sequencer_->at().rank; }
+int Exchange::size() const { return sequencer_->at().shape().ranks; }
+const ExchangeConfig& Exchange::config() const { return sequencer_->config(); }
+std::int64_t Exchange::window_bytes() const { return sequencer_->at().layout.bytes; }
 
 std::vector<int> Exchange::local_experts() const {
-  std::vector<int> experts(impl_->at().groups());
-  std::iota(experts.begin(), experts.end(), impl_->at().layout.placement.first(rank()));
+  std::vector<int> experts(sequencer_->at().groups());
+  std::iota(experts.begin(), experts.end(), sequencer_->at().layout.placement.first(rank()));
   return experts;
-}
-
-void Exchange::set_sms(std::optional<int> sms) {
-  require_sms(sms);
-  const std::scoped_lock lock(impl_->mutex);
-  impl_->config.sms = sms;
-}
-
-std::optional<int> Exchange::default_sms() const {
-  const std::scoped_lock lock(impl_->mutex);
-  return impl_->default_sms();
 }
 
 }  // namespace tokenyard

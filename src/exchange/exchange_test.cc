@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <thread>
@@ -42,7 +44,7 @@ void stress(const RankGroup& member, bool invariant) {
     std::swap(pending[shared() % pending.size()], pending.back());
     auto& [batch, got] = pending.back();
     if (shared() % 4 == 0) got = exchange.dispatch(batch.x(), got.route, batch.topk_weights());
-    EXPECT_EQ(values_of(exchange.combine(got.rows, got.route, {.weights = got.weights})),
+    EXPECT_EQ(values_of(exchange.combine(got.rows.data, got.route, {.weights = got.weights})),
               batch.expected(echo));
     pending.pop_back();
   }
@@ -56,6 +58,46 @@ TEST(Exchange, CallsInAnyOrderWithRandomDelaysAreExact) {
   }
 }
 
+// Each rank finishes its calls in an order of its own, and each round uses another format.
+void overlap(const RankGroup& member) {
+  ExchangeConfig config = small();
+  config.hidden = 140;
+  config.in_flight = 3;
+  Exchange exchange(member, config);
+  std::mt19937 own(member.rank);
+  constexpr std::array kRowFormats{Format::kFp8, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4};
+  constexpr std::array kSumFormats{Format::kPlain, Format::kFp8, Format::kLogfmt};
+  for (int round = 0; round < 36; ++round) {
+    std::vector<Batch> batches;
+    std::vector<Pending<Dispatched>> dispatches;
+    for (int i = 0; i < 3; ++i) {
+      Batch& batch = batches.emplace_back(config, static_cast<std::int64_t>(own() % 20), own);
+      const DispatchOptions options{.format = i == 2 ? kRowFormats[round % 4] : Format::kPlain};
+      dispatches.push_back(
+          exchange.start_dispatch(batch.x(), batch.topk_ids(), batch.topk_weights(), options));
+    }
+    std::array order{0, 1, 2};
+    std::shuffle(order.begin(), order.end(), own);
+    std::array<Dispatched, 3> got;
+    for (const int i : order) got[i] = dispatches[i].finish();
+
+    std::vector<Pending<Tensor>> combines;
+    for (const Dispatched& plain : {got[0], got[1]}) {
+      combines.push_back(exchange.start_combine(
+          plain.rows.data, plain.route, {.weights = plain.weights, .format = kSumFormats[round % 3]}));
+    }
+    for (const int i : order) {
+      if (i == 2) continue;
+      const auto out = values_of(combines[i].finish());
+      const auto right = batches[i].expected(echo);
+      for (std::size_t j = 0; j < out.size(); ++j)
+        EXPECT_NEAR(out[j], right[j], round % 3 == 0 ? 0 : std::abs(right[j]) / 15);
+    }
+  }
+}
+
+TEST(Exchange, PendingCallsFinishInAnyOrder) { on_threads(5, overlap); }
+
 TEST(Exchange, OverflowWritesNothingPastTheCapacity) {
   on_threads(3, [](const RankGroup& member) {
     Exchange exchange(member, small());
@@ -65,7 +107,7 @@ TEST(Exchange, OverflowWritesNothingPastTheCapacity) {
       const Dispatched got = exchange.dispatch(batch.x(), batch.topk_ids(), batch.topk_weights(),
                                                {.align = 8, .capacity = capacity});
       EXPECT_THROW(exchange.check(), CapacityError);
-      const auto out = values_of(exchange.combine(got.rows, got.route, {.weights = got.weights}));
+      const auto out = values_of(exchange.combine(got.rows.data, got.route, {.weights = got.weights}));
       const auto right = batch.expected(echo);
       for (std::size_t i = 0; i < out.size(); ++i) EXPECT_TRUE(out[i] == right[i] || std::isnan(out[i]));
     }
@@ -81,14 +123,14 @@ TEST(Exchange, RankThatIsItselfWaitingIsNotBlamed) {
     if (member.rank == 3) {
       const Connection connection = set_up(member, config);
       make_steps(config.device, {}, config.interrupt)->open(connection.at, kOutbox);
-      return announce(connection.at, kOutbox, News::kSent, 0, 2);
+      return announce(connection.at, kOutbox, Flag::kSent, 0, 2);
     }
     Exchange exchange(member, config);
     std::mt19937 random(member.rank);
     Batch batch(config, 5, random);
     try {
       const Dispatched got = exchange.dispatch(batch.x(), batch.topk_ids(), std::nullopt);
-      exchange.combine(got.rows, got.route);
+      exchange.combine(got.rows.data, got.route);
       ADD_FAILURE() << "rank " << member.rank << " did not time out";
     } catch (const PeerTimeout& error) {
       EXPECT_EQ(error.ranks, std::vector{3}) << error.what();

@@ -29,7 +29,7 @@ void Findings::throw_if_stopped() {
     if (report.blamed.has(rank)) at_fault.push_back(rank);
   }
   throw peer_timeout(at_.rank, at_.timeout, at_fault,
-                     text(report.buffer == kOutbox ? "dispatch " : "combine ", report.call));
+                     text(report.box == kOutbox ? "dispatch " : "combine ", report.call));
 }
 
 std::string Findings::describe_bad_id(std::int64_t id) const {

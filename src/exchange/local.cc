@@ -7,19 +7,18 @@ namespace tokenyard {
 LocalExchange::LocalExchange(const ExchangeConfig& config, const Context& context)
     : context_(context),
       device_(config.device),
-      at_{.layout = layout_for(checked_shape(config, 1), device_)},
+      at_{.layout = {checked_shape(config, 1), 0}},
       steps_(make_steps(device_, context, no_interrupt_)) {}
 
 Dispatched LocalExchange::dispatch(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
                                    const DispatchOptions& options) {
-  check_tokens(at_.shape(), device_, x, &topk_ids, topk_weights);
-  check_options(at_, x.shape[0], options);
+  check_dispatch(at_, device_, x, topk_ids, topk_weights, options);
   window_ = context_.allocate({at_.layout.bytes / 4}, DType::kInt32, device_);
   at_.window = window_.as<std::byte>();
   Route route = allocate_route(at_, x.shape[0], device_, context_);
   set_capacity(route, topk_ids.elements(), topk_ids.elements());
-  DispatchCall call = make_dispatch(at_, x, &topk_ids, topk_weights, route);
-  Dispatched got = allocate_rows(call, route, true, context_);
+  DispatchCall call = make_dispatch(at_, x, &topk_ids, topk_weights, options, route);
+  Dispatched got = allocate_rows(call, route, true, options, context_);
   steps_->send(call);
   steps_->meet(call);
   steps_->receive(call);
@@ -27,8 +26,9 @@ Dispatched LocalExchange::dispatch(const Tensor& x, const Tensor& topk_ids, cons
 }
 
 Tensor LocalExchange::combine(const Tensor& y, const Route& route, const CombineOptions& options) {
-  Tensor out = combine_output(at_.shape(), y, route.tokens, options.out, context_);
-  steps_->receive(make_combine(at_, y, route, options.weights, out));
+  CombineCall call = make_combine(at_, y, route, options);
+  Tensor out = allocate_out(call, options.out, route, context_);
+  steps_->receive(call);
   return out;
 }
 

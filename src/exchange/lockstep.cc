@@ -12,28 +12,41 @@ long hardware_connections() {
 
 }  // namespace
 
-Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, const Context& context)
-    : connection_(connection), config_(config) {
-  const auto neighbours = std::ssize(connection.windows.neighbours);
+Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, Box box,
+                   const Context& context)
+    : connection_(connection), config_(config), box_(box) {
+  const int neighbours = connection.at.neighbours;
   counts_ = config.device.is_cuda() && neighbours > 1 && !connection.timeline->capturing(context);
   waits_ = counts_ && (context.stream == nullptr || neighbours >= hardware_connections());
 }
 
-void Lockstep::begin_half() const {
+template <class Reached>
+void Lockstep::await_neighbours(Reached reached) const {
   if (!waits_) return;
-  const auto issued = [this](int rank) { return connection_.windows.by_rank[rank]->halves_issued.load(); };
-  const int own = connection_.at.rank;
   std::vector<int> behind = connection_.windows.neighbours;
   for (Waiter waiter(config_.interrupt);; waiter.pause()) {
-    std::erase_if(behind, [&](int rank) { return issued(rank) >= issued(own); });
+    std::erase_if(behind, [&](int rank) { return reached(progress(rank)); });
     if (behind.empty()) return;
     if (waiter.seconds() > config_.timeout)
-      throw peer_timeout(own, config_.timeout, behind, "a call on a shared GPU");
+      throw peer_timeout(connection_.at.rank, config_.timeout, behind, "a call on a shared GPU");
   }
 }
 
-void Lockstep::end_half() const {
-  if (counts_) ++connection_.windows.by_rank[connection_.at.rank]->halves_issued;
+void Lockstep::before_start() const {
+  const std::int64_t freed = progress(connection_.at.rank).started[box_] + 1 - config_.in_flight;
+  await_neighbours([&](const Window::Progress& other) { return other.finished[box_] >= freed; });
+}
+
+std::int64_t Lockstep::after_start() const {
+  return counts_ ? ++progress(connection_.at.rank).started[box_] : 0;
+}
+
+void Lockstep::before_finish(std::int64_t call) const {
+  await_neighbours([&](const Window::Progress& other) { return other.started[box_] >= call; });
+}
+
+void Lockstep::after_finish() const {
+  if (counts_) ++progress(connection_.at.rank).finished[box_];
 }
 
 }  // namespace tokenyard

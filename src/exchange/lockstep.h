@@ -10,15 +10,24 @@ namespace tokenyard {
 
 class Lockstep {
  public:
-  Lockstep(const Connection& connection, const ExchangeConfig& config, const Context& context);
+  Lockstep(const Connection& connection, const ExchangeConfig& config, Box box, const Context& context);
 
-  // Around each half of a call: open and send, then meet and receive.
-  void begin_half() const;
-  void end_half() const;
+  void before_start() const;
+
+  // Returns the call's number, for before_finish.
+  std::int64_t after_start() const;
+  void before_finish(std::int64_t call) const;
+  void after_finish() const;
 
  private:
+  Window::Progress& progress(int rank) const { return connection_.windows.by_rank[rank]->progress; }
+
+  template <class Reached>
+  void await_neighbours(Reached reached) const;
+
   const Connection& connection_;
   const ExchangeConfig& config_;
+  Box box_;
   bool counts_;
   bool waits_;
 };

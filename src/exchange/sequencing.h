@@ -1,122 +1,100 @@
-// How ranks keep in step. The CPU and the GPU run this same code, with a team as in routing/plan.h that also
-// has seconds(), the time since it was made, and pause().
+// How ranks keep in step. The CPU and the GPU run this same code. A call goes:
 //
-// A call on a buffer goes:
-//   open      wait until every peer has released the buffer's previous call
-//   send      fill the buffer, and announce that it is sent
+//   open      wait for a buffer to write to
+//   send      fill it, and announce that it is sent
 //   meet      wait until every peer has sent
-//   receive   read the buffer, and announce that it is released
+//   receive   read what they sent, and offer the buffers again
 //
 // Only open and meet ever wait. When dispatch and combine alternate, open finds its flags already set.
 //
-// Flags hold call numbers, which live in the window so that a graph's replays advance them. A peer is never
-// more than one call ahead on a buffer, so flags are compared for equality and may wrap around.
+// Ranks may finish their pending calls in different orders, so a call's buffer is chosen by its owner, and
+// the others find it by the call's number. A source takes any buffer of its outbox that every reader has
+// offered back. A receiver offers each buffer of its inbox, as it comes free, to the next call that has none.
+//
+// Call numbers live in the window, so that a graph's replays advance them. Flags are compared for equality
+// and every buffer is used in turn, so the numbers may wrap around.
 #pragma once
 
 #include <cstdint>
 
-#include "core/portable.h"
-#include "exchange/call.h"
+#include "exchange/peer_wait.h"
 
 namespace tokenyard {
 
 // Numbers start just short of wrapping around, so that the wrap is exercised within seconds.
 inline constexpr CallNumber kCallZero = 0xfffffff0U;
 
-// One wait for a flag from every peer.
-template <class Team>
-class PeerWait {
- public:
-  TY_HD PeerWait(Team& team, const Endpoint& at, CallNumber* flags, CallNumber expected)
-      : team_(team), at_(at), flags_(flags), expected_(expected) {}
+enum class Flag : std::uint8_t { kSent, kOffered };
 
-  // Returns false if it gave up. Control::blamed then lists the ranks at fault.
-  TY_HD bool run() {
-    const double window = at_.timeout < 1.0 ? at_.timeout / 2 : 0.5;  // In which to look for a pulse.
-    double next_step = at_.timeout - window;
-    bool sampled = false;
-    while (any_peer([this](int peer) { return missing(peer); })) {
-      team_.pause();
-      if (!team_.any(team_.seconds() > kQuietSeconds)) continue;
-      Control& control = at_.own().control();
-      if (team_.lane() == 0) store_release(control.pulse, control.pulse + 1);
-      if (any_peer([this](int peer) { return gave_up(peer); })) {
-        if (team_.lane() == 0) adopt_blame();
-        return false;
-      }
-      if (!team_.any(team_.seconds() > next_step)) continue;
-      if (sampled) {
-        if (team_.any(team_.lane() == 0 && assign_blame())) return false;
-      } else {
-        sample_pulses();
-        sampled = true;
-        next_step = team_.seconds() + window;
-      }
+TY_HD CallNumber* flags_of(WindowView window, Box box, Flag flag) {
+  return flag == Flag::kSent ? window.sent(box) : window.offered(box);
+}
+
+// Every peer has flagged some buffer with this call's number. The ticket gets which.
+struct AllFlagged {
+  const Endpoint& at;
+  Box box;
+  Flag flag;
+  CallNumber call;
+
+  TY_HD bool missing(int peer) const {
+    for (int buffer = 0; buffer < at.shape().in_flight; ++buffer) {
+      if (load_acquire(flags_of(at.own(buffer), box, flag)[peer]) != call) continue;
+      at.ticket->buffer_of[peer] = static_cast<std::uint8_t>(buffer);
+      return false;
     }
     return true;
   }
 
- private:
-  static constexpr double kQuietSeconds = 1e-3;  // Shorter waits read nothing but their own flags.
-
-  TY_HD int ranks() const { return at_.shape().ranks; }
-  TY_HD bool missing(int peer) const { return load_acquire(flags_[peer]) != expected_; }
-  TY_HD std::uint32_t pulse(int peer) const { return load_acquire(at_.peer(peer).control().pulse); }
-
-  // In this order: a peer may set its flag and stop afterwards.
-  TY_HD bool gave_up(int peer) const {
-    return load_acquire(at_.peer(peer).control().stopped) != 0 && missing(peer);
+  template <class Team>
+  TY_HD bool met(Team& team) const {
+    return !any_peer(team, at, [this](int peer) { return missing(peer); });
   }
-
-  template <class Test>
-  TY_HD bool any_peer(Test test) {
-    bool found = false;
-    for (int peer = team_.lane(); peer < ranks(); peer += team_.size()) found = found || test(peer);
-    return team_.any(found);
-  }
-
-  TY_HD void sample_pulses() {
-    for (int peer = team_.lane(); peer < ranks(); peer += team_.size())
-      at_.own().pulses_seen()[peer] = pulse(peer);
-    team_.sync();
-  }
-
-  TY_HD void adopt_blame() const {
-    RankSet& blamed = at_.own().control().blamed;
-    for (int peer = 0; peer < ranks(); ++peer) {
-      if (gave_up(peer)) blamed.add(at_.peer(peer).control().blamed);
-    }
-  }
-
-  // A peer with a pulse is itself waiting, so it is at fault only if no missing peer is silent.
-  TY_HD bool assign_blame() const {
-    RankSet& blamed = at_.own().control().blamed;
-    bool found = false;
-    for (int pass = 0; pass < 2 && !found; ++pass) {
-      for (int peer = 0; peer < ranks(); ++peer) {
-        if (!missing(peer) || (pass == 0 && pulse(peer) != at_.own().pulses_seen()[peer])) continue;
-        blamed.add(peer);
-        found = true;
-      }
-    }
-    return found;
-  }
-
-  Team& team_;
-  const Endpoint& at_;
-  CallNumber* flags_;
-  CallNumber expected_;
 };
 
-// Waits for every peer's flag. Failing that, stops the exchange and tells the peers and the host why.
-template <class Team>
-TY_HD bool await_peers(Team& team, const Endpoint& at, Buffer buffer, CallNumber* flags,
-                       CallNumber expected) {
-  if (PeerWait<Team>(team, at, flags, expected).run()) return true;
+// Some buffer of the outbox has no readers left. The call takes it.
+struct OutboxFree {
+  const Endpoint& at;
+  CallNumber call;
+
+  TY_HD bool holds(int peer, int buffer) const {
+    return load_acquire(at.own(buffer).offered(kOutbox)[peer]) != at.own().control().outbox_calls[buffer];
+  }
+
+  // A peer is in the way if it holds a buffer that this rank has finished with.
+  TY_HD bool missing(int peer) const {
+    bool any_finished = false;
+    for (int buffer = 0; buffer < at.shape().in_flight; ++buffer) {
+      if (holds(at.rank, buffer)) continue;
+      if (holds(peer, buffer)) return true;
+      any_finished = true;
+    }
+    return !any_finished && peer == at.rank;
+  }
+
+  template <class Team>
+  TY_HD bool met(Team& team) const {
+    for (int i = 0; i < at.shape().in_flight; ++i) {
+      const int buffer = static_cast<int>((call % at.shape().in_flight + i) % at.shape().in_flight);
+      if (any_peer(team, at, [&](int peer) { return holds(peer, buffer); })) continue;
+      if (team.lane() == 0) {
+        at.own().control().outbox_calls[buffer] = call;
+        at.ticket->buffer_of[at.rank] = static_cast<std::uint8_t>(buffer);
+      }
+      return true;
+    }
+    return false;
+  }
+};
+
+// Failing the condition, stops the exchange and tells the peers and the host why.
+template <class Team, class Condition>
+TY_HD bool await_peers(Team& team, const Endpoint& at, Box box, const Condition& condition) {
+  if (PeerWait<Team, Condition>(team, at, condition).run()) return true;
   if (team.lane() == 0) {
     Control& control = at.own().control();
-    at.report->buffer = buffer;
-    at.report->call = control.calls[buffer] - kCallZero;
+    at.report->box = box;
+    at.report->call = condition.call - kCallZero;
     at.report->blamed = control.blamed;
     store_release(control.stopped, 1U);
     store_release(at.report->stopped, 1U);
@@ -125,32 +103,64 @@ TY_HD bool await_peers(Team& team, const Endpoint& at, Buffer buffer, CallNumber
 }
 
 template <class Team>
-TY_HD void open_buffer(Team& team, const Endpoint& at, Buffer buffer) {
+TY_HD void open_buffer(Team& team, const Endpoint& at, Box box) {
+  CallNumber& calls = at.own().control().calls[box];
+  const CallNumber call = calls + 1;
   if (at.stopped()) return;
-  CallNumber& calls = at.own().control().calls[buffer];
-  const CallNumber previous = calls;
   team.sync();
-  if (team.lane() == 0) calls = previous + 1;
-  await_peers(team, at, buffer, at.own().released(buffer), previous);
+  if (team.lane() == 0) at.ticket->call = calls = call;
+  if (box == kOutbox) {
+    await_peers(team, at, box, OutboxFree{at, call});
+  } else {
+    await_peers(team, at, box, AllFlagged{at, box, Flag::kOffered, call});
+  }
 }
 
 // Returns whether every peer's data has arrived.
 template <class Team>
-TY_HD bool meet_peers(Team& team, const Endpoint& at, Buffer buffer) {
-  if (at.alone()) return true;
-  return !at.stopped() &&
-         await_peers(team, at, buffer, at.own().sent(buffer), at.own().control().calls[buffer]);
+TY_HD bool meet_peers(Team& team, const Endpoint& at, Box box) {
+  if (at.local()) return true;
+  const CallNumber call = at.ticket->call;
+  if (at.stopped()) return false;
+  if (box == kInbox && team.lane() == 0) at.ticket->offer = ++at.own().control().last_offer;
+  return await_peers(team, at, box, AllFlagged{at, box, Flag::kSent, call});
 }
 
-enum class News : std::uint8_t { kSent, kReleased };
+// This rank's flag on one peer. It can be worked out before it is time to raise it.
+struct Announcement {
+  CallNumber* flag = nullptr;
+  CallNumber call = 0;
 
-// Every read and write of the step must have completed.
-TY_HD void announce(const Endpoint& at, Buffer buffer, News news, int lane, int lanes) {
-  if (at.alone() || at.stopped()) return;
-  const CallNumber call = at.own().control().calls[buffer];
-  for (int peer = lane; peer < at.shape().ranks; peer += lanes) {
-    const WindowView window = at.peer(peer);
-    store_release((news == News::kSent ? window.sent(buffer) : window.released(buffer))[at.rank], call);
+  Announcement() = default;
+  TY_HD Announcement(const Endpoint& at, Box box, Flag kind, int peer)
+      : call(box == kInbox && kind == Flag::kOffered ? at.ticket->offer : at.ticket->call) {
+    // An outbox is sent, and an inbox is offered, by its owner.
+    const bool own_buffer = (box == kOutbox) == (kind == Flag::kSent);
+    flag = flags_of(at.peer(peer, at.buffer_of(own_buffer ? at.rank : peer)), box, kind) + at.rank;
+  }
+};
+
+// Tells peers first, first + step, and so on. Every read and write of the buffers must have completed.
+TY_HD void announce(const Endpoint& at, Box box, Flag flag, int first, int step) {
+  if (at.local() || at.stopped()) return;
+  for (int peer = first; peer < at.shape().ranks; peer += step) {
+    const Announcement news(at, box, flag, peer);
+    store_release(*news.flag, news.call);
+  }
+}
+
+// A window's control section and flags, as they are before the first call.
+inline void reset_signals(std::byte* head, const WindowLayout& layout) {
+  Control& control = WindowView(head, layout, 0).control();
+  control.calls[kOutbox] = control.calls[kInbox] = control.last_offer = kCallZero;
+  for (int buffer = 0; buffer < layout.shape.in_flight; ++buffer) {
+    const WindowView window(head, layout, buffer);
+    control.outbox_calls[buffer] = kCallZero;
+    ++control.last_offer;
+    for (int peer = 0; peer < layout.shape.ranks; ++peer) {
+      window.sent(kOutbox)[peer] = window.sent(kInbox)[peer] = window.offered(kOutbox)[peer] = kCallZero;
+      window.offered(kInbox)[peer] = control.last_offer;
+    }
   }
 }
 

@@ -12,8 +12,9 @@ namespace {
 
 std::string describe(const ExchangeConfig& config) {
   return text("num_experts ", config.num_experts, " top_k ", config.top_k, " hidden ", config.hidden,
-              " max_tokens ", config.max_tokens, " invariant ", config.invariant ? "True" : "False",
-              " device ", config.device.is_cuda() ? "cuda" : "cpu");
+              " max_tokens ", config.max_tokens, " in_flight ", config.in_flight, " on_overflow ",
+              config.on_overflow == OnOverflow::kDrop ? "'drop'" : "'raise'", " invariant ",
+              config.invariant ? "True" : "False", " device ", config.device.is_cuda() ? "cuda" : "cpu");
 }
 
 void require_agreement(const std::vector<std::string>& descriptions) {
@@ -32,13 +33,9 @@ void require_agreement(const std::vector<std::string>& descriptions) {
 // The control section, the flags and the table of peers, as they are before the first call.
 std::vector<std::byte> window_head(const WindowLayout& layout, const Windows& windows) {
   std::vector<std::byte> head(layout.tokens);
-  const WindowView view(head.data(), layout);
-  for (const Buffer buffer : {kOutbox, kInbox}) {
-    view.control().calls[buffer] = kCallZero;
-    std::fill_n(view.sent(buffer), layout.shape.ranks, kCallZero);
-    std::fill_n(view.released(buffer), layout.shape.ranks, kCallZero);
-  }
-  std::ranges::transform(windows.by_rank, view.peers(), [](const auto& window) { return window->data(); });
+  reset_signals(head.data(), layout);
+  std::ranges::transform(windows.by_rank, WindowView(head.data(), layout, 0).peers(),
+                         [](const auto& window) { return window->data(); });
   return head;
 }
 
@@ -59,7 +56,9 @@ Connection set_up(const RankGroup& group, const ExchangeConfig& config) {
   at.rank = group.rank;
   at.window = connection.windows.by_rank[group.rank]->data();
   at.report = &connection.timeline->report();
+  at.ticket = &at.own().control().ticket;
   at.timeout = config.timeout;
+  at.neighbours = static_cast<int>(connection.windows.neighbours.size());
   return connection;
 }
 

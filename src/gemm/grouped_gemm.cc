@@ -7,7 +7,7 @@ namespace tokenyard {
 
 void check_rows(const Tensor& rows, const Groups& groups, const Context& context) {
   require_sms(context.sms);
-  require_supported(rows.device);
+  require_supported(rows.device, Work::kProducts);
   require_tensor("rows", rows, rows.device, {{"capacity"}, {"width"}});
   require_values("rows", rows);
   require_range("the number of rows", rows.shape[0], 0, kMaxRows);

@@ -7,7 +7,7 @@ namespace {
 
 // The experts write their results over the dispatched rows, which nobody else has seen.
 Tensor run_experts(const Dispatched& got, const Experts& weights, const Context& context) {
-  return experts(got.rows, weights, got.route.groups, {.out = got.rows}, context);
+  return experts(got.rows.data, weights, got.route.groups, {.out = got.rows.data}, context);
 }
 
 Tensor local_moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
@@ -36,6 +36,7 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
                  {{"tokens"},
                   {"hidden", exchange != nullptr ? std::optional(exchange->config().hidden) : std::nullopt}});
   require_values("x", x);
+  require_supported(x.device, Work::kProducts);
   check_experts(weights, exchange != nullptr ? std::ssize(exchange->local_experts()) : weights.down.shape[0],
                 x);
   if (options.out) require_output(*options.out, x, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});

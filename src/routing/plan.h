@@ -1,7 +1,8 @@
 // Planning decides where every row goes. The CPU and the GPU run this same code.
 //
 // Steps that need a prefix sum are written for a *team*: one thread on the CPU, one block on the GPU. A team
-// has lane(), size(), sync(), any(flag) and exclusive_sum(value, total), and all its lanes call them
+// has lane(), size(), sync(), any(flag), exclusive_sum(value, total) and for_each_bit(bits, key, first,
+// body), which calls body(key, bit, number) for each set bit, numbered from `first`. All lanes call them
 // together.
 #pragma once
 
@@ -26,7 +27,7 @@ TY_HD std::int16_t expert_of(std::int64_t id, const Shape& shape) {
 template <class Want>
 TY_HD Arrival plan_token(const WindowLayout& layout, int rank, const std::int16_t* experts, Want want) {
   const Shape& shape = layout.shape;
-  Arrival arrival{};
+  Arrival arrival{0, -1, false};
   for (int slot = 0; slot < shape.top_k; ++slot) {
     if (experts[slot] == kBadId) arrival.poisoned = true;
     if (experts[slot] < 0) continue;
@@ -34,8 +35,8 @@ TY_HD Arrival plan_token(const WindowLayout& layout, int rank, const std::int16_
     const bool first = want(owner);
     if (shape.invariant) {
       arrival.places |= std::uint64_t{1} << slot;
-    } else if (owner == rank) {
-      arrival.own = true;
+    } else if (first && owner == rank) {
+      arrival.own_place = static_cast<std::int8_t>(shape.place(owner, slot));
     } else if (first) {
       arrival.places |= std::uint64_t{1} << shape.place(owner, slot);
     }
@@ -44,8 +45,9 @@ TY_HD Arrival plan_token(const WindowLayout& layout, int rank, const std::int16_
 }
 
 // At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each.
-template <class Team>
-TY_HD void plan_groups(Team& team, const WindowLayout& layout, WindowView window, int groups, int align,
+// `notices(source)` is this rank's window, seen at the buffer that `source` chose.
+template <class Team, class Notices>
+TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, int groups, int align,
                        int capacity, const RouteView& route) {
   RouteHeader& header = route.header();
   if (team.lane() == 0) {
@@ -57,7 +59,8 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, WindowView window
     const int group = first + team.lane();
     int count = 0;
     if (group < groups) {
-      for (int source = 0; source < layout.shape.ranks; ++source) count += window.counts(source)[group];
+      for (int source = 0; source < layout.shape.ranks; ++source)
+        count += notices(source).counts(source)[group];
     }
     const int padded = round_up(count, align);
     int total = 0;
@@ -71,46 +74,56 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, WindowView window
     route.counts()[group] = count < capacity - clamped ? count : capacity - clamped;
     int row = start;
     for (int source = 0; source < layout.shape.ranks; ++source) {
-      window.first_rows(source)[group] = row;
-      row += window.counts(source)[group];
+      notices(source).first_rows(source)[group] = row;
+      row += notices(source).counts(source)[group];
     }
   }
   team.sync();
 }
 
-// At the receiver: lists the tokens to read. Each rank starts on the next one, so no outbox has all the
-// readers.
-template <class Team>
-TY_HD void plan_visits(Team& team, const WindowLayout& layout, WindowView window, int rank,
+// At the receiver: lists the tokens to read, 32 from each source in turn. So every link is busy all the time,
+// and the ranks that need a token read it at about the same time, while it is still in its source's L2 cache.
+template <class Team, class Notices>
+TY_HD void plan_visits(Team& team, const WindowLayout& layout, Notices notices, int rank,
                        const RouteView& route) {
   const int ranks = layout.shape.ranks;
-  int words = 1;
-  for (int source = 0; source < ranks; ++source) {
-    const int used = ceil_div(window.tokens()[source], 32);
-    words = used > words ? used : words;
-  }
   int listed = 0;
-  for (int first = 0; first < ranks * words; first += team.size()) {
+  int own = 0;
+  bool more = true;
+  for (int first = 0; more; first += team.size()) {
     const int index = first + team.lane();
-    const int source = (rank + 1 + index / words) % ranks;
-    const int word = index % words;
-    const bool real = index < ranks * words && word * 32 < window.tokens()[source];
-    std::uint32_t bits = real ? window.wanted(source)[word] : 0;
-    int total = 0;
-    int next = listed + team.exclusive_sum(count_bits(bits), total);
-    listed += total;
-    if (index == (ranks - 1) * words) route.header().remote_visits = next;
-    for (; bits != 0; bits &= bits - 1) route.visits()[next++] = {source, word * 32 + lowest_bit(bits), 0};
+    const int source = (rank + 1 + index) % ranks;
+    const int word = index / ranks;
+    const WindowView window = notices(source);
+    const std::uint32_t stored = word < layout.token_words ? window.wanted(source)[word] : 0;
+    const std::uint32_t bits = word < ceil_div(window.tokens()[source], 32) ? stored : 0;
+    // One sum counts all tokens in its low half, and this rank's own in its high half.
+    int totals = 0;
+    const int next =
+        listed + team.exclusive_sum(count_bits(bits) * (source == rank ? 0x10001 : 1), totals) % 0x10000;
+    listed += totals % 0x10000;
+    own += totals / 0x10000;
+    team.for_each_bit(bits, word * ranks + source, next, [&](int key, int bit, int number) {
+      route.visits()[number] = {key % ranks, key / ranks * 32 + bit, 0};
+    });
+
+    const int next_word = (first + team.size()) / ranks;
+    bool longer = false;
+    for (int peer = team.lane(); peer < ranks && !longer; peer += team.size())
+      longer = next_word < ceil_div(notices(peer).tokens()[peer], 32);
+    more = team.any(longer);
   }
-  if (team.lane() == 0) route.header().visits = listed;
+  if (team.lane() != 0) return;
+  route.header().visits = listed;
+  route.header().remote_visits = listed - own;
 }
 
 // At the receiver: the row of one slot of a visiting token.
-TY_HD int plan_row(const WindowLayout& layout, WindowView own, WindowView source, int rank,
+TY_HD int plan_row(const WindowLayout& layout, WindowView notices, WindowView source, int rank,
                    const Visit& visit, int slot, int capacity) {
   const int group = layout.placement.group(source.experts(visit.token)[slot], rank);
   if (group < 0) return kElsewhere;
-  const int row = own.first_rows(visit.source)[group] + source.records(visit.token)[slot].index;
+  const int row = notices.first_rows(visit.source)[group] + source.records(visit.token)[slot].index;
   return row < capacity ? row : kDropped;
 }
 

@@ -25,13 +25,14 @@ struct alignas(16) Visit {
 // What combine will bring for one of this rank's own tokens.
 struct alignas(16) Arrival {
   std::uint64_t places;  // A bit for each inbox place that gets a row.
-  bool own;              // This rank has slots of it, whose sum does not pass through the inbox.
-  bool poisoned;         // It had a bad id.
+  std::int8_t
+      own_place;  // Apart from those, where the sum of this rank's own slots may go. -1 if it has none.
+  bool poisoned;  // It had a bad id.
 };
 
 struct RouteHeader {
   std::int32_t rows_needed;
-  std::int32_t remote_visits;  // These come first, and this rank's own tokens last.
+  std::int32_t remote_visits;
   std::int32_t visits;
   std::int32_t align;
 };

@@ -12,12 +12,13 @@ struct Shape {
   int top_k = 0;
   int hidden = 0;
   int max_tokens = 0;
+  int in_flight = 1;
   bool invariant = false;
 
   // The rows that a token has in the inbox.
   TY_HD int places() const {
     if (invariant) return top_k;
-    if (ranks == 1) return 0;
+
     return ranks < top_k ? ranks : top_k;
   }
 

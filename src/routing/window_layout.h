@@ -2,12 +2,14 @@
 //
 //   section    written by   read by     holds
 //   control    the owner    all         call numbers, and whether and why the rank has stopped
-//   flags      each peer    the owner   the peer's last call sent and released, for each buffer
+//   flags      each peer    the owner   for each buffer, what the peer last offered and sent
 //   peers      the owner    the owner   where this rank has mapped each window
 //   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which tokens to
 //   read slots      the owner    all         each slot's expert, weight, and index among this rank's rows for
 //   it outbox     the owner    all         the tokens of a dispatch inbox      each peer    the owner   the
 //   sums of a combine
+//
+// The last four hold `in_flight` buffers each.
 #pragma once
 
 #include <cstddef>
@@ -20,9 +22,9 @@
 
 namespace tokenyard {
 
-// The outbox with its slots and notices is one buffer, and the inbox is the other.
-enum Buffer : std::uint8_t { kOutbox, kInbox };
-inline constexpr int kBuffers = 2;
+// Dispatch uses the outbox, with its slots and notices, and combine uses the inbox.
+enum Box : std::uint8_t { kOutbox, kInbox };
+inline constexpr int kBoxes = 2;
 
 using CallNumber = std::uint32_t;
 
@@ -36,12 +38,22 @@ struct RankSet {
   TY_HD bool has(int rank) const { return (words[rank / 32] >> (rank % 32) & 1U) != 0; }
 };
 
+// What the two halves of one call share on the device.
+struct Ticket {
+  CallNumber call;
+  CallNumber offer;                   // Combine: the later call that may have this one's buffer.
+  std::uint8_t buffer_of[kMaxRanks];  // The buffer that each rank has for this call.
+};
+
 struct Control {
-  CallNumber calls[kBuffers] = {};
+  CallNumber calls[kBoxes] = {};
+  CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
+  CallNumber last_offer = 0;
   std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
   std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
   std::uint32_t stopped = 0;
   RankSet blamed;
+  Ticket ticket{};  // For a call that is not split.
 };
 
 struct SlotRecord {
@@ -52,97 +64,106 @@ struct SlotRecord {
 struct WindowLayout {
   Shape shape;
   Placement placement;
-  int token_words = 0;  // 32-bit words in a bitmap of tokens.
-  std::int64_t row_bytes = 0;
-  std::int64_t sent = 0, released = 0, pulses = 0, peers = 0;
+  int token_words = 0;         // 32-bit words in a bitmap of tokens.
+  std::int64_t row_bytes = 0;  // Room for a row in any format. 0 if there is no outbox or inbox.
+  std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0;
   std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
   std::int64_t bytes = 0;
 
   WindowLayout() = default;
 
-  WindowLayout(const Shape& of, int element_bytes)
+  WindowLayout(const Shape& of, int bytes_per_row)
       : shape(of),
         placement(of.experts, of.ranks),
         token_words(ceil_div(of.max_tokens, 32)),
-        row_bytes(round_up(of.hidden * element_bytes, 16)) {
+        row_bytes(bytes_per_row) {
     const auto take = [this](std::int64_t size) {
       const std::int64_t start = bytes;
       bytes += round_up<std::int64_t>(size, 128);
       return start;
     };
     const std::int64_t ranks = shape.ranks;
-    const std::int64_t max_tokens = shape.max_tokens;
+    const std::int64_t all_ranks = ranks * shape.in_flight;
+    const std::int64_t all_tokens = std::int64_t{shape.max_tokens} * shape.in_flight;
     take(sizeof(Control));
-    sent = take(kBuffers * ranks * 4);
-    released = take(kBuffers * ranks * 4);
+    sent = take(kBoxes * all_ranks * 4);
+    offered = take(kBoxes * all_ranks * 4);
     pulses = take(ranks * 4);
     peers = take(ranks * 8);
-    tokens = take(ranks * 4);
-    counts = take(ranks * placement.most() * 4);
-    wanted = take(ranks * token_words * 4);
-    first_rows = take(ranks * placement.most() * 4);
-    experts = take(max_tokens * shape.top_k * 2);
-    records = take(max_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
-    outbox = take(ranks > 1 ? max_tokens * row_bytes : 0);
-    inbox = take(max_tokens * shape.places() * row_bytes);
+    tokens = take(all_ranks * 4);
+    counts = take(all_ranks * placement.most() * 4);
+    wanted = take(all_ranks * token_words * 4);
+    first_rows = take(all_ranks * placement.most() * 4);
+    experts = take(all_tokens * shape.top_k * 2);
+    records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
+    outbox = take(all_tokens * row_bytes);
+    inbox = take(all_tokens * shape.places() * row_bytes);
   }
 };
 
+// A window, seen at one of its buffers.
 class WindowView {
  public:
-  TY_HD WindowView(std::byte* base, const WindowLayout& layout) : base_(base), layout_(layout) {}
+  TY_HD WindowView(std::byte* base, const WindowLayout& layout, int buffer)
+      : base_(base), layout_(layout), buffer_(buffer) {}
 
   TY_HD Control& control() const { return *section<Control>(0); }
 
   // One entry per peer.
-  TY_HD CallNumber* sent(Buffer buffer) const { return section<CallNumber>(layout_.sent, buffer, ranks()); }
-  TY_HD CallNumber* released(Buffer buffer) const {
-    return section<CallNumber>(layout_.released, buffer, ranks());
+  TY_HD CallNumber* sent(Box box) const {
+    return section<CallNumber>(layout_.sent, buffer_ * kBoxes + box, ranks());
+  }
+  TY_HD CallNumber* offered(Box box) const {
+    return section<CallNumber>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
   TY_HD std::uint32_t* pulses_seen() const { return section<std::uint32_t>(layout_.pulses); }
   TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
-  TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens); }
+  TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens, buffer_, ranks()); }
 
   // One entry per local expert: how many rows `source` has for it, and where the owner puts the first.
   TY_HD std::int32_t* counts(int source) const {
-    return section<std::int32_t>(layout_.counts, source, layout_.placement.most());
+    return section<std::int32_t>(layout_.counts, notice(source), layout_.placement.most());
   }
   TY_HD std::int32_t* first_rows(int source) const {
-    return section<std::int32_t>(layout_.first_rows, source, layout_.placement.most());
+    return section<std::int32_t>(layout_.first_rows, notice(source), layout_.placement.most());
   }
 
   // One bit per token of `source`, set if it has a slot on the owner.
   TY_HD std::uint32_t* wanted(int source) const {
-    return section<std::uint32_t>(layout_.wanted, source, layout_.token_words);
+    return section<std::uint32_t>(layout_.wanted, notice(source), layout_.token_words);
   }
 
   // One entry per slot. A peer reads all of a token's experts, but only its own slots' records.
   TY_HD std::int16_t* experts(int token) const {
-    return section<std::int16_t>(layout_.experts, token, layout_.shape.top_k);
+    return section<std::int16_t>(layout_.experts, row(token), layout_.shape.top_k);
   }
   TY_HD SlotRecord* records(int token) const {
-    return section<SlotRecord>(layout_.records, token, layout_.shape.top_k);
+    return section<SlotRecord>(layout_.records, row(token), layout_.shape.top_k);
   }
 
+  // A token's index among those of all buffers.
+  TY_HD std::int64_t row(int token) const { return std::int64_t{buffer_} * layout_.shape.max_tokens + token; }
+
   TY_HD std::byte* outbox(int token) const {
-    return section<std::byte>(layout_.outbox, token, layout_.row_bytes);
+    return section<std::byte>(layout_.outbox, row(token), layout_.row_bytes);
   }
   TY_HD std::byte* inbox(int token, int place) const {
-    return section<std::byte>(layout_.inbox, std::int64_t{token} * layout_.shape.places() + place,
-                              layout_.row_bytes);
+    return section<std::byte>(layout_.inbox, row(token) * layout_.shape.places() + place, layout_.row_bytes);
   }
 
  private:
   TY_HD int ranks() const { return layout_.shape.ranks; }
+  TY_HD int notice(int source) const { return buffer_ * ranks() + source; }
 
   template <class T>
-  TY_HD T* section(std::int64_t offset, std::int64_t row = 0, std::int64_t row_length = 0) const {
-    return reinterpret_cast<T*>(base_ + offset) + row * row_length;
+  TY_HD T* section(std::int64_t offset, std::int64_t line = 0, std::int64_t line_length = 0) const {
+    return reinterpret_cast<T*>(base_ + offset) + line * line_length;
   }
 
   std::byte* base_;
   const WindowLayout& layout_;
+  int buffer_;
 };
 
 }  // namespace tokenyard

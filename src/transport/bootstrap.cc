@@ -22,8 +22,11 @@ constexpr double kGraceSeconds = 0.5;
 PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fault, std::string_view what) {
   std::string names;
   for (const int peer : at_fault) names += text(names.empty() ? "" : ", ", peer);
-  return {text("rank ", rank, " gave up on rank", at_fault.size() > 1 ? "s " : " ", names, " in ", what,
-               " (timeout ", seconds, " s). Check that every rank is alive and makes the same calls."),
+  const std::string event = at_fault == std::vector{rank}
+                                ? " was given up on by its peers"
+                                : text(" gave up on rank", at_fault.size() > 1 ? "s " : " ", names);
+  return {text("rank ", rank, event, " in ", what, " (timeout ", seconds,
+               " s). Check that every rank is alive and makes the same calls."),
           at_fault};
 }
 

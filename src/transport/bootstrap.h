@@ -12,7 +12,7 @@
 
 namespace tokenyard {
 
-// "rank 0 waited 60 s for ranks 2, 3 in <what>."
+// "rank 0 gave up on ranks 2, 3 in <what>", and what to check.
 PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fault, std::string_view what);
 
 class Bootstrap {

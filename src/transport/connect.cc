@@ -1,5 +1,6 @@
 #include "transport/connect.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <iomanip>
@@ -65,22 +66,27 @@ struct Card {
   std::string process;
   std::string address;
   int device = 0;
+  std::string fabric;
 
-  std::string write() const { return text(std::quoted(host), " ", process, " ", address, " ", device); }
+  std::string write() const {
+    return text(std::quoted(host), " ", process, " ", address, " ", device, " ", std::quoted(fabric));
+  }
 
   static Card read(const std::string& written) {
     Card card;
-    std::istringstream(written) >> std::quoted(card.host) >> card.process >> card.address >> card.device;
+    std::istringstream(written) >> std::quoted(card.host) >> card.process >> card.address >> card.device >>
+        std::quoted(card.fabric);
     return card;
   }
 };
 
-void require_one_host(const std::vector<Card>& cards) {
+void require_reachable(const std::vector<Card>& cards) {
+  if (std::ranges::none_of(cards, [](const Card& card) { return card.fabric.empty(); })) return;
   for (std::size_t rank = 1; rank < cards.size(); ++rank) {
     if (cards[rank].host == cards[0].host) continue;
     throw ValueError(text("group has rank 0 on host ", std::quoted(cards[0].host), " and rank ", rank,
                           " on host ", std::quoted(cards[rank].host),
-                          ", but all ranks must be on one host."));
+                          ", but all ranks must be on one host, or in one NVLink domain."));
   }
 }
 
@@ -94,10 +100,10 @@ Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
   const auto introduce = [&] {
     own = make_window(device, bytes, nullptr);
     Directory::get().add(mailbox.emplace().address(), own);
-    return Card{host_id(), process_id(), mailbox->address(), device.index}.write();
+    return Card{host_id(), process_id(), mailbox->address(), device.index, own->fabric_handle()}.write();
   };
   for (const std::string& written : bootstrap.all_gather(introduce)) cards.push_back(Card::read(written));
-  require_one_host(cards);
+  require_reachable(cards);
 
   Windows windows;
   windows.by_rank.resize(cards.size());
@@ -105,6 +111,12 @@ Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
     std::map<int, std::string> strangers;
     for (int rank = 0; rank < bootstrap.size(); ++rank) {
       const Card& card = cards[rank];
+#ifdef TOKENYARD_CUDA
+      if (card.host != cards[bootstrap.rank()].host) {
+        windows.by_rank[rank] = map_fabric_window(device, bytes, card.fabric);
+        continue;
+      }
+#endif
       if (card.process != cards[bootstrap.rank()].process) {
         strangers[rank] = card.address;
         continue;
@@ -115,7 +127,7 @@ Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
       if (card.device == device.index) windows.neighbours.push_back(rank);
     }
     if (!strangers.empty()) {
-      for (const auto& [rank, shared] : mailbox->swap(bootstrap, strangers, own->share().number())) {
+      for (const auto& [rank, shared] : mailbox->trade(bootstrap, strangers, own->share().number())) {
         windows.by_rank.at(rank) = make_window(device, bytes, &shared);
       }
     }

@@ -84,8 +84,8 @@ bool Mailbox::try_receive(std::map<int, Descriptor>& received) const {
   return true;
 }
 
-std::map<int, Descriptor> Mailbox::swap(const Bootstrap& bootstrap,
-                                        const std::map<int, std::string>& addresses, int own) {
+std::map<int, Descriptor> Mailbox::trade(const Bootstrap& bootstrap,
+                                         const std::map<int, std::string>& addresses, int own) {
   std::map<int, std::string> unsent = addresses;
   std::map<int, Descriptor> received;
   for (Waiter waiter(bootstrap.interrupt());; waiter.pause()) {

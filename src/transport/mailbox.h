@@ -20,8 +20,8 @@ class Mailbox {
   std::string address() const { return name_ + secret_; }
 
   // Sends `own` to each address, by rank, and returns what those ranks sent.
-  std::map<int, Descriptor> swap(const Bootstrap& bootstrap, const std::map<int, std::string>& addresses,
-                                 int own);
+  std::map<int, Descriptor> trade(const Bootstrap& bootstrap, const std::map<int, std::string>& addresses,
+                                  int own);
 
  private:
   bool try_send(const std::string& address, int rank, int descriptor) const;

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "tokenyard/tensor.h"
 #include "transport/descriptor.h"
@@ -24,6 +25,9 @@ class Window {
   // A handle for another process to map.
   virtual Descriptor share() const = 0;
 
+  // On GPUs that share an NVLink domain across hosts, a handle that works on all of them. Otherwise empty.
+  virtual std::string fabric_handle() const { return {}; }
+
   // Lets another device of this process use the mapping.
   virtual void open_to(Device device) = 0;
 
@@ -31,11 +35,16 @@ class Window {
   virtual void initialise(std::span<const std::byte> head) = 0;
 
   // How far the owner's host thread has got. Only ranks of the same process see it.
-  std::atomic<std::uint64_t> halves_issued{0};
+  struct Progress {
+    std::atomic<std::int64_t> started[2];  // Dispatches, then combines.
+    std::atomic<std::int64_t> finished[2];
+  };
+  Progress progress{};
 };
 
 // Maps `shared`, or makes a new window if that is null.
 std::shared_ptr<Window> make_host_window(std::int64_t bytes, const Descriptor* shared);
 std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared);
+std::shared_ptr<Window> map_fabric_window(Device device, std::int64_t bytes, const std::string& handle);
 
 }  // namespace tokenyard

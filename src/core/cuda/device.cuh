@@ -6,7 +6,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/cuda/runtime.h"
 #include "core/number.h"
@@ -28,7 +27,21 @@ __device__ inline std::byte* shared_memory() {
 }
 
 // Kernels launch as programmatic dependents, so each calls this before it touches global memory.
-__device__ inline void await_previous_kernel() { cudaGridDependencySynchronize(); }
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+// This warp's share of a list: entries first, first + stride, and so on. Neighbouring entries go to different
+// blocks, so that a short list still spreads over the SMs.
+struct WarpShare {
+  __device__ WarpShare(int warp, int warps)
+      : first(warp * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x)),
+        stride(warps * static_cast<int>(gridDim.x)) {}
+  std::int64_t first;
+  int stride;
+};
 
 // A barrier among `threads` threads of the block. Number 0 belongs to __syncthreads.
 __device__ inline void sync_threads(int number, int threads) {
@@ -39,9 +52,9 @@ __device__ inline void sync_threads(int number, int threads) {
 template <DType kType>
 __device__ std::uint32_t pack(float low, float high) {
   if constexpr (kType == DType::kBFloat16) {
-    return same_bits<std::uint32_t>(__floats2bfloat162_rn(low, high));
+    return same_bits<std::uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
   } else {
-    return same_bits<std::uint32_t>(__floats2half2_rn(low, high));
+    return same_bits<std::uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
   }
 }
 
@@ -50,7 +63,7 @@ __device__ float2 unpack(std::uint32_t pair) {
   if constexpr (kType == DType::kBFloat16) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
   } else {
-    return __half22float2(same_bits<__half2>(pair));
+    return __half22float2(same_bits<__half2_raw>(pair));
   }
 }
 

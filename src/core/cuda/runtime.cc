@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <mutex>
 #include <set>
 #include <stdexcept>
@@ -45,16 +46,17 @@ void* driver_function(const char* name) {
   return function;
 }
 
-std::optional<std::string> why_unsupported(Device device) {
+std::optional<std::string> why_unsupported(Device device, Work work) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     return text("CUDA cannot start: ", cudaGetErrorString(status));
   }
   if (device.index < 0 || device.index >= count) return text("this process sees ", count, " GPUs");
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
-  if (major == 9) return std::nullopt;
+  if (work == Work::kProducts ? major == 9 : major >= 8) return std::nullopt;
   return text("its compute capability is ", major, ".", attribute(cudaDevAttrComputeCapabilityMinor, device),
-              " and tokenyard's kernels need 9.0 (Hopper)");
+              work == Work::kProducts ? " and tokenyard's matrix products need 9.0 (Hopper)"
+                                      : " and tokenyard needs 8.0 or later");
 }
 
 int sm_count(Device device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
@@ -93,8 +95,15 @@ void load_kernels(Device device) {
   const OnDevice on(device);
   for (const void* function : kernels()) {
     cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, function), "Loading a kernel");
-    const int dynamic = kMaxSharedBytes - static_cast<int>(attributes.sharedSizeBytes);
+    const cudaError_t status = cudaFuncGetAttributes(&attributes, function);
+    // Not every kernel is built for every GPU.
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+      cudaGetLastError();
+      continue;
+    }
+    check(status, "Loading a kernel");
+    const int dynamic = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
+                        static_cast<int>(attributes.sharedSizeBytes);
     check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic),
           "cudaFuncSetAttribute");
   }
@@ -102,7 +111,12 @@ void load_kernels(Device device) {
 }
 
 Queue::Queue(Device on, const Context& context)
-    : device(on), stream(static_cast<cudaStream_t>(context.stream)), sms(sm_count(on)) {
+    : device(on),
+      stream(static_cast<cudaStream_t>(context.stream)),
+      sms(sm_count(on)),
+      shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, on)),
+      hopper(attribute(cudaDevAttrComputeCapabilityMajor, on) >= 9 &&
+             std::getenv("TOKENYARD_PORTABLE") == nullptr) {
   sms = std::min(sms, context.sms.value_or(sms));
   load_kernels(device);
 }
@@ -112,7 +126,7 @@ void launch_kernel(const void* function, const Queue& queue, const Grid& grid, c
   std::array<cudaLaunchAttribute, 2> attributes{};
   // The kernel may be set up while the one before it drains.
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = queue.hopper ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),

@@ -17,7 +17,6 @@
 namespace tokenyard::gpu {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kMaxSharedBytes = 227 * 1024;  // For one block on Hopper.
 
 void check(cudaError_t status, const char* what);
 void check(CUresult status, const char* what);
@@ -32,7 +31,7 @@ void* driver_function(const char* name);
     return function;                                                                   \
   }())
 
-std::optional<std::string> why_unsupported(Device device);
+std::optional<std::string> why_unsupported(Device device, Work work);
 int sm_count(Device device);
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, void* stream);
 
@@ -65,6 +64,8 @@ struct Queue {
   Device device;
   cudaStream_t stream;
   int sms;
+  int shared_bytes;  // The most for one block.
+  bool hopper;  // Or later: it has TMA and dependent launches, unless TOKENYARD_PORTABLE says to do without.
 };
 
 void register_kernel(const void* function) noexcept;

@@ -4,6 +4,7 @@
 
 #include "core/cpu.h"
 #include "exchange/cpu/rows.h"
+#include "formats/compression.h"
 
 namespace tokenyard::cpu {
 namespace {
@@ -19,7 +20,7 @@ class Sum {
 
   void add_result(int row) const {
     if (row >= 0) add(call_.result_term(row));
-    if (row == kDropped) poison();
+    if (call_.poisons(row)) poison();
   }
 
   void add_results(int source, int token) const {
@@ -29,6 +30,17 @@ class Sum {
 
   static void poison() { std::ranges::fill(sums_, std::numeric_limits<float>::quiet_NaN()); }
   void store(Row to) const { narrow(sums_.data(), width_, call_.y.dtype, to); }
+
+  void add_arrival(Row row) const {
+    if (call_.format == Format::kPlain) return add({row});
+    add_compressed(call_.format, row.data, width_, sums_.data());
+  }
+
+  void send(const Visit& visit, int place) const {
+    const Row to = call_.inbox_row(visit.source, visit.token, place);
+    if (call_.format == Format::kPlain || call_.own_share(visit.source)) return store(to);
+    compress(call_.format, sums_.data(), width_, to.data);
+  }
 
   // Rounds the sum as if it had travelled.
   void round(Row scratch) const {
@@ -46,12 +58,13 @@ class Sum {
 
 void send(const CombineCall& call, int threads) {
   const Shape& shape = call.at.shape();
-  for_each_row(call.visits_to_send(), shape.hidden, threads, [&](int index) {
+  for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
     const Visit& visit = call.route.visits()[index];
+    if (!call.sends_to(visit.source)) return;
     if (!shape.invariant) {
       const Sum sum(call);
       sum.add_results(visit.source, visit.token);
-      sum.store(call.inbox_row(visit.source, visit.token, visit.place));
+      sum.send(visit, visit.place);
       return;
     }
     for (int slot = 0; slot < shape.top_k; ++slot) {
@@ -59,7 +72,7 @@ void send(const CombineCall& call, int threads) {
       if (row == kElsewhere) continue;
       const Sum sum(call);
       sum.add_result(row);
-      sum.store(call.inbox_row(visit.source, visit.token, slot));
+      sum.send(visit, slot);
     }
   });
 }
@@ -70,10 +83,14 @@ void receive(const CombineCall& call, int threads) {
     const Arrival& arrival = call.route.arrivals()[token];
     const Sum sum(call);
     if (arrival.poisoned) Sum::poison();
-    if (arrival.own) sum.add_results(at.rank, token);
-    if (arrival.own && arrival.places != 0) sum.round(call.out.row(token));
+    if (arrival.own_place >= 0 && call.split) {
+      sum.add({call.inbox_row(at.rank, token, arrival.own_place)});
+    } else if (arrival.own_place >= 0) {
+      sum.add_results(at.rank, token);
+      if (arrival.places != 0) sum.round(call.out.row(token));
+    }
     for (int place = 0; place < at.shape().places(); ++place) {
-      if ((arrival.places >> place & 1U) != 0) sum.add({call.inbox_row(at.rank, token, place)});
+      if ((arrival.places >> place & 1U) != 0) sum.add_arrival(call.inbox_row(at.rank, token, place));
     }
     sum.store(call.out.row(token));
   });

@@ -1,11 +1,12 @@
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <utility>
 #include <vector>
 
 #include "core/cpu.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/dispatch_plan.h"
+#include "formats/values.h"
 
 namespace tokenyard::cpu {
 namespace {
@@ -15,21 +16,39 @@ void plan(const DispatchCall& call) {
   const Shape& shape = at.shape();
   std::vector<int> rows_per_expert(shape.experts);
   for (int peer = 0; peer < shape.ranks; ++peer) {
-    std::fill_n(at.peer(peer).wanted(at.rank), ceil_div(call.tokens, 32), 0U);
+    std::fill_n(at.notices_for(peer).wanted(at.rank), ceil_div(call.tokens, 32), 0U);
   }
   for (int token = 0; token < call.tokens; ++token) {
     for (int slot = 0; slot < shape.top_k; ++slot) {
       const int expert = publish_expert(call, token, slot);
-      if (expert >= 0) at.own().records(token)[slot].index = rows_per_expert[expert]++;
+      if (expert >= 0) at.own_box().records(token)[slot].index = rows_per_expert[expert]++;
     }
-    call.route.arrivals()[token] = plan_token(at.layout, at.rank, at.own().experts(token), [&](int owner) {
-      std::uint32_t& word = at.peer(owner).wanted(at.rank)[token / 32];
-      const std::uint32_t before = word;
-      word |= 1U << (token % 32);
-      return word != before;
-    });
+    call.route.arrivals()[token] =
+        plan_token(at.layout, at.rank, at.own_box().experts(token), [&](int owner) {
+          std::uint32_t& word = at.notices_for(owner).wanted(at.rank)[token / 32];
+          const std::uint32_t before = word;
+          word |= 1U << (token % 32);
+          return word != before;
+        });
   }
   publish_counts(call, rows_per_expert.data(), 0, 1);
+}
+
+// Calls body(plane) for each plane that the call's rows have.
+template <class Body>
+void for_each_plane(const DispatchCall& call, Body body) {
+  for (int plane = 0; plane < kPlanes && call.shape.count[plane] > 0; ++plane) body(plane);
+}
+
+void copy_plane(const DispatchCall& call, int plane, Row from, Row to) {
+  copy(from, call.shape.dtype[plane], call.shape.count[plane], to);
+}
+
+void clear_row(const DispatchCall& call, int row) {
+  std::array<std::byte, 4> zero{};
+  for_each_plane(call,
+                 [&](int plane) { copy_plane(call, plane, {zero.data(), 0}, call.rows.of[plane].row(row)); });
+  if (call.row_weights) call.row_weights.row(row).at<float>(0) = 0;
 }
 
 }  // namespace
@@ -38,9 +57,13 @@ void send(const DispatchCall& call, int threads) {
   const Endpoint& at = call.at;
   if (call.plan) plan(call);
   publish_weights(call, 0, 1);
-  if (at.alone()) return;
+  if (at.local()) return;
   for_each_row(call.tokens, at.shape().hidden, threads, [&](int token) {
-    copy(call.x.row(token), call.x.dtype, at.shape().hidden, {at.own().outbox(token), size_of(call.x.dtype)});
+    if (call.quantize.format != Format::kPlain)
+      return quantize_row(call.quantize, token, at.own_box().row(token));
+    for_each_plane(call, [&](int plane) {
+      copy_plane(call, plane, call.x.of[plane].row(token), call.outbox_row(at.own_box(), token, plane));
+    });
   });
 }
 
@@ -53,15 +76,15 @@ void receive(const DispatchCall& call, int threads) {
       const int row = receive_slot(call, visit, slot);
       if (row == kElsewhere) continue;
       if (std::exchange(first, false)) visit.place = shape.place(call.at.rank, slot);
-      if (row >= 0) copy(call.source_row(visit), call.x.dtype, shape.hidden, call.rows.row(row));
+      if (row < 0) continue;
+      for_each_plane(call, [&](int plane) {
+        copy_plane(call, plane, call.source_row(visit, plane), call.rows.of[plane].row(row));
+      });
     }
   });
   for (int group = 0; group < call.at.groups(); ++group) {
     const Gap gap = gap_after(call.route, group, call.capacity);
-    for (int row = gap.begin; row < gap.end; ++row) {
-      std::memset(call.rows.row(row).data, 0, call.rows.row_step);
-      if (call.row_weights) call.row_weights.row(row).at<float>(0) = 0;
-    }
+    for (int row = gap.begin; row < gap.end; ++row) clear_row(call, row);
   }
 }
 

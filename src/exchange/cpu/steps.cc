@@ -13,29 +13,29 @@ class HostSteps final : public Steps {
   HostSteps(const Context& context, const Interrupt& interrupt)
       : threads_(threads(context)), interrupt_(interrupt) {}
 
-  void open(const Endpoint& at, Buffer buffer) override {
+  void open(const Endpoint& at, Box box) override {
     SoloTeam team(interrupt_);
-    open_buffer(team, at, buffer);
+    open_buffer(team, at, box);
   }
 
   void send(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
-    announce(call.at, kOutbox, News::kSent, 0, 1);
+    announce(call.at, kOutbox, Flag::kSent, 0, 1);
   }
 
   void meet(const DispatchCall& call) override {
     SoloTeam team(interrupt_);
-    meet_and_plan(team, call);
+    plan_receive(team, call, meet_peers(team, call.at, kOutbox));
   }
 
   void receive(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
-    announce(call.at, kOutbox, News::kReleased, 0, 1);
+    announce(call.at, kOutbox, Flag::kOffered, 0, 1);
   }
 
   void send(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
-    announce(call.at, kInbox, News::kSent, 0, 1);
+    announce(call.at, kInbox, Flag::kSent, 0, 1);
   }
 
   void meet(const CombineCall& call) override {
@@ -45,7 +45,7 @@ class HostSteps final : public Steps {
 
   void receive(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
-    announce(call.at, kInbox, News::kReleased, 0, 1);
+    announce(call.at, kInbox, Flag::kOffered, 0, 1);
   }
 
  private:

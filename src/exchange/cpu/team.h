@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/portable.h"
 #include "core/waiter.h"
 
 namespace tokenyard::cpu {
@@ -13,6 +14,10 @@ class SoloTeam : public Waiter {
   static int size() { return 1; }
   static void sync() {}
   static bool any(bool flag) { return flag; }
+  template <class Body>
+  static void for_each_bit(std::uint32_t bits, int key, int first, Body body) {
+    for (; bits != 0; bits &= bits - 1) body(key, lowest_bit(bits), first++);
+  }
   static int exclusive_sum(int value, int& total) {
     total = value;
     return 0;

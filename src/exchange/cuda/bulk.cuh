@@ -1,4 +1,5 @@
-// What the kernels that move rows share: TMA copies, the split of work among warps, and their announcement.
+// What the kernels that move rows share: TMA copies, and the announcement that ends them. GPUs before Hopper
+// have no TMA, so there these functions are empty and the kernels take their plain loads instead.
 #pragma once
 
 #include <cstddef>
@@ -10,58 +11,103 @@
 
 namespace tokenyard::gpu {
 
-// A NaN in both 16-bit formats.
-inline constexpr std::uint16_t kNanBits = 0x7fff;
-
 // A lane holds slots `lane` and `lane + 32` of a token.
 inline constexpr int kSlotsPerLane = kMaxTopK / kWarp;
 
+// How long L2 should keep what a copy touches. Rows that are used once must not push out those that peers
+// share.
+enum class Keep : std::uint8_t { kNormally, kBriefly };
+
+__device__ inline std::uint64_t cache_policy(Keep keep) {
+  std::uint64_t policy = 0;
+  if (keep == Keep::kBriefly) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 __device__ inline void init_barrier(std::uint64_t* barrier) {
+#if __CUDA_ARCH__ >= 900
   cuda::ptx::mbarrier_init(barrier, 1);
   cuda::ptx::fence_proxy_async();
+#endif
 }
 
 // One lane starts the load. `barrier` completes a phase when the bytes have landed.
 __device__ inline void bulk_load(std::byte* to, const std::byte* from, std::uint32_t bytes,
-                                 std::uint64_t* barrier) {
+                                 std::uint64_t* barrier, Keep keep) {
+#if __CUDA_ARCH__ >= 900
   namespace ptx = cuda::ptx;
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
-  ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, bytes, barrier);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(keep))
+      : "memory");
+#endif
 }
 
 __device__ inline void await_load(std::uint64_t* barrier, std::uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
   while (!cuda::ptx::mbarrier_try_wait_parity(barrier, parity)) {
   }
+#endif
 }
 
-// This warp's share of a list: entries first, first + stride, and so on. Neighbouring entries go to different
-// blocks, so that a short list still spreads over the SMs.
-struct WarpShare {
-  __device__ WarpShare(int warp, int warps)
-      : first(warp * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x)),
-        stride(warps * static_cast<int>(gridDim.x)) {}
-  std::int64_t first;
-  int stride;
-};
+__device__ inline void bulk_store(std::byte* to, const std::byte* from, std::uint32_t bytes, Keep keep) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes), "l"(cache_policy(keep))
+               : "memory");
+#endif
+}
 
-__device__ inline void fill_row(Row row, int width, std::uint16_t bits) {
-  for (int column = lane_index(); column < width; column += kWarp) row.at<std::uint16_t>(column) = bits;
+// Waits until this lane's stores have read their shared memory.
+__device__ inline void await_stores_read() {
+#if __CUDA_ARCH__ >= 900
+  cuda::ptx::cp_async_bulk_commit_group();
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+#endif
+}
+
+// Stores must have completed, not merely left shared memory, before a flag vouches for them.
+__device__ inline void await_stores_done() {
+#if __CUDA_ARCH__ >= 900
+  cuda::ptx::cp_async_bulk_commit_group();
+  cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
+  cuda::ptx::fence_proxy_async();
+#endif
 }
 
 // Every thread of the kernel ends with this. The last block to finish tells the peers.
-__device__ inline void announce_when_done(const Endpoint& at, Buffer buffer, News news) {
-  if (at.alone()) return;
+__device__ inline void announce_when_done(const Endpoint& at, Box box, Flag flag) {
+  if (at.local() || at.stopped()) return;
+  const int lane = lane_index();
+  const Announcement first = static_cast<int>(threadIdx.x) < min(at.shape().ranks, kWarp)
+                                 ? Announcement(at, box, flag, lane)
+                                 : Announcement();
   __syncthreads();
   if (warp_index() != 0) return;
-  bool last = false;
-  if (lane_index() == 0) {
-    // Release passes on this block's reads and writes, and acquire takes in those of the blocks before it.
-    cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> done(at.own().control().blocks_done);
-    last = done.fetch_add(1, cuda::memory_order_acq_rel) == gridDim.x - 1;
-    if (last) done.store(0, cuda::memory_order_relaxed);
-  }
+  // Sending passes on this block's writes, and takes in those of the blocks before it. An offer vouches only
+  // for reads, whose values have all arrived by now, so it saves itself the fences, which take microseconds.
+  const bool sending = flag == Flag::kSent;
+  cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> done(at.own().control().blocks_done);
+  const bool last = lane == 0 && done.fetch_add(1, sending ? cuda::memory_order_acq_rel
+                                                           : cuda::memory_order_relaxed) == gridDim.x - 1;
   __syncwarp();
-  if (__any_sync(kAllLanes, last)) announce(at, buffer, news, lane_index(), kWarp);
+  if (!__any_sync(kAllLanes, last)) return;
+  if (first.flag != nullptr) {
+    cuda::atomic_ref<CallNumber, cuda::thread_scope_system>(*first.flag)
+        .store(first.call, sending ? cuda::memory_order_release : cuda::memory_order_relaxed);
+  }
+  if (at.shape().ranks > kWarp) announce(at, box, flag, kWarp + lane, kWarp);
+  if (lane == 0) done.store(0, cuda::memory_order_relaxed);
 }
 
 }  // namespace tokenyard::gpu

@@ -9,10 +9,17 @@ namespace tokenyard::gpu {
 namespace {
 
 constexpr int kMostWarps = 32;
+constexpr int kLeastWarps = 6;
+
+// On the whole device: enough to keep HBM or NVLink busy. Any more only waits in queues, and pushes a token
+// out of L2 before its last reader has come.
+constexpr int kBytesInFlight = 3840 * 1024;
 
 struct ReceiveArgs {
   DispatchCall call;
   CopyPlan copy;
+  int scale_count;  // Scales that are bytes go four at a time where they can.
+  int scale_size;
 };
 
 __device__ LaneRows find_rows(const DispatchCall& call, const Visit& visit, Visit& recorded) {
@@ -30,6 +37,24 @@ __device__ LaneRows find_rows(const DispatchCall& call, const Visit& visit, Visi
   return rows;
 }
 
+// `find()` gives the LaneRows. It runs once the first scales are on their way.
+template <class Find>
+__device__ void pull_scales(const ReceiveArgs& args, const Visit& visit, Find find) {
+  const DispatchCall& call = args.call;
+  const auto pull = [&](Plane plane, int count, int size) {
+    const Matrix& to = call.rows.of[plane];
+    copy_entries({call.source_row(visit, plane).data, size}, count, size, [&](auto store) {
+      for_each_row(find(),
+                   [&](int row) { store({to.row(row).data, max(to.column_step, std::int64_t{size})}); });
+    });
+  };
+#pragma unroll 1
+  for (int plane = kScales; plane < kPlanes && call.shape.count[plane] != 0; ++plane) {
+    pull(static_cast<Plane>(plane), plane == kScales ? args.scale_count : 1,
+         plane == kScales ? args.scale_size : 4);
+  }
+}
+
 __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
   const DispatchCall& call = args.call;
   const int count = call.route.header().visits;
@@ -39,17 +64,30 @@ __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
   for (std::int64_t index = share.first; index < count; index += share.stride) {
     const Visit visit = next;
     if (index + share.stride < count) next = visits[index + share.stride];
-    copier.copy(call.source_row(visit), call.rows.data, call.rows.row_step,
-                [&] { return find_rows(call, visit, visits[index]); });
+    copier.copy(call.source_row(visit, kData), call.rows.of[kData].data, call.rows.of[kData].row_step, [&] {
+      if (args.scale_count == 0) return find_rows(call, visit, visits[index]);
+      LaneRows rows{};
+      bool found = false;
+      pull_scales(args, visit, [&] {
+        if (!found) rows = find_rows(call, visit, visits[index]);
+        found = true;
+        return rows;
+      });
+      return rows;
+    });
   }
-  RowCopier::finish();
 }
 
+// Bytes of 0xff make a NaN of every float, of any width.
 __device__ void fill_rows(const DispatchCall& call, std::int64_t first, int end, int stride,
-                          std::uint16_t bits, float weight) {
+                          std::uint8_t byte) {
+  const auto fill = [byte](Row row, int count, int size) {
+    for (int i = lane_index(); i < count; i += kWarp) store_entry(row, i, size, byte * 0x01010101U);
+  };
   for (std::int64_t row = first; row < end; row += stride) {
-    fill_row(call.rows.row(row), call.at.shape().hidden, bits);
-    if (call.row_weights && lane_index() == 0) call.row_weights.row(row).at<float>(0) = weight;
+    for (int plane = 0; plane < kPlanes; ++plane)
+      fill(call.rows.of[plane].row(row), call.shape.count[plane], size_of(call.shape.dtype[plane]));
+    if (call.row_weights) fill(call.row_weights.row(row), 1, 4);
   }
 }
 
@@ -59,7 +97,7 @@ __device__ void clear_gaps(const DispatchCall& call, int warps) {
   for (int group = static_cast<int>(blockIdx.x); group < call.at.groups();
        group += static_cast<int>(gridDim.x)) {
     const Gap gap = gap_after(call.route, group, call.capacity);
-    fill_rows(call, std::int64_t{gap.begin} + warp_index(), gap.end, warps, 0, 0.0F);
+    fill_rows(call, std::int64_t{gap.begin} + warp_index(), gap.end, warps, 0);
   }
 }
 
@@ -68,11 +106,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   await_previous_kernel();
   const DispatchCall& call = args.call;
   const WarpShare share(warp_index(), args.copy.warps);
-  if (call.at.stopped())
-    return fill_rows(call, share.first, call.capacity, share.stride, kNanBits, from_bfloat16(kNanBits));
+  if (call.at.stopped()) return fill_rows(call, share.first, call.capacity, share.stride, 0xff);
   pull_tokens(args, share);
   clear_gaps(call, args.copy.warps);
-  announce_when_done(call.at, kOutbox, News::kReleased);
+  // The peers wait only for the reads.
+  announce_when_done(call.at, kOutbox, Flag::kOffered);
+  if (lane_index() == 0) await_stores_read();
 }
 
 const Kernel kReceive(dispatch_receive);
@@ -80,10 +119,22 @@ const Kernel kReceive(dispatch_receive);
 }  // namespace
 
 void receive(const Queue& queue, const DispatchCall& call) {
-  const CopyPlan copy(call.at.shape().hidden, call.x.aligned() && call.rows.aligned(), kMostWarps,
-                      kMaxSharedBytes);
-  const Grid grid{std::clamp(call.capacity, 1, queue.sms), copy.warps * kWarp, copy.shared_bytes()};
-  kReceive.launch(queue, grid, {call, copy});
+  const bool aligned = call.rows.of[kData].aligned() && (!call.at.local() || call.x.of[kData].aligned());
+  const int blocks = std::clamp(call.capacity, 1, queue.sms);
+  CopyPlan copy(call.shape, aligned, queue.hopper, kMostWarps, queue.shared_bytes);
+  if (copy.stage_bytes > 0) {
+    const int enough = kBytesInFlight / (call.at.neighbours * blocks) / copy.stage_bytes;
+    copy.warps = std::min(copy.warps, std::max(enough, kLeastWarps));
+  }
+  copy.stores = Keep::kBriefly;
+  const int scale_bytes = call.shape.bytes(kScales);
+  const int scale_size = call.rows.of[kScales].column_step == 1 && call.rows.of[kScales].row_step % 4 == 0 &&
+                                 scale_bytes % 4 == 0
+                             ? 4
+                             : size_of(call.shape.dtype[kScales]);
+  // Over half of the shared memory, so that each block gets an SM, and its bandwidth, to itself.
+  const Grid grid{blocks, copy.warps * kWarp, std::max(copy.shared_bytes(), queue.shared_bytes / 2 + 1024)};
+  kReceive.launch(queue, grid, {call, copy, scale_bytes / scale_size, scale_size});
 }
 
 }  // namespace tokenyard::gpu

@@ -1,4 +1,4 @@
-// The sending half of dispatch. In each block, some warps plan while the others copy tokens into the outbox.
+// The sending half of dispatch. In each block, some warps plan while the others fill the outbox.
 //
 // A slot's index is the number of earlier slots with its expert. Each block takes a run of tokens, counts all
 // slots before that run for itself, and then ranks its own in order. So no block waits for another.
@@ -7,13 +7,14 @@
 #include "exchange/cuda/kernels.h"
 #include "exchange/cuda/row_copier.cuh"
 #include "exchange/dispatch_plan.h"
+#include "formats/cuda/row_quantizer.cuh"
 
 namespace tokenyard::gpu {
 namespace {
 
 constexpr int kPlanWarps = 16;
 constexpr int kPlanThreads = kPlanWarps * kWarp;
-constexpr int kMostCopyWarps = 16;
+constexpr int kWarps = 32;
 constexpr int kBatchTokens = 256;  // Planned together, one thread each.
 constexpr int kBatchWords = kBatchTokens / 32;
 
@@ -87,7 +88,7 @@ class Planner {
     for (int word = thread_; word < shape_.ranks * kBatchWords; word += kPlanThreads) wanted_[word] = 0;
     sync();
     if (warp_index() == kPlanWarps - 1) {
-      rank_slots(at.own().records(first), tokens * top_k);
+      rank_slots(at.own_box().records(first), tokens * top_k);
     } else if (thread_ < tokens) {
       const std::uint32_t bit = 1U << lane_index();
       call_.route.arrivals()[first + thread_] =
@@ -99,7 +100,7 @@ class Planner {
     for (int index = thread_; index < shape_.ranks * kBatchWords; index += kPlanThreads) {
       const int word = index % kBatchWords;
       if (word * 32 < tokens)
-        at.peer(index / kBatchWords).wanted(at.rank)[first / 32 + word] = wanted_[index];
+        at.notices_for(index / kBatchWords).wanted(at.rank)[first / 32 + word] = wanted_[index];
     }
   }
 
@@ -144,17 +145,27 @@ __device__ void plan(const SendArgs& args) {
 
 __device__ void fill_outbox(const SendArgs& args, int warp) {
   const DispatchCall& call = args.call;
-  RowCopier copier(args.copy, warp);
+  const WindowView box = call.at.own_box();
   const WarpShare share(warp, args.copy.warps);
-  for (std::int64_t token = share.first; token < call.tokens; token += share.stride) {
-    copier.copy(call.x.row(token), call.at.own().outbox(0), call.at.layout.row_bytes,
-                [&] { return LaneRows{{lane_index() == 0 ? static_cast<int>(token) : -1, -1}}; });
+  if (call.quantize.format != Format::kPlain)
+    return RowQuantizer(call.quantize, box.row(0)).quantize_rows(call.tokens, share);
+
+  RowCopier copier(args.copy, warp);
+  for (std::int64_t index = share.first; index < call.tokens; index += share.stride) {
+    const int token = static_cast<int>(index);
+    copier.copy(call.x.of[kData].row(token), box.outbox(0), call.at.layout.row_bytes, [&] {
+      for (int plane = kScales; plane < kPlanes; ++plane) {
+        const Row to = call.outbox_row(box, token, plane);
+        copy_entries(call.x.of[plane].row(token), call.shape.count[plane], static_cast<int>(to.step),
+                     [&](auto store) { store(to); });
+      }
+      return LaneRows{{lane_index() == 0 ? token : -1, -1}};
+    });
   }
-  RowCopier::finish();
+  if (lane_index() == 0) await_stores_done();
 }
 
-__global__ void __launch_bounds__(kPlanThreads + kMostCopyWarps * kWarp, 1)
-    dispatch_send(const __grid_constant__ SendArgs args) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1) dispatch_send(const __grid_constant__ SendArgs args) {
   await_previous_kernel();
   if (args.call.at.stopped()) return;
   if (const int warp = warp_index(); warp < kPlanWarps) {
@@ -162,7 +173,7 @@ __global__ void __launch_bounds__(kPlanThreads + kMostCopyWarps * kWarp, 1)
   } else {
     fill_outbox(args, warp - kPlanWarps);
   }
-  announce_when_done(args.call.at, kOutbox, News::kSent);
+  announce_when_done(args.call.at, kOutbox, Flag::kSent);
 }
 
 const Kernel kSend(dispatch_send);
@@ -172,9 +183,11 @@ const Kernel kSend(dispatch_send);
 void send(const Queue& queue, const DispatchCall& call) {
   const Shape& shape = call.at.shape();
   const int plan_bytes = planner_bytes(shape);
-  const CopyPlan copy(shape.hidden, call.x.aligned(), call.at.alone() ? 0 : kMostCopyWarps,
-                      kMaxSharedBytes - plan_bytes);
-  const int blocks = std::clamp(call.at.alone() ? ceil_div(call.tokens, 32) : call.tokens, 1, queue.sms);
+  CopyPlan copy(call.shape, call.x.of[kData].aligned(),
+                queue.hopper && call.quantize.format == Format::kPlain,
+                call.at.local() ? 0 : kWarps - kPlanWarps, queue.shared_bytes - plan_bytes);
+  copy.loads = Keep::kBriefly;
+  const int blocks = std::clamp(call.at.local() ? ceil_div(call.tokens, 32) : call.tokens, 1, queue.sms);
   const Grid grid{blocks, kPlanThreads + copy.warps * kWarp, copy.shared_bytes() + plan_bytes};
   kSend.launch(queue, grid, {call, copy, round_up(ceil_div(call.tokens, blocks), 32)});
 }

@@ -7,12 +7,14 @@
 
 namespace tokenyard::gpu {
 
-void open(const Queue& queue, const Endpoint& at, Buffer buffer);
+void open(const Queue& queue, const Endpoint& at, Box box);
 void send(const Queue& queue, const DispatchCall& call);
 void meet(const Queue& queue, const DispatchCall& call);
 void receive(const Queue& queue, const DispatchCall& call);
-void send(const Queue& queue, const CombineCall& call);
+
 void meet(const Queue& queue, const CombineCall& call);
-void receive(const Queue& queue, const CombineCall& call);
+// Send or receive.
+template <Format kFormat>
+void launch_combine(const Queue& queue, const CombineCall& call, bool sending);
 
 }  // namespace tokenyard::gpu

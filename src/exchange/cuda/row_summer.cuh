@@ -1,7 +1,7 @@
 // A warp makes one weighted sum of rows, in float32 and in a fixed order.
 //
-// It takes the rows piece by piece through a ring of TMA loads. A piece's sums stay in registers until its
-// last term is in, and go straight from there to global memory.
+// It takes the rows piece by piece, through a ring of TMA loads or else by plain loads. A piece's sums stay
+// in registers until its last term is in, and go straight from there to global memory.
 #pragma once
 
 #include <cstddef>
@@ -9,17 +9,32 @@
 
 #include "exchange/call.h"
 #include "exchange/cuda/bulk.cuh"
+#include "formats/cuda/compression.cuh"
 
 namespace tokenyard::gpu {
 
-inline constexpr int kPieceBytes = 2048;
+inline constexpr int kPieceBytes = kPieceValues * 2;
 inline constexpr int kRingStages = 4;
 
-struct alignas(128) SummerStorage {
-  std::byte ring[kRingStages][kPieceBytes];
-  std::uint64_t landed[kRingStages];
+struct TermList {
   std::byte* rows[kMaxTopK];
   float weights[kMaxTopK];
+};
+
+struct alignas(128) Ring {
+  std::byte stages[kRingStages][kPieceBytes];
+  std::uint64_t landed[kRingStages];
+};
+
+// Shared memory holds a TermList for each warp and then, with TMA, a Ring for each.
+struct SumPlan {
+  int warps;
+  bool aligned;  // Whether y and the result move 16 bytes at a time.
+  Keep loads;
+
+  static constexpr int bytes_per_warp(bool tma) {
+    return static_cast<int>(sizeof(TermList) + (tma ? sizeof(Ring) : 0));
+  }
 };
 
 // A range of a row's pieces. When there are few sums, several warps share each.
@@ -28,138 +43,163 @@ struct Pieces {
   int end;
 };
 
-template <DType kType>
+// This rank's own terms come first, in kType. Any that follow have arrived from peers, in kFormat.
+template <DType kType, Format kFormat, bool kTma>
 class RowSummer {
  public:
-  // Unless all rows are `aligned` for TMA, they go element by element.
-  __device__ RowSummer(const CombineCall& call, bool aligned)
+  __device__ RowSummer(const CombineCall& call, const SumPlan& plan)
       : call_(call),
-        storage_(reinterpret_cast<SummerStorage*>(shared_memory())[warp_index()]),
-        row_bytes_(call.at.shape().hidden * 2),
-        aligned_(aligned) {
-    if (lane_index() < kRingStages) init_barrier(&storage_.landed[lane_index()]);
+        plan_(plan),
+        list_(reinterpret_cast<TermList*>(shared_memory())[warp_index()]),
+        ring_(reinterpret_cast<Ring*>(shared_memory() + plan.warps * sizeof(TermList)) + warp_index()) {
+    if (kTma && lane_index() < kRingStages) init_barrier(&ring_->landed[lane_index()]);
     __syncwarp();
   }
 
-  // Each lane may offer a term, and they are added in lane order. Rows of y come before any others.
+  // Each lane may offer a term, and they are added in lane order.
   __device__ void add_result(int row) {
-    if (__any_sync(kAllLanes, row == kDropped)) poison();
+    if (__any_sync(kAllLanes, call_.poisons(row))) poison();
     append(row >= 0, row >= 0 ? call_.result_term(row) : Term{});
-    results_ = terms_;
+    own_ = terms_;
+  }
+  __device__ void add_own_sum(Row row) {
+    append(lane_index() == 0, {row});
+    own_ = terms_;
   }
   __device__ void add_arrival(bool present, Row row) { append(present, {row}); }
   __device__ void poison() { poisoned_ = true; }
 
-  // Writes the sum and starts a new one. The rows of y are rounded together first, as if they had travelled.
-  __device__ void store(Row out, Pieces pieces) {
+  // Writes the sum and starts a new one. The own terms are `own_step` bytes from one element to the next.
+  __device__ void store(Row out, bool compress, Pieces pieces, std::int64_t own_step) {
     __syncwarp();
-    const int first_column = pieces.begin * kPieceBytes / 2;
-    const int columns = min(pieces.end * kPieceBytes, row_bytes_) / 2 - first_column;
-    if (poisoned_) {
-      fill_row(out.from(first_column), columns, kNanBits);
-    } else if (aligned_) {
-      sum_pieces(out.data, pieces);
-    } else {
-      for (int i = lane_index(); i < columns; i += kWarp) sum_column(out, first_column + i);
+    int load_piece = kTma && terms_ > 0 ? pieces.begin : pieces.end;
+    int load_term = 0;
+    const auto load_next = [&](unsigned stage) {
+      if (load_piece == pieces.end) return;
+      const bool compressed = is_compressed(load_term);
+      if (lane_index() == 0) {
+        const int bytes =
+            compressed ? PieceLayout(kFormat, values_in(load_piece)).size : values_in(load_piece) * 2;
+        bulk_load(ring_->stages[stage], list_.rows[load_term] + offset_of(load_piece, compressed), bytes,
+                  &ring_->landed[stage], plan_.loads);
+      }
+      if (++load_term < terms_) return;
+      load_term = 0;
+      ++load_piece;
+    };
+    for (int ahead = 0; ahead < kRingStages; ++ahead) load_next((taken_ + ahead) % kRingStages);
+
+    for (int piece = pieces.begin; piece < pieces.end; ++piece) {
+      Sums sums;
+      for_each_octet(sums,
+                     [&](Octet& octet, int /*column*/) { fill(octet, poisoned_ ? quiet_nan() : 0.0F); });
+      for (int term = 0; term < terms_; ++term) {
+        // The own terms are rounded together, as if they had travelled.
+        if (term == own_ && term > 0)
+          for_each_octet(sums, [](Octet& octet, int /*column*/) {
+            unpack_octet<kType>(pack_octet<kType>(octet), octet);
+          });
+        if constexpr (kTma) {
+          const unsigned stage = taken_ % kRingStages;
+          await_load(&ring_->landed[stage], taken_++ / kRingStages % 2);
+          add_piece(sums, ring_->stages[stage], term, values_in(piece));
+          __syncwarp();
+          load_next(stage);
+        } else if (plan_.aligned || term >= own_) {
+          add_piece(sums, list_.rows[term] + offset_of(piece, is_compressed(term)), term, values_in(piece));
+        } else {
+          const Row row = Row{list_.rows[term], own_step}.from(piece * kPieceValues);
+          add_plain(sums, term,
+                    [&](int column) { return gather_octet(row.from(column), values_in(piece) - column); });
+        }
+      }
+      write(sums, out, kFormat != Format::kPlain && compress, piece);
     }
-    terms_ = results_ = 0;
+    terms_ = own_ = 0;
     poisoned_ = false;
     __syncwarp();
   }
 
  private:
-  static constexpr int kVectors = kPieceBytes / (kWarp * 16);  // Of 16 bytes, that a lane takes from a piece.
-  using Sums = float2[kVectors][4];
+  using Sums = Octet[kPieceValues / (kWarp * 8)];
+
+  // Calls body(octet, its column in the piece).
+  template <class Body>
+  __device__ static void for_each_octet(Sums& sums, Body body) {
+#pragma unroll
+    for (int i = 0; i < kPieceValues / (kWarp * 8); ++i) body(sums[i], (i * kWarp + lane_index()) * 8);
+  }
+
+  __device__ static void fill(Octet& octet, float value) {
+#pragma unroll
+    for (float& sum : octet) sum = value;
+  }
+
+  __device__ bool is_compressed(int term) const { return kFormat != Format::kPlain && term >= own_; }
+  __device__ int values_in(int piece) const {
+    return min(kPieceValues, call_.at.shape().hidden - piece * kPieceValues);
+  }
+  __device__ static int offset_of(int piece, bool compressed) {
+    return piece * (compressed ? PieceLayout(kFormat, kPieceValues).size : kPieceBytes);
+  }
 
   __device__ void append(bool present, const Term& term) {
     const unsigned lanes = __ballot_sync(kAllLanes, present);
     if (present) {
       const int index = terms_ + count_bits(lanes & ((1U << lane_index()) - 1));
-      storage_.rows[index] = term.row.data;
-      storage_.weights[index] = term.weight;
+      list_.rows[index] = term.row.data;
+      list_.weights[index] = term.weight;
     }
     terms_ += count_bits(lanes);
   }
 
-  __device__ int bytes_of(int piece) const { return min(kPieceBytes, row_bytes_ - piece * kPieceBytes); }
-
-  __device__ void sum_pieces(std::byte* out, Pieces pieces) {
-    int load_piece = terms_ > 0 ? pieces.begin : pieces.end;
-    int load_term = 0;
-    const auto load_next = [&](unsigned stage) {
-      if (load_piece == pieces.end) return;
-      if (lane_index() == 0) {
-        bulk_load(storage_.ring[stage], storage_.rows[load_term] + load_piece * kPieceBytes,
-                  bytes_of(load_piece), &storage_.landed[stage]);
-      }
-      if (++load_term == terms_) {
-        load_term = 0;
-        ++load_piece;
-      }
-    };
-    for (int ahead = 0; ahead < kRingStages; ++ahead) load_next((taken_ + ahead) % kRingStages);
-
-    for (int piece = pieces.begin; piece < pieces.end; ++piece) {
-      Sums sums = {};
-      for (int term = 0; term < terms_; ++term, ++taken_) {
-        const unsigned stage = taken_ % kRingStages;
-        if (term == results_ && term > 0) round(sums);
-        await_load(&storage_.landed[stage], taken_ / kRingStages % 2);
-        accumulate(sums, reinterpret_cast<const uint4*>(storage_.ring[stage]), storage_.weights[term]);
-        __syncwarp();
-        load_next(stage);
-      }
-      write(sums, reinterpret_cast<uint4*>(out + piece * kPieceBytes), bytes_of(piece) / 16);
+  __device__ void add_piece(Sums& sums, const std::byte* piece, int term, int count) const {
+    if constexpr (kFormat != Format::kPlain) {
+      if (is_compressed(term))
+        return for_each_octet(sums, [&](Octet& octet, int column) {
+          add_compressed_octet<kFormat>(octet, piece, column, count);
+        });
     }
+    add_plain(sums, term, [&](int column) {
+      return column < count ? *reinterpret_cast<const uint4*>(piece + column * 2) : uint4{};
+    });
   }
 
-  // Past the end of a short piece this sums stale bytes, which `write` leaves out.
-  __device__ static void accumulate(Sums& sums, const uint4* piece, float weight) {
+  template <class Load>
+  __device__ void add_plain(Sums& sums, int term, Load load) const {
+    const float weight = list_.weights[term];
+    for_each_octet(sums, [&](Octet& octet, int column) {
+      Octet values;
+      unpack_octet<kType>(load(column), values);
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const uint4 vector = piece[v * kWarp + lane_index()];
-      const std::uint32_t pairs[4] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 values = unpack<kType>(pairs[i]);
-        sums[v][i] = {fmaf(weight, values.x, sums[v][i].x), fmaf(weight, values.y, sums[v][i].y)};
+      for (int i = 0; i < 8; ++i) octet[i] = fmaf(weight, values[i], octet[i]);
+    });
+  }
+
+  __device__ void write(Sums& sums, Row out, bool compress, int piece) const {
+    const int count = values_in(piece);
+    std::byte* to = out.data + offset_of(piece, compress);
+    if constexpr (kFormat != Format::kPlain) {
+      if (compress)
+        return for_each_octet(
+            sums, [&](Octet& octet, int column) { compress_octet<kFormat>(octet, to, column, count); });
+    }
+    for_each_octet(sums, [&](const Octet& octet, int column) {
+      if (!kTma && !plan_.aligned) {
+        scatter_octet(pack_octet<kType>(octet), out.from(piece * kPieceValues + column), count - column);
+      } else if (column < count) {
+        *reinterpret_cast<uint4*>(to + column * 2) = pack_octet<kType>(octet);
       }
-    }
-  }
-
-  __device__ static std::uint32_t narrow(float2 pair) { return pack<kType>(pair.x, pair.y); }
-
-  __device__ static void round(Sums& sums) {
-#pragma unroll
-    for (int i = 0; i < kVectors * 4; ++i) sums[i / 4][i % 4] = unpack<kType>(narrow(sums[i / 4][i % 4]));
-  }
-
-  __device__ static void write(const Sums& sums, uint4* piece, int vectors) {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const int index = v * kWarp + lane_index();
-      if (index < vectors)
-        piece[index] = {narrow(sums[v][0]), narrow(sums[v][1]), narrow(sums[v][2]), narrow(sums[v][3])};
-    }
-  }
-
-  __device__ void sum_column(Row out, int column) const {
-    float sum = 0;
-    for (int term = 0; term < terms_; ++term) {
-      if (term == results_) sum = unpack<kType>(pack<kType>(sum, 0)).x;
-      const Row row{storage_.rows[term], term < results_ ? call_.y.column_step : 2};
-      sum = fmaf(storage_.weights[term], unpack<kType>(row.at<std::uint16_t>(column)).x, sum);
-    }
-    out.at<std::uint16_t>(column) = static_cast<std::uint16_t>(pack<kType>(sum, 0));
+    });
   }
 
   const CombineCall& call_;
-  SummerStorage& storage_;
-  int row_bytes_;
-  bool aligned_;
+  const SumPlan& plan_;
+  TermList& list_;
+  Ring* ring_;
   unsigned taken_ = 0;  // Loads taken from the ring so far.
   int terms_ = 0;
-  int results_ = 0;  // The leading terms that are rows of y.
+  int own_ = 0;
   bool poisoned_ = false;
 };
 

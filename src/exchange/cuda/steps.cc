@@ -8,20 +8,22 @@ class KernelSteps final : public Steps {
  public:
   KernelSteps(Device device, const Context& context) : queue_(device, context) {}
 
-  void open(const Endpoint& at, Buffer buffer) override { gpu::open(queue_, at, buffer); }
+  void open(const Endpoint& at, Box box) override { gpu::open(queue_, at, box); }
   void send(const DispatchCall& call) override { gpu::send(queue_, call); }
   void meet(const DispatchCall& call) override { gpu::meet(queue_, call); }
   void receive(const DispatchCall& call) override { gpu::receive(queue_, call); }
 
-  void send(const CombineCall& call) override {
-    if (call.at.shape().places() > 0) gpu::send(queue_, call);
-  }
-  void meet(const CombineCall& call) override {
-    if (!call.at.alone()) gpu::meet(queue_, call);
-  }
-  void receive(const CombineCall& call) override { gpu::receive(queue_, call); }
+  void send(const CombineCall& call) override { combine(call, true); }
+  void meet(const CombineCall& call) override { gpu::meet(queue_, call); }
+  void receive(const CombineCall& call) override { combine(call, false); }
 
  private:
+  void combine(const CombineCall& call, bool sending) const {
+    if (call.format == Format::kFp8) return launch_combine<Format::kFp8>(queue_, call, sending);
+    if (call.format == Format::kLogfmt) return launch_combine<Format::kLogfmt>(queue_, call, sending);
+    launch_combine<Format::kPlain>(queue_, call, sending);
+  }
+
   Queue queue_;
 };
 

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <memory>
+#include <mutex>
 #include <new>
+#include <vector>
 
 #include "core/cuda/runtime.h"
 #include "exchange/backend.h"
@@ -24,14 +26,43 @@ struct Mark {
   Capture capture;
 };
 
+// Reports are reused and never freed. Freeing pinned memory waits for the whole device, where a thread's
+// kernel may be waiting for this thread on another exchange.
+class ReportPool {
+ public:
+  static Report* take() {
+    ReportPool& pool = get();
+    const std::scoped_lock lock(pool.mutex_);
+    void* memory = nullptr;
+    if (pool.free_.empty()) {
+      check(cudaHostAlloc(&memory, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable),
+            "cudaHostAlloc");
+    } else {
+      memory = pool.free_.back();
+      pool.free_.pop_back();
+    }
+    return new (memory) Report();
+  }
+
+  static void give_back(Report* report) {
+    const std::scoped_lock lock(get().mutex_);
+    get().free_.push_back(report);
+  }
+
+ private:
+  // Never destroyed, since an Exchange may outlive any static.
+  static ReportPool& get() {
+    static auto* const pool = new ReportPool();
+    return *pool;
+  }
+
+  std::mutex mutex_;
+  std::vector<Report*> free_;
+};
+
 class StreamTimeline final : public Timeline {
  public:
-  explicit StreamTimeline(Device device) : device_(device) {
-    void* memory = nullptr;
-    check(cudaHostAlloc(&memory, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable),
-          "cudaHostAlloc");
-    report_.reset(new (memory) Report());
-  }
+  explicit StreamTimeline(Device device) : device_(device) {}
 
   // Every kernel's wait has a deadline, so this one has too.
   ~StreamTimeline() override {
@@ -41,8 +72,8 @@ class StreamTimeline final : public Timeline {
     try {
       const OnDevice on(device_);
       cudaDeviceSynchronize();
-    } catch (
-        const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down, so nothing runs.
+    } catch (const std::runtime_error&) {
+      return;  // CUDA has shut down, so nothing runs.
     }
   }
 
@@ -86,7 +117,8 @@ class StreamTimeline final : public Timeline {
   }
 
   Device device_;
-  std::unique_ptr<Report, decltype(&cudaFreeHost)> report_{nullptr, cudaFreeHost};
+  std::unique_ptr<Report, decltype(&ReportPool::give_back)> report_{ReportPool::take(),
+                                                                    ReportPool::give_back};
   Mark eager_;
   Mark captured_;
 };

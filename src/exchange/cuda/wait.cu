@@ -31,6 +31,18 @@ class BlockTeam {
     return value;
   }
 
+  // A warp takes its lanes' words one after another, so that neighbouring bits are written together.
+  template <class Body>
+  __device__ void for_each_bit(std::uint32_t bits, int key, int first, Body body) const {
+    for (unsigned lanes = __ballot_sync(kAllLanes, bits != 0); lanes != 0; lanes &= lanes - 1) {
+      const int lane = lowest_bit(lanes);
+      const std::uint32_t word = __shfl_sync(kAllLanes, bits, lane);
+      const int its_key = __shfl_sync(kAllLanes, key, lane);
+      const int number = __shfl_sync(kAllLanes, first, lane) + count_bits(word & ((1U << lane_index()) - 1));
+      if ((word >> lane_index() & 1U) != 0) body(its_key, lane_index(), number);
+    }
+  }
+
  private:
   __device__ static std::int64_t now() {
     return static_cast<std::int64_t>(cuda::ptx::get_sreg_globaltimer());
@@ -41,25 +53,25 @@ class BlockTeam {
 
 struct WaitArgs {
   Endpoint at;
-  Buffer buffer;
+  Box box;
 };
 
 __global__ void __launch_bounds__(kWarp) exchange_open(const __grid_constant__ WaitArgs args) {
   await_previous_kernel();
   BlockTeam<kWarp> team;
-  open_buffer(team, args.at, args.buffer);
+  open_buffer(team, args.at, args.box);
 }
 
 __global__ void __launch_bounds__(kWarp) combine_meet(const __grid_constant__ WaitArgs args) {
   await_previous_kernel();
   BlockTeam<kWarp> team;
-  meet_peers(team, args.at, args.buffer);
+  meet_peers(team, args.at, args.box);
 }
 
 __global__ void __launch_bounds__(kPlanThreads) dispatch_meet(const __grid_constant__ DispatchCall call) {
   await_previous_kernel();
   BlockTeam<kPlanThreads> team;
-  meet_and_plan(team, call);
+  plan_receive(team, call, meet_peers(team, call.at, kOutbox));
 }
 
 const Kernel kOpen(exchange_open);
@@ -68,7 +80,7 @@ const Kernel kDispatchMeet(dispatch_meet);
 
 }  // namespace
 
-void open(const Queue& queue, const Endpoint& at, Buffer buffer) { kOpen.launch(queue, {}, {at, buffer}); }
+void open(const Queue& queue, const Endpoint& at, Box box) { kOpen.launch(queue, {}, {at, box}); }
 void meet(const Queue& queue, const CombineCall& call) { kCombineMeet.launch(queue, {}, {call.at, kInbox}); }
 void meet(const Queue& queue, const DispatchCall& call) {
   kDispatchMeet.launch(queue, {.threads = kPlanThreads}, call);

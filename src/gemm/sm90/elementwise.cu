@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarp) apply_gate(const __grid_co
   const EpilogueArgs& epilogue = args.epilogue;
   TileQueue queue(args.list, {kRowUnit, ceil_div(epilogue.n, kGateColumns)});
   Tile tile{};
-  for (std::int64_t number = gpu::warp_index() * gridDim.x + blockIdx.x; queue.find(number, tile);
-       number += kWarps * gridDim.x) {
+  const gpu::WarpShare share(gpu::warp_index(), kWarps);
+  for (std::int64_t number = share.first; queue.find(number, tile); number += share.stride) {
     const int end = min((tile.column + 1) * kGateColumns, epilogue.n);
     for (int column = tile.column * kGateColumns + gpu::lane_index(); column < end; column += gpu::kWarp) {
       const float gate_bias = epilogue.bias[0] ? epilogue.bias[0].real(tile.group, column) : 0.0F;
@@ -44,8 +44,8 @@ struct CopyArgs {
 
 __global__ void __launch_bounds__(kWarps* gpu::kWarp) copy_lines(const __grid_constant__ CopyArgs args) {
   gpu::await_previous_kernel();
-  for (std::int64_t line = gpu::warp_index() * gridDim.x + blockIdx.x; line < args.shape[0] * args.shape[1];
-       line += kWarps * gridDim.x) {
+  const gpu::WarpShare share(gpu::warp_index(), kWarps);
+  for (std::int64_t line = share.first; line < args.shape[0] * args.shape[1]; line += share.stride) {
     const std::uint16_t* from =
         args.from + line / args.shape[1] * args.strides[0] + line % args.shape[1] * args.strides[1];
     for (int i = gpu::lane_index(); i < args.shape[2]; i += gpu::kWarp)

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <iterator>
 #include <mutex>
 #include <set>
 
@@ -35,7 +37,9 @@ struct Mapping {
 
 class CudaWindow final : public Window {
  public:
-  CudaWindow(Device device, std::int64_t bytes, const Descriptor* shared) : device_(device) {
+  // Maps the window with this `handle`, or makes a new one if there is none.
+  CudaWindow(Device device, std::int64_t bytes, std::optional<void*> handle, CUmemAllocationHandleType type)
+      : device_(device) {
     const gpu::OnDevice on(device);
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -45,14 +49,13 @@ class CudaWindow final : public Window {
     check(TY_DRIVER(cuMemGetAllocationGranularity)(&page, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
     mapping_.bytes = round_up<std::size_t>(bytes, page);
-    if (shared == nullptr) {
+    if (handle) {
+      check(TY_DRIVER(cuMemImportFromShareableHandle)(&mapping_.memory, *handle, type),
+            "Opening a peer's window (all ranks' GPUs must be visible on their host, and in one NVLink "
+            "domain across hosts)");
+    } else if (!create_on_fabric(properties)) {
       check(TY_DRIVER(cuMemCreate)(&mapping_.memory, mapping_.bytes, &properties, 0),
             text("Making a window of ", bytes, " bytes (lower max_tokens to shrink it)").c_str());
-    } else {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor as a pointer.
-      void* handle = reinterpret_cast<void*>(static_cast<std::intptr_t>(shared->number()));
-      check(TY_DRIVER(cuMemImportFromShareableHandle)(&mapping_.memory, handle, kHandleType),
-            "Opening a peer's window (every process must see the GPUs of all ranks)");
     }
     check(TY_DRIVER(cuMemAddressReserve)(&mapping_.address, mapping_.bytes, page, 0, 0),
           "cuMemAddressReserve");
@@ -69,6 +72,16 @@ class CudaWindow final : public Window {
     check(TY_DRIVER(cuMemExportToShareableHandle)(&number, mapping_.memory, kHandleType, 0),
           "Sharing a window");
     return Descriptor(number);
+  }
+
+  std::string fabric_handle() const override {
+    CUmemFabricHandle handle{};
+    if (!on_fabric_ || TY_DRIVER(cuMemExportToShareableHandle)(&handle, mapping_.memory,
+                                                               CU_MEM_HANDLE_TYPE_FABRIC, 0) != CUDA_SUCCESS)
+      return {};
+    std::string numbers;
+    for (const int byte : handle.data) numbers += text(byte, " ");
+    return numbers;
   }
 
   void open_to(Device device) override {
@@ -88,6 +101,20 @@ class CudaWindow final : public Window {
   }
 
  private:
+  // A GPU may support fabric handles and still refuse them, if the host runs no IMEX service.
+  bool create_on_fabric(CUmemAllocationProp properties) {
+    int supported = 0;
+    TY_DRIVER(cuDeviceGetAttribute)(&supported, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
+                                    device_.index);
+    // NOLINTNEXTLINE(bugprone-*): the field is a set of bits.
+    properties.requestedHandleTypes =
+        static_cast<CUmemAllocationHandleType>(kHandleType | CU_MEM_HANDLE_TYPE_FABRIC);
+    on_fabric_ = supported != 0 &&
+                 TY_DRIVER(cuMemCreate)(&mapping_.memory, mapping_.bytes, &properties, 0) == CUDA_SUCCESS;
+    return on_fabric_;
+  }
+
+  bool on_fabric_ = false;
   Device device_;
   Mapping mapping_;
   std::mutex mutex_;
@@ -97,7 +124,17 @@ class CudaWindow final : public Window {
 }  // namespace
 
 std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared) {
-  return std::make_shared<CudaWindow>(device, bytes, shared);
+  std::optional<void*> handle;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor as a pointer.
+  if (shared != nullptr) handle = reinterpret_cast<void*>(static_cast<std::intptr_t>(shared->number()));
+  return std::make_shared<CudaWindow>(device, bytes, handle, kHandleType);
+}
+
+std::shared_ptr<Window> map_fabric_window(Device device, std::int64_t bytes, const std::string& handle) {
+  CUmemFabricHandle parsed{};
+  std::istringstream numbers(handle);
+  std::copy_n(std::istream_iterator<int>(numbers), sizeof(parsed.data), parsed.data);
+  return std::make_shared<CudaWindow>(device, bytes, &parsed, CU_MEM_HANDLE_TYPE_FABRIC);
 }
 
 }  // namespace tokenyard

@@ -76,7 +76,8 @@ class ShardedLayers:
         steps = [_Step(*row) for row in rows.view(torch.int32).tolist()]
         if len({step.layer for step in steps} - {_FINISHED.layer}) > 1:
             raise RuntimeError(
-                f"The ranks are at expert layers {[step.layer for step in steps]}, but must run the same ones in the same order."
+                f"The ranks are at expert layers {[step.layer for step in steps]}, "
+                "but must run the same ones in the same order."
             )
         return max(steps)
 

@@ -1,0 +1,55 @@
+// Block-scaled number formats. A value is its element times its block's scale. The last block may be short.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "tokenyard/context.h"
+#include "tokenyard/tensor.h"
+
+namespace tokenyard {
+
+// For [n, k] values. Elements and scales of 8 bits or fewer are stored as uint8.
+enum class Format : std::uint8_t {
+  kPlain,     // No scales.
+  kFp8,       // E4M3 [n, k], with float32 scales [n, ⌈k / 128⌉].
+  kFp8Block,  // The same, with scales [⌈n / 128⌉, ⌈k / 128⌉].
+  kMxfp8,     // E4M3 [n, k], with E8M0 scales [n, ⌈k / 32⌉].
+  kMxfp4,     // E2M1 [n, k / 2], the even index in the low bits, with the same scales.
+  kNvfp4,     // E2M1 likewise, with E4M3 scales [n, ⌈k / 16⌉], times a float32 outer scale [n].
+  kLogfmt,    // 10-bit logarithmic. Only on the wire, in combine.
+};
+
+std::string to_string(Format format);
+
+// A matrix in any format. A plain tensor converts to one.
+struct Values {
+  Values() = default;
+  Values(Tensor plain) : data(std::move(plain)) {}
+  Values(Format in, Tensor elements, Tensor block_scales, Tensor outer = {})
+      : format(in),
+        data(std::move(elements)),
+        scales(std::move(block_scales)),
+        outer_scale(std::move(outer)) {}
+
+  Format format = Format::kPlain;
+  Tensor data;
+  Tensor scales;
+  Tensor outer_scale;
+};
+
+struct QuantizeOptions {
+  bool round_scale = false;           // Round float32 scales up to powers of two.
+  std::optional<Tensor> outer_scale;  // kNvfp4: float32 [n], in place of each row's own.
+
+  // kFp8Block: x is a stack of matrices of this many rows, and no block spans two of them.
+  std::optional<std::int64_t> matrix_rows;
+};
+
+// `x` is [n, k]. A block that holds a NaN or an infinity gets a NaN scale.
+Values quantize(const Tensor& x, Format format, const QuantizeOptions& options = {},
+                const Context& context = {});
+
+}  // namespace tokenyard

@@ -1,0 +1,130 @@
+// Both halves of combine. Send sums each visiting token's rows into its source's inbox. Receive sums each of
+// this rank's tokens, from its own share and the inbox.
+#pragma once
+
+#include <algorithm>
+
+#include "exchange/cuda/kernels.h"
+#include "exchange/cuda/row_summer.cuh"
+
+namespace tokenyard::gpu {
+
+// Compression and plain loads need more registers, and so fewer warps.
+template <Format kFormat, bool kTma>
+inline constexpr int kSumWarps = kFormat == Format::kPlain && kTma ? 24 : 16;
+
+// The inbox of this many tokens can stay in L2 from send to receive, if the rows that are read make way for
+// it.
+inline constexpr int kCachedTokens = 256;
+
+struct CombineArgs {
+  CombineCall call;
+  SumPlan plan;
+};
+
+TY_HD int pieces_per_row(const Shape& shape) { return ceil_div(shape.hidden, kPieceValues); }
+
+// Shares `count` sums among the warps, and calls body(index, pieces) for this warp's.
+template <class Body>
+__device__ void for_each_sum(const CombineArgs& args, int count, Body body) {
+  const WarpShare share(warp_index(), args.plan.warps);
+  const int pieces = pieces_per_row(args.call.at.shape());
+  const int parts = max(1, min(pieces, share.stride / max(count, 1)));
+  const int part = static_cast<int>(share.first) % parts;
+  const Pieces range{pieces * part / parts, pieces * (part + 1) / parts};
+  // With several parts there are warps enough for one round.
+  for (std::int64_t index = static_cast<int>(share.first) / parts; index < count; index += share.stride)
+    body(static_cast<int>(index), range);
+}
+
+// This lane's rows among a token's slots.
+__device__ inline int row_of_slot(const CombineCall& call, int source, int token, int slot) {
+  return slot < call.at.shape().top_k ? call.route.rows(source, token)[slot] : kElsewhere;
+}
+
+template <class Summer>
+__device__ void send_visit(Summer& summer, const CombineCall& call, const Visit& visit, Pieces pieces) {
+  const int rows[kSlotsPerLane] = {row_of_slot(call, visit.source, visit.token, lane_index()),
+                                   row_of_slot(call, visit.source, visit.token, kWarp + lane_index())};
+  const bool each_slot = call.at.shape().invariant;
+  std::uint64_t left = std::uint64_t{__ballot_sync(kAllLanes, rows[1] != kElsewhere)} << kWarp |
+                       __ballot_sync(kAllLanes, rows[0] != kElsewhere);
+  while (left != 0) {
+    const int first = __ffsll(static_cast<long long>(left)) - 1;
+    const std::uint64_t taken = each_slot ? std::uint64_t{1} << first : left;
+    left &= ~taken;
+    const Row out = call.inbox_row(visit.source, visit.token, each_slot ? first : visit.place);
+    summer.add_result((taken >> lane_index() & 1U) != 0 ? rows[0] : kElsewhere);
+    if (taken >> kWarp != 0)
+      summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere);
+    summer.store(out, !call.own_share(visit.source), pieces, call.y.column_step);
+  }
+}
+
+template <DType kType, Format kFormat, bool kTma>
+__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
+    combine_send(const __grid_constant__ CombineArgs args) {
+  await_previous_kernel();
+  const CombineCall& call = args.call;
+  if (call.at.stopped()) return;
+  RowSummer<kType, kFormat, kTma> summer(call, args.plan);
+  for_each_sum(args, call.route.header().visits, [&](int index, Pieces pieces) {
+    const Visit visit = call.route.visits()[index];
+    if (call.sends_to(visit.source)) send_visit(summer, call, visit, pieces);
+  });
+  announce_when_done(call.at, kInbox, Flag::kSent);
+}
+
+template <DType kType, Format kFormat, bool kTma>
+__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
+    combine_receive(const __grid_constant__ CombineArgs args) {
+  await_previous_kernel();
+  const CombineCall& call = args.call;
+  const Endpoint& at = call.at;
+  const bool stopped = at.stopped();
+  RowSummer<kType, kFormat, kTma> summer(call, args.plan);
+  for_each_sum(args, call.tokens, [&](int token, Pieces pieces) {
+    const Arrival arrival = stopped ? Arrival{0, -1, true} : call.route.arrivals()[token];
+    if (arrival.poisoned) summer.poison();
+    if (arrival.own_place >= 0 && call.split) {
+      summer.add_own_sum(call.inbox_row(at.rank, token, arrival.own_place));
+    } else if (arrival.own_place >= 0) {
+      for (int first = 0; first < at.shape().top_k; first += kWarp)
+        summer.add_result(row_of_slot(call, at.rank, token, first + lane_index()));
+    }
+    for (int first = 0; first < kMaxTopK && arrival.places >> first != 0; first += kWarp) {
+      const int place = first + lane_index();
+      summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
+    }
+    summer.store(call.out.row(token), false, pieces, call.split ? 2 : call.y.column_step);
+  });
+  announce_when_done(at, kInbox, Flag::kOffered);
+}
+
+// One type and format. A file that defines one of these compiles its kernels.
+template <DType kType, Format kFormat>
+class CombineKernels {
+ public:
+  void launch(const Queue& queue, const CombineCall& call, bool sending) const {
+    const Shape& shape = call.at.shape();
+    const bool aligned = shape.hidden % 8 == 0 && call.y.aligned() && (sending || call.out.aligned());
+    const bool tma = aligned && queue.hopper;
+    const int warps = std::min(tma ? kSumWarps<kFormat, true> : kSumWarps<kFormat, false>,
+                               queue.shared_bytes / SumPlan::bytes_per_warp(tma));
+    const std::int64_t most_sums = sending ? std::int64_t{shape.ranks} * shape.max_tokens : call.tokens;
+    const auto blocks =
+        static_cast<int>(std::clamp<std::int64_t>(most_sums * pieces_per_row(shape), 1, queue.sms));
+    (sending ? send_ : receive_)[tma ? 1 : 0].launch(
+        queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
+        {call, {warps, aligned, call.tokens <= kCachedTokens ? Keep::kBriefly : Keep::kNormally}});
+  }
+
+ private:
+  // Without TMA, then with.
+  Kernel<CombineArgs> send_[2]{Kernel(combine_send<kType, kFormat, false>),
+                               Kernel(combine_send<kType, kFormat, true>)};
+  Kernel<CombineArgs> receive_[2]{Kernel(combine_receive<kType, kFormat, false>),
+                                  Kernel(combine_receive<kType, kFormat, true>)};
+};
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,72 @@
+#include "exchange/sequencer.h"
+
+#include <atomic>
+#include <utility>
+
+#include "core/checks.h"
+
+namespace tokenyard {
+namespace {
+
+std::uint64_t next_id() {
+  static std::atomic<std::uint64_t> made{0};
+  return ++made;
+}
+
+}  // namespace
+
+Sequencer::Sequencer(const RankGroup& group, ExchangeConfig config)
+    : id_(next_id()),
+      config_(std::move(config)),
+      connection_(set_up(group, config_)),
+      findings_(connection_.at, config_) {
+  if (at().neighbours > 1) fair_share_ = connection_.timeline->share_of_sms(at().neighbours);
+}
+
+std::unique_lock<std::mutex> Sequencer::enter(const Context& context) {
+  std::unique_lock lock(mutex_);
+  if (!connection_.timeline) throw ValueError("This Exchange is closed.");
+  findings_.throw_if_stopped();
+  require_sms(context.sms);
+  return lock;
+}
+
+void Sequencer::require_free_buffer(Box box) const {
+  if (pending_[box] < config_.in_flight) return;
+  throw ValueError(text("in_flight is ", config_.in_flight, ", and that many ",
+                        box == kOutbox ? "dispatches" : "combines",
+                        " are pending. Finish one first, or raise in_flight."));
+}
+
+void Sequencer::drain(const Context& context) {
+  connection_.timeline->mark(context);
+  connection_.timeline->drain(config_.interrupt);
+  findings_.throw_if_stopped();
+}
+
+void Sequencer::check(const Context& context) {
+  const auto lock = enter(context);
+  if (capturing(context)) throw ValueError("check() waits for the GPU, so a graph cannot capture it.");
+  connection_.timeline->follow(context);
+  drain(context);
+  findings_.throw_mistakes();
+}
+
+void Sequencer::close() {
+  const std::scoped_lock lock(mutex_);
+  connection_.timeline.reset();
+  connection_.windows = {};
+}
+
+void Sequencer::set_sms(std::optional<int> sms) {
+  require_sms(sms);
+  const std::scoped_lock lock(mutex_);
+  config_.sms = sms;
+}
+
+std::optional<int> Sequencer::default_sms() {
+  const std::scoped_lock lock(mutex_);
+  return chosen_sms();
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,93 @@
+// The host's side of sequencing.h: it runs each half of a call in turn, and knows what is pending.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+
+#include "exchange/findings.h"
+#include "exchange/lockstep.h"
+#include "exchange/setup.h"
+
+namespace tokenyard {
+
+class Sequencer {
+ public:
+  Sequencer(const RankGroup& group, ExchangeConfig config);
+
+  const Endpoint& at() const { return connection_.at; }
+  const ExchangeConfig& config() const { return config_; }
+  std::uint64_t id() const { return id_; }
+
+  void check(const Context& context);
+  void close();
+  void set_sms(std::optional<int> sms);
+  std::optional<int> default_sms();
+
+  // Serialises calls, and refuses them once the exchange has closed or stopped. All below needs this lock.
+  std::unique_lock<std::mutex> enter(const Context& context);
+
+  void require_free_buffer(Box box) const;
+  bool capturing(const Context& context) const { return connection_.timeline->capturing(context); }
+
+  // Open and send. Returns what `finish` needs to know of this call.
+  template <class Call>
+  std::int64_t start(const Call& call, Box box, const Context& context) {
+    findings_.warn_of_mistakes();
+    std::int64_t started = 0;
+    run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
+      lockstep.before_start();
+      steps.open(call.at, box);
+      steps.send(call);
+      started = lockstep.after_start();
+      ++pending_[box];
+    });
+    return started;
+  }
+
+  // Meet and receive. `between` may wait for what meet found, and complete `call`.
+  template <class Call, class Between>
+  void finish(const Call& call, Box box, std::int64_t started, const Context& context, Between between) {
+    run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
+      lockstep.before_finish(started);
+      steps.meet(call);
+      between();
+      steps.receive(call);
+      lockstep.after_finish();
+      --pending_[box];
+    });
+  }
+
+  // Waits on the host for all that is queued so far, so that the report is complete.
+  void drain(const Context& context);
+
+ private:
+  template <class Body>
+  void run_half(Box box, const Context& given, Body body) {
+    const Context context{given.stream, given.sms ? given.sms : chosen_sms(), {}};
+    const auto steps = make_steps(config_.device, context, config_.interrupt);
+    connection_.timeline->follow(context);
+    try {
+      body(*steps, Lockstep(connection_, config_, box, context));
+    } catch (...) {
+      findings_.abandon(std::current_exception());
+      connection_.timeline->mark(context);
+      throw;
+    }
+    connection_.timeline->mark(context);
+    if (!config_.device.is_cuda()) findings_.throw_if_stopped();
+  }
+
+  std::optional<int> chosen_sms() const { return config_.sms ? config_.sms : fair_share_; }
+
+  std::uint64_t id_;
+  ExchangeConfig config_;
+  Connection connection_;
+  Findings findings_;
+  std::optional<int> fair_share_;
+  std::array<int, kBoxes> pending_{};
+  std::mutex mutex_;
+};
+
+}  // namespace tokenyard

@@ -1,0 +1,140 @@
+// A warp quantises a row, in spans of 1024 values whose loads are all in flight together.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/cuda/octet.cuh"
+#include "formats/scaling.h"
+
+namespace tokenyard::gpu {
+
+class RowQuantizer {
+ public:
+  static constexpr int kStride = kWarp * 8;
+  static constexpr int kSpan = 4 * kStride;
+
+  // Row r goes to row `shift` + r.
+  __device__ RowQuantizer(const QuantizeJob& job, std::int64_t shift)
+      : job_(job),
+        shift_(shift),
+        vectors_(job.x.dtype != DType::kFloat32 && job.x.aligned() && job.width % 8 == 0) {}
+
+  // Warps share out spans, or whole rows where the outer scale needs all of one.
+  __device__ void quantize_rows(std::int64_t rows, const WarpShare& share) const {
+    if (job_.format == Format::kNvfp4) {
+      for (std::int64_t row = share.first; row < rows; row += share.stride) quantize_with_outer_scale(row);
+      return;
+    }
+    const int spans = ceil_div(job_.width, kSpan);
+    std::int64_t row = static_cast<int>(share.first) / spans;
+    for (int span = static_cast<int>(share.first) % spans; row < rows; span %= spans) {
+      quantize_span(row, span * kSpan, 1.0F);
+      span += share.stride;
+      row += span / spans;
+    }
+  }
+
+  // Half a warp spans a tile, so the warp takes two rows at a time.
+  __device__ void quantize_tile(const Tiles128::Span& span) const {
+    const int column = span.block * 128 + lane_index() % 16 * 8;
+    const std::int64_t first = span.first_row + lane_index() / 16;
+    Octet values;
+    std::uint32_t top = 0;
+#pragma unroll 4
+    for (std::int64_t row = first; row < span.end_row; row += 2) {
+      widen(fetch(row, column), row, column, values);
+      top = max(top, top_of(values));
+    }
+    const BlockScale scale = block_scale(job_.format, max_across(top, kWarp), job_.round_scale, 1.0F);
+    if (lane_index() == 0) job_.store_scale(span.scale_row, span.block, scale);
+    for (std::int64_t row = first; row < span.end_row; row += 2) {
+      widen(fetch(row, column), row, column, values);
+      store(values, scale, row, column);
+    }
+  }
+
+ private:
+  __device__ uint4 fetch(std::int64_t row, int column) const {
+    return vectors_ && column < job_.width
+               ? *reinterpret_cast<const uint4*>(job_.x.row(row).data + column * 2)
+               : uint4{};
+  }
+
+  // Values past the end of the row are zeros.
+  __device__ void widen(uint4 fetched, std::int64_t row, int column, Octet& values) const {
+    if (!vectors_) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? job_.x.real(row, column + i) : 0.0F;
+    } else if (job_.x.dtype == DType::kBFloat16) {
+      unpack_octet<DType::kBFloat16>(fetched, values);
+    } else {
+      unpack_octet<DType::kFloat16>(fetched, values);
+    }
+  }
+
+  // Calls body(values, column) for this lane's octets of a span.
+  template <class Body>
+  __device__ void for_each_octet(std::int64_t row, int first, Body body) const {
+    const int own = first + lane_index() * 8;
+    uint4 fetched[kSpan / kStride];
+#pragma unroll
+    for (int i = 0; i < kSpan / kStride; ++i) fetched[i] = fetch(row, own + i * kStride);
+#pragma unroll
+    for (int i = 0; i < kSpan / kStride; ++i) {
+      if (first + i * kStride >= job_.width) break;
+      Octet values;
+      widen(fetched[i], row, own + i * kStride, values);
+      body(values, own + i * kStride);
+    }
+  }
+
+  __device__ std::uint32_t top_of_row(std::int64_t row) const {
+    std::uint32_t top = 0;
+    for (int first = 0; first < job_.width; first += kSpan) {
+      for_each_octet(row, first,
+                     [&](const Octet& values, int /*column*/) { top = max(top, top_of(values)); });
+    }
+    return max_across(top, kWarp);
+  }
+
+  __device__ void quantize_with_outer_scale(std::int64_t row) const {
+    const float outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(top_of_row(row));
+    if (lane_index() == 0) job_.to.of[kOuter].row(shift_ + row).at<float>(0) = outer;
+    for (int first = 0; first < job_.width; first += kSpan) quantize_span(row, first, outer);
+  }
+
+  __device__ void quantize_span(std::int64_t row, int first, float outer) const {
+    const int bits = lowest_bit(block_width(job_.format));
+    for_each_octet(row, first, [&](Octet& values, int column) {
+      const BlockScale scale =
+          block_scale(job_.format, max_across(top_of(values), 1 << (bits - 3)), job_.round_scale, outer);
+      if (column >> bits << bits == column && column < job_.width)
+        job_.store_scale(shift_ + row, column >> bits, scale);
+      store(values, scale, row, column);
+    });
+  }
+
+  __device__ void store(Octet& values, const BlockScale& scale, std::int64_t row, int column) const {
+    if (column >= job_.width) return;
+    divide(values, scale.divisor);
+    const int halved = has_4_bits(job_.format) ? 1 : 0;
+    const uint2 codes = halved != 0 ? uint2{encode_e2m1(values), 0} : encode_e4m3(values);
+    std::byte* to = job_.to.of[kData].row(shift_ + row).data + (column >> halved);
+    if (job_.width % 8 != 0) {
+      const std::uint64_t all = std::uint64_t{codes.y} << 32 | codes.x;
+#pragma unroll 1
+      for (int i = 0; i < min(8, job_.width - column) >> halved; ++i)
+        to[i] = static_cast<std::byte>(all >> (8 * i));
+    } else if (halved != 0) {
+      *reinterpret_cast<std::uint32_t*>(to) = codes.x;
+    } else {
+      *reinterpret_cast<uint2*>(to) = codes;
+    }
+  }
+
+  const QuantizeJob& job_;
+  std::int64_t shift_;
+  bool vectors_;
+};
+
+}  // namespace tokenyard::gpu

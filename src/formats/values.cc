@@ -1,0 +1,101 @@
+#include "formats/values.h"
+
+#include <array>
+
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+
+std::string to_string(Format format) {
+  constexpr std::array kNames{"None", "'fp8'", "'fp8_block'", "'mxfp8'", "'mxfp4'", "'nvfp4'", "'logfmt'"};
+  return kNames.at(static_cast<int>(format));
+}
+
+void require_row_format(Format format, std::string_view name, std::int64_t width) {
+  if (format == Format::kFp8Block || format == Format::kLogfmt) {
+    throw ValueError(
+        text("format is ", to_string(format), ", but rows must be 'fp8', 'mxfp8', 'mxfp4' or 'nvfp4'."));
+  }
+  if (has_4_bits(format) && width % 2 != 0) {
+    throw ValueError(
+        text(name, " is ", width, ", but ", to_string(format), " packs pairs, so it must be even."));
+  }
+}
+
+void require_round_scale(Format format, bool round_scale) {
+  if (round_scale && (format == Format::kPlain || format == Format::kNvfp4)) {
+    throw ValueError(text("round_scale is set, but format is ", to_string(format),
+                          ", which has no scales to round to powers of two."));
+  }
+}
+
+void require_quantized(std::string_view name, const Values& values, Device device, Dim rows,
+                       std::int64_t width) {
+  const RowShape shape(values.format, DType::kUInt8, static_cast<int>(width));
+  require_tensor(text(name, ".data"), values.data, device,
+                 {rows, {has_4_bits(values.format) ? "hidden / 2" : "hidden", shape.count[kData]}});
+  require_dtype(text(name, ".data"), values.data, {DType::kUInt8});
+  rows.size = values.data.shape[0];
+  require_tensor(text(name, ".scales"), values.scales, device, {rows, {"blocks", shape.count[kScales]}});
+  require_dtype(text(name, ".scales"), values.scales, {shape.dtype[kScales]});
+  if (shape.count[kOuter] == 0) return;
+  require_tensor(text(name, ".outer_scale"), values.outer_scale, device, {rows});
+  require_dtype(text(name, ".outer_scale"), values.outer_scale, {DType::kFloat32});
+}
+
+Values allocate_values(Format format, const RowShape& shape, std::int64_t rows, bool column_scales,
+                       Device device, const Context& context) {
+  Values values(context.allocate({rows, shape.count[kData]}, shape.dtype[kData], device));
+  values.format = format;
+  if (format == Format::kPlain) return values;
+  const DType dtype = shape.dtype[kScales];
+  if (column_scales) {
+    const std::int64_t padded = round_up<std::int64_t>(rows, 16 / size_of(dtype));
+    values.scales = context.allocate({shape.count[kScales], padded}, dtype, device);
+    values.scales.shape = {rows, shape.count[kScales]};
+    values.scales.strides = {1, padded};
+  } else {
+    values.scales = context.allocate({rows, shape.count[kScales]}, dtype, device);
+  }
+  if (shape.count[kOuter] != 0) values.outer_scale = context.allocate({rows}, DType::kFloat32, device);
+  return values;
+}
+
+Values quantize(const Tensor& x, Format format, const QuantizeOptions& options, const Context& context) {
+  require_sms(context.sms);
+  require_supported(x.device);
+  require_tensor("x", x, x.device, {{"n"}, {"k"}});
+  require_dtype("x", x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  require_range("the last dimension of x", x.shape[1], 1, kMaxWidth);
+  if (format == Format::kPlain) throw ValueError("format is None, but quantize needs one.");
+  if (format != Format::kFp8Block) require_row_format(format, "the last dimension of x", x.shape[1]);
+  require_round_scale(format, options.round_scale);
+  if (options.outer_scale) {
+    if (format != Format::kNvfp4)
+      throw ValueError(
+          text("outer_scale is given, but format is ", to_string(format), ", and only 'nvfp4' has one."));
+    require_tensor("outer_scale", *options.outer_scale, x.device, {{"n", x.shape[0]}});
+    require_dtype("outer_scale", *options.outer_scale, {DType::kFloat32});
+  }
+  const Tiles128 tiles{x.shape[0], options.matrix_rows.value_or(x.shape[0]), static_cast<int>(x.shape[1])};
+  if (tiles.rows > 0 && (tiles.matrix_rows < 1 || tiles.rows % tiles.matrix_rows != 0)) {
+    throw ValueError(
+        text("matrix_rows is ", tiles.matrix_rows, ", but must divide the ", tiles.rows, " rows of x."));
+  }
+
+  const RowShape shape(format, x.dtype, tiles.width);
+  Values values =
+      format != Format::kFp8Block
+          ? allocate_values(format, shape, tiles.rows, false, x.device, context)
+          : Values(format, context.allocate({tiles.rows, tiles.width}, DType::kUInt8, x.device),
+                   context.allocate({tiles.scale_rows(), shape.count[kScales]}, DType::kFloat32, x.device));
+  const QuantizeJob job{format,    options.round_scale,         tiles.width,
+                        Matrix(x), Matrix(options.outer_scale), Planes(values)};
+#ifdef TOKENYARD_CUDA
+  if (x.device.is_cuda()) gpu::quantize(job, tiles, x.device, context);
+#endif
+  if (!x.device.is_cuda()) cpu::quantize(job, tiles, context);
+  return values;
+}
+
+}  // namespace tokenyard
