@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from measure import Work, meets, require_close, time_on_gpu
 from tokenyard._reference import worst_row_error
+from tokenyard.bench.measure import Work, meets, require_close, time_on_gpu
 
 # Groups, n, k, and the mean rows of each case.
 SHAPES = [

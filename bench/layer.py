@@ -12,8 +12,8 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import tokenyard as ty
-from measure import Work, meets, require_close, time_on_gpu
 from tokenyard import _reference
+from tokenyard.bench.measure import Work, meets, require_close, time_on_gpu
 from tokenyard.models import MODELS
 
 MODEL = MODELS["qwen3-30b"]

@@ -1,10 +1,15 @@
 """The `tokenyard` command."""
 
 import argparse
+import importlib.util
 import os
 import sys
+from pathlib import Path
+
+import torch
 
 from tokenyard import __version__, demo
+from tokenyard.bench import exchange
 from tokenyard.models import MODELS
 
 
@@ -42,7 +47,25 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--inner", type=_positive, help="an expert's inner width, to fit a large model (default: the model's)"
     )
+    about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
+    bench = commands.add_parser("bench", help=about, description=about)
+    bench.add_argument("what", choices=("exchange",))
+    bench.add_argument(
+        "--output",
+        type=Path,
+        default=Path(),
+        metavar="FOLDER",
+        help="for the JSON and the plot (default: here)",
+    )
     return parser
+
+
+def _bench(output: Path) -> bool:
+    if not torch.cuda.is_available():
+        raise RuntimeError("it needs a GPU, and PyTorch sees none.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise RuntimeError("its plot needs matplotlib. Run `pip install matplotlib`.")
+    return exchange.run(output)
 
 
 def main() -> None:
@@ -50,11 +73,14 @@ def main() -> None:
     # Ranks that share a GPU each need a hardware queue. CUDA reads this when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
-        passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
-    except (ValueError, RuntimeError) as error:
-        sys.exit(f"tokenyard demo: {error}")
+        if args.command == "demo":
+            passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
+        else:
+            passed = _bench(args.output)
+    except (ValueError, RuntimeError, OSError) as error:
+        sys.exit(f"tokenyard {args.command}: {error}")
     except KeyboardInterrupt:
         # The ranks' threads may be inside native calls, which must not see the interpreter shut down.
-        print("\ntokenyard demo: interrupted", file=sys.stderr, flush=True)
+        print(f"\ntokenyard {args.command}: interrupted", file=sys.stderr, flush=True)
         os._exit(130)
     sys.exit(0 if passed else 1)

@@ -16,18 +16,22 @@ def capture(work: Work) -> torch.cuda.CUDAGraph:
 
 
 def time_graphs(
-    graphs: Mapping[str, torch.cuda.CUDAGraph], *, flush: bool, rounds: int = 25
+    graphs: Mapping[str, torch.cuda.CUDAGraph], *, flush: bool, in_order: bool = False, rounds: int = 25
 ) -> dict[str, float]:
-    """Median microseconds of a replay. The graphs take turns, in a rotating order, so all meet the same clocks."""
+    """Median microseconds of a replay. The graphs take turns, so all meet the same clocks.
+
+    The order rotates from round to round, unless each graph needs the one before it: `in_order`.
+    """
     larger_than_l2 = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     names = list(graphs)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
     warm_up = 3
     for turn in range(warm_up + rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        first = 0 if in_order else turn % len(names)
+        for name in names[first:] + names[:first]:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             # Either keeps the GPU busy while the host queues the replay.
-            larger_than_l2.zero_() if flush else torch.cuda._sleep(200_000)
+            larger_than_l2.zero_() if flush else torch.cuda._sleep(4_000_000)
             start.record()
             graphs[name].replay()
             end.record()

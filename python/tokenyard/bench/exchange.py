@@ -1,0 +1,212 @@
+"""`tokenyard bench exchange`: dispatch and combine on one GPU, planning and waiting included.
+
+DeepEP's packaged build needs several GPUs, so its times here are recorded ones, for an H100: see docs/speed.md.
+One GPU's memory is not NVLink, so the bytes that crossed between ranks are printed too.
+"""
+
+import functools
+import itertools
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tokenyard.bench.measure import copy_speed
+from tokenyard.bench.ranks import Case, Rank, Ranks, Step
+
+SMS = 16
+STEPS: dict[str, Step] = {
+    "dispatch FP8": Rank.dispatch_fp8,
+    "dispatch BF16": Rank.dispatch_bf16,
+    "combine": Rank.combine,
+}
+
+# DeepEP V2's microseconds for STEPS.
+DEEP_EP = {
+    Case(4096): (1776, 3319, 3410),
+    Case(4096, 2048, 128): (553, 996, 1032),
+    Case(4096, 3584, 896, 16): (1503, 2774, 2778),
+    Case(128): (58.1, 109, 125),
+    Case(128, 3584, 896, 16): (54.9, 90.8, 133),
+    Case(8): (14.8, 16.0, 23.5),
+}
+
+
+@dataclass
+class Results:
+    device: str
+    copy_gb_per_s: float
+    times: list[dict[str, Any]] = field(default_factory=list)
+    targets: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, section: str, ranks: Ranks, times: dict[str, float], **more: Any) -> None:
+        self.times += [
+            {"section": section, **ranks.case._asdict(), "step": step, "us": us, **more}
+            for step, us in times.items()
+        ]
+
+    def judge(
+        self, what: str, value: float, *, at_least: float | None = None, at_most: float | None = None
+    ) -> None:
+        met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+        self.targets.append(
+            {"what": what, "value": value, "at_least": at_least, "at_most": at_most, "met": met}
+        )
+
+
+def _calls(case: Case) -> int:
+    """Small calls go many to a graph, so that launching the graph does not count."""
+    return 20 if case.tokens < 500 else 1
+
+
+def _row_bytes(case: Case, step: str) -> int:
+    return case.hidden + 4 * -(-case.hidden // 128) if "FP8" in step else 2 * case.hidden
+
+
+def _bytes_crossed(ranks: Ranks, step: str) -> int:
+    """The rows that the routes say were read, and all else that the protocol moves between ranks."""
+    case = ranks.case
+    rows = sum(int(rank.got.route.remote_tokens) for rank in ranks.all)
+    pairs = case.ranks * (case.ranks - 1)
+    crossed = rows * _row_bytes(case, step) + pairs * 8
+    if step != "combine":
+        notices = pairs * (4 + 4 * -(-case.tokens // 32)) + (case.ranks - 1) * 4 * case.experts
+        crossed += notices + rows * 2 * case.top_k + ranks.remote_slots * 8
+    return crossed
+
+
+def _against_deep_ep(results: Results) -> None:
+    print(
+        "\n8 ranks. 'Memory' is the share of the copy speed, for the bytes that each step's kernels read and write."
+    )
+    print("tokens hidden experts top-k  step                µs  DeepEP V2   ratio  memory  MB crossed")
+    excess = 0.0
+    for case, peer_times in DEEP_EP.items():
+        ranks = Ranks(case)
+        times = ranks.time(STEPS, calls=_calls(case), sms=SMS)
+        ranks.check()
+        for (step, us), peer in zip(times.items(), peer_times, strict=True):
+            tokens, row = case.ranks * case.tokens, _row_bytes(case, step)
+            moved = row * (
+                tokens * case.top_k
+                + (tokens + 2 * ranks.remote_tokens if step == "combine" else 2 * tokens + ranks.visits)
+            )
+            share, crossed = moved / us / 1e3 / results.copy_gb_per_s, _bytes_crossed(ranks, step)
+            excess = max(excess, crossed / (ranks.remote_tokens * row) - 1)
+            print(
+                f"{case.tokens:6} {case.hidden:6} {case.experts:7} {case.top_k:5}  {step:<14}"
+                f"{us:8.1f} {peer:10.1f} {peer / us:7.2f} {share:7.0%} {crossed / 1e6:11.1f}"
+            )
+            results.add(
+                "DeepEP V2", ranks, {step: us}, peer_us=peer, memory_share=share, bytes_crossed=crossed
+            )
+            target = 1.2 if case.tokens < 4096 else 1.1 if step == "combine" else 1.3
+            results.judge(f"{step}, {case.tokens} × {case.hidden}: × DeepEP V2", peer / us, at_least=target)
+        if case == Case(4096):
+            _variations(results, ranks, times)
+        if case == Case(128):
+            results.judge("window at 128 tokens: MiB", ranks.all[0].exchange.window_bytes / 2**20, at_most=20)
+        ranks.close()
+    results.judge("bytes between ranks: % over one row per token and rank", 100 * excess, at_most=3)
+
+
+def _variations(results: Results, ranks: Ranks, times: dict[str, float]) -> None:
+    few = ranks.time({"dispatch FP8": Rank.dispatch_fp8}, sms=4)
+    ranks.check()
+    results.add("4 SMs a rank", ranks, few)
+    results.judge(
+        "dispatch FP8 on 4 SMs: % of its speed on 16",
+        100 * times["dispatch FP8"] / few["dispatch FP8"],
+        at_least=75,
+    )
+    for format, tolerance in (("fp8", 0.04), ("logfmt", 0.012)):
+        results.add(
+            "compressed",
+            ranks,
+            ranks.time({f"combine {format}": functools.partial(Rank.combine, format=format)}, sms=SMS),
+        )
+        ranks.check(tolerance)
+
+
+def _measure(
+    results: Results, section: str, case: Case, steps: dict[str, Step], **how: Any
+) -> dict[str, float]:
+    ranks = Ranks(case)
+    times = ranks.time(steps, **how)
+    ranks.check()
+    results.add(section, ranks, times, bytes_crossed=_bytes_crossed(ranks, "dispatch BF16"))
+    ranks.close()
+    return times
+
+
+def _other_cases(results: Results) -> None:
+    times = _measure(
+        results,
+        "low latency",
+        Case(768),
+        {"quantising dispatch": Rank.quantise_and_dispatch, "combine": Rank.combine},
+        sms=SMS,
+    )
+    results.judge(
+        "quantising dispatch, 768 tokens: × DeepEP low-latency",
+        640 / times["quantising dispatch"],
+        at_least=2,
+    )
+    results.judge("combine, 768 tokens: × DeepEP low-latency", 946 / times["combine"], at_least=1.5)
+
+    halves: dict[str, Step] = {
+        "empty": Rank.two_empty_kernels,
+        "NVFP4 send": Rank.send_nvfp4,
+        "NVFP4 receive": Rank.receive_nvfp4,
+        "combine send": Rank.send_sums,
+        "combine receive": Rank.receive_sums,
+    }
+    for case in (Case(128, ranks=4), Case(128, ranks=48), Case(768, ranks=48)):
+        _measure(results, "halves", case, halves)
+    for skew in (0.0, 1.0):
+        _measure(results, "skew", Case(4096, skew=skew), STEPS, sms=SMS)
+
+    sizes = [Case(tokens) for tokens in (1, 16, 160, 1600, 16000)]
+    scaling = [_measure(results, "scaling", case, STEPS, calls=_calls(case), sms=SMS) for case in sizes]
+    growth = max(
+        more[step] / fewer[step] for fewer, more in itertools.pairwise(scaling[1:]) for step in STEPS
+    )
+    results.judge("ten times the tokens: × the time", growth, at_most=10)
+
+
+def _print_rest(results: Results) -> None:
+    print("\nHidden 7168, 256 experts, top-8. Times in µs.")
+    rest = (row for row in results.times if row["section"] != "DeepEP V2")
+    for (section, ranks, tokens, skew), rows in itertools.groupby(
+        rest, lambda row: (row["section"], row["ranks"], row["tokens"], row["skew"])
+    ):
+        steps = ", ".join(f"{row['step']} {row['us']:.1f}" for row in rows)
+        print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {'Zipf   ' if skew else 'uniform'}  {steps}")
+    print()
+    for target in results.targets:
+        bound = f"at least {target['at_least']}" if target["at_least"] else f"at most {target['at_most']}"
+        print(
+            f"{target['what']:<58}{target['value']:7.2f}  {bound:<13} {'met' if target['met'] else 'MISSED'}"
+        )
+
+
+def run(output: Path) -> bool:
+    """Prints the results, writes them to `output` as JSON and a plot, and returns whether all targets were met."""
+    from tokenyard.bench.plot import draw
+
+    output.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    results = Results(torch.cuda.get_device_name(), copy_speed())
+    print(
+        f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s. "
+        "Ranks share it, so these are not a cluster's times."
+    )
+    _against_deep_ep(results)
+    _other_cases(results)
+    _print_rest(results)
+    (output / "exchange.json").write_text(json.dumps({"version": 1, **asdict(results)}, indent=1))
+    draw(results.device, results.times, output / "exchange.png")
+    print(f"\nWrote {output / 'exchange.json'} and {output / 'exchange.png'}.")
+    return all(target["met"] for target in results.targets)
