@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.25)
+# Earlier versions do not all know how to ask nvcc for C++20. pip fetches a newer one if it must.
+cmake_minimum_required(VERSION 3.26)
 project(tokenyard LANGUAGES CXX)
 
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
