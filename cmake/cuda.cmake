@@ -42,6 +42,8 @@ foreach(format Plain Fp8 Logfmt)
 endforeach()
 add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines}
   src/formats/cuda/quantize.cu
+  src/exchange/cuda/combine_whole.cu
+  src/exchange/cuda/dispatch_whole.cu
   src/exchange/cuda/dispatch_receive.cu
   src/exchange/cuda/dispatch_send.cu
   src/exchange/cuda/wait.cu)

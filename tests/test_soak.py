@@ -18,7 +18,8 @@ def rounds(request):
     return request.config.getoption("--soak-rounds")
 
 
-def test_soak(rounds, device):
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_soak(in_flight, rounds, device):
     """Each rank goes through its own pool of batches. The pools' sizes differ, so their combinations keep changing."""
     sizes = [0, 1, 2, 31, 32, 33, 96]
     pools = [
@@ -43,9 +44,29 @@ def test_soak(rounds, device):
                 chance.random() * 1e-3
             )
 
+    def one_after_the_other(ex, picks, chance):
+        """Each rank decides for itself whether a call is whole or in halves, and on how many SMs."""
+
+        def call(name, *args, **options):
+            delay(chance)
+            options["sms"] = chance.choice([None, 1, 5])
+            whole = chance.random() < 0.7
+            return (
+                getattr(ex, name)(*args, **options)
+                if whole
+                else getattr(ex, f"start_{name}")(*args, **options).finish()
+            )
+
+        for pick, got in [(pick, call("dispatch", *pools[ex.rank][pick])) for pick in picks]:
+            count_wrong(
+                ex.rank, call("combine", got.rows, got.route, weights=got.weights), right[ex.rank][pick]
+            )
+
     def two_rounds(ex, step, chance):
-        """One overlaps the other."""
         picks = [(2 * step + half) % len(pools[ex.rank]) for half in range(2)]
+        (one_after_the_other if in_flight == 1 else overlapping)(ex, picks, chance)
+
+    def overlapping(ex, picks, chance):
         delay(chance)
         pending = [ex.start_dispatch(*pools[ex.rank][pick]) for pick in picks]
         delay(chance)
@@ -57,8 +78,10 @@ def test_soak(rounds, device):
         )
         count_wrong(ex.rank, combining.finish(), right[ex.rank][picks[1]])
 
-    shape = {"num_experts": 10, "top_k": 3, "hidden": HIDDEN, "max_tokens": 96, "in_flight": 2, "timeout": 20}
-    exchanges = on_threads(RANKS, device, lambda member: ty.Exchange(member, device=device, **shape))
+    shape = {"num_experts": 10, "top_k": 3, "hidden": HIDDEN, "max_tokens": 96, "in_flight": in_flight}
+    exchanges = on_threads(
+        RANKS, device, lambda member: ty.Exchange(member, device=device, timeout=20, **shape)
+    )
     chances = [random.Random(rank) for rank in range(RANKS)]
     # Python would be far slower than a GPU, so there each rank replays graphs of its steps, in a random order.
     graphs = [[torch.cuda.CUDAGraph() for _ in range(POOL)] for _ in range(RANKS if device == "cuda" else 0)]

@@ -20,6 +20,11 @@ class Steps {
   virtual void send(const CombineCall& call) = 0;
   virtual void meet(const CombineCall& call) = 0;
   virtual void receive(const CombineCall& call) = 0;
+
+  // All four steps at once, which may hold up to `waiting_sms` while it waits. Peers need not do the same.
+  // Returns false, having done nothing, if the steps must run one by one.
+  virtual bool whole(const DispatchCall& /*call*/, int /*waiting_sms*/) { return false; }
+  virtual bool whole(const CombineCall& /*call*/, int /*waiting_sms*/) { return false; }
 };
 
 // Keeps one exchange's calls in the order that the host made them, whatever their streams.
@@ -31,6 +36,9 @@ class Timeline {
 
   // A default for `sms` when `ranks` threads share the device.
   virtual std::optional<int> share_of_sms(int ranks) = 0;
+
+  // How many SMs a call may hold while it waits, if every open exchange of this process did the same at once.
+  virtual int waiting_sms() = 0;
 
   // Orders what the context queues next after the last mark.
   virtual void follow(const Context& context) = 0;

@@ -34,6 +34,7 @@ struct Endpoint {
   Report* report = nullptr;
   Ticket* ticket = nullptr;
   double timeout = 0;
+
   int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
 
   TY_HD const Shape& shape() const { return layout.shape; }

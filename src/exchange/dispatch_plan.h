@@ -29,6 +29,15 @@ TY_HD void publish_weights(const DispatchCall& call, int lane, int lanes) {
   }
 }
 
+// Send: records in a new route what combine will bring for each token. No peer waits for this.
+TY_HD void plan_arrivals(const DispatchCall& call, int lane, int lanes) {
+  for (std::int64_t token = lane; call.plan && token < call.tokens; token += lanes) {
+    call.route.arrivals()[token] = plan_token(call.at.layout, call.at.rank, [&](int slot) {
+      return expert_of(call.ids.integer(token, slot), call.at.shape());
+    });
+  }
+}
+
 // Send: tells each peer this rank's number of tokens, and of rows for each of its experts.
 TY_HD void publish_counts(const DispatchCall& call, const int* rows_per_expert, int lane, int lanes) {
   const Endpoint& at = call.at;
@@ -40,25 +49,18 @@ TY_HD void publish_counts(const DispatchCall& call, const int* rows_per_expert, 
   }
 }
 
-// Meet: turns the peers' notices into groups and visits. If they were not `met`, there are none.
+// Meet: the route of a dispatch whose peers were not met.
 template <class Team>
-TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
-  const Endpoint& at = call.at;
-  const RouteView& route = call.route;
+TY_HD void plan_nothing(Team& team, const DispatchCall& call) {
+  if (team.lane() == 0) call.route.header() = {0, 0, 0, 1};
+  for (int group = team.lane(); group < call.at.groups(); group += team.size())
+    call.route.starts()[group] = call.route.counts()[group] = 0;
+}
 
-  if (!call.plan) return;
-  if (!met) {
-    if (team.lane() == 0) route.header() = {0, 0, 0, 1};
-    for (int group = team.lane(); group < at.groups(); group += team.size()) {
-      route.starts()[group] = route.counts()[group] = 0;
-    }
-    return;
-  }
-  const auto notices = [&](int source) { return at.notices_from(source); };
-  plan_groups(team, at.layout, notices, at.groups(), call.align, call.capacity, route);
-  plan_visits(team, at.layout, notices, at.rank, route);
-  if (team.lane() != 0 || at.local()) return;
-  const int needed = route.header().rows_needed;
+// Meet: tells the host what it needs to know of the route's rows. One lane calls it.
+TY_HD void report_rows(const DispatchCall& call) {
+  const Endpoint& at = call.at;
+  const int needed = call.route.header().rows_needed;
   if (call.count_on_host) at.report->rows_needed = needed;
   if (needed > call.capacity && !call.drop && needed > at.report->overflow_needed) {
     at.report->overflow_capacity = call.capacity;
@@ -66,17 +68,44 @@ TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
   }
 }
 
-// Receive: the row of one slot of a visiting token. Records it in the route, and gives the row its weight.
-TY_HD int receive_slot(const DispatchCall& call, const Visit& visit, int slot) {
+// Meet: turns the peers' notices into groups and visits.
+template <class Team>
+TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
   const Endpoint& at = call.at;
-  const WindowView source = at.box_of(visit.source);
-  std::int32_t& recorded = call.route.rows(visit.source, visit.token)[slot];
-  const int row = call.plan ? plan_row(at.layout, at.notices_from(visit.source), source, at.rank, visit, slot,
-                                       call.capacity)
-                            : recorded;
-  if (call.plan) recorded = row;
-  if (row >= 0 && call.row_weights)
-    call.row_weights.row(row).at<float>(0) = source.records(visit.token)[slot].weight;
+  if (!call.plan) return;
+  if (!met) return plan_nothing(team, call);
+  const auto notices = [&](int source) { return at.notices_from(source); };
+  plan_groups(team, at.layout, notices, at.groups(), call.align, call.capacity, call.route,
+              at.own().first_rows(0));
+  plan_visits(team, at.layout, notices, at.rank, call.route);
+  if (team.lane() == 0 && !at.local()) report_rows(call);
+}
+
+// What the source says of one slot of a visiting token.
+struct VisitingSlot {
+  int where = kElsewhere;  // Its group, or on an earlier route its row. Negative if it has none here.
+  SlotRecord record{};
+};
+
+TY_HD VisitingSlot read_slot(const DispatchCall& call, const Visit& visit, int slot) {
+  const WindowView source = call.at.box_of(visit.source);
+  const int where = call.plan
+                        ? call.at.layout.placement.group(source.experts(visit.token)[slot], call.at.rank)
+                        : call.route.rows(visit.source, visit.token)[slot];
+  return {where, where >= 0 ? source.records(visit.token)[slot] : SlotRecord{}};
+}
+
+// Receive: the row of one slot, given its source's first row in each group. Records it in the route, and
+// gives the row its weight.
+TY_HD int receive_slot(const DispatchCall& call, const Visit& visit, int slot, const VisitingSlot& read,
+                       const std::int32_t* first_rows) {
+  int row = read.where;
+  if (call.plan) {
+    row = read.where < 0 ? kElsewhere : first_rows[read.where] + read.record.index;
+    if (row >= call.capacity) row = kDropped;
+    call.route.rows(visit.source, visit.token)[slot] = row;
+  }
+  if (row >= 0 && call.row_weights) call.row_weights.row(row).at<float>(0) = read.record.weight;
   return row;
 }
 

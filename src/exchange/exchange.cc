@@ -14,6 +14,12 @@ namespace {
 // With no capacity given, a worst case below this is allocated rather than waiting for the counts.
 constexpr std::int64_t kWorstCaseBytes = std::int64_t{256} << 20;
 
+// Whether a call on `route`, with rows of this size, is expected to take no more than tens of microseconds.
+bool is_small(const Route& route, std::int64_t row_bytes) {
+  const std::int64_t rows = route.groups.expected_rows * route.groups.counts.shape[0];
+  return route.tokens <= 512 && rows <= 4096 && rows * row_bytes <= std::int64_t{32} << 20;
+}
+
 void require_own(const Sequencer& sequencer, const Route& route) {
   if (route.exchange != sequencer.id())
     throw ValueError("route comes from another Exchange, but must come from this one.");
@@ -52,6 +58,9 @@ class DispatchJob {
     got_ = allocate_rows(call, route_, weighted_, options_, context);
   }
 
+  bool small() const { return !call.count_on_host && is_small(route_, call.shape.bytes(kData)); }
+  Dispatched result() { return std::move(got_); }
+
   Dispatched finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
     sequencer.finish(call, kBox, started, context, [&] {
       if (!call.count_on_host) return;
@@ -60,7 +69,7 @@ class DispatchJob {
       set_capacity(route_, needed, needed);
       got_ = allocate_rows(call, route_, weighted_, options_, context);
     });
-    return std::move(got_);
+    return result();
   }
 
   DispatchCall call;
@@ -90,9 +99,14 @@ class CombineJob {
     result_ = allocate_out(call, out_, route_, context);
   }
 
+  bool small() const {
+    return is_small(route_, std::int64_t{call.at.shape().hidden} * size_of(call.y.dtype));
+  }
+  Tensor result() { return std::move(result_); }
+
   Tensor finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
     sequencer.finish(call, kBox, started, context, [] {});
-    return std::move(result_);
+    return result();
   }
 
   CombineCall call;
@@ -107,7 +121,9 @@ template <class Job>
 auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
   sequencer.require_free_buffer(Job::kBox);
   job.prepare(sequencer, context);
-  return job.finish(sequencer, sequencer.start(job.call, Job::kBox, context), context);
+  if (!job.small()) return job.finish(sequencer, sequencer.start(job.call, Job::kBox, context), context);
+  sequencer.run_small(job.call, Job::kBox, context);
+  return job.result();
 }
 
 // The results are allocated by `finish`, so that they belong to its stream.

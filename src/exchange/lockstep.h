@@ -12,6 +12,9 @@ class Lockstep {
  public:
   Lockstep(const Connection& connection, const ExchangeConfig& config, Box box, const Context& context);
 
+  // Whether this rank must wait on the host between a call's halves.
+  bool waits() const { return waits_; }
+
   void before_start() const;
 
   // Returns the call's number, for before_finish.

@@ -59,6 +59,28 @@ class Sequencer {
     });
   }
 
+  // Both halves of a call that moves so little that launching its steps one by one would take most of its
+  // time.
+  template <class Call>
+  void run_small(const Call& call, Box box, const Context& context) {
+    findings_.warn_of_mistakes();
+    run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
+      lockstep.before_start();
+      const int waiting_sms = connection_.timeline->waiting_sms() / connection_.windows.processes_on_device;
+      const bool done = !lockstep.waits() && steps.whole(call, waiting_sms);
+      if (!done) {
+        steps.open(call.at, box);
+        steps.send(call);
+      }
+      lockstep.before_finish(lockstep.after_start());
+      if (!done) {
+        steps.meet(call);
+        steps.receive(call);
+      }
+      lockstep.after_finish();
+    });
+  }
+
   // Waits on the host for all that is queued so far, so that the report is complete.
   void drain(const Context& context);
 

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "tokenyard/limits.h"
+
 namespace tokenyard {
 namespace {
 
@@ -20,6 +22,18 @@ TEST(Placement, DealsConsecutiveExpertsWithTheLargerSharesFirst) {
         ASSERT_EQ(placement.group(expert, rank), -1);
       }
       ASSERT_EQ(expert, experts);
+    }
+  }
+}
+
+TEST(Placement, FindsOwnersExactlyUpToTheLimits) {
+  for (const int experts : {kMaxExperts - 1, kMaxExperts}) {
+    for (int ranks = 1; ranks <= kMaxRanks; ++ranks) {
+      const Placement placement(experts, ranks);
+      for (int rank = 0; rank < ranks; ++rank) {
+        ASSERT_EQ(placement.owner(placement.first(rank)), rank);
+        ASSERT_EQ(placement.owner(placement.first(rank + 1) - 1), rank);
+      }
     }
   }
 }

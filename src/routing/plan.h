@@ -23,32 +23,39 @@ TY_HD std::int16_t expert_of(std::int64_t id, const Shape& shape) {
   return id < shape.experts ? static_cast<std::int16_t>(id) : kBadId;
 }
 
-// At the source, for one token. `want(owner)` marks the token for a rank, and says whether that is news.
-template <class Want>
-TY_HD Arrival plan_token(const WindowLayout& layout, int rank, const std::int16_t* experts, Want want) {
+// At the source: what combine will bring for the token whose slots have `expert(slot)`.
+template <class Expert>
+TY_HD Arrival plan_token(const WindowLayout& layout, int rank, Expert expert) {
   const Shape& shape = layout.shape;
+  const auto owner_of = [&](int slot) {
+    return expert(slot) < 0 ? -1 : layout.placement.owner(expert(slot));
+  };
   Arrival arrival{0, -1, false};
   for (int slot = 0; slot < shape.top_k; ++slot) {
-    if (experts[slot] == kBadId) arrival.poisoned = true;
-    if (experts[slot] < 0) continue;
-    const int owner = layout.placement.owner(experts[slot]);
-    const bool first = want(owner);
+    if (expert(slot) == kBadId) arrival.poisoned = true;
+    const int owner = owner_of(slot);
+    if (owner < 0) continue;
     if (shape.invariant) {
       arrival.places |= std::uint64_t{1} << slot;
-    } else if (first && owner == rank) {
-      arrival.own_place = static_cast<std::int8_t>(shape.place(owner, slot));
-    } else if (first) {
-      arrival.places |= std::uint64_t{1} << shape.place(owner, slot);
+      continue;
+    }
+    int first = 0;
+    while (shape.places_by_slot() && owner_of(first) != owner) ++first;
+    if (owner == rank) {
+      arrival.own_place = static_cast<std::int8_t>(shape.place(owner, first));
+    } else {
+      arrival.places |= std::uint64_t{1} << shape.place(owner, first);
     }
   }
   return arrival;
 }
 
-// At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each.
+// At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each,
+// for `first_rows`, which has a line of Placement::most() for each source.
 // `notices(source)` is this rank's window, seen at the buffer that `source` chose.
 template <class Team, class Notices>
 TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, int groups, int align,
-                       int capacity, const RouteView& route) {
+                       int capacity, const RouteView& route, std::int32_t* first_rows) {
   RouteHeader& header = route.header();
   if (team.lane() == 0) {
     header.rows_needed = 0;
@@ -74,11 +81,20 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, 
     route.counts()[group] = count < capacity - clamped ? count : capacity - clamped;
     int row = start;
     for (int source = 0; source < layout.shape.ranks; ++source) {
-      notices(source).first_rows(source)[group] = row;
-      row += notices(source).counts(source)[group];
+      const int rows = notices(source).counts(source)[group];
+      first_rows[source * layout.placement.most() + group] = row;
+      row += rows;
     }
   }
   team.sync();
+}
+
+// At the receiver: which of 32 tokens of `source` it needs. What lies past the source's last token is stale.
+TY_HD std::uint32_t wanted_word(const WindowLayout& layout, WindowView notices, int source, int word) {
+  const std::uint32_t stored = word < layout.token_words ? notices.wanted(source)[word] : 0;
+  const std::int64_t left = notices.tokens()[source] - std::int64_t{word} * 32;
+  if (left <= 0) return 0;
+  return left < 32 ? stored & ((1U << left) - 1) : stored;
 }
 
 // At the receiver: lists the tokens to read, 32 from each source in turn. So every link is busy all the time,
@@ -94,9 +110,7 @@ TY_HD void plan_visits(Team& team, const WindowLayout& layout, Notices notices, 
     const int index = first + team.lane();
     const int source = (rank + 1 + index) % ranks;
     const int word = index / ranks;
-    const WindowView window = notices(source);
-    const std::uint32_t stored = word < layout.token_words ? window.wanted(source)[word] : 0;
-    const std::uint32_t bits = word < ceil_div(window.tokens()[source], 32) ? stored : 0;
+    const std::uint32_t bits = wanted_word(layout, notices(source), source, word);
     // One sum counts all tokens in its low half, and this rank's own in its high half.
     int totals = 0;
     const int next =
@@ -116,15 +130,6 @@ TY_HD void plan_visits(Team& team, const WindowLayout& layout, Notices notices, 
   if (team.lane() != 0) return;
   route.header().visits = listed;
   route.header().remote_visits = listed - own;
-}
-
-// At the receiver: the row of one slot of a visiting token.
-TY_HD int plan_row(const WindowLayout& layout, WindowView notices, WindowView source, int rank,
-                   const Visit& visit, int slot, int capacity) {
-  const int group = layout.placement.group(source.experts(visit.token)[slot], rank);
-  if (group < 0) return kElsewhere;
-  const int row = notices.first_rows(visit.source)[group] + source.records(visit.token)[slot].index;
-  return row < capacity ? row : kDropped;
 }
 
 // The rows between a group and the next multiple of `align`, which dispatch clears.

@@ -55,7 +55,7 @@ class RouteView {
   std::int64_t counts_offset() const { return counts_; }
   std::int64_t words() const { return words_; }
 
-  void attach(std::int32_t* base) { base_ = base; }
+  TY_HD void attach(std::int32_t* base) { base_ = base; }
 
   TY_HD RouteHeader& header() const { return *reinterpret_cast<RouteHeader*>(base_); }
   TY_HD std::int32_t* starts() const { return base_ + kStarts; }

@@ -24,7 +24,8 @@ struct Shape {
 
   // Where `rank` puts its sum for a token, given the first of the token's slots that it owns. Both sides can
   // work this out, and no two ranks get the same place.
-  TY_HD int place(int rank, int first_slot) const { return ranks <= top_k ? rank : first_slot; }
+  TY_HD int place(int rank, int first_slot) const { return places_by_slot() ? first_slot : rank; }
+  TY_HD bool places_by_slot() const { return ranks > top_k; }
 };
 
 }  // namespace tokenyard

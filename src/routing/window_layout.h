@@ -4,10 +4,10 @@
 //   control    the owner    all         call numbers, and whether and why the rank has stopped
 //   flags      each peer    the owner   for each buffer, what the peer last offered and sent
 //   peers      the owner    the owner   where this rank has mapped each window
-//   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which tokens to
-//   read slots      the owner    all         each slot's expert, weight, and index among this rank's rows for
-//   it outbox     the owner    all         the tokens of a dispatch inbox      each peer    the owner   the
-//   sums of a combine
+//   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which to read
+//   slots      the owner    all         each slot's expert, weight, and index among this rank's rows for it
+//   outbox     the owner    all         the tokens of a dispatch
+//   inbox      each peer    the owner   the sums of a combine
 //
 // The last four hold `in_flight` buffers each.
 #pragma once
@@ -56,7 +56,7 @@ struct Control {
   Ticket ticket{};  // For a call that is not split.
 };
 
-struct SlotRecord {
+struct alignas(8) SlotRecord {
   std::int32_t index;
   float weight;
 };
@@ -94,7 +94,7 @@ struct WindowLayout {
     tokens = take(all_ranks * 4);
     counts = take(all_ranks * placement.most() * 4);
     wanted = take(all_ranks * token_words * 4);
-    first_rows = take(all_ranks * placement.most() * 4);
+    first_rows = take(ranks * placement.most() * 4);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
     outbox = take(all_tokens * row_bytes);
@@ -126,7 +126,7 @@ class WindowView {
     return section<std::int32_t>(layout_.counts, notice(source), layout_.placement.most());
   }
   TY_HD std::int32_t* first_rows(int source) const {
-    return section<std::int32_t>(layout_.first_rows, notice(source), layout_.placement.most());
+    return section<std::int32_t>(layout_.first_rows, source, layout_.placement.most());
   }
 
   // One bit per token of `source`, set if it has a slot on the owner.

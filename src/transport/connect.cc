@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <map>
 #include <mutex>
+#include <set>
 #include <sstream>
 
 #include "core/checks.h"
@@ -67,15 +68,17 @@ struct Card {
   std::string address;
   int device = 0;
   std::string fabric;
+  std::string gpu;
 
   std::string write() const {
-    return text(std::quoted(host), " ", process, " ", address, " ", device, " ", std::quoted(fabric));
+    return text(std::quoted(host), " ", process, " ", address, " ", device, " ", std::quoted(fabric), " ",
+                std::quoted(gpu));
   }
 
   static Card read(const std::string& written) {
     Card card;
     std::istringstream(written) >> std::quoted(card.host) >> card.process >> card.address >> card.device >>
-        std::quoted(card.fabric);
+        std::quoted(card.fabric) >> std::quoted(card.gpu);
     return card;
   }
 };
@@ -100,13 +103,19 @@ Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
   const auto introduce = [&] {
     own = make_window(device, bytes, nullptr);
     Directory::get().add(mailbox.emplace().address(), own);
-    return Card{host_id(), process_id(), mailbox->address(), device.index, own->fabric_handle()}.write();
+    return Card{host_id(), process_id(), mailbox->address(), device.index, own->fabric_handle(), own->gpu()}
+        .write();
   };
   for (const std::string& written : bootstrap.all_gather(introduce)) cards.push_back(Card::read(written));
   require_reachable(cards);
 
   Windows windows;
   windows.by_rank.resize(cards.size());
+  std::set<std::string> sharing;
+  for (const Card& card : cards) {
+    if (card.gpu == cards[bootstrap.rank()].gpu) sharing.insert(card.process);
+  }
+  windows.processes_on_device = static_cast<int>(sharing.size());
   bootstrap.all_gather([&] {
     std::map<int, std::string> strangers;
     for (int rank = 0; rank < bootstrap.size(); ++rank) {

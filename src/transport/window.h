@@ -28,6 +28,9 @@ class Window {
   // On GPUs that share an NVLink domain across hosts, a handle that works on all of them. Otherwise empty.
   virtual std::string fabric_handle() const { return {}; }
 
+  // Names the GPU that holds it, in the same way in every process. Empty on the CPU.
+  virtual std::string gpu() const { return {}; }
+
   // Lets another device of this process use the mapping.
   virtual void open_to(Device device) = 0;
 

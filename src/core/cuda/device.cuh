@@ -26,10 +26,31 @@ __device__ inline std::byte* shared_memory() {
   return dynamic_shared;
 }
 
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+__device__ T& in_shared(std::uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// The same value, which the compiler will now keep in a register rather than work out again inside a loop.
+__device__ inline std::uint32_t held(std::uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
 // Kernels launch as programmatic dependents, so each calls this before it touches global memory.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
+#endif
+}
+
+// Once every block has called this, the next kernel may start, and run up to its await_previous_kernel().
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
@@ -46,6 +67,22 @@ struct WarpShare {
 // A barrier among `threads` threads of the block. Number 0 belongs to __syncthreads.
 __device__ inline void sync_threads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Counts this warp at such a barrier without waiting there.
+__device__ inline void arrive_threads(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// The sum of `value` over this lane and those below it.
+template <class T>
+__device__ T inclusive_warp_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
 }
 
 // Two 16-bit floats in a register, the first in the low half.

@@ -21,16 +21,12 @@ void plan(const DispatchCall& call) {
   for (int token = 0; token < call.tokens; ++token) {
     for (int slot = 0; slot < shape.top_k; ++slot) {
       const int expert = publish_expert(call, token, slot);
-      if (expert >= 0) at.own_box().records(token)[slot].index = rows_per_expert[expert]++;
+      if (expert < 0) continue;
+      at.own_box().records(token)[slot].index = rows_per_expert[expert]++;
+      at.notices_for(at.layout.placement.owner(expert)).wanted(at.rank)[token / 32] |= 1U << (token % 32);
     }
-    call.route.arrivals()[token] =
-        plan_token(at.layout, at.rank, at.own_box().experts(token), [&](int owner) {
-          std::uint32_t& word = at.notices_for(owner).wanted(at.rank)[token / 32];
-          const std::uint32_t before = word;
-          word |= 1U << (token % 32);
-          return word != before;
-        });
   }
+  plan_arrivals(call, 0, 1);
   publish_counts(call, rows_per_expert.data(), 0, 1);
 }
 
@@ -73,7 +69,8 @@ void receive(const DispatchCall& call, int threads) {
     Visit& visit = call.route.visits()[index];
     bool first = call.plan;
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int row = receive_slot(call, visit, slot);
+      const int row = receive_slot(call, visit, slot, read_slot(call, visit, slot),
+                                   call.at.own().first_rows(visit.source));
       if (row == kElsewhere) continue;
       if (std::exchange(first, false)) visit.place = shape.place(call.at.rank, slot);
       if (row < 0) continue;

@@ -1,5 +1,5 @@
-// What the kernels that move rows share: TMA copies, and the announcement that ends them. GPUs before Hopper
-// have no TMA, so there these functions are empty and the kernels take their plain loads instead.
+// TMA copies of rows. GPUs before Hopper have no TMA, so there these functions are empty and the kernels take
+// their plain loads instead.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 #include <cuda/ptx>
 
 #include "core/cuda/device.cuh"
-#include "exchange/sequencing.h"
+#include "tokenyard/limits.h"
 
 namespace tokenyard::gpu {
 
@@ -26,10 +26,6 @@ __device__ inline std::uint64_t cache_policy(Keep keep) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   }
   return policy;
-}
-
-__device__ inline std::uint32_t shared_address(const void* pointer) {
-  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 __device__ inline void init_barrier(std::uint64_t* barrier) {
@@ -85,29 +81,11 @@ __device__ inline void await_stores_done() {
 #endif
 }
 
-// Every thread of the kernel ends with this. The last block to finish tells the peers.
-__device__ inline void announce_when_done(const Endpoint& at, Box box, Flag flag) {
-  if (at.local() || at.stopped()) return;
-  const int lane = lane_index();
-  const Announcement first = static_cast<int>(threadIdx.x) < min(at.shape().ranks, kWarp)
-                                 ? Announcement(at, box, flag, lane)
-                                 : Announcement();
-  __syncthreads();
-  if (warp_index() != 0) return;
-  // Sending passes on this block's writes, and takes in those of the blocks before it. An offer vouches only
-  // for reads, whose values have all arrived by now, so it saves itself the fences, which take microseconds.
-  const bool sending = flag == Flag::kSent;
-  cuda::atomic_ref<std::uint32_t, cuda::thread_scope_device> done(at.own().control().blocks_done);
-  const bool last = lane == 0 && done.fetch_add(1, sending ? cuda::memory_order_acq_rel
-                                                           : cuda::memory_order_relaxed) == gridDim.x - 1;
-  __syncwarp();
-  if (!__any_sync(kAllLanes, last)) return;
-  if (first.flag != nullptr) {
-    cuda::atomic_ref<CallNumber, cuda::thread_scope_system>(*first.flag)
-        .store(first.call, sending ? cuda::memory_order_release : cuda::memory_order_relaxed);
-  }
-  if (at.shape().ranks > kWarp) announce(at, box, flag, kWarp + lane, kWarp);
-  if (lane == 0) done.store(0, cuda::memory_order_relaxed);
+// Orders what this thread has seen of global memory before the TMA loads that it starts next.
+__device__ inline void fence_before_bulk_loads() {
+#if __CUDA_ARCH__ >= 900
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
+#endif
 }
 
 }  // namespace tokenyard::gpu

@@ -6,6 +6,7 @@
 
 #include "exchange/cuda/kernels.h"
 #include "exchange/cuda/row_summer.cuh"
+#include "exchange/cuda/signals.cuh"
 
 namespace tokenyard::gpu {
 
@@ -20,6 +21,7 @@ inline constexpr int kCachedTokens = 256;
 struct CombineArgs {
   CombineCall call;
   SumPlan plan;
+  int rounds = 1;  // Sums are cut into parts until each warp has this many, so that all finish together.
 };
 
 TY_HD int pieces_per_row(const Shape& shape) { return ceil_div(shape.hidden, kPieceValues); }
@@ -29,12 +31,11 @@ template <class Body>
 __device__ void for_each_sum(const CombineArgs& args, int count, Body body) {
   const WarpShare share(warp_index(), args.plan.warps);
   const int pieces = pieces_per_row(args.call.at.shape());
-  const int parts = max(1, min(pieces, share.stride / max(count, 1)));
-  const int part = static_cast<int>(share.first) % parts;
-  const Pieces range{pieces * part / parts, pieces * (part + 1) / parts};
-  // With several parts there are warps enough for one round.
-  for (std::int64_t index = static_cast<int>(share.first) / parts; index < count; index += share.stride)
-    body(static_cast<int>(index), range);
+  const int parts = max(1, min(pieces, args.rounds * share.stride / max(count, 1)));
+  for (std::int64_t item = share.first; item < std::int64_t{count} * parts; item += share.stride) {
+    const int part = static_cast<int>(item) % parts;
+    body(static_cast<int>(item) / parts, Pieces{pieces * part / parts, pieces * (part + 1) / parts});
+  }
 }
 
 // This lane's rows among a token's slots.
@@ -61,28 +62,19 @@ __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit&
   }
 }
 
-template <DType kType, Format kFormat, bool kTma>
-__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
-    combine_send(const __grid_constant__ CombineArgs args) {
-  await_previous_kernel();
+template <class Summer>
+__device__ void send_sums(const CombineArgs& args, Summer& summer) {
   const CombineCall& call = args.call;
-  if (call.at.stopped()) return;
-  RowSummer<kType, kFormat, kTma> summer(call, args.plan);
   for_each_sum(args, call.route.header().visits, [&](int index, Pieces pieces) {
     const Visit visit = call.route.visits()[index];
     if (call.sends_to(visit.source)) send_visit(summer, call, visit, pieces);
   });
-  announce_when_done(call.at, kInbox, Flag::kSent);
 }
 
-template <DType kType, Format kFormat, bool kTma>
-__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
-    combine_receive(const __grid_constant__ CombineArgs args) {
-  await_previous_kernel();
+template <class Summer>
+__device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopped) {
   const CombineCall& call = args.call;
   const Endpoint& at = call.at;
-  const bool stopped = at.stopped();
-  RowSummer<kType, kFormat, kTma> summer(call, args.plan);
   for_each_sum(args, call.tokens, [&](int token, Pieces pieces) {
     const Arrival arrival = stopped ? Arrival{0, -1, true} : call.route.arrivals()[token];
     if (arrival.poisoned) summer.poison();
@@ -98,7 +90,29 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
     }
     summer.store(call.out.row(token), false, pieces, call.split ? 2 : call.y.column_step);
   });
-  announce_when_done(at, kInbox, Flag::kOffered);
+}
+
+template <DType kType, Format kFormat, bool kTma>
+__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
+    combine_send(const __grid_constant__ CombineArgs args) {
+  await_previous_kernel();
+  if (args.call.at.stopped()) return;
+  RowSummer<kType, kFormat, kTma> summer(args.call, args.plan);
+  send_sums(args, summer);
+  announce_when_done(args.call.at, kInbox, Flag::kSent);
+}
+
+template <DType kType, Format kFormat, bool kTma>
+__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
+    combine_receive(const __grid_constant__ CombineArgs args) {
+  await_previous_kernel();
+  RowSummer<kType, kFormat, kTma> summer(args.call, args.plan);
+  receive_sums(args, summer, args.call.at.stopped());
+  announce_when_done(args.call.at, kInbox, Flag::kOffered);
+}
+
+inline bool moves_vectors(const CombineCall& call, bool sending) {
+  return call.at.shape().hidden % 8 == 0 && call.y.aligned() && (sending || call.out.aligned());
 }
 
 // One type and format. A file that defines one of these compiles its kernels.
@@ -107,7 +121,7 @@ class CombineKernels {
  public:
   void launch(const Queue& queue, const CombineCall& call, bool sending) const {
     const Shape& shape = call.at.shape();
-    const bool aligned = shape.hidden % 8 == 0 && call.y.aligned() && (sending || call.out.aligned());
+    const bool aligned = moves_vectors(call, sending);
     const bool tma = aligned && queue.hopper;
     const int warps = std::min(tma ? kSumWarps<kFormat, true> : kSumWarps<kFormat, false>,
                                queue.shared_bytes / SumPlan::bytes_per_warp(tma));

@@ -17,4 +17,9 @@ void meet(const Queue& queue, const CombineCall& call);
 template <Format kFormat>
 void launch_combine(const Queue& queue, const CombineCall& call, bool sending);
 
+// All four steps as one kernel, whose blocks wait. Returns false, and launches nothing, if it cannot take the
+// call.
+bool whole(const Queue& queue, const DispatchCall& call, int blocks);
+bool whole(const Queue& queue, const CombineCall& call, int blocks);
+
 }  // namespace tokenyard::gpu

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "exchange/cuda/bulk.cuh"
+#include "formats/scaling.h"
 
 namespace tokenyard::gpu {
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "exchange/backend.h"
 #include "exchange/cuda/kernels.h"
 
@@ -17,7 +19,19 @@ class KernelSteps final : public Steps {
   void meet(const CombineCall& call) override { gpu::meet(queue_, call); }
   void receive(const CombineCall& call) override { combine(call, false); }
 
+  bool whole(const DispatchCall& call, int waiting_sms) override { return run_whole(call, waiting_sms); }
+  bool whole(const CombineCall& call, int waiting_sms) override { return run_whole(call, waiting_sms); }
+
  private:
+  // Few enough that several exchanges, and another library's collective, can all wait on one GPU at once.
+  static constexpr int kMostWaitingBlocks = 32;
+
+  template <class Call>
+  bool run_whole(const Call& call, int waiting_sms) const {
+    const int blocks = std::min({queue_.sms, waiting_sms, kMostWaitingBlocks});
+    const bool enough = blocks >= std::min(queue_.sms, kMostWaitingBlocks / 2);
+    return enough && queue_.hopper && call.at.shape().in_flight == 1 && gpu::whole(queue_, call, blocks);
+  }
   void combine(const CombineCall& call, bool sending) const {
     if (call.format == Format::kFp8) return launch_combine<Format::kFp8>(queue_, call, sending);
     if (call.format == Format::kLogfmt) return launch_combine<Format::kLogfmt>(queue_, call, sending);

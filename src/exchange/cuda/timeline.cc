@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -60,13 +62,24 @@ class ReportPool {
   std::vector<Report*> free_;
 };
 
+// How many ends of exchanges this process has open on a device. Like the pool, it is never destroyed.
+std::atomic<int>& open_on(Device device) {
+  static std::mutex mutex;
+  static auto* const counts = new std::map<int, std::atomic<int>>();
+  const std::scoped_lock lock(mutex);
+  return (*counts)[device.index];
+}
+
 class StreamTimeline final : public Timeline {
  public:
-  explicit StreamTimeline(Device device) : device_(device) {}
+  explicit StreamTimeline(Device device) : device_(device), sms_(sm_count(device)), open_(open_on(device)) {
+    ++open_;
+  }
 
   // Every kernel's wait has a deadline, so this one has too.
   ~StreamTimeline() override {
     cudaEventSynchronize(eager_.event.get());
+    --open_;
     if (!captured_.stream) return;
     // A replay may be running on any stream.
     try {
@@ -79,7 +92,13 @@ class StreamTimeline final : public Timeline {
 
   Report& report() override { return *report_; }
   bool capturing(const Context& context) override { return capture_of(context).has_value(); }
-  std::optional<int> share_of_sms(int ranks) override { return std::max(sm_count(device_) / ranks, 1); }
+  std::optional<int> share_of_sms(int ranks) override { return std::max(sms_ / ranks, 1); }
+  // While all the others wait, one rank's kernels must find two free SMs in one of the GPU's clusters.
+  int waiting_sms() override {
+    constexpr int kSpare = 10;
+    const int open = open_;
+    return std::min(sms_ / open, (sms_ - kSpare) / std::max(open - 1, 1));
+  }
 
   void follow(const Context& context) override {
     const OnDevice on(device_);
@@ -117,6 +136,8 @@ class StreamTimeline final : public Timeline {
   }
 
   Device device_;
+  int sms_;
+  std::atomic<int>& open_;
   std::unique_ptr<Report, decltype(&ReportPool::give_back)> report_{ReportPool::take(),
                                                                     ReportPool::give_back};
   Mark eager_;

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <iterator>
 #include <mutex>
 #include <set>
@@ -72,6 +74,13 @@ class CudaWindow final : public Window {
     check(TY_DRIVER(cuMemExportToShareableHandle)(&number, mapping_.memory, kHandleType, 0),
           "Sharing a window");
     return Descriptor(number);
+  }
+
+  std::string gpu() const override {
+    CUuuid id{};
+    gpu::check(TY_DRIVER(cuDeviceGetUuid)(&id, device_.index), "cuDeviceGetUuid");
+    const auto halves = std::bit_cast<std::array<std::uint64_t, 2>>(id);
+    return text(halves[0], "-", halves[1]);
   }
 
   std::string fabric_handle() const override {

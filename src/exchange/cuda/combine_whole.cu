@@ -1,0 +1,36 @@
+// A small, uncompressed combine as one kernel.
+#include "exchange/cuda/combine.cuh"
+
+namespace tokenyard::gpu {
+namespace {
+
+constexpr int kWarps = 20;
+constexpr int kRounds = 10;
+
+template <DType kType>
+__global__ void __launch_bounds__(kWarps* kWarp, 1) combine_whole(const __grid_constant__ CombineArgs args) {
+  RowSummer<kType, Format::kPlain, true> summer(args.call, args.plan);
+  await_previous_kernel();
+  WholeCall steps(args.call.at, kInbox);
+  prefetch(&args.call.route.header());
+  if (steps.open()) send_sums(args, summer);
+  steps.announce_sent();
+  receive_sums(args, summer, !steps.meet());
+  steps.finish();
+}
+
+const Kernel kForBFloat16(combine_whole<DType::kBFloat16>);
+const Kernel kForFloat16(combine_whole<DType::kFloat16>);
+
+}  // namespace
+
+bool whole(const Queue& queue, const CombineCall& call, int blocks) {
+  if (call.format != Format::kPlain || !moves_vectors(call, false)) return false;
+  const int warps = std::min(kWarps, queue.shared_bytes / SumPlan::bytes_per_warp(true));
+  (call.y.dtype == DType::kBFloat16 ? kForBFloat16 : kForFloat16)
+      .launch(queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(true)},
+              {call, {warps, true, Keep::kBriefly}, kRounds});
+  return true;
+}
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,110 @@
+// What a warp of any dispatch kernel does with one token or row.
+#pragma once
+
+#include <cstdint>
+
+#include "exchange/cuda/row_copier.cuh"
+#include "exchange/dispatch_plan.h"
+
+namespace tokenyard::gpu {
+
+__device__ inline void send_scales(const DispatchCall& call, int token) {
+#pragma unroll 1
+  for (int plane = kScales; plane < kPlanes; ++plane) {
+    const Row to = call.outbox_row(call.at.own_box(), token, plane);
+    copy_entries(call.x.of[plane].row(token), call.shape.count[plane], static_cast<int>(to.step),
+                 [&](auto store) { store(to); });
+  }
+}
+
+// How a receiver moves a row's scales. Those that are bytes go four at a time where they can.
+struct ScalePlan {
+  int size;
+  int count;
+
+  explicit ScalePlan(const DispatchCall& call) {
+    const Matrix& to = call.rows.of[kScales];
+    const int bytes = call.shape.bytes(kScales);
+    const bool words = to.column_step == 1 && to.row_step % 4 == 0 && bytes % 4 == 0;
+    size = words ? 4 : size_of(call.shape.dtype[kScales]);
+    count = bytes / size;
+  }
+};
+
+// Finds and records the rows of a visiting token. `first_rows()` gives those of its source, and runs once the
+// token's slots have been read. A new route also gets the visit, with its place, as number `index`.
+template <class FirstRows>
+__device__ LaneRows find_rows(const DispatchCall& call, Visit visit, std::int64_t index,
+                              FirstRows first_rows) {
+  const Shape& shape = call.at.shape();
+  VisitingSlot slots[kSlotsPerLane];
+#pragma unroll
+  for (int i = 0; i < kSlotsPerLane; ++i) {
+    if (i * kWarp + lane_index() < shape.top_k) slots[i] = read_slot(call, visit, i * kWarp + lane_index());
+  }
+  const std::int32_t* firsts = first_rows();
+  LaneRows rows;
+  int first_slot = kMaxTopK;
+#pragma unroll
+  for (int i = 0; i < kSlotsPerLane; ++i) {
+    const int slot = i * kWarp + lane_index();
+    rows.index[i] = slot < shape.top_k ? receive_slot(call, visit, slot, slots[i], firsts) : kElsewhere;
+    if (rows.index[i] != kElsewhere) first_slot = min(first_slot, slot);
+  }
+  visit.place = shape.place(call.at.rank, __reduce_min_sync(kAllLanes, first_slot));
+  if (call.plan && lane_index() == 0) call.route.visits()[index] = visit;
+  return rows;
+}
+
+// Reads a token once, and fans it out to the rows that `find()` gives. That runs once, while the token and
+// its first scales are on their way.
+template <class Find>
+__device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, RowCopier& copier,
+                           const Visit& visit, Find find) {
+  const Matrix& data = call.rows.of[kData];
+  copier.copy(call.source_row(visit, kData), data.data, data.row_step, [&] {
+    if (scales.count == 0) return find();
+    LaneRows rows{};
+    bool found = false;
+    int plane = kScales;
+#pragma unroll 1
+    do {
+      const int size = plane == kScales ? scales.size : 4;
+      const Matrix& to = call.rows.of[plane];
+      copy_entries({call.source_row(visit, plane).data, size}, plane == kScales ? scales.count : 1, size,
+                   [&](auto store) {
+                     if (!found) rows = find();
+                     found = true;
+                     for_each_row(rows, [&](int row) {
+                       store({to.row(row).data, max(to.column_step, std::int64_t{size})});
+                     });
+                   });
+    } while (++plane < kPlanes && call.shape.count[plane] != 0);
+    return rows;
+  });
+}
+
+// Bytes of 0xff make a NaN of every float, of any width.
+__device__ inline void fill_rows(const DispatchCall& call, std::int64_t first, int end, int stride,
+                                 std::uint8_t byte) {
+  const auto fill = [byte](Row row, int count, int size) {
+    for (int i = lane_index(); i < count; i += kWarp) store_entry(row, i, size, byte * 0x01010101U);
+  };
+  for (std::int64_t row = first; row < end; row += stride) {
+    for (int plane = 0; plane < kPlanes; ++plane)
+      fill(call.rows.of[plane].row(row), call.shape.count[plane], size_of(call.shape.dtype[plane]));
+    if (call.row_weights) fill(call.row_weights.row(row), 1, 4);
+  }
+}
+
+// Blocks share out the groups, and a block's warps the rows of a gap.
+__device__ inline void clear_gaps(const DispatchCall& call, const RouteView& route, int warp, int warps) {
+  if (route.header().align == 1) return;
+  for (int group = static_cast<int>(blockIdx.x); group < call.at.groups();
+       group += static_cast<int>(gridDim.x)) {
+    const Gap gap = gap_after(route, group, call.capacity);
+    fill_rows(call, std::int64_t{gap.begin} + warp, gap.end, warps, 0);
+  }
+}
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,176 @@
+// A small dispatch as one kernel. In each block, the first warps plan while the others move rows.
+//
+// No block waits for another's plan: each works out the groups in its own shared memory, and each warp finds
+// its own visits. The first block's plan is the one that goes into the route.
+#include <algorithm>
+
+#include "exchange/cuda/dispatch_rows.cuh"
+#include "exchange/cuda/kernels.h"
+#include "exchange/cuda/signals.cuh"
+#include "exchange/cuda/slot_planner.cuh"
+#include "exchange/cuda/visit_queue.cuh"
+#include "formats/cuda/row_quantizer.cuh"
+
+namespace tokenyard::gpu {
+namespace {
+
+constexpr int kPlanWarps = 4;
+constexpr int kPlanThreads = kPlanWarps * kWarp;
+constexpr int kCopyWarps = 16;
+constexpr int kMostPlanBytes = 32 * 1024;
+constexpr int kPlannedBarrier = 2;
+using Planner = SlotPlanner<kPlanWarps>;
+
+struct WholeArgs {
+  DispatchCall call;
+  CopyPlan copy;  // For receiving. All kCopyWarps send.
+  ScalePlan scales;
+  int run_tokens;
+  int route_words;  // Of a route, up to the end of its groups.
+  int pieces;       // Of a row, in sending.
+};
+
+// A TMA store takes longer to complete than plain ones do, and a few rows have to be shared among many warps.
+constexpr int kVectorsInFlight = 8;
+constexpr int kPieceVectors = kVectorsInFlight * kWarp;
+
+__device__ void fill_outbox(const WholeArgs& args, const WarpShare& share) {
+  const DispatchCall& call = args.call;
+  if (call.quantize.format != Format::kPlain)
+    return RowQuantizer(call.quantize, 0).quantize_rows(call.tokens, share);
+  const int parts = args.pieces + (args.scales.count > 0 ? 1 : 0);
+  for (int index = static_cast<int>(share.first); index < call.tokens * parts; index += share.stride) {
+    const int part = index / call.tokens;
+    const int token = index - part * call.tokens;
+    if (part == args.pieces) {
+      send_scales(call, token);
+      continue;
+    }
+    const int first = part * kPieceVectors;
+    const auto* from = reinterpret_cast<const uint4*>(call.x.of[kData].row(token).data) + first;
+    copy_batches<kVectorsInFlight>(
+        min(kPieceVectors, args.copy.row_bytes / 16 - first), [&](int i) { return from[i]; },
+        [&](Row to, int i, uint4 bits) { reinterpret_cast<uint4*>(to.data)[first + i] = bits; },
+        [&](auto store) { store({call.at.own().outbox(token), 16}); });
+  }
+}
+
+// This block's view of the groups.
+struct BlockPlan {
+  RouteView route;
+  std::int32_t* first_rows;
+
+  __device__ BlockPlan(const WholeArgs& args, std::byte* shared)
+      : route(args.call.route), first_rows(reinterpret_cast<std::int32_t*>(shared) + args.route_words) {
+    if (args.call.plan && blockIdx.x > 0) route.attach(reinterpret_cast<std::int32_t*>(shared));
+  }
+};
+
+__device__ void plan_block(const WholeArgs& args, const BlockPlan& plan) {
+  const DispatchCall& call = args.call;
+  const Endpoint& at = call.at;
+  BlockTeam<kPlanThreads> team;
+  if (call.plan) {
+    plan_groups(
+        team, at.layout, [&](int /*source*/) { return at.own(); }, at.groups(), call.align, call.capacity,
+        plan.route, plan.first_rows);
+  }
+  arrive_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
+  if (call.plan && blockIdx.x == 0 && threadIdx.x == 0) report_rows(call);
+  clear_gaps(call, plan.route, warp_index(), kPlanWarps);
+}
+
+__device__ void pull_tokens(const WholeArgs& args, const BlockPlan& plan, RowCopier& copier,
+                            const WarpShare& share) {
+  const DispatchCall& call = args.call;
+  bool planned = false;
+  const auto await_plan = [&] {
+    if (!planned) sync_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
+    planned = true;
+  };
+  VisitQueue queue(call.at);
+  Visit visit{};
+  for (int index = static_cast<int>(share.first);; index += share.stride) {
+    if (call.plan ? !queue.find(index, visit) : index >= call.route.header().visits) break;
+    if (!call.plan) visit = call.route.visits()[index];
+    pull_token(call, args.scales, copier, visit, [&] {
+      return find_rows(call, visit, index, [&] {
+        await_plan();
+        return plan.first_rows + visit.source * call.at.layout.placement.most();
+      });
+    });
+  }
+  await_plan();
+  if (!call.plan || share.first != 0) return;
+  call.route.header().visits = queue.visits();
+  call.route.header().remote_visits = queue.remote_visits();
+}
+
+__global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
+    dispatch_whole(const __grid_constant__ WholeArgs args) {
+  const DispatchCall& call = args.call;
+  const int warp = warp_index() - kPlanWarps;
+  std::byte* plan_memory = shared_memory() + round_up(args.copy.shared_bytes(), 16);
+  await_previous_kernel();
+  WholeCall steps(call.at, kOutbox);
+  if (call.plan && warp < 0) {
+    const int token = static_cast<int>(threadIdx.x);
+    if (token < call.tokens) prefetch(call.ids.row(token).data);
+  }
+  const bool open = steps.open();
+  if (open) {
+    if (warp < 0) {
+      Planner(call, plan_memory).plan_run(args.run_tokens);
+    } else {
+      // The first warps have the rows, so the weights go to the last.
+      const WarpShare last(kCopyWarps - 1 - warp, kCopyWarps);
+      publish_weights(call, static_cast<int>(last.first) * kWarp + lane_index(), last.stride * kWarp);
+      fill_outbox(args, WarpShare(warp, kCopyWarps));
+    }
+  }
+  steps.announce_sent();
+  if (warp >= 0) {
+    const WarpShare share(warp, kCopyWarps);
+    plan_arrivals(call, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
+  }
+  const bool met = steps.meet();
+  if (!met) {
+    BlockTeam<kPlanThreads> team;
+    if (warp < 0 && call.plan && blockIdx.x == 0) plan_nothing(team, call);
+    const WarpShare share(warp, kCopyWarps);
+    if (warp >= 0) fill_rows(call, share.first, call.capacity, share.stride, 0xff);
+    return;
+  }
+  const BlockPlan plan(args, plan_memory);
+  if (warp < 0) {
+    plan_block(args, plan);
+  } else if (warp < args.copy.warps) {
+    RowCopier copier(args.copy, warp);
+    pull_tokens(args, plan, copier, WarpShare(warp, args.copy.warps));
+  }
+  steps.finish();
+  if (lane_index() == 0) await_stores_read();
+}
+
+const Kernel kWhole(dispatch_whole);
+
+}  // namespace
+
+bool whole(const Queue& queue, const DispatchCall& call, int blocks) {
+  const Shape& shape = call.at.shape();
+  const int route_words = static_cast<int>(call.route.counts_offset()) + call.at.groups();
+  const int plan_bytes = std::max(Planner::shared_bytes(shape),
+                                  (route_words + shape.ranks * call.at.layout.placement.most()) * 4);
+  const bool aligned =
+      call.rows.of[kData].aligned() && (call.quantize.format != Format::kPlain || call.x.of[kData].aligned());
+  CopyPlan copy(call.shape, aligned, true, kCopyWarps, queue.shared_bytes - kMostPlanBytes - 2048);
+  if (plan_bytes > kMostPlanBytes || copy.stage_bytes == 0) return false;
+  copy.stores = Keep::kBriefly;
+  const Grid grid{blocks, (kPlanWarps + kCopyWarps) * kWarp, copy.shared_bytes() + 16 + plan_bytes};
+  kWhole.launch(queue, grid,
+                {call, copy, ScalePlan(call), Planner::run_tokens(call.tokens, blocks), route_words,
+                 ceil_div(copy.row_bytes / 16, kPieceVectors)});
+  return true;
+}
+
+}  // namespace tokenyard::gpu

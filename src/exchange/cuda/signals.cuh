@@ -1,0 +1,153 @@
+// How the blocks of a kernel that moves rows raise flags, and in a whole call wait for them.
+#pragma once
+
+#include <cstdint>
+#include <cuda/atomic>
+
+#include "exchange/cuda/bulk.cuh"
+#include "exchange/cuda/team.cuh"
+#include "exchange/sequencing.h"
+
+namespace tokenyard::gpu {
+
+using SharedFlag = cuda::atomic_ref<CallNumber, cuda::thread_scope_system>;
+
+// Every thread of the kernel calls this. The last block to do so raises `news(peer)` on each peer.
+template <class News>
+__device__ void announce_from_last_block(const Endpoint& at, Flag flag, News news) {
+  const int ranks = at.shape().ranks;
+  Announcement next = static_cast<int>(threadIdx.x) < min(ranks, kWarp) ? news(lane_index()) : Announcement();
+  __syncthreads();
+  if (warp_index() != 0) return;
+  // Sending passes on this block's writes, and takes in those of the blocks before it. An offer vouches only
+  // for reads, whose values have all arrived by now, so it saves itself the fences, which take microseconds.
+  const bool sending = flag == Flag::kSent;
+  if (sending) cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_device);
+  const bool last =
+      lane_index() == 0 && atomicInc(&at.own().control().blocks_done, gridDim.x - 1) == gridDim.x - 1;
+  __syncwarp();
+  if (!__any_sync(kAllLanes, last)) return;
+  if (sending) cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_system);
+  for (int peer = lane_index(); peer < ranks; peer += kWarp) {
+    if (peer >= kWarp) next = news(peer);
+    SharedFlag(*next.flag).store(next.call, cuda::memory_order_relaxed);
+  }
+}
+
+// The end of a send or receive kernel.
+__device__ inline void announce_when_done(const Endpoint& at, Box box, Flag flag) {
+  if (at.local() || at.stopped()) return;
+  announce_from_last_block(at, flag, [&](int peer) { return Announcement(at, box, flag, peer); });
+}
+
+// Starts bringing a line into L1. An acquire empties L1, so what follows one would otherwise miss one by one.
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// The steps of sequencing.h for a kernel that makes a whole call, on an exchange with one buffer of each
+// kind. Every thread calls each in turn. Every block waits for itself, and the first one keeps the deadline
+// for all.
+class WholeCall {
+ public:
+  __device__ WholeCall(const Endpoint& at, Box box)
+      : at_(at), box_(box), call_(at.own().control().calls[box] + 1), going_(!at.stopped()) {
+    prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
+  }
+
+  // This and `meet` return false once the exchange has stopped.
+  __device__ bool open() { return await<Flag::kOffered>(box_ == kOutbox ? call_ - 1 : call_); }
+
+  // Only the first warp takes long over it.
+  __device__ void announce_sent() const {
+    if (going_) announce(Flag::kSent, call_);
+  }
+
+  __device__ bool meet() {
+    if (!await<Flag::kSent>(call_)) return false;
+    prefetch(at_.own().peers() + threadIdx.x % at_.shape().ranks);
+    fence_before_bulk_loads();
+    // Nothing from here on waits, so the next kernel may take SMs.
+    let_next_kernel_start();
+    // This rank's own flag is among those met, so all its blocks have read the call's number.
+    if (blockIdx.x == 0 && threadIdx.x == 0) {
+      Control& control = at_.own().control();
+      control.calls[box_] = call_;
+      (box_ == kOutbox ? control.outbox_calls[0] : control.last_offer) = offer();
+    }
+    return true;
+  }
+
+  __device__ void finish() const {
+    if (going_) announce(Flag::kOffered, offer());
+  }
+
+ private:
+  // An offer is raised without a fence, so it needs no acquire either: this rank's writes depend on seeing
+  // it.
+  template <Flag kFlag>
+  struct AllEqual {
+    const Endpoint& at;
+    CallNumber* flags;
+    CallNumber expected;
+    CallNumber call;
+
+    __device__ bool missing(int peer) const {
+      return SharedFlag(flags[peer])
+                 .load(kFlag == Flag::kSent ? cuda::memory_order_acquire : cuda::memory_order_relaxed) !=
+             expected;
+    }
+    __device__ bool met(BlockTeam<kWarp>& team) const {
+      return !any_peer(team, at, [this](int peer) { return missing(peer); });
+    }
+  };
+
+  __device__ CallNumber offer() const { return box_ == kOutbox ? call_ : call_ + 1; }
+
+  __device__ void announce(Flag flag, CallNumber number) const {
+    announce_from_last_block(at_, flag, [&](int peer) {
+      Announcement news;
+      news.flag = flags_of(at_.peer(peer), box_, flag) + at_.rank;
+      news.call = number;
+      return news;
+    });
+  }
+
+  template <Flag kFlag>
+  __device__ bool await(CallNumber expected) {
+    const AllEqual<kFlag> condition{at_, flags_of(at_.own(), box_, kFlag), expected, call_};
+    going_ = __syncthreads_and(going_ && (threadIdx.x >= kWarp || poll(condition))) != 0;
+    return going_;
+  }
+
+  template <class Condition>
+  __device__ bool poll(const Condition& condition) const {
+    constexpr int kQuickTries = 256;  // Which read nothing but the flags.
+#pragma unroll 1
+    for (int tries = 0; tries < kQuickTries; ++tries) {
+      bool missing = false;
+#pragma unroll 1
+      for (int peer = lane_index(); peer < at_.shape().ranks; peer += kWarp)
+        missing |= condition.missing(peer);
+      if (!__any_sync(kAllLanes, missing)) return true;
+    }
+    return wait_long(condition, box_);
+  }
+
+  template <class Condition>
+  __device__ __noinline__ static bool wait_long(Condition condition, Box box) {
+    BlockTeam<kWarp> team;
+    if (blockIdx.x == 0) return await_peers(team, condition.at, box, condition);
+    for (; !condition.met(team); team.pause()) {
+      if (team.any(load_acquire(condition.at.own().control().stopped) != 0)) return false;
+    }
+    return true;
+  }
+
+  const Endpoint& at_;
+  Box box_;
+  CallNumber call_;
+  bool going_;
+};
+
+}  // namespace tokenyard::gpu
