@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.26)
 project(tokenyard LANGUAGES CXX)
 
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
-set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile the exchange for")
+set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile for")
 set(TOKENYARD_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as thread or address,undefined")
 option(TOKENYARD_TESTS "Build the C++ tests" OFF)
 option(TOKENYARD_WERROR "Treat warnings as errors" OFF)
@@ -30,6 +30,7 @@ add_library(tokenyard STATIC
   src/core/tensor.cc
   src/formats/values.cc
   src/formats/cpu/compression.cc
+  src/formats/cpu/dequantize.cc
   src/formats/cpu/quantize.cc
   src/transport/bootstrap.cc
   src/transport/connect.cc
@@ -49,8 +50,11 @@ add_library(tokenyard STATIC
   src/exchange/cpu/steps.cc
   src/exchange/cpu/timeline.cc
   src/gemm/grouped_gemm.cc
+  src/gemm/rows.cc
+  src/gemm/weights.cc
   src/gemm/cpu/blas.cc
   src/gemm/cpu/gemm.cc
+  src/gemm/cpu/rows.cc
   src/layer/experts.cc
   src/layer/moe.cc)
 add_library(tokenyard::tokenyard ALIAS tokenyard)

@@ -48,13 +48,15 @@ add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines}
   src/exchange/cuda/dispatch_send.cu
   src/exchange/cuda/wait.cu)
 
+add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}" src/gemm/cuda/passes.cu src/gemm/sm80/gemm.cu)
+
 foreach(type BFloat16 Float16)
-  foreach(layout Plain Transposed Gated)
-    list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Gemm${type}${layout}.cu")
-    configure_file(src/gemm/sm90/instance.cu.in kernels/Gemm${type}${layout}.cu @ONLY)
+  foreach(format Plain Mxfp4 Nvfp4)
+    list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Turned${type}${format}.cu")
+    configure_file(src/gemm/sm90/turned.cu.in kernels/Turned${type}${format}.cu @ONLY)
   endforeach()
 endforeach()
-add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/elementwise.cu)
+add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/fp8.cu)
 target_include_directories(tokenyard_gemm_kernels SYSTEM PRIVATE "${CUTLASS_DIR}/include")
 
 target_sources(tokenyard PRIVATE
@@ -62,6 +64,7 @@ target_sources(tokenyard PRIVATE
   src/transport/cuda/cuda_window.cc
   src/exchange/cuda/steps.cc
   src/exchange/cuda/timeline.cc
+  src/gemm/cuda/gemm.cc
   src/gemm/sm90/gemm.cc
   src/gemm/sm90/tensor_map.cc)
 target_compile_definitions(tokenyard PRIVATE TOKENYARD_CUDA)

@@ -32,6 +32,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs CUDA graphs or streams")
+    config.addinivalue_line("markers", "portable_too: on a GPU, runs again with the portable kernels")
+    config.addinivalue_line("markers", "portable: that second run")
     config.addinivalue_line(
         "markers", "memcheck: small enough, and free enough of deadlines, for compute-sanitizer"
     )
@@ -39,9 +41,11 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        metafunc.parametrize(
-            "device", ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", "cuda"]
-        )
+        marker = metafunc.definition.get_closest_marker
+        devices = ["cuda"] if marker("gpu") else ["cpu", "cuda"]
+        if marker("portable_too"):
+            devices.append(pytest.param("cuda", id="portable", marks=pytest.mark.portable))
+        metafunc.parametrize("device", devices)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -56,6 +60,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if device_of(item) not in wanted])
     items[:] = [item for item in items if device_of(item) in wanted]
+
+
+@pytest.fixture(autouse=True)
+def _portable(request, monkeypatch):
+    if request.node.get_closest_marker("portable"):
+        monkeypatch.setenv("TOKENYARD_PORTABLE", "1")
 
 
 @pytest.fixture(autouse=True)

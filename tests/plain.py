@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+import tokenyard as ty
 from tokenyard import _reference
 
 # For a row of the whole layer, which rounds to its type up to five times.
@@ -102,3 +103,31 @@ def assert_same_quantized(found, expected):
     assert found.format == expected.format
     for ours, theirs in zip(planes_of(found), planes_of(expected), strict=True):
         assert_same(ours, theirs)
+
+
+def make_groups(counts, device, gap=0, expected_rows=None):
+    counts = torch.tensor(counts, dtype=torch.int32, device=device)
+    return ty.Groups(((counts + gap).cumsum(0) - counts).int(), counts, expected_rows)
+
+
+def spans(groups):
+    return [
+        slice(start, start + count)
+        for start, count in zip(groups.starts.tolist(), groups.counts.tolist(), strict=True)
+    ]
+
+
+def uneven(values):
+    """Gives neighbouring blocks of every format unlike sizes, so that a misplaced scale shows."""
+    n, k = values.shape[-2:]
+    sizes = [
+        (0.4 + 1.2 * torch.rand(*values.shape[:-2], -(-n // down), -(-k // across), device=values.device))
+        .repeat_interleave(down, -2)
+        .repeat_interleave(across, -1)[..., :n, :k]
+        for down, across in ((128, 128), (1, 16))
+    ]
+    return (values * sizes[0] * sizes[1]).to(values.dtype)
+
+
+def widened(values):
+    return values.dequantize(torch.float64) if isinstance(values, ty.Quantized) else values.double()

@@ -6,23 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenyard as ty
-from plain import assert_same, random_weight, value_types
+from plain import assert_same, make_groups, random_weight, spans, value_types
 from tokenyard._reference import worst_row_error
+
+pytestmark = pytest.mark.portable_too
 
 # One rounding of a sum that was made in float32.
 TOLERANCE = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 1e-5}
-
-
-def make_groups(counts, device, gap=0, expected_rows=None):
-    counts = torch.tensor(counts, dtype=torch.int32, device=device)
-    return ty.Groups(((counts + gap).cumsum(0) - counts).int(), counts, expected_rows)
-
-
-def spans(groups):
-    return [
-        slice(start, start + count)
-        for start, count in zip(groups.starts.tolist(), groups.counts.tolist(), strict=True)
-    ]
 
 
 def check_gemm(
@@ -50,7 +40,7 @@ def check_gemm(
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("hint", [4, 64, 1000])
+@pytest.mark.parametrize("hint", [4, 30, 64, 1000])
 def test_groups_may_be_unaligned_or_empty(hint, transposed, device):
     for dtype in value_types(device):
         check_gemm(

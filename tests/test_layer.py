@@ -69,6 +69,7 @@ def test_rank_without_tokens_or_experts_still_takes_part(tokens, experts, device
             assert_rows_close(out, expected(batch, gate_up, down))
 
 
+@pytest.mark.portable_too
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
     "layout", ["plain", "transposed", "pair", "reversed pair", "unlike pair", "odd widths"]
@@ -92,6 +93,7 @@ def test_layer_without_an_exchange_takes_any_weight_layout(tokens, layout, devic
     assert_rows_close(ty.moe(*batch, *given, **biases), expected(batch, gate_up, down, **biases))
 
 
+@pytest.mark.portable_too
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     "activation",
@@ -133,6 +135,7 @@ def test_layer_has_the_bits_of_its_three_steps(device):
     assert_same(torch.cat(sharded_moe(batches, gate_up, down, device)), torch.cat(steps))
 
 
+@pytest.mark.portable_too
 @pytest.mark.memcheck
 def test_experts_may_apply_the_weights_and_ignore_padding(device):
     gate_up, down = random_weight(4, 64, 72, device), random_weight(4, 72, 32, device)
@@ -172,6 +175,7 @@ def test_bad_id_without_an_exchange_gives_nan(device):
     assert ty.moe(*batch, gate_up, down).isnan().all(1).tolist() == [False, False, True, False]
 
 
+@pytest.mark.portable_too
 @pytest.mark.gpu
 def test_invariant_layer_has_the_same_bits_on_any_number_of_ranks(device):
     gate_up, down = random_weight(24, 256, 512, device), random_weight(24, 512, 128, device)

@@ -22,7 +22,7 @@ struct Context {
   Tensor allocate(std::initializer_list<std::int64_t> shape, DType dtype, Device device) const;
 };
 
-// The exchange and quantize run on more GPUs than the matrix products do.
+// Both run on the same GPUs.
 enum class Work : std::uint8_t { kExchange, kProducts };
 
 // Why this build cannot do `work` on `device`, or nothing if it can.

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "tokenyard/context.h"
+#include "tokenyard/quantize.h"
 #include "tokenyard/tensor.h"
 
 namespace tokenyard {
@@ -15,7 +16,9 @@ struct GemmOptions {
 
 // out[r] = w[g] · rows[r] + bias[g] for each row r of group g.
 // `rows` is [capacity, k], `w` is [groups, n, k] and the result is [capacity, n].
-Tensor grouped_gemm(const Tensor& rows, const Tensor& w, const Groups& groups,
+// Either may be quantised, with a leading dimension of groups on each of w's tensors. Rows meet kFp8Block
+// weights as kFp8. Quantised rows give bfloat16, or the type of `out`.
+Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups,
                     const GemmOptions& options = {}, const Context& context = {});
 
 }  // namespace tokenyard

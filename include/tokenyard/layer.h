@@ -12,6 +12,13 @@
 
 namespace tokenyard {
 
+// What a quantised weight has beside its elements, as in Values, with a leading dimension of experts.
+struct Scaling {
+  Format format = Format::kPlain;
+  Tensor scales;
+  Tensor outer_scale;  // Optional, and for kNvfp4 alone.
+};
+
 // One rank's experts. Expert e computes down[e] · act(gate_up[e] · row + gate_up_bias[e]) + down_bias[e].
 struct Experts {
   Tensor gate_up;            // [experts, 2 × inner, hidden]; `inner` rows if there is no gate or `up` is set.
@@ -24,15 +31,22 @@ struct Experts {
   // Runs unfused in place of `activation`. It takes the whole first product, gate then up if they are
   // separate, and returns [capacity, inner].
   std::function<Tensor(const Tensor&)> custom_activation;
+
+  // If one has a format, its weight above holds the elements.
+  Scaling gate_up_scaling{}, down_scaling{}, up_scaling{};
 };
 
 struct ExpertsOptions {
   std::optional<Tensor> weights;  // float32 [capacity]: scales each row's result.
   std::optional<Tensor> out;      // Its rows in no group stay untouched.
+
+  // Of the rows that enter each product. By default that is kFp8 for kFp8Block weights, and other weights
+  // take their rows as they come. kFp8 quantises plain weights too, on every call.
+  Format format = Format::kPlain;
 };
 
-// `rows` and the result are [capacity, hidden].
-Tensor experts(const Tensor& rows, const Experts& weights, const Groups& groups,
+// `rows` and the result are [capacity, hidden]. Quantised rows give bfloat16, or the type of `out`.
+Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options = {}, const Context& context = {});
 
 struct MoeOptions {
@@ -40,6 +54,8 @@ struct MoeOptions {
   std::optional<std::int64_t> max_tokens;
   std::optional<std::int64_t> capacity;
   std::optional<Tensor> out;
+  Format format =
+      Format::kPlain;  // As in ExpertsOptions. Tokens travel in the format that the first product takes.
 };
 
 // out[t] = Σ topk_weights[t, k] · expert topk_ids[t, k] of x[t], over the slots whose id is not negative.

@@ -74,7 +74,7 @@ using DispatchTuple =
 template <auto kMethod>
 nb::object dispatch(Exchange& self, const ValuesTuple& x, nb::handle routing, const Capsule& weights,
                     const DispatchTuple& given, const ContextTuple& where) {
-  const Values tokens = to_values(x);
+  const Values tokens = to_values("x", x);
   const Routing by = nb::isinstance<Route>(routing)
                          ? Routing(nb::cast<const Route&>(routing))
                          : Routing(to_tensor("topk_ids", nb::cast<nb::capsule>(routing)));

@@ -60,10 +60,12 @@ std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule) {
   return capsule ? std::optional(to_tensor(name, *capsule)) : std::nullopt;
 }
 
-Values to_values(const ValuesTuple& tuple) {
+Values to_values(const std::string& name, const ValuesTuple& tuple) {
   const auto& [format, data, scales, outer_scale] = tuple;
-  return {static_cast<Format>(format), to_tensor("x", data), to_tensor("x.scales", scales).value_or(Tensor{}),
-          to_tensor("x.outer_scale", outer_scale).value_or(Tensor{})};
+  if (!scales) return to_tensor(name.c_str(), data);
+  return {static_cast<Format>(format), to_tensor(name.c_str(), data),
+          to_tensor((name + ".scales").c_str(), *scales),
+          to_tensor((name + ".outer_scale").c_str(), outer_scale).value_or(Tensor{})};
 }
 
 void set_owner(Tensor& tensor, nb::object object) {

@@ -32,7 +32,7 @@ using ValuesTuple = std::tuple<int, nb::capsule, Capsule, Capsule>;
 Tensor to_tensor(const char* name, const nb::capsule& capsule);
 std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule);
 
-Values to_values(const ValuesTuple& tuple);
+Values to_values(const std::string& name, const ValuesTuple& tuple);
 
 // Makes `tensor` own `object`. It may be dropped without the GIL.
 void set_owner(Tensor& tensor, nb::object object);

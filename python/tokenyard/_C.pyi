@@ -6,16 +6,16 @@ from torch import Tensor
 _Capsule: TypeAlias = Any
 _Context: TypeAlias = tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]
 _Groups: TypeAlias = tuple[_Capsule, _Capsule, int]
+_Values: TypeAlias = tuple[int, _Capsule, _Capsule | None, _Capsule | None]
 _Experts: TypeAlias = tuple[
-    _Capsule,
-    _Capsule | None,
-    _Capsule,
+    _Values,
+    _Values | None,
+    _Values,
     _Capsule | None,
     _Capsule | None,
     tuple[int, float, float, float, bool],
     Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
 ]
-_Values: TypeAlias = tuple[int, _Capsule, _Capsule | None, _Capsule | None]
 _DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool]
 _Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Route]
 
@@ -109,8 +109,8 @@ class Exchange:
 
 def local_group(size: int, /) -> list[RankGroup]: ...
 def grouped_gemm(
-    rows: _Capsule,
-    w: _Capsule,
+    rows: _Values,
+    w: _Values,
     groups: _Groups,
     bias: _Capsule | None,
     out: _Capsule | None,
@@ -118,10 +118,11 @@ def grouped_gemm(
     /,
 ) -> Tensor: ...
 def experts(
-    rows: _Capsule,
+    rows: _Values,
     experts: _Experts,
     groups: _Groups,
     weights: _Capsule | None,
+    format: int,
     out: _Capsule | None,
     context: _Context,
     /,
@@ -134,6 +135,7 @@ def moe(
     exchange: Exchange | None,
     max_tokens: int | None,
     capacity: int | None,
+    format: int,
     out: _Capsule | None,
     context: _Context,
     /,

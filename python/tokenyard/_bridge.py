@@ -83,9 +83,9 @@ class _ForwardOnly(torch.autograd.Function):
         )
 
 
-def forward_only(result: Tensor, *inputs: Tensor | None) -> Tensor:
+def forward_only(result: Tensor, *inputs: object) -> Tensor:
     """Makes a backward pass through `result` fail, where it would otherwise lose gradients in silence."""
     if not torch.is_grad_enabled():
         return result
-    tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    tracked = [tensor for tensor in inputs if isinstance(tensor, Tensor) and tensor.requires_grad]
     return _ForwardOnly.apply(result, *tracked) if tracked else result  # type: ignore[no-untyped-call]

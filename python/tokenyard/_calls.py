@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenyard import _C, _bridge
-from tokenyard.quantized import Quantized, from_native, native_format, native_values
+from tokenyard.quantized import Quantized, from_native, native_format, native_rows
 from tokenyard.route import Dispatched, Route
 
 
@@ -63,7 +63,7 @@ class DispatchCall:
         if isinstance(self.x, Quantized):
             self.format = self.x.format
         return (
-            native_values(self.x),
+            native_rows("x", self.x),
             _bridge.optional_view("topk_ids", self.topk_ids) if self.route is None else _use(self.route),
             _bridge.optional_view("topk_weights", self.topk_weights),
             options,

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenyard import _C, _bridge
+from tokenyard.quantized import Quantized, native_rows, native_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +32,8 @@ def native_groups(groups: Groups) -> tuple[Any, Any, int]:
 
 
 def grouped_gemm(
-    rows: Tensor,
-    w: Tensor,
+    rows: Tensor | Quantized,
+    w: Tensor | Quantized,
     groups: Groups,
     *,
     bias: Tensor | None = None,
@@ -42,11 +43,11 @@ def grouped_gemm(
     """`w[g] @ row + bias[g]` for each row of each group `g`.
 
     `rows` is `[capacity, k]`, `w` is `[groups, n, k]` and the result is `[capacity, n]`. Rows of `out` that are in
-    no group stay untouched.
+    no group stay untouched. Rows meet `"fp8_block"` weights as `"fp8"`, and quantised rows give bfloat16.
     """
     result = _C.grouped_gemm(
-        _bridge.view("rows", rows),
-        _bridge.view("w", w),
+        native_rows("rows", rows),
+        native_weights("w", w),
         native_groups(groups),
         _bridge.optional_view("bias", bias),
         _bridge.optional_view("out", out),

@@ -106,6 +106,17 @@ class Quantized:
         """Of the values, however many of them an element of `data` packs."""
         return torch.Size([*self.data.shape[:-1], self.data.shape[-1] * _LAYOUTS[self.format].per_element])
 
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def __getitem__(self, index: int | slice | list[int] | Tensor) -> "Quantized":
+        """Some of the first dimension, such as a rank's share of the experts. A slice copies nothing."""
+        if isinstance(index, tuple) or self.data.ndim < (3 if _LAYOUTS[self.format].block_rows > 1 else 2):
+            raise IndexError(f"{self!r} can be indexed only along a first dimension that no block spans.")
+        outer_scale = None if self.outer_scale is None else self.outer_scale[index]
+        return Quantized(self.data[index], self.scales[index], self.format, outer_scale)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         layout = _LAYOUTS[self.format]
         if layout.per_element == 2:
@@ -123,22 +134,26 @@ class Quantized:
         return (elements * scales.repeat_interleave(layout.block, -1)[..., : self.shape[-1]]).to(dtype)
 
     def __repr__(self) -> str:
-        return f"Quantized(shape={list(self.shape)}, format={self.format!r}, device='{self.data.device}')"
+        return f"Quantized(shape={list(self.shape)}, format={self.format!r}, device='{self.device}')"
 
 
-def native_values(x: Tensor | Quantized) -> tuple[int, Any, Any, Any]:
-    if not isinstance(x, Quantized):
-        return 0, _bridge.view("x", x), None, None
-    outer_scale = x.outer_scale
-    if outer_scale is None and x.format == "nvfp4":
-        outer_scale = _per_row(1.0, x.data)
-    scales = x.scales if x.scales.dtype == torch.float32 else x.scales.view(torch.uint8)
+def native_weights(name: str, values: Tensor | Quantized) -> tuple[int, Any, Any, Any]:
+    if not isinstance(values, Quantized):
+        return 0, _bridge.view(name, values), None, None
+    scales = values.scales if values.scales.dtype == torch.float32 else values.scales.view(torch.uint8)
     return (
-        native_format(x.format),
-        _bridge.view("x.data", x.data.view(torch.uint8)),
-        _bridge.view("x.scales", scales),
-        _bridge.optional_view("x.outer_scale", outer_scale),
+        native_format(values.format),
+        _bridge.view(f"{name}.data", values.data.view(torch.uint8)),
+        _bridge.view(f"{name}.scales", scales),
+        _bridge.optional_view(f"{name}.outer_scale", values.outer_scale),
     )
+
+
+def native_rows(name: str, rows: Tensor | Quantized) -> tuple[int, Any, Any, Any]:
+    """Unlike weights, NVFP4 rows always carry an outer scale."""
+    if isinstance(rows, Quantized) and rows.format == "nvfp4" and rows.outer_scale is None:
+        rows = Quantized(rows.data, rows.scales, rows.format, 1.0)
+    return native_weights(name, rows)
 
 
 def from_native(format: str, data: Tensor, scales: Tensor, outer_scale: Tensor | None) -> Quantized:

@@ -91,8 +91,8 @@ void require_sms(std::optional<int> sms) {
   if (sms) require_range("sms", *sms, 1, std::numeric_limits<int>::max());
 }
 
-void require_supported(Device device, Work work) {
-  if (const auto reason = why_unsupported(device, work)) {
+void require_supported(Device device) {
+  if (const auto reason = why_unsupported(device, Work::kProducts)) {
     throw ValueError(text("The device is ", to_string(device), ", but ", *reason, "."));
   }
 }

@@ -40,6 +40,6 @@ void require_output(const Tensor& out, const Tensor& like, std::initializer_list
 void require_separate(const Tensor& out, std::string_view input_name, const Tensor& input);
 
 void require_sms(std::optional<int> sms);
-void require_supported(Device device, Work work = Work::kExchange);
+void require_supported(Device device);
 
 }  // namespace tokenyard

@@ -23,10 +23,10 @@ Tensor Context::allocate(std::initializer_list<std::int64_t> shape, DType dtype,
   return tensor;
 }
 
-std::optional<std::string> why_unsupported(Device device, [[maybe_unused]] Work work) {
+std::optional<std::string> why_unsupported(Device device, Work /*work*/) {
   if (!device.is_cuda()) return std::nullopt;
 #ifdef TOKENYARD_CUDA
-  return gpu::why_unsupported(device, work);
+  return gpu::why_unsupported(device);
 #else
   return "this build of tokenyard has no CUDA back end. Install it again with nvcc on the PATH";
 #endif

@@ -14,7 +14,8 @@ class LocalExchange {
  public:
   LocalExchange(const ExchangeConfig& config, const Context& context);
 
-  Dispatched dispatch(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
+  // It has no outbox to quantise into, so options.format must be that of x.
+  Dispatched dispatch(const Values& x, const Tensor& topk_ids, const Tensor& topk_weights,
                       const DispatchOptions& options);
   Tensor combine(const Tensor& y, const Route& route, const CombineOptions& options);
 

@@ -105,10 +105,12 @@ struct Tiles128 {
   std::int64_t rows;
   std::int64_t matrix_rows;
   int width;
+  std::int64_t gap = 0;  // Bytes in x between the end of one matrix's rows and the next matrix.
 
   struct Span {
     std::int64_t scale_row, first_row, end_row;
     int block;
+    std::int64_t skipped;  // The gaps before it.
   };
 
   TY_HD std::int64_t down() const { return ceil_div<std::int64_t>(matrix_rows, 128); }
@@ -120,7 +122,7 @@ struct Tiles128 {
     const std::int64_t inside = scale_row % down() * 128;
     const std::int64_t first = scale_row / down() * matrix_rows + inside;
     return {scale_row, first, first + (matrix_rows - inside < 128 ? matrix_rows - inside : 128),
-            static_cast<int>(index % ceil_div(width, 128))};
+            static_cast<int>(index % ceil_div(width, 128)), scale_row / down() * gap};
   }
 };
 

@@ -61,6 +61,21 @@ Values allocate_values(Format format, const RowShape& shape, std::int64_t rows, 
   return values;
 }
 
+Values allocate_blocks(const Tiles128& tiles, int row_align, Device device, const Context& context) {
+  return {Format::kFp8Block,
+          context.allocate({tiles.rows, round_up(tiles.width, row_align)}, DType::kUInt8, device)
+              .slice(1, 0, tiles.width),
+          context.allocate({tiles.scale_rows(), ceil_div(tiles.width, 128)}, DType::kFloat32, device)};
+}
+
+void run_quantize(const QuantizeJob& job, const Tiles128& tiles, [[maybe_unused]] Device device,
+                  const Context& context) {
+#ifdef TOKENYARD_CUDA
+  if (device.is_cuda()) return gpu::quantize(job, tiles, device, context);
+#endif
+  cpu::quantize(job, tiles, context);
+}
+
 Values quantize(const Tensor& x, Format format, const QuantizeOptions& options, const Context& context) {
   require_sms(context.sms);
   require_supported(x.device);
@@ -84,17 +99,12 @@ Values quantize(const Tensor& x, Format format, const QuantizeOptions& options, 
   }
 
   const RowShape shape(format, x.dtype, tiles.width);
-  Values values =
-      format != Format::kFp8Block
-          ? allocate_values(format, shape, tiles.rows, false, x.device, context)
-          : Values(format, context.allocate({tiles.rows, tiles.width}, DType::kUInt8, x.device),
-                   context.allocate({tiles.scale_rows(), shape.count[kScales]}, DType::kFloat32, x.device));
-  const QuantizeJob job{format,    options.round_scale,         tiles.width,
-                        Matrix(x), Matrix(options.outer_scale), Planes(values)};
-#ifdef TOKENYARD_CUDA
-  if (x.device.is_cuda()) gpu::quantize(job, tiles, x.device, context);
-#endif
-  if (!x.device.is_cuda()) cpu::quantize(job, tiles, context);
+  Values values = format == Format::kFp8Block
+                      ? allocate_blocks(tiles, 1, x.device, context)
+                      : allocate_values(format, shape, tiles.rows, false, x.device, context);
+  run_quantize(
+      {format, options.round_scale, tiles.width, Matrix(x), Matrix(options.outer_scale), Planes(values)},
+      tiles, x.device, context);
   return values;
 }
 

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/checks.h"
-#include "formats/scaling.h"
+#include "formats/decoding.h"
 
 namespace tokenyard {
 
@@ -22,7 +22,14 @@ void require_quantized(std::string_view name, const Values& values, Device devic
 Values allocate_values(Format format, const RowShape& shape, std::int64_t rows, bool column_scales,
                        Device device, const Context& context);
 
+// kFp8Block for `tiles`, with each row padded to a multiple of `row_align` elements.
+Values allocate_blocks(const Tiles128& tiles, int row_align, Device device, const Context& context);
+
+void run_quantize(const QuantizeJob& job, const Tiles128& tiles, Device device, const Context& context);
+
 namespace cpu {
+// `count` values of a row, from column `first` on.
+void dequantize(const ValueRow& row, float outer, int first, int count, float* to);
 void quantize_row(const QuantizeJob& job, std::int64_t from_row, std::int64_t row);
 void quantize(const QuantizeJob& job, const Tiles128& tiles, const Context& context);
 }  // namespace cpu

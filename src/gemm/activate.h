@@ -2,65 +2,71 @@
 #pragma once
 
 #include <cmath>
-#include <type_traits>
 
 #include "core/portable.h"
 #include "tokenyard/activation.h"
 
 namespace tokenyard {
 
-TY_HD float times_sigmoid(float value, float of) {
+// kRough takes the GPU's own tanh, which is good to 2^-11: enough for a result that is about to become FP8.
+template <bool kRough>
+TY_HD float tanh_of(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(value, 1.0F + __expf(-of));
+  if constexpr (kRough) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
+  return tanhf(x);
+}
+
+// value × sigmoid(slope × of)
+template <bool kRough>
+TY_HD float times_sigmoid(float value, float slope, float of) {
+  if constexpr (kRough) return fmaf(0.5F * value, tanh_of<true>(0.5F * slope * of), 0.5F * value);
+#ifdef __CUDA_ARCH__
+  return __fdividef(value, 1.0F + __expf(-slope * of));
 #else
-  return value / (1.0F + expf(-of));
+  return value / (1.0F + expf(-slope * of));
 #endif
 }
 
 TY_HD float gelu(float x) { return 0.5F * x * (1.0F + erff(x * 0.70710678F)); }
 
-// Kinds with no gate ignore `up`.
-template <Activation::Kind kKind>
-TY_HD float activate(const Activation& activation, float gate, float up) {
+// Calls body(function), where function(gate, up) is the activation. So the choice is made once, outside the
+// body's loops. Kinds with no gate ignore `up`.
+template <bool kGated, bool kRough = false, class Body>
+TY_HD void with_activation(const Activation& activation, Body body) {
   using Kind = Activation::Kind;
-  if constexpr (kKind == Kind::kGelu) {
-    return gelu(gate);
-  } else if constexpr (kKind == Kind::kRelu || kKind == Kind::kRelu2) {
-    const float positive = gate < 0.0F ? 0.0F : gate;
-    return kKind == Kind::kRelu ? positive : positive * positive;
-  } else {
-    const float limit = activation.limit;
-    const float g = gate > limit ? limit : gate;
-    const float u = (fabsf(up) > limit ? copysignf(limit, up) : up) + activation.up_offset;
-    if constexpr (kKind == Kind::kSwiglu) {
-      return times_sigmoid(g, activation.alpha * g) * u;
-    } else if constexpr (kKind == Kind::kGeglu) {
-      return gelu(g) * u;
-    } else if constexpr (kKind == Kind::kGegluTanh) {
-      // (1 + tanh(z)) / 2 is sigmoid(2z).
-      return times_sigmoid(g, 1.59576912F * (g + 0.044715F * g * g * g)) * u;
-    } else {
-      return times_sigmoid(4.0F * tanhf(0.25F * g), activation.alpha * g) * 25.0F * tanhf(0.04F * u);
-    }
-  }
-}
-
-template <Activation::Kind kKind>
-using KindTag = std::integral_constant<Activation::Kind, kKind>;
-
-// Calls body(KindTag<kind>), so that the choice is made once, outside the body's loops.
-template <bool kGated, class Body>
-TY_HD void with_kind(Activation::Kind kind, Body body) {
-  using Kind = Activation::Kind;
+  const Kind kind = activation.kind;
   if constexpr (kGated) {
-    if (kind == Kind::kSwiglu) return body(KindTag<Kind::kSwiglu>{});
-    if (kind == Kind::kGeglu) return body(KindTag<Kind::kGeglu>{});
-    if (kind == Kind::kGegluTanh) return body(KindTag<Kind::kGegluTanh>{});
-    body(KindTag<Kind::kSitu>{});
+    const float alpha = activation.alpha;
+    const float limit = activation.limit;
+    const float offset = activation.up_offset;
+    if (kind == Kind::kSwiglu && alpha == 1.0F && limit == INFINITY && offset == 0.0F)
+      return body([](float gate, float up) { return times_sigmoid<kRough>(gate, 1.0F, gate) * up; });
+    const auto clamped = [&](auto function) {
+      body([&](float gate, float up) {
+        return function(gate > limit ? limit : gate,
+                        (fabsf(up) > limit ? copysignf(limit, up) : up) + offset);
+      });
+    };
+    if (kind == Kind::kSwiglu)
+      return clamped([&](float g, float u) { return times_sigmoid<kRough>(g, alpha, g) * u; });
+    if (kind == Kind::kGeglu) return clamped([](float g, float u) { return gelu(g) * u; });
+    // (1 + tanh(z)) / 2 is sigmoid(2z).
+    if (kind == Kind::kGegluTanh)
+      return clamped([](float g, float u) {
+        return times_sigmoid<kRough>(g, 1.59576912F, g + 0.044715F * g * g * g) * u;
+      });
+    clamped([&](float g, float u) {
+      return times_sigmoid<kRough>(4.0F * tanh_of<kRough>(0.25F * g), alpha, g) * 25.0F *
+             tanh_of<kRough>(0.04F * u);
+    });
   } else {
-    if (kind == Kind::kRelu) return body(KindTag<Kind::kRelu>{});
-    if (kind == Kind::kRelu2) return body(KindTag<Kind::kRelu2>{});
-    body(KindTag<Kind::kGelu>{});
+    if (kind == Kind::kGelu) return body([](float x, float /*up*/) { return gelu(x); });
+    const bool squared = kind == Kind::kRelu2;
+    body([&](float x, float /*up*/) { return x < 0.0F ? 0.0F : x * (squared ? x : 1.0F); });
   }
 }
 

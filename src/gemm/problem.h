@@ -3,44 +3,51 @@
 //   out[r] = row_weights[r] × activation(w[g] · rows[r] + bias[g], up[g] · rows[r] + up_bias[g])
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
 #include "core/checks.h"
+#include "gemm/rows.h"
+#include "gemm/weights.h"
 #include "tokenyard/activation.h"
-#include "tokenyard/context.h"
-#include "tokenyard/tensor.h"
 
 namespace tokenyard {
 
+// A product's place among two that are queued one straight after the other, on the same groups.
+enum class Link : std::uint8_t { kAlone, kFirst, kSecond };
+
 struct GemmProblem {
-  Tensor rows;               // [capacity, k]
-  Tensor w;                  // [groups, n, k]
-  std::optional<Tensor> up;  // Like w. Set if the activation is gated.
+  Values rows;                // [capacity, k]
+  Weights w;                  // [groups, n, k]
+  std::optional<Weights> up;  // Like w, and in its format. Set if the activation is gated.
   std::optional<Tensor> bias, up_bias;
   std::optional<Activation> activation;
   std::optional<Tensor> row_weights;
+  bool weigh_bias_alone = false;  // The rows have had their weights already.
   Groups groups;
-  Tensor out;  // [capacity, n]
+  Values out;               // [capacity, n]
+  bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.
+  Link link = Link::kAlone;
+  Tensor* link_scratch = nullptr;  // For the first of the two to leave something for the second.
 };
 
-void check_rows(const Tensor& rows, const Groups& groups, const Context& context);
-
-// A weight or bias, on the device of `rows` and of its type. A bias may be float32 too.
-void check_weight(std::string_view name, const Tensor& weight, const Tensor& rows,
-                  std::initializer_list<Dim> dims);
-void check_bias(std::string_view name, const std::optional<Tensor>& bias, const Tensor& rows,
+// A bias, on the device of `rows`. It has the type of plain rows, or is float32.
+void check_bias(std::string_view name, const std::optional<Tensor>& bias, const Values& rows,
                 std::initializer_list<Dim> dims);
 
 // `out` once it is checked, or a new tensor.
-Tensor gemm_output(const Tensor& rows, Dim width, const std::optional<Tensor>& out, const Context& context);
+Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context);
 
 void run(const GemmProblem& problem, const Context& context);
+
+// For an `out` that the back end cannot write: the result goes to plain scratch rows first.
+void run_through(DType dtype, const GemmProblem& problem, const Context& context);
 
 namespace cpu {
 void run(const GemmProblem& problem, const Context& context);
 }
-namespace sm90 {
+namespace gpu {
 void run(const GemmProblem& problem, const Context& context);
 }
 

@@ -10,40 +10,97 @@ namespace tokenyard {
 // Tiles are whole multiples of this many rows, but for a group's last.
 inline constexpr int kRowUnit = 16;
 
-struct Tile {
+// One of a group's tiles, or in a cluster one for each of its blocks.
+struct TilePlace {
   int group;
+  int start;
+  int count;
+  int index;
+};
+
+struct alignas(16) Tile {
   int first_row;
   int rows;
   int column;  // In tiles.
+  std::int16_t group;
+  bool sole;            // It has all its group's rows, so no other tile reads its weights.
+  bool shares_weights;  // With the other block of its cluster, rather than rows.
 };
 
 // The most rows in a tile. Smaller tiles leave room for more weights in flight, which is what few rows need.
 inline int choose_tile_rows(std::int64_t expected_rows) {
-  if (expected_rows <= 32) return 64;
-  return expected_rows <= 80 ? 128 : 256;
+  if (expected_rows <= 20) return 32;
+  if (expected_rows <= 34) return 48;
+  if (expected_rows <= 48) return 64;
+  return expected_rows <= 96 ? 128 : 256;
 }
 
 struct Tiling {
   int max_rows;
-  int columns;  // Tiles across the output.
+  int columns;      // Clusters across the output.
+  int cluster = 1;  // Blocks that work side by side, 1 or 2.
 
   TY_HD int row_tiles(int count) const { return ceil_div(count, max_rows); }
 
-  // A group's rows are split evenly: 585 become 208 + 192 + 185, so that no tile is mostly padding. Tiles are
-  // numbered down bands of a few rows, so that those running together share their operands in L2.
-  TY_HD Tile tile(int group, int start, int count, int index) const {
-    constexpr int kBand = 8;
-    const int tiles = row_tiles(count);
-    const int top = index / (kBand * columns) * kBand;
-    const int height = tiles - top < kBand ? tiles - top : kBand;
-    const int in_band = index - top * columns;
-    const int row_tile = top + in_band % height;
-
-    const int units = ceil_div(count, kRowUnit);
+  // A group's rows are split evenly: 585 become 208 + 192 + 185, so that no tile is mostly padding. A
+  // cluster's blocks share their rows.
+  TY_HD Tile even_tile(const TilePlace& place, int member = 0) const {
+    const int tiles = row_tiles(place.count);
+    if (tiles == 1) return sole_tile(place, member);
+    const auto [row_tile, column] = cell(tiles, place.index);
+    const int units = ceil_div(place.count, kRowUnit);
     const int larger = units % tiles;
-    const int offset = (units / tiles * row_tile + (row_tile < larger ? row_tile : larger)) * kRowUnit;
+    const int offset = (units / tiles * row_tile + least(row_tile, larger)) * kRowUnit;
     const int rows = (units / tiles + (row_tile < larger ? 1 : 0)) * kRowUnit;
-    return {group, start + offset, rows < count - offset ? rows : count - offset, in_band / height};
+    return {place.start + offset,
+            least(rows, place.count - offset),
+            column * cluster + member,
+            group_of(place),
+            false,
+            false};
+  }
+
+  // All tiles but a group's last are full. A cluster's blocks take two of them and share their weights,
+  // or share the rows of an odd one out.
+  TY_HD Tile full_tile(const TilePlace& place, int member = 0) const {
+    const int tiles = row_tiles(place.count);
+    if (tiles == 1) return sole_tile(place, member);
+    const auto [entry, column] = cell(tiles, place.index);
+    const bool paired = cluster == 2 && (entry | 1) < tiles;
+    const int offset = (paired ? entry / 2 * 2 + member : entry) * max_rows;
+    return {place.start + offset,
+            least(max_rows, place.count - offset),
+            column * cluster + (paired ? entry % 2 : member),
+            group_of(place),
+            false,
+            paired};
+  }
+
+ private:
+  struct Cell {
+    int row;
+    int column;
+  };
+
+  TY_HD static int least(int a, int b) { return a < b ? a : b; }
+
+  TY_HD static std::int16_t group_of(const TilePlace& place) {
+    return static_cast<std::int16_t>(place.group);
+  }
+
+  TY_HD Tile sole_tile(const TilePlace& place, int member) const {
+    return {place.start, place.count, place.index * cluster + member, group_of(place), true, false};
+  }
+
+  // Tiles are numbered down bands of a few rows, so that those running together share their operands in L2.
+  // The last band takes what is left over, rather than leave it to read all the weights again.
+  TY_HD Cell cell(int tiles, int index) const {
+    constexpr int kBand = 8;
+    const int last_top = tiles < kBand ? 0 : (tiles + kBand / 2 - 1) / kBand * kBand - kBand;
+    const int top = least(index / columns / kBand * kBand, last_top);
+    const int height = top == last_top ? tiles - top : kBand;
+    const int in_band = index - top * columns;
+    return {top + in_band % height, in_band / height};
   }
 };
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "core/portable.h"
+#include "formats/values.h"
 #include "gemm/problem.h"
 #include "tokenyard/limits.h"
 
@@ -23,98 +23,150 @@ void check_activation(const Activation& activation, bool separate_up) {
   }
 }
 
-// The gate's and the up projection's entries of dimension 1.
-std::pair<Tensor, Tensor> split(const Tensor& both, bool interleaved) {
-  const std::int64_t inner = both.shape[1] / 2;
-  if (interleaved) return {both.slice(1, 0, inner, 2), both.slice(1, 1, inner, 2)};
-  return {both.slice(1, 0, inner), both.slice(1, inner, inner)};
+Weights weights_of(const Tensor& data, const Scaling& scaling) {
+  return Weights({scaling.format, data, scaling.scales, scaling.outer_scale});
 }
 
-// Rows that start on 16 bytes, so that the second product can read them as they are.
-Tensor allocate_middle(const Tensor& rows, std::int64_t width, const Context& context) {
-  return context.allocate({rows.shape[0], round_up<std::int64_t>(width, 8)}, rows.dtype, rows.device)
-      .slice(1, 0, width);
-}
+// One call's weights, as the products take them.
+struct Stacks {
+  Weights gate_up;
+  std::optional<Weights> up;
+  Weights down;
 
-Tensor activate_fused(const Tensor& rows, const Experts& weights, const Groups& groups,
-                      const Context& context) {
-  GemmProblem problem{.rows = rows,
-                      .w = weights.gate_up,
-                      .up = weights.up,
-                      .bias = weights.gate_up_bias,
-                      .activation = weights.activation,
-                      .groups = groups,
-                      .out = allocate_middle(rows, weights.down.shape[2], context)};
-  if (weights.activation.gated()) {
-    const bool interleaved = weights.activation.interleaved;
-    if (!weights.up) std::tie(problem.w, problem.up) = split(weights.gate_up, interleaved);
-    if (weights.gate_up_bias)
-      std::tie(problem.bias, problem.up_bias) = split(*weights.gate_up_bias, interleaved);
+  explicit Stacks(const Experts& experts)
+      : gate_up(weights_of(experts.gate_up, experts.gate_up_scaling)),
+        down(weights_of(experts.down, experts.down_scaling)) {
+    if (experts.up) up = weights_of(*experts.up, experts.up_scaling);
   }
-  run(problem, context);
-  return problem.out;
+
+  void quantize_plain(const Context& context) {
+    for (Weights* stack : {&gate_up, up ? &*up : nullptr, &down}) {
+      if (stack != nullptr && stack->format == Format::kPlain) *stack = quantize_weights(*stack, context);
+    }
+  }
+};
+
+// The type of the plain rows that meet `weights`, or that they give.
+DType type_beside(const Weights& weights, DType result) {
+  return weights.format == Format::kPlain ? weights.data.dtype : result;
 }
 
-Tensor activate_custom(const Tensor& rows, const Experts& weights, const Groups& groups,
-                       const Context& context) {
-  const std::int64_t width = weights.gate_up.shape[1];
+// Parts a first product's weights and bias into the gate's and the up projection's.
+void split_gate(GemmProblem& problem, int inner, bool interleaved) {
+  const int second = interleaved ? 1 : inner;
+  const int step = interleaved ? 2 : 1;
+  if (!problem.up) {
+    problem.up = problem.w.rows(second, inner, step);
+    problem.w = problem.w.rows(0, inner, step);
+  }
+  if (!problem.bias) return;
+  problem.up_bias = problem.bias->slice(1, second, inner, step);
+  problem.bias = problem.bias->slice(1, 0, inner, step);
+}
+
+// The whole first product, through the caller's own activation.
+Tensor activate_custom(const GemmProblem& first, const Experts& experts, int inner, DType product_type,
+                       DType middle_type, const Context& context) {
+  const Tensor& rows = first.rows.data;
+  const std::int64_t width = first.w.n();
   const Tensor product =
-      context.allocate({rows.shape[0], weights.up ? 2 * width : width}, rows.dtype, rows.device);
-  const auto multiply = [&](const Tensor& w, std::int64_t first) {
-    GemmProblem problem{.rows = rows, .w = w, .groups = groups, .out = product.slice(1, first, width)};
-    if (weights.gate_up_bias) problem.bias = weights.gate_up_bias->slice(1, first, width);
-    run(problem, context);
+      context.allocate({rows.shape[0], first.up ? 2 * width : width}, product_type, rows.device);
+  const auto multiply = [&](const Weights& w, std::int64_t column) {
+    GemmProblem part{
+        .rows = first.rows, .w = w, .groups = first.groups, .out = product.slice(1, column, width)};
+    if (first.bias) part.bias = first.bias->slice(1, column, width);
+    run(part, context);
   };
-  multiply(weights.gate_up, 0);
-  if (weights.up) multiply(*weights.up, width);
-  Tensor middle = weights.custom_activation(product);
-  check_weight("the activation's result", middle, rows,
-               {{"capacity", rows.shape[0]}, {"inner", weights.down.shape[2]}});
+  multiply(first.w, 0);
+  if (first.up) multiply(*first.up, width);
+  Tensor middle = experts.custom_activation(product);
+  require_tensor("the activation's result", middle, rows.device,
+                 {{"capacity", rows.shape[0]}, {"inner", inner}});
+  require_dtype("the activation's result", middle, {middle_type});
   return middle;
 }
 
 }  // namespace
 
-void check_experts(const Experts& weights, std::int64_t count, const Tensor& rows) {
+void check_experts(const Experts& weights, std::int64_t count, const Values& rows, Format format) {
   check_activation(weights.activation, weights.up.has_value());
+  const Stacks stacks(weights);
   const Dim experts{"local experts", count};
-  const Dim hidden{"hidden", rows.shape[1]};
-  check_weight("down", weights.down, rows, {experts, hidden, {"inner"}});
-  const Dim inner{"inner", weights.down.shape[2]};
-  require_range("inner, the last dimension of down,", weights.down.shape[2], 1, kMaxWidth);
-  const bool gated = weights.custom_activation ? weights.up || weights.gate_up.shape[1] != inner.size
+  const Dim hidden{"hidden", width_of(rows)};
+  check_weights("down", stacks.down, rows, experts, hidden, {"inner"});
+  const std::int64_t width = width_of(stacks.down);
+  const Dim inner{"inner", width};
+  require_range("inner, the last dimension of down,", width, 1, kMaxWidth);
+  require_row_format(format, "hidden", width_of(rows));
+  require_row_format(format, "inner", width);
+  const bool gated = weights.custom_activation ? weights.up || weights.gate_up.shape[1] != width
                                                : weights.activation.gated();
-  const Dim both = gated ? Dim{"2 × inner", 2 * weights.down.shape[2]} : inner;
-  if (weights.up) {
-    check_weight("gate_up[0]", weights.gate_up, rows, {experts, inner, hidden});
-    check_weight("gate_up[1]", *weights.up, rows, {experts, inner, hidden});
+  const Dim both = gated ? Dim{"2 × inner", 2 * width} : inner;
+  if (stacks.up) {
+    check_weights("gate_up[0]", stacks.gate_up, rows, experts, inner, hidden);
+    check_weights("gate_up[1]", *stacks.up, rows, experts, inner, hidden);
+    if (stacks.up->format != stacks.gate_up.format) {
+      throw ValueError(text("gate_up[0] has format ", to_string(stacks.gate_up.format),
+                            " and gate_up[1] has ", to_string(stacks.up->format),
+                            ", but they must have the same."));
+    }
+    require_dtype("gate_up[1]", stacks.up->data, {stacks.gate_up.data.dtype});
   } else {
-    check_weight("gate_up", weights.gate_up, rows, {experts, both, hidden});
+    check_weights("gate_up", stacks.gate_up, rows, experts, both, hidden);
   }
   check_bias("gate_up_bias", weights.gate_up_bias, rows, {experts, both});
   check_bias("down_bias", weights.down_bias, rows, {experts, hidden});
 }
 
-Tensor experts(const Tensor& rows, const Experts& weights, const Groups& groups,
+Format first_format(const Experts& weights, Format format) {
+  return entering_format(format, Stacks(weights).gate_up);
+}
+
+Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options, const Context& context) {
   check_rows(rows, groups, context);
-  const std::int64_t capacity = rows.shape[0];
-  check_experts(weights, groups.counts.shape[0], rows);
+  const std::int64_t capacity = rows.data.shape[0];
+  const Device device = rows.data.device;
+  check_experts(weights, groups.counts.shape[0], rows, options.format);
   if (options.weights) {
-    require_tensor("weights", *options.weights, rows.device, {{"capacity", capacity}});
+    require_tensor("weights", *options.weights, device, {{"capacity", capacity}});
     require_dtype("weights", *options.weights, {DType::kFloat32});
   }
   // `out` may be `rows`: the first product has finished with them before the second writes.
-  Tensor out = gemm_output(rows, {"hidden", rows.shape[1]}, options.out, context);
-  const Tensor middle =
-      (weights.custom_activation ? activate_custom : activate_fused)(rows, weights, groups, context);
-  run({.rows = middle,
-       .w = weights.down,
-       .bias = weights.down_bias,
-       .row_weights = options.weights,
-       .groups = groups,
-       .out = out},
-      context);
+  Tensor out = gemm_output(rows, {"hidden", width_of(rows)}, options.out, context);
+  Stacks stacks(weights);
+  const DType product_type = type_beside(stacks.gate_up, out.dtype);
+  const DType middle_type = type_beside(stacks.down, out.dtype);
+  if (options.format == Format::kFp8) stacks.quantize_plain(context);
+
+  GemmProblem first{.rows = rows_in(first_format(weights, options.format), rows, groups, context),
+                    .w = stacks.gate_up,
+                    .up = stacks.up,
+                    .bias = weights.gate_up_bias,
+                    .groups = groups};
+  GemmProblem second{.w = stacks.down,
+                     .bias = weights.down_bias,
+                     .row_weights = options.weights,
+                     .groups = groups,
+                     .out = out};
+  const int inner = stacks.down.k();
+  const Format middle = entering_format(options.format, stacks.down);
+  Tensor link_scratch;
+  if (weights.custom_activation) {
+    second.rows = rows_in(middle, activate_custom(first, weights, inner, product_type, middle_type, context),
+                          groups, context);
+  } else {
+    if (weights.activation.gated()) split_gate(first, inner, weights.activation.interleaved);
+    first.activation = weights.activation;
+    first.row_weights = options.weights;
+    first.out = second.rows = scratch_rows(middle, middle_type, capacity, inner, device, context);
+    first.padded_out = second.weigh_bias_alone = true;
+    first.link = Link::kFirst;
+    second.link = Link::kSecond;
+    first.link_scratch = second.link_scratch = &link_scratch;
+    run(first, context);
+  }
+  run(second, context);
   return out;
 }
 

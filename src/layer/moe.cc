@@ -5,9 +5,13 @@
 namespace tokenyard {
 namespace {
 
-// The experts write their results over the dispatched rows, which nobody else has seen.
-Tensor run_experts(const Dispatched& got, const Experts& weights, const Context& context) {
-  return experts(got.rows.data, weights, got.route.groups, {.out = got.rows.data}, context);
+// The experts write their results over plain dispatched rows, which nobody else has seen.
+Tensor run_experts(const Dispatched& got, const Tensor& x, const Experts& weights, Format format,
+                   const Context& context) {
+  const Tensor out = got.rows.format == Format::kPlain
+                         ? got.rows.data
+                         : context.allocate({got.route.capacity, x.shape[1]}, x.dtype, x.device);
+  return experts(got.rows, weights, got.route.groups, {.out = out, .format = format}, context);
 }
 
 Tensor local_moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
@@ -22,8 +26,12 @@ Tensor local_moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_wei
                        .device = x.device,
                        .sms = context.sms},
                       context);
-  const Dispatched got = local.dispatch(x, topk_ids, topk_weights, {.capacity = options.capacity});
-  return local.combine(run_experts(got, weights, context), got.route, {got.weights, options.out});
+  const Format format = first_format(weights, options.format);
+  const Dispatched got =
+      local.dispatch(format == Format::kPlain ? Values(x) : quantize(x, format, {}, context), topk_ids,
+                     topk_weights, {.capacity = options.capacity, .format = format});
+  return local.combine(run_experts(got, x, weights, options.format, context), got.route,
+                       {got.weights, options.out});
 }
 
 }  // namespace
@@ -36,18 +44,21 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
                  {{"tokens"},
                   {"hidden", exchange != nullptr ? std::optional(exchange->config().hidden) : std::nullopt}});
   require_values("x", x);
-  require_supported(x.device, Work::kProducts);
+  require_supported(x.device);
   check_experts(weights, exchange != nullptr ? std::ssize(exchange->local_experts()) : weights.down.shape[0],
-                x);
+                x, options.format);
   if (options.out) require_output(*options.out, x, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
   if (exchange == nullptr) return local_moe(x, topk_ids, topk_weights, weights, options, given);
 
   Context context = given;
   if (!context.sms) context.sms = exchange->default_sms();
-  const Dispatched got = exchange->dispatch(
-      x, topk_ids, topk_weights, {.max_tokens = options.max_tokens, .capacity = options.capacity}, context);
-  return exchange->combine(run_experts(got, weights, context), got.route, {got.weights, options.out},
-                           context);
+  const Dispatched got = exchange->dispatch(x, topk_ids, topk_weights,
+                                            {.max_tokens = options.max_tokens,
+                                             .capacity = options.capacity,
+                                             .format = first_format(weights, options.format)},
+                                            context);
+  return exchange->combine(run_experts(got, x, weights, options.format, context), got.route,
+                           {got.weights, options.out}, context);
 }
 
 }  // namespace tokenyard

@@ -42,5 +42,29 @@ TEST(Moe, IsExactWithAndWithoutAnExchange) {
   });
 }
 
+// Elements of 1 on the diagonal, under scales of 4 and then 1 / 2, in a width that leaves each last block
+// short.
+TEST(Moe, TakesQuantisedWeights) {
+  constexpr int kWidth = 38;
+  const ExchangeConfig config{.num_experts = 1, .top_k = 2, .hidden = kWidth, .max_tokens = 9};
+  std::vector<std::uint8_t> codes(std::size_t{kWidth} * kWidth / 2);
+  for (int row = 0; row < kWidth; ++row) codes[(row * kWidth + row) / 2] = 0x2 << (row % 2 * 4);
+  std::vector<std::uint8_t> fours(std::size_t{kWidth} * 2, 129);
+  std::vector<std::uint8_t> halves(fours.size(), 126);
+  const auto scaling = [](std::vector<std::uint8_t>& scales) {
+    return Scaling{Format::kMxfp4, Tensor::dense(scales.data(), {1, kWidth, 2}, DType::kUInt8)};
+  };
+  const Tensor data = Tensor::dense(codes.data(), {1, kWidth, kWidth / 2}, DType::kUInt8);
+  const Experts weights{.gate_up = data,
+                        .down = data,
+                        .activation = {.kind = Activation::Kind::kRelu},
+                        .gate_up_scaling = scaling(fours),
+                        .down_scaling = scaling(halves)};
+  std::mt19937 random(config.max_tokens);
+  Batch batch(config, 9, random);
+  EXPECT_EQ(values_of(moe(batch.x(), batch.topk_ids(), batch.topk_weights(), weights)),
+            batch.expected([](int /*expert*/, float value) { return 2 * std::max(value, 0.0F); }));
+}
+
 }  // namespace
 }  // namespace tokenyard::testing

@@ -46,17 +46,16 @@ void* driver_function(const char* name) {
   return function;
 }
 
-std::optional<std::string> why_unsupported(Device device, Work work) {
+std::optional<std::string> why_unsupported(Device device) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     return text("CUDA cannot start: ", cudaGetErrorString(status));
   }
   if (device.index < 0 || device.index >= count) return text("this process sees ", count, " GPUs");
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
-  if (work == Work::kProducts ? major == 9 : major >= 8) return std::nullopt;
+  if (major >= 8) return std::nullopt;
   return text("its compute capability is ", major, ".", attribute(cudaDevAttrComputeCapabilityMinor, device),
-              work == Work::kProducts ? " and tokenyard's matrix products need 9.0 (Hopper)"
-                                      : " and tokenyard needs 8.0 or later");
+              " and tokenyard needs 8.0 or later");
 }
 
 int sm_count(Device device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
@@ -116,7 +115,9 @@ Queue::Queue(Device on, const Context& context)
       sms(sm_count(on)),
       shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, on)),
       hopper(attribute(cudaDevAttrComputeCapabilityMajor, on) >= 9 &&
-             std::getenv("TOKENYARD_PORTABLE") == nullptr) {
+             std::getenv("TOKENYARD_PORTABLE") == nullptr),
+      wgmma(hopper && attribute(cudaDevAttrComputeCapabilityMajor, on) == 9),
+      whole_device(context.sms.value_or(sms) >= sms) {
   sms = std::min(sms, context.sms.value_or(sms));
   load_kernels(device);
 }

@@ -31,7 +31,7 @@ void* driver_function(const char* name);
     return function;                                                                   \
   }())
 
-std::optional<std::string> why_unsupported(Device device, Work work);
+std::optional<std::string> why_unsupported(Device device);
 int sm_count(Device device);
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, void* stream);
 
@@ -66,6 +66,8 @@ struct Queue {
   int sms;
   int shared_bytes;  // The most for one block.
   bool hopper;  // Or later: it has TMA and dependent launches, unless TOKENYARD_PORTABLE says to do without.
+  bool wgmma;   // Hopper itself, likewise.
+  bool whole_device;  // Whether `sms` is all of them.
 };
 
 void register_kernel(const void* function) noexcept;

@@ -34,7 +34,8 @@ void encode(const QuantizeJob& job, std::span<const float> values, float divisor
   }
 }
 
-void quantize_tile(const QuantizeJob& job, const Tiles128::Span& span) {
+void quantize_tile(QuantizeJob job, const Tiles128::Span& span) {
+  job.x.data += span.skipped;
   const int first = span.block * 128;
   const int count = std::min(128, job.width - first);
   std::uint32_t top = 0;

@@ -14,13 +14,15 @@ struct QuantizeArgs {
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
     quantize_matrix(const __grid_constant__ QuantizeArgs args) {
   await_previous_kernel();
-  const RowQuantizer quantizer(args.job, 0);
+
   const WarpShare share(warp_index(), kWarps);
   if (args.job.format == Format::kFp8Block) {
-    for (std::int64_t index = share.first; index < args.tiles.count(); index += share.stride)
-      quantizer.quantize_tile(args.tiles.span(index));
+    for (std::int64_t index = share.first; index < args.tiles.count(); index += share.stride) {
+      const Tiles128::Span span = args.tiles.span(index);
+      RowQuantizer(args.job, 0, span.skipped).quantize_tile(span);
+    }
   } else {
-    quantizer.quantize_rows(args.tiles.rows, share);
+    RowQuantizer(args.job, 0).quantize_rows(args.tiles.rows, share);
   }
 }
 

@@ -13,16 +13,38 @@ class RowQuantizer {
   static constexpr int kStride = kWarp * 8;
   static constexpr int kSpan = 4 * kStride;
 
-  // Row r goes to row `shift` + r.
-  __device__ RowQuantizer(const QuantizeJob& job, std::int64_t shift)
+  // Row r goes to row `shift` + r. It is read `skipped` bytes past where x has it.
+  __device__ RowQuantizer(const QuantizeJob& job, std::int64_t shift, std::int64_t skipped = 0)
       : job_(job),
         shift_(shift),
-        vectors_(job.x.dtype != DType::kFloat32 && job.x.aligned() && job.width % 8 == 0) {}
+        skipped_(skipped),
+        vectors_(job.x.dtype != DType::kFloat32 && job.x.aligned() && job.width % 8 == 0 &&
+                 skipped % 16 == 0) {}
+
+  __device__ void quantize_span(std::int64_t row, int first, float outer) const {
+    const int bits = lowest_bit(block_width(job_.format));
+    for_each_octet(row, first, [&](Octet& values, int column) {
+      const BlockScale scale =
+          block_scale(job_.format, max_across(top_of(values), 1 << (bits - 3)), job_.round_scale, outer);
+      if (column >> bits << bits == column && column < job_.width)
+        job_.store_scale(shift_ + row, column >> bits, scale);
+      store(values, scale, row, column);
+    });
+  }
+
+  __device__ void quantize_row(std::int64_t row) const {
+    float outer = 1.0F;
+    if (job_.format == Format::kNvfp4) {
+      outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(top_of_row(row));
+      if (lane_index() == 0) job_.to.of[kOuter].row(shift_ + row).at<float>(0) = outer;
+    }
+    for (int first = 0; first < job_.width; first += kSpan) quantize_span(row, first, outer);
+  }
 
   // Warps share out spans, or whole rows where the outer scale needs all of one.
   __device__ void quantize_rows(std::int64_t rows, const WarpShare& share) const {
     if (job_.format == Format::kNvfp4) {
-      for (std::int64_t row = share.first; row < rows; row += share.stride) quantize_with_outer_scale(row);
+      for (std::int64_t row = share.first; row < rows; row += share.stride) quantize_row(row);
       return;
     }
     const int spans = ceil_div(job_.width, kSpan);
@@ -54,9 +76,15 @@ class RowQuantizer {
   }
 
  private:
+  __device__ Matrix source() const {
+    Matrix x = job_.x;
+    x.data += skipped_;
+    return x;
+  }
+
   __device__ uint4 fetch(std::int64_t row, int column) const {
     return vectors_ && column < job_.width
-               ? *reinterpret_cast<const uint4*>(job_.x.row(row).data + column * 2)
+               ? *reinterpret_cast<const uint4*>(source().row(row).data + column * 2)
                : uint4{};
   }
 
@@ -64,7 +92,7 @@ class RowQuantizer {
   __device__ void widen(uint4 fetched, std::int64_t row, int column, Octet& values) const {
     if (!vectors_) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? job_.x.real(row, column + i) : 0.0F;
+      for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? source().real(row, column + i) : 0.0F;
     } else if (job_.x.dtype == DType::kBFloat16) {
       unpack_octet<DType::kBFloat16>(fetched, values);
     } else {
@@ -97,23 +125,6 @@ class RowQuantizer {
     return max_across(top, kWarp);
   }
 
-  __device__ void quantize_with_outer_scale(std::int64_t row) const {
-    const float outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(top_of_row(row));
-    if (lane_index() == 0) job_.to.of[kOuter].row(shift_ + row).at<float>(0) = outer;
-    for (int first = 0; first < job_.width; first += kSpan) quantize_span(row, first, outer);
-  }
-
-  __device__ void quantize_span(std::int64_t row, int first, float outer) const {
-    const int bits = lowest_bit(block_width(job_.format));
-    for_each_octet(row, first, [&](Octet& values, int column) {
-      const BlockScale scale =
-          block_scale(job_.format, max_across(top_of(values), 1 << (bits - 3)), job_.round_scale, outer);
-      if (column >> bits << bits == column && column < job_.width)
-        job_.store_scale(shift_ + row, column >> bits, scale);
-      store(values, scale, row, column);
-    });
-  }
-
   __device__ void store(Octet& values, const BlockScale& scale, std::int64_t row, int column) const {
     if (column >= job_.width) return;
     divide(values, scale.divisor);
@@ -134,6 +145,7 @@ class RowQuantizer {
 
   const QuantizeJob& job_;
   std::int64_t shift_;
+  std::int64_t skipped_;
   bool vectors_;
 };
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/cpu.h"
+#include "formats/values.h"
 #include "gemm/activate.h"
 #include "gemm/cpu/blas.h"
 #include "gemm/problem.h"
@@ -26,9 +27,9 @@ struct Task {
 std::vector<Task> make_tasks(const GemmProblem& problem) {
   const Matrix starts(problem.groups.starts);
   const Matrix counts(problem.groups.counts);
-  const int n = static_cast<int>(problem.w.shape[1]);
+  const int n = problem.w.n();
   std::vector<Task> tasks;
-  for (int group = 0; group < problem.w.shape[0]; ++group) {
+  for (int group = 0; group < problem.w.groups(); ++group) {
     const std::int64_t count = counts.integer(group);
     if (count == 0) continue;
     const std::int64_t height = ceil_div(count, ceil_div<std::int64_t>(count, kMostRows));
@@ -43,43 +44,51 @@ std::vector<Task> make_tasks(const GemmProblem& problem) {
   return tasks;
 }
 
-// `lines` rows of `matrix` as floats: where they are if they can be, or else widened into `scratch`.
-Panel panel(const Matrix& matrix, std::int64_t first_line, int lines, int first_column, int columns,
-            std::vector<float>& scratch) {
+// Lines of `matrix`, if they already lie as floats.
+std::optional<Panel> in_place(const Matrix& matrix, std::int64_t first_line, int first_column, int columns) {
   const std::int64_t stride = matrix.row_step / 4;
-  if (matrix.dtype == DType::kFloat32 && matrix.column_step == 4 && stride >= columns && stride <= INT_MAX) {
-    return {&matrix.row(first_line).at<float>(first_column), static_cast<int>(stride)};
-  }
+  if (matrix.dtype != DType::kFloat32 || matrix.column_step != 4 || stride < columns || stride > INT_MAX)
+    return {};
+  return Panel{&matrix.row(first_line).at<float>(first_column), static_cast<int>(stride)};
+}
+
+// `lines` rows of `matrix` as floats: where they are if they can be, or else widened into `scratch`.
+template <class Source>
+Panel panel(const Matrix& data, Source source, std::int64_t first_line, int lines, int first_column,
+            int columns, std::vector<float>& scratch) {
+  if (const auto floats = in_place(data, first_line, first_column, columns)) return *floats;
   scratch.resize(std::max(scratch.size(), static_cast<std::size_t>(lines) * columns));
   for (std::int64_t line = 0; line < lines; ++line) {
-    widen(matrix.row(first_line + line).from(first_column), matrix.dtype, columns, &scratch[line * columns]);
+    const auto [row, outer] = source(first_line + line);
+    dequantize(row, outer, first_column, columns, &scratch[line * columns]);
   }
   return {scratch.data(), columns};
 }
 
-Matrix weights_of(const Tensor& w, int group, bool transposed) {
-  Tensor one = w.slice(0, group, 1);
-  one.ndim = 2;
-  one.strides = {w.strides[transposed ? 2 : 1], w.strides[transposed ? 1 : 2]};
-  return Matrix(one);
-}
-
 // With few rows the weights are the traffic, and go in panels small enough to stay in cache between uses.
-void add_product(const Task& task, Panel rows, const Tensor& w, int first_k, int depth, float* sums) {
+void add_product(const Task& task, Panel rows, const Weights& w, int first_k, int depth, float* sums) {
   thread_local std::vector<float> scratch;
-  const bool transposed = w.strides[1] < w.strides[2];
-  const Matrix weights = weights_of(w, task.group, transposed);
+  const bool transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
+  WeightView view(w);
+  Matrix& data = view.planes.of[kData];
+  if (transposed) std::swap(data.row_step, data.column_step);
+  Matrix weights = data;
+  weights.data = view.line(kData, task.group, 0).data;
+  const auto source = [&](std::int64_t line) {
+    return std::pair(view.row(task.group, static_cast<int>(line)),
+                     view.outer(task.group, static_cast<int>(line)));
+  };
   const int lines = transposed ? depth : task.columns;
   const int length = transposed ? task.columns : depth;
   const int step = task.rows > kFewRows ? std::max(64, 2 * task.rows) : round_up(ceil_div(8192, length), 4);
   for (int first = 0; first < lines; first += step) {
     const int taken = std::min(step, lines - first);
     if (transposed) {
-      Panel part = panel(weights, first_k + first, taken, task.first_column, length, scratch);
+      Panel part = panel(weights, source, first_k + first, taken, task.first_column, length, scratch);
       part.transposed = true;
       multiply_add({rows.data + first, rows.stride}, part, task.rows, length, taken, sums, task.columns);
     } else {
-      const Panel part = panel(weights, task.first_column + first, taken, first_k, length, scratch);
+      const Panel part = panel(weights, source, task.first_column + first, taken, first_k, length, scratch);
       multiply_add(rows, part, task.rows, taken, length, sums + first, task.columns);
     }
   }
@@ -95,40 +104,46 @@ void start_sums(const Task& task, const std::optional<Tensor>& bias, std::vector
 }
 
 void apply(const Activation& activation, std::vector<float>& gate, const std::vector<float>& up) {
-  const auto body = [&](auto kind) {
-    for (std::size_t i = 0; i < gate.size(); ++i) gate[i] = activate<kind()>(activation, gate[i], up[i]);
-  };
-  activation.gated() ? with_kind<true>(activation.kind, body) : with_kind<false>(activation.kind, body);
+  const auto body = [&](auto function) { std::ranges::transform(gate, up, gate.begin(), function); };
+  activation.gated() ? with_activation<true>(activation, body) : with_activation<false>(activation, body);
+}
+
+void weigh_rows(const GemmProblem& problem, const Task& task, std::vector<float>& sums) {
+  const Matrix row_weights(problem.row_weights);
+  for (std::int64_t row = 0; row < task.rows; ++row) {
+    float* values = &sums[row * task.columns];
+    const float weight = row_weights.real(task.first_row + row);
+    std::transform(values, values + task.columns, values, [=](float value) { return value * weight; });
+  }
 }
 
 void run_task(const GemmProblem& problem, const Task& task) {
   thread_local std::vector<float> sums, up_sums, scratch;
   start_sums(task, problem.bias, sums);
+  if (problem.row_weights && problem.weigh_bias_alone) weigh_rows(problem, task, sums);
   if (problem.up) start_sums(task, problem.up_bias, up_sums);
-  const int k = static_cast<int>(problem.rows.shape[1]);
+  const ValueMatrix all(problem.rows);
+  const auto source = [&](std::int64_t row) { return std::pair(all.row(row), all.outer(row)); };
+  const int k = problem.w.k();
   for (int first_k = 0; first_k < k; first_k += kMostDepth) {
     const int depth = std::min(kMostDepth, k - first_k);
-    const Panel rows = panel(Matrix(problem.rows), task.first_row, task.rows, first_k, depth, scratch);
+    const Panel rows =
+        panel(all.planes.of[kData], source, task.first_row, task.rows, first_k, depth, scratch);
     add_product(task, rows, problem.w, first_k, depth, sums.data());
     if (problem.up) add_product(task, rows, *problem.up, first_k, depth, up_sums.data());
   }
   if (problem.activation) apply(*problem.activation, sums, problem.up ? up_sums : sums);
-
-  const Matrix row_weights(problem.row_weights);
-  for (std::int64_t row = 0; row < task.rows; ++row) {
-    float* values = &sums[row * task.columns];
-    if (row_weights) {
-      const float weight = row_weights.real(task.first_row + row);
-      std::transform(values, values + task.columns, values, [=](float value) { return value * weight; });
-    }
-    narrow(values, task.columns, problem.out.dtype,
-           Matrix(problem.out).row(task.first_row + row).from(task.first_column));
-  }
+  if (problem.row_weights && !problem.weigh_bias_alone) weigh_rows(problem, task, sums);
+  const Matrix out(problem.out.data);
+  for (std::int64_t row = 0; row < task.rows; ++row)
+    narrow(&sums[row * task.columns], task.columns, out.dtype,
+           out.row(task.first_row + row).from(task.first_column));
 }
 
 }  // namespace
 
 void run(const GemmProblem& problem, const Context& context) {
+  if (problem.out.format != Format::kPlain) return run_through(DType::kFloat32, problem, context);
   const std::vector<Task> tasks = make_tasks(problem);
   parallel_for(std::ssize(tasks), std::min(threads(context), kMostThreads),
                [&](std::int64_t index) { run_task(problem, tasks[index]); });

@@ -1,91 +1,126 @@
-// What the host hands to the Hopper kernels.
+// What the host hands to the Hopper kernels. There are two kinds of tile.
 //
-// The weights are wgmma's 64-row operand, and the rows of a group are its N, which may be any multiple of 16
-// up to 256. So a tile is 128 weight rows by just as many rows as it has, and groups need no padding.
+// A *turned* tile has weight rows as wgmma's fixed operand, and a group's rows as its N, which may be any
+// multiple of 16. So groups need no padding, and 4-bit weights can be unpacked in registers.
+//
+// An *FP8* tile is 128 rows by two halves of 128 weight rows. A thread then has few scales to apply, and a
+// warp holds whole blocks of the result, which it can quantise.
 #pragma once
 
 #include <cuda.h>
 
 #include <cstdint>
 
-#include "core/cuda/runtime.h"
-#include "core/matrix.h"
-#include "gemm/tiles.h"
-#include "tokenyard/activation.h"
+#include "gemm/cuda/args.h"
 
 namespace tokenyard::sm90 {
 
 enum class WeightLayout : std::uint8_t {
   kPlain,       // Contiguous along k.
   kTransposed,  // Contiguous along n.
-  kGated,       // Two plain ones. TMA alternates 8 rows of each, so one thread holds a column's gate and up.
+  kGated,       // Two plain ones. A turned tile alternates 8 rows of each, so one thread holds gate and up.
 };
 
-inline constexpr int kTileWeights = 128;
-inline constexpr int kTileDepth = 64;
-inline constexpr int kLineBytes = kTileDepth * 2;  // Of a row in a stage, and the span of the swizzle.
-inline constexpr int kWeightBytes = kTileWeights * kLineBytes;
-inline constexpr int kMostTileRows = 256;
-
-inline constexpr int kConsumers = 2;  // Warpgroups. Each takes 64 of the weight rows.
+inline constexpr int kLineBytes = 128;  // Of a row in a stage, and the span of the swizzle.
 inline constexpr int kWarpgroup = 128;
-inline constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+inline constexpr int kFixedRows =
+    64;  // Of wgmma's fixed operand. Each consumer, a warpgroup, takes that many.
 
-inline constexpr int kStagingBytes = 16 * 1024;  // For each consumer's results on their way out.
-inline constexpr int kPipelineBytes = 192 * 1024;
-inline constexpr int kMostStages = 8;
-inline constexpr int kSharedBytes = kConsumers * kStagingBytes + kPipelineBytes + 1024;
+inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kBufferBytes =
+    kSharedBytes - 512;  // Results on their way out, then stages, then scales.
+inline constexpr int kMostStages = 10;
 
 // A box has a fixed size, so a tile's rows load as a sum of boxes of 8, 16, ... 256 rows.
 inline constexpr int kRowBoxes = 6;
 
-TY_HD constexpr int tile_columns(WeightLayout layout) {
-  return layout == WeightLayout::kGated ? kTileWeights / 2 : kTileWeights;
-}
+// The tiles and stages of one kind of product.
+struct Blocking {
+  int consumers;
+  int weights;  // Rows of them in a tile.
+  int most_rows;
+  int depth;  // Of k in a stage.
+  int weight_line_bytes;
+  int row_lines;      // For each of the tile's rows.
+  int staging_bytes;  // For the results.
+  bool scaled;        // A second loader brings scales.
+  bool rearranged;    // A warp reorders the rows before the consumers see them.
 
-struct GroupList {
-  Matrix starts, counts;
-  int groups;
-  int capacity;
+  TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
+  TY_HD constexpr int loaders() const { return scaled ? 2 : 1; }
+  TY_HD constexpr int pipeline_bytes() const { return kBufferBytes - staging_bytes; }
+  TY_HD constexpr int weight_bytes() const { return weights * weight_line_bytes; }
+  TY_HD constexpr int batch_rows() const {
+    return staging_bytes / 512;
+  }  // Of a turned tile, stored together.
+  TY_HD constexpr int columns(bool gated) const { return gated ? weights / 2 : weights; }  // Of the output.
 };
 
-struct EpilogueArgs {
-  Matrix out;
-  int n = 0;
-  bool out_by_tma = false;
-  Matrix bias[2];  // For the first and second 8 rows of a gated tile. Otherwise only the first is used.
-  Matrix row_weights;
-  bool activated = false;
-  bool up_first = false;  // A tensor map's strides are positive, so the weight at the lower address is first.
-  Activation activation;
-};
+inline constexpr int kScaleWindow = 16;  // Bytes of a 4-bit weight row's scales that are loaded together.
+inline constexpr int kFp8ScaleBytes = (128 + 4) * 4;
+inline constexpr int kHalfWeights = 128;  // In each half of an FP8 tile.
+
+inline constexpr Blocking k16Bit{.consumers = 2,
+                                 .weights = 128,
+                                 .most_rows = 256,
+                                 .depth = 64,
+                                 .weight_line_bytes = 128,
+                                 .row_lines = 1,
+                                 .staging_bytes = 32 * 1024,
+                                 .scaled = false,
+                                 .rearranged = false};
+
+// Unpacking is most of the work, and needs more warps to hide its waits.
+inline constexpr Blocking k4Bit{.consumers = 4,
+                                .weights = 256,
+                                .most_rows = 80,
+                                .depth = 128,
+                                .weight_line_bytes = 64,
+                                .row_lines = 2,
+                                .staging_bytes = 24 * 1024,
+                                .scaled = true,
+                                .rearranged = true};
+
+inline constexpr Blocking kFp8{.consumers = 2,
+                               .weights = 2 * kHalfWeights,
+                               .most_rows = 128,
+                               .depth = 128,
+                               .weight_line_bytes = 128,
+                               .row_lines = 1,
+                               .staging_bytes = 32 * 1024,
+                               .scaled = true,
+                               .rearranged = false};
 
 struct GemmArgs {
-  CUtensorMap weights;
-  CUtensorMap rows[kRowBoxes];
-  CUtensorMap out;
-  GroupList list;
-  Tiling tiling;  // Its columns count clusters: a cluster's blocks share rows and take neighbouring weights.
-  int cluster;
+  gpu::GroupList list;
+  Tiling tiling;
   int depth_steps;
   int stages;
   int stage_bytes;
-  EpilogueArgs epilogue;
+  int first_stage;  // This and the next are offsets in shared memory.
+  int first_scales;
+  int scale_slots;
+  int scale_bytes;  // In a slot.
+  int scale_count;  // In a row.
+  int* counter;     // Starts at zero. If there is one, clusters claim their tiles as they come free.
+  Link link;
+  bool up_first;       // A tensor map's strides are positive, so the weight at the lower address is first.
+  bool brief_weights;  // Whether L2 lets go of weights first, where only one tile reads them.
+  bool split;          // FP8: whether either half spans two blocks of scales, and
+  int splits[2];       // how many of a half's weight rows lie in its first block of scales.
+  gpu::EpilogueArgs epilogue;
+  WeightView views[2];
+  Matrix row_scales;
+
+  CUtensorMap weights[2];  // The second is for an FP8 tile's second half.
+  CUtensorMap rows[kRowBoxes];
+  CUtensorMap out[2];  // For 16 rows, and for a turned tile's batch of them.
 };
 
-// Each pair is compiled in a file of its own.
-template <DType kType, WeightLayout kLayout>
-void launch(const gpu::Queue& queue, const gpu::Grid& grid, const GemmArgs& args);
+// Each pair of rows' type and weights' format is compiled in a file of its own.
+template <DType kType, Format kFormat>
+const gpu::Kernel<GemmArgs>& turned_kernel(WeightLayout layout);
 
-// out = activation(gate + bias[0], up + bias[1]) over the groups' rows, for weights that kGated cannot take.
-struct GateArgs {
-  GroupList list;
-  Matrix gate, up;
-  EpilogueArgs epilogue;
-};
-void launch_gate(const gpu::Queue& queue, const GateArgs& args);
-
-// A copy of `tensor` whose lines are contiguous and start on 16 bytes.
-Tensor aligned_copy(const Tensor& tensor, const gpu::Queue& queue, const Context& context);
+const gpu::Kernel<GemmArgs>& fp8_kernel(bool activated, bool gated);
 
 }  // namespace tokenyard::sm90

@@ -1,151 +1,210 @@
-// Fits a problem to the Hopper kernel: its weight layout, its tiles and its tensor maps.
+// Fits a problem to a Hopper kernel: its weight layout, its tiles and its tensor maps.
 #include <algorithm>
 #include <utility>
 
-#include "gemm/problem.h"
 #include "gemm/sm90/args.h"
 #include "gemm/sm90/tensor_map.h"
+#include "tokenyard/limits.h"
 
 namespace tokenyard::sm90 {
 namespace {
 
-// In elements.
-std::int64_t distance(const Tensor& from, const Tensor& to) {
-  return (reinterpret_cast<std::intptr_t>(to.data) - reinterpret_cast<std::intptr_t>(from.data)) / 2;
+using gpu::has_lines;
+
+const Weights& second_of(const GemmProblem& problem) { return problem.up ? *problem.up : problem.w; }
+
+std::int64_t bytes_between(const Tensor& from, const Tensor& to) {
+  return reinterpret_cast<std::intptr_t>(to.data) - reinterpret_cast<std::intptr_t>(from.data);
 }
 
-// One tensor map must cover both gate and up.
-bool can_fuse_gate(const Tensor& gate, const Tensor& up) {
-  return has_lines(gate, 2) && gate.strides == up.strides && gate.shape[1] % 8 == 0 &&
-         valid_stride(std::abs(distance(gate, up)));
+std::int64_t expected_rows(const GemmProblem& problem) {
+  const std::int64_t hint = problem.groups.expected_rows;
+  const std::int64_t capacity = problem.rows.data.shape[0];
+  return hint > 0 ? std::min(hint, kMaxRows) : capacity / problem.w.groups();
 }
 
-GroupList group_list(const GemmProblem& problem) {
-  return {Matrix(problem.groups.starts), Matrix(problem.groups.counts), static_cast<int>(problem.w.shape[0]),
-          static_cast<int>(problem.rows.shape[0])};
+bool has_many_rows(const GemmProblem& problem) { return expected_rows(problem) > 96; }
+
+// Passing through L2 briefly spares what is in there, but costs a few percent of memory's speed. That pays
+// while the weights are not much larger than L2.
+bool has_few_weights(const GemmProblem& problem) {
+  const Tensor& w = problem.w.data;
+  const std::int64_t in_use = std::min(w.shape[0], problem.rows.data.shape[0]) * (problem.up ? 2 : 1);
+  return in_use * w.shape[1] * w.shape[2] * size_of(w.dtype) <= std::int64_t{128} << 20;
 }
 
-EpilogueArgs epilogue_args(const GemmProblem& problem) {
-  return {.out = Matrix(problem.out),
-          .n = static_cast<int>(problem.out.shape[1]),
-          .out_by_tma = has_lines(problem.out, 1) && problem.out.shape[1] % 8 == 0,
-          .bias = {Matrix(problem.bias), Matrix(problem.up_bias)},
-          .row_weights = Matrix(problem.row_weights),
-          .activated = problem.activation.has_value(),
-          .activation = problem.activation.value_or(Activation{})};
+Fetch fetch_for(const GemmProblem& problem) {
+  return has_few_weights(problem) && !has_many_rows(problem) ? Fetch::kNarrow : Fetch::kWide;
 }
 
-CUtensorMap weight_map(const GemmProblem& problem, WeightLayout layout) {
-  const Tensor& w = problem.w;
-  const Axis groups{w.shape[0], w.strides[0], 1};
-  const Axis k{w.shape[2], w.strides[2], kTileDepth};
-  if (problem.up) {
-    const std::int64_t gap = distance(w, *problem.up);
-    return tensor_map(gap > 0 ? w.data : problem.up->data,
-                      {k,
-                       {8, w.strides[1], 8},
-                       {2, std::abs(gap), 2},
-                       {w.shape[1] / 8, 8 * w.strides[1], kTileWeights / 16},
-                       groups});
+int scale_slot_bytes(const GemmProblem& problem) {
+  if (problem.w.format == Format::kFp8Block) return kFp8ScaleBytes;
+  const bool aligned = has_lines(problem.w.scales, 2) && has_lines(second_of(problem).scales, 2);
+  return k4Bit.weights * (kScaleWindow + (aligned ? 0 : 4));
+}
+
+// The most loads of scales that so many neighbouring stages can be using. Each tile starts a load afresh.
+int scale_slots(Format format, int stages, int depth_steps) {
+  if (!has_4_bits(format)) return stages;
+  const int stages_a_load = kScaleWindow * block_width(format) / k4Bit.depth;
+  const int cut_short = depth_steps % stages_a_load == 0 ? 0 : ceil_div(stages - 1, depth_steps);
+  return std::min(stages, 1 + ceil_div(stages - 1, stages_a_load) + cut_short);
+}
+
+// All but the weights' maps and the result's.
+GemmArgs common_args(const GemmProblem& problem, const gpu::Queue& queue, const Blocking& shape,
+                     int tile_rows) {
+  const Tensor& rows = problem.rows.data;
+  const int columns = ceil_div(problem.w.n(), shape.columns(problem.up.has_value()));
+  // Many rows, or rows that outweigh their weights, would ask more of L2 than it gives, so two blocks share
+  // their loads.
+  const int cluster = (has_many_rows(problem) || shape.row_lines > 1) && columns > 1 && queue.sms > 1 ? 2 : 1;
+  GemmArgs args{
+      .list = {problem.groups, rows.shape[0]},
+      .tiling = {tile_rows, ceil_div(columns, cluster), cluster},
+      .depth_steps = ceil_div(problem.w.k(), shape.depth),
+      .stage_bytes = shape.weight_bytes() + tile_rows * shape.row_lines * kLineBytes,
+      .scale_count = static_cast<int>(problem.w.scales.shape[2]),
+      // A kernel that starts early holds its SMs early, which a share of the device has no room for.
+      .link = queue.whole_device ? problem.link : Link::kAlone,
+      .brief_weights = has_few_weights(problem),
+      .epilogue = gpu::EpilogueArgs(problem),
+      .views = {WeightView(problem.w), WeightView(second_of(problem))},
+      .row_scales = Matrix(problem.rows.scales)};
+  if (shape.scaled) args.scale_bytes = scale_slot_bytes(problem);
+  for (args.stages = kMostStages;; --args.stages) {
+    args.scale_slots = scale_slots(problem.w.format, args.stages, args.depth_steps);
+    if (args.stages * args.stage_bytes + args.scale_slots * args.scale_bytes <= shape.pipeline_bytes()) break;
   }
-  if (layout == WeightLayout::kPlain)
-    return tensor_map(w.data, {k, {w.shape[1], w.strides[1], kTileWeights}, groups});
-  return tensor_map(w.data, {{w.shape[1], 1, kTileWeights / kConsumers}, k, groups});
+  args.first_stage = shape.staging_bytes;
+  args.first_scales = args.first_stage + args.stages * args.stage_bytes;
+  for (int box = 0; 8 << box <= tile_rows; ++box)
+    args.rows[box] = matrix_map(rows, fetch_for(problem), 8 << box, kLineBytes);
+  return args;
 }
 
-CUtensorMap matrix_map(const Tensor& matrix, int box_rows, int box_columns) {
-  return tensor_map(matrix.data,
-                    {{matrix.shape[1], 1, box_columns}, {matrix.shape[0], matrix.strides[0], box_rows}});
+// Tiles of unlike heights would leave some blocks behind, and so no longer sharing their operands in L2.
+// Claiming them one by one prevents that, but clearing its counter takes a couple of microseconds.
+bool worth_claiming(const GemmProblem& problem) {
+  const double rows =
+      static_cast<double>(std::min(expected_rows(problem) * problem.w.groups(), problem.rows.data.shape[0]));
+  return has_many_rows(problem) && rows * problem.w.n() * (problem.up ? 2 : 1) * problem.w.k() >
+                                       (problem.w.format == Format::kFp8Block ? 2e11 : 6e10);
+}
+
+// A counter for each of two linked products, so that nothing need run between them.
+Tensor claim_counters(const GemmProblem& problem, const gpu::Queue& queue, const Context& context) {
+  if (problem.link == Link::kSecond && problem.link_scratch->data != nullptr)
+    return problem.link_scratch->slice(0, 1, 1);
+  if (problem.link == Link::kSecond || !worth_claiming(problem)) return {};
+  Tensor counters = context.allocate({2}, DType::kInt32, queue.device);
+  gpu::check(cudaMemsetAsync(counters.data, 0, 2 * sizeof(int), queue.stream), "cudaMemsetAsync");
+  if (problem.link == Link::kFirst) *problem.link_scratch = counters;
+  return counters;
+}
+
+void launch(const gpu::Kernel<GemmArgs>& kernel, const Blocking& shape, const GemmProblem& problem,
+            GemmArgs& args, const gpu::Queue& queue, const Context& context) {
+  const Tensor counter = claim_counters(problem, queue, context);
+  args.counter = counter.as<int>();
+  const int cluster = args.tiling.cluster;
+  kernel.launch(queue, {queue.sms / cluster * cluster, shape.threads(), kSharedBytes, cluster}, args);
+}
+
+// `rows` weight rows by `depth` elements at a time.
+CUtensorMap line_map(const Tensor& w, Fetch fetch, int rows, int depth) {
+  return tensor_map(
+      w, fetch, {{w.shape[2], 1, depth}, {w.shape[1], w.strides[1], rows}, {w.shape[0], w.strides[0], 1}});
+}
+
+CUtensorMap turned_map(const GemmProblem& problem, const Blocking& shape, WeightLayout layout) {
+  constexpr int kDepth = 64;  // Elements, of 16 bits or of two 4-bit values.
+  const Tensor& w = problem.w.data;
+  const Fetch fetch = fetch_for(problem);
+  if (layout == WeightLayout::kPlain) return line_map(w, fetch, shape.weights, kDepth);
+  const Axis groups{w.shape[0], w.strides[0], 1};
+  const Axis k{w.shape[2], w.strides[2], kDepth};
+  if (layout == WeightLayout::kTransposed)
+    return tensor_map(w, fetch, {{w.shape[1], 1, kFixedRows}, k, groups});
+  const Tensor& up = second_of(problem).data;
+  const std::int64_t gap = bytes_between(w, up) / size_of(w.dtype);
+  return tensor_map(gap > 0 ? w : up, fetch,
+                    {k,
+                     {8, w.strides[1], 8},
+                     {2, std::abs(gap), 2},
+                     {w.shape[1] / 8, 8 * w.strides[1], shape.weights / 16},
+                     groups});
 }
 
 template <DType kType>
-void launch_layout(WeightLayout layout, const gpu::Queue& queue, const gpu::Grid& grid,
-                   const GemmArgs& args) {
-  switch (layout) {
-    case WeightLayout::kPlain: return launch<kType, WeightLayout::kPlain>(queue, grid, args);
-    case WeightLayout::kTransposed: return launch<kType, WeightLayout::kTransposed>(queue, grid, args);
-    case WeightLayout::kGated: return launch<kType, WeightLayout::kGated>(queue, grid, args);
-  }
+const gpu::Kernel<GemmArgs>& kernel_for(Format format, WeightLayout layout) {
+  if (format == Format::kMxfp4) return turned_kernel<kType, Format::kMxfp4>(layout);
+  if (format == Format::kNvfp4) return turned_kernel<kType, Format::kNvfp4>(layout);
+  return turned_kernel<kType, Format::kPlain>(layout);
 }
 
-void run_kernel(const GemmProblem& problem, WeightLayout layout, const gpu::Queue& queue) {
-  GemmArgs args{};
-  args.list = group_list(problem);
-  args.epilogue = epilogue_args(problem);
-  if (problem.up && distance(problem.w, *problem.up) < 0) {
-    args.epilogue.up_first = true;
-    std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
-  }
+int split_of(const Weights& w) { return ceil_div(128 - w.first_row % 128, w.row_step); }
 
-  const std::int64_t hint = problem.groups.expected_rows;
-  const int tile_rows = choose_tile_rows(hint > 0 ? hint : args.list.capacity / args.list.groups);
-  const int columns = ceil_div(args.epilogue.n, tile_columns(layout));
-  // Large tiles would ask more of L2 than it gives, so two blocks share each load of the rows.
-  args.cluster = tile_rows > 64 && columns > 1 && queue.sms > 1 ? 2 : 1;
-  args.tiling = {tile_rows, ceil_div(columns, args.cluster)};
-  args.depth_steps = ceil_div(static_cast<int>(problem.rows.shape[1]), kTileDepth);
-  args.stage_bytes = kWeightBytes + tile_rows * kLineBytes;
-  args.stages = std::min(kPipelineBytes / args.stage_bytes, kMostStages);
-
-  args.weights = weight_map(problem, layout);
-  for (int box = 0; 8 << box <= tile_rows / args.cluster; ++box)
-    args.rows[box] = matrix_map(problem.rows, 8 << box, kTileDepth);
-  if (args.epilogue.out_by_tma)
-    args.out = matrix_map(problem.out, kRowUnit, tile_columns(layout) / kConsumers);
-
-  const gpu::Grid grid{queue.sms / args.cluster * args.cluster, kThreads, kSharedBytes, args.cluster};
-  if (problem.rows.dtype == DType::kBFloat16) {
-    launch_layout<DType::kBFloat16>(layout, queue, grid, args);
-  } else {
-    launch_layout<DType::kFloat16>(layout, queue, grid, args);
-  }
-}
-
-void run_ungated(GemmProblem problem, const gpu::Queue& queue, const Context& context) {
-  if (!has_lines(problem.w, 2) && has_lines(problem.w, 1))
-    return run_kernel(problem, WeightLayout::kTransposed, queue);
-  if (!has_lines(problem.w, 2)) problem.w = aligned_copy(problem.w, queue, context);
-  run_kernel(problem, WeightLayout::kPlain, queue);
-}
-
-// Gate and up go through memory, and a pass of its own applies the activation.
-void run_unfused(const GemmProblem& problem, const Tensor& up_weights, const gpu::Queue& queue,
-                 const Context& context) {
-  const std::int64_t n = problem.w.shape[1];
-  const std::int64_t half = round_up<std::int64_t>(n, 8);
-  const Tensor both =
-      context.allocate({problem.rows.shape[0], 2 * half}, problem.rows.dtype, problem.rows.device);
-  const auto multiply = [&](const Tensor& w, const Tensor& out) {
-    run_ungated({.rows = problem.rows, .w = w, .groups = problem.groups, .out = out}, queue, context);
-  };
-  Tensor gate = both.slice(1, 0, n);
-  Tensor up = both.slice(1, half, n);
-  if (problem.w.strides == up_weights.strides && problem.w.strides[1] == 2 &&
-      distance(problem.w, up_weights) == 1) {
-    // Interleaved and transposed: TMA can read the two only together.
-    Tensor whole = problem.w;
-    whole.shape[1] = 2 * n;
-    whole.strides[1] = 1;
-    multiply(whole, both.slice(1, 0, 2 * n));
-    gate = both.slice(1, 0, n, 2);
-    up = both.slice(1, 1, n, 2);
-  } else {
-    multiply(problem.w, gate);
-    multiply(up_weights, up);
-  }
-  launch_gate(queue, {group_list(problem), Matrix(gate), Matrix(up), epilogue_args(problem)});
+// 128 neighbouring rows must meet at most two blocks of scales, and pass from one to the other at a multiple
+// of 8.
+bool suits_fp8(const Weights& w) {
+  return has_lines(w.data, 2) && split_of(w) % 8 == 0 && w.first_row % 128 + 127 * w.row_step < 256;
 }
 
 }  // namespace
 
-void run(const GemmProblem& given, const Context& context) {
-  const gpu::OnDevice on(given.rows.device);
-  const gpu::Queue queue(given.rows.device, context);
-  GemmProblem problem = given;
-  if (!has_lines(problem.rows, 1)) problem.rows = aligned_copy(problem.rows, queue, context);
-  if (!problem.up) return run_ungated(problem, queue, context);
-  if (can_fuse_gate(problem.w, *problem.up)) return run_kernel(problem, WeightLayout::kGated, queue);
-  run_unfused(problem, *problem.up, queue, context);
+bool takes(const GemmProblem& problem) {
+  const Tensor& w = problem.w.data;
+  const Weights& second = second_of(problem);
+  if (has_4_bits(problem.w.format)) {
+    if (!has_lines(w, 2) || problem.w.scales.strides[2] != 1 || second.scales.strides[2] != 1) return false;
+  } else if (problem.w.format != Format::kPlain) {
+    return false;
+  }
+  if (!problem.up) return has_lines(w, 2) || has_lines(w, 1);
+  // One tensor map must cover both gate and up.
+  return has_lines(w, 2) && w.strides == second.data.strides && w.shape[1] % 8 == 0 &&
+         gpu::valid_step(std::abs(bytes_between(w, second.data)));
+}
+
+void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& context) {
+  const Format format = problem.w.format;
+  const Blocking& shape = format == Format::kPlain ? k16Bit : k4Bit;
+  WeightLayout layout = has_lines(problem.w.data, 2) ? WeightLayout::kPlain : WeightLayout::kTransposed;
+  if (problem.up) layout = WeightLayout::kGated;
+  const int tile_rows = std::min(choose_tile_rows(expected_rows(problem)), shape.most_rows);
+  GemmArgs args = common_args(problem, queue, shape, tile_rows);
+  if (bytes_between(problem.w.data, second_of(problem).data) < 0) {
+    args.up_first = true;
+    std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
+    std::swap(args.views[0], args.views[1]);
+  }
+  args.weights[0] = turned_map(problem, shape, layout);
+  const int out_bytes = shape.columns(problem.up.has_value()) / shape.consumers * 2;
+  args.out[0] = matrix_map(problem.out.data, Fetch::kWide, kRowUnit, out_bytes);
+  args.out[1] = matrix_map(problem.out.data, Fetch::kWide, shape.batch_rows(), out_bytes);
+  launch(problem.rows.data.dtype == DType::kBFloat16 ? kernel_for<DType::kBFloat16>(format, layout)
+                                                     : kernel_for<DType::kFloat16>(format, layout),
+         shape, problem, args, queue, context);
+}
+
+bool takes_fp8(const GemmProblem& problem) {
+  return problem.rows.format == Format::kFp8 && problem.w.format == Format::kFp8Block &&
+         problem.out.format == (problem.activation ? Format::kFp8 : Format::kPlain) && suits_fp8(problem.w) &&
+         suits_fp8(second_of(problem));
+}
+
+void run_fp8(const GemmProblem& problem, const gpu::Queue& queue, const Context& context) {
+  GemmArgs args = common_args(problem, queue, kFp8, kFp8.most_rows);
+  for (int half = 0; half < 2; ++half) {
+    const Weights& w = half == 0 ? problem.w : second_of(problem);
+    args.weights[half] = line_map(w.data, fetch_for(problem), kHalfWeights, kLineBytes);
+    args.splits[half] = split_of(w);
+    args.split = args.split || args.splits[half] != kHalfWeights;
+  }
+  args.out[0] = args.out[1] = matrix_map(problem.out.data, Fetch::kWide, kRowUnit, kLineBytes);
+  launch(fp8_kernel(problem.activation.has_value(), problem.up.has_value()), kFp8, problem, args, queue,
+         context);
 }
 
 }  // namespace tokenyard::sm90

@@ -1,53 +1,80 @@
-// The persistent, warp-specialised grouped GEMM. One warp loads, and two warpgroups multiply and store.
+// The persistent, warp-specialised grouped GEMM. One warp schedules, one or two load, and the consumers,
+// which are warpgroups, multiply and store.
+//
+// A Product says what is particular to a format: its kShape, how it cuts a tile, how it loads
+// weights, any Scales, any way to rearrange rows, and its Consumer.
 #pragma once
 
-#include "gemm/sm90/multiply.cuh"
-// After multiply.cuh, which configures CuTe.
+#include "gemm/sm90/wgmma.cuh"
+// After wgmma.cuh, which configures CuTe.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/loader.cuh"
 
 namespace tokenyard::sm90 {
 
-inline constexpr int kLoaderRegisters = 56;
-inline constexpr int kConsumerRegisters = 224;
-
-template <DType kType, WeightLayout kLayout, class Epilogue>
-__device__ __forceinline__ void consume_tiles(const GemmArgs& args, int consumer) {
-  Pipeline pipeline(args);
-  Epilogue epilogue(args, consumer);
-  Sums sums = {};
-  for (;;) {
+template <class Product>
+__device__ __forceinline__ void consume_tiles(const GemmArgs& args, int index) {
+  gpu::await_previous_kernel();
+  if (args.link == Link::kFirst) gpu::let_next_kernel_start();
+  Pipeline pipeline(args, Product::kShape.rearranged);
+  typename Product::Consumer consumer(args, index);
+  // A block with no tile at all rehearses the epilogue on the end's, which has no rows. That brings the code
+  // into L2, from where the others fetch it in a fraction of the time that memory takes while weights fill
+  // its queues.
+  pipeline.await_full();
+  Tile tile = uniform(pipeline.tile());
+#pragma unroll 1
+  do {
+    if (tile.rows > 0) consumer.multiply(pipeline, tile);
+    consumer.store(tile);
     pipeline.await_full();
-    Tile tile = pipeline.tile();
-    tile.rows =
-        __shfl_sync(gpu::kAllLanes, tile.rows, 0);  // So that the compiler knows that no branch diverges.
-    if (tile.rows == 0) break;
-    multiply<kType, kLayout>(args, pipeline, consumer, ceil_div(tile.rows, kRowUnit), sums);
-    epilogue.store(sums, tile);
-  }
-  epilogue.finish();
+    tile = uniform(pipeline.tile());
+  } while (tile.rows > 0);
+  // Shared memory must outlive the stores that read it.
+  if (gpu::lane_index() == 0) cute::tma_store_wait<0>();
 }
 
-template <DType kType, WeightLayout kLayout, class Epilogue = StoreRows<kType, kLayout>>
-__global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ GemmArgs args) {
+// None of these depends on the kernel before, and each would otherwise be a miss on the way to the first
+// tile.
+__device__ inline void prefetch_arguments(const GemmArgs& args, int weight_maps) {
+  const int lane = gpu::lane_index();
+  if (lane < weight_maps) cute::prefetch_tma_descriptor(&args.weights[lane]);
+  if (lane < kRowBoxes && 8 << lane <= args.tiling.max_rows) cute::prefetch_tma_descriptor(&args.rows[lane]);
+  if (lane < 2) cute::prefetch_tma_descriptor(&args.out[lane]);
+}
+
+template <class Product>
+__global__ void __launch_bounds__(Product::kShape.threads(), 1)
+    grouped_gemm(const __grid_constant__ GemmArgs args) {
+  constexpr int kConsumers = Product::kShape.consumers;
+  constexpr int kLoaderRegisters =
+      512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers) - kConsumers * Product::kConsumerRegisters;
   const int warp = gpu::warp_index();
-  if (threadIdx.x == 0) Pipeline(args).init_barriers();
-  if (threadIdx.x == gpu::kWarp) cute::prefetch_tma_descriptor(&args.weights);
-  if (args.cluster > 1) {
-    cute::cluster_sync();
-  } else {
-    __syncthreads();
+  if (warp == 0) init_barriers(args, Product::kShape.loaders(), kConsumers);
+  Scheduler<Product> scheduler(args);
+  const bool schedules = warp == 2 && cluster_member(args) == 0;
+  if (schedules) scheduler.find_first();
+  if (warp == 3) prefetch_arguments(args, Product::kWeightMaps);
+  if (args.tiling.cluster > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
   }
-  gpu::await_previous_kernel();
+  __syncthreads();
 
   if (warp < kWarpgroup / gpu::kWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-    if (warp == 0) load_tiles<kLayout>(args);
+    if (schedules) scheduler.run();
+    if (warp == 0) load_operands<Product>(args);
+    if constexpr (Product::kShape.scaled) {
+      if (warp == 1) load_scales<Product>(args);
+    }
+    if constexpr (Product::kShape.rearranged) {
+      if (warp == 3) rearrange_rows<Product>(args);
+    }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    consume_tiles<kType, kLayout, Epilogue>(args, warp * gpu::kWarp / kWarpgroup - 1);
+    cutlass::arch::warpgroup_reg_alloc<Product::kConsumerRegisters>();
+    consume_tiles<Product>(args, warp * gpu::kWarp / kWarpgroup - 1);
   }
 }
 

@@ -1,86 +1,133 @@
-// The loader warp: it walks this block's tiles and fills the stages by TMA.
+// The loader warps. One fills the stages by TMA, and the other adds their scales,
+// which may lie in ways that TMA cannot read.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "gemm/sm90/pipeline.cuh"
-#include "gemm/sm90/tile_queue.cuh"
+#include "gemm/cuda/async_copy.cuh"
+#include "gemm/sm90/scheduler.cuh"
 
 namespace tokenyard::sm90 {
 
-inline constexpr auto kCacheHint = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+inline constexpr auto kKeep = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+inline constexpr std::uint16_t kBothBlocks = 0b11;
 
-template <WeightLayout kLayout>
-__device__ void load_weights(const GemmArgs& args, const Tile& tile, int k, std::byte* to,
-                             std::uint64_t* barrier) {
-  const int column = tile.column * tile_columns(kLayout);
-  if constexpr (kLayout == WeightLayout::kGated) {
-    cute::SM90_TMA_LOAD_5D::copy(&args.weights, barrier, kCacheHint, to, k, 0, 0, column / 8, tile.group);
-  } else if constexpr (kLayout == WeightLayout::kPlain) {
-    cute::SM90_TMA_LOAD_3D::copy(&args.weights, barrier, kCacheHint, to, k, column, tile.group);
-  } else {
-#pragma unroll
-    for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      cute::SM90_TMA_LOAD_3D::copy(&args.weights, barrier, kCacheHint,
-                                   to + consumer * kWeightBytes / kConsumers,
-                                   column + consumer * kTileWeights / kConsumers, k, tile.group);
-    }
-  }
+__device__ inline std::uint64_t weight_policy(const GemmArgs& args, const Tile& tile) {
+  return tile.sole && args.brief_weights ? static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST)
+                                         : kKeep;
 }
 
-// Loads `count` rows, a multiple of 8, into every block of the cluster.
-__device__ inline void load_rows(const GemmArgs& args, int row, int count, int k, std::byte* to,
-                                 std::uint64_t* barrier) {
-#pragma unroll
-  for (int box = kRowBoxes - 1; box >= 0; --box) {
-    const int rows = 8 << box;
-    if ((count & rows) == 0) continue;
-    if (args.cluster == 1) {
-      cute::SM90_TMA_LOAD_2D::copy(&args.rows[box], barrier, kCacheHint, to, k, row);
-    } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&args.rows[box], barrier, 0b11, kCacheHint, to, k, row);
-    }
-    row += rows;
-    to += rows * kLineBytes;
+// Which of a tile's rows this block loads. A cluster that shares them loads half each, into both its blocks.
+class RowShare {
+ public:
+  __device__ RowShare(const GemmArgs& args, const Tile& tile)
+      : shared_(args.tiling.cluster > 1 && !tile.shares_weights) {
+    count_ = shared_ ? round_up(tile.rows, kRowUnit) / 2 : round_up(tile.rows, 8);
+    first_ = shared_ ? cluster_member(args) * count_ : 0;
   }
-}
 
-template <WeightLayout kLayout>
-__device__ void load_tiles(const GemmArgs& args) {
-  const int block = static_cast<int>(blockIdx.x);
-  const int member = block % args.cluster;
-  const int clusters = static_cast<int>(gridDim.x) / args.cluster;
+  // That arrive in this block.
+  __device__ int bytes() const { return (shared_ ? 2 : 1) * count_ * kLineBytes; }
+
+  __device__ void load(const GemmArgs& args, const Tile& tile, int k, std::byte* lines,
+                       std::uint64_t* barrier) const {
+#pragma unroll 1
+    for (int left = count_; left != 0; left &= left - 1) {
+      const CUtensorMap* map = &args.rows[__ffs(left) - 4];
+      const int row = first_ + count_ - left;
+      if (shared_) {
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, barrier, kBothBlocks, kKeep, lines + row * kLineBytes, k,
+                                               tile.first_row + row);
+      } else {
+        cute::SM90_TMA_LOAD_2D::copy(map, barrier, kKeep, lines + row * kLineBytes, k, tile.first_row + row);
+      }
+    }
+  }
+
+ private:
+  bool shared_;
+  int first_;
+  int count_;
+};
+
+template <class Product>
+__device__ void load_operands(const GemmArgs& args) {
+  constexpr Blocking kShape = Product::kShape;
   Pipeline pipeline(args);
-  TileQueue queue(args.list, args.tiling);
-  Tile tile{};
-  for (std::int64_t number = block / args.cluster; queue.find(number, tile); number += clusters) {
-    tile.column = tile.column * args.cluster + member;
-    const int rows = round_up(tile.rows, kRowUnit);
-    const int share = rows / args.cluster;
+  TileFeed feed(args);
+  gpu::await_previous_kernel();
+  for (Tile tile{}; feed.take(tile);) {
+    const RowShare rows(args, tile);
     for (int step = 0; step < args.depth_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
-        pipeline.full().arrive_and_expect_tx(kWeightBytes + rows * kLineBytes);
-        auto* barrier = reinterpret_cast<std::uint64_t*>(&pipeline.full());
-        load_weights<kLayout>(args, tile, step * kTileDepth, pipeline.weights(), barrier);
-        load_rows(args, tile.first_row + member * share, share, step * kTileDepth,
-                  pipeline.rows() + member * share * kLineBytes, barrier);
+        pipeline.full().arrive_and_expect_tx(kShape.weight_bytes() + kShape.row_lines * rows.bytes());
+        std::byte* to = &gpu::in_shared<std::byte>(pipeline.operands());
+        Product::load_weights(args, tile, step, to, pipeline.barrier());
+#pragma unroll
+        for (int line = 0; line < kShape.row_lines; ++line) {
+          rows.load(args, tile, step * kShape.depth + line * (kShape.depth / kShape.row_lines),
+                    to + kShape.weight_bytes() + line * args.tiling.max_rows * kLineBytes,
+                    pipeline.barrier());
+        }
       }
+      feed.at_step(step);
       __syncwarp();
     }
   }
 
-  // Post the end. Then stay until every stage is released: the other block's warps arrive on barriers in
-  // here.
-  for (int stage = 0; stage < args.stages; ++stage, pipeline.advance()) {
+  // Post the end, for both loaders. In a cluster, stay until every stage is released: the other block's warps
+  // arrive on barriers in here.
+  for (int stage = 0; stage < (args.tiling.cluster > 1 ? args.stages : 1); ++stage, pipeline.advance()) {
     pipeline.await_empty();
     if (stage == 0 && cute::elect_one_sync()) {
-      pipeline.tile().rows = 0;
-      pipeline.full().arrive_and_expect_tx(0);
+      pipeline.tile() = {};
+      for (int loader = 0; loader < kShape.loaders(); ++loader) pipeline.full().arrive_and_expect_tx(0);
     }
     __syncwarp();
+  }
+}
+
+template <class Product>
+__device__ void load_scales(const GemmArgs& args) {
+  Pipeline pipeline(args);
+  TileFeed feed(args);
+  gpu::await_previous_kernel();
+  typename Product::Scales scales;
+  for (Tile tile{}; feed.take(tile);) {
+    scales.begin(args, tile);
+    for (int step = 0; step < args.depth_steps; ++step, pipeline.advance()) {
+      pipeline.await_empty();
+      if (scales.load(args, pipeline, step)) {
+        // The stage is not full until this lane's copies have landed.
+        asm volatile(
+            "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(pipeline.barrier()))
+            : "memory");
+      }
+      __syncwarp();
+      if (gpu::lane_index() == 0) pipeline.full().arrive_and_expect_tx(0);
+      feed.at_step(step);
+    }
+  }
+  gpu::commit_copies();
+  gpu::await_copies<0>();
+}
+
+// Stands between the loaders and the consumers, and passes the end on too.
+template <class Product>
+__device__ void rearrange_rows(const GemmArgs& args) {
+  Pipeline pipeline(args);
+  int rows = 0;
+  for (int step = 0;; step = step + 1 == args.depth_steps ? 0 : step + 1, pipeline.advance()) {
+    pipeline.await_full();
+    if (step == 0) rows = uniform(pipeline.tile()).rows;
+    Product::rearrange(args, pipeline, rows);
+    cute::tma_store_fence();  // The tensor cores read as TMA does.
+    __syncwarp();
+    if (gpu::lane_index() == 0) storage().rearranged[pipeline.stage()].arrive_and_expect_tx(0);
+    if (rows == 0) break;
   }
 }
 

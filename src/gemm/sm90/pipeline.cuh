@@ -1,11 +1,12 @@
-// The ring of stages between the loader and the consumers. A stage holds 64 of k, of the weights and the
-// rows.
+// The ring of stages between the loaders and the consumers. A stage holds one step along k of the weights,
+// the rows and their scales.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "core/cuda/device.cuh"
 #include "gemm/sm90/args.h"
@@ -13,41 +14,80 @@
 namespace tokenyard::sm90 {
 
 struct SharedStorage {
-  std::byte staging[kConsumers][kStagingBytes];
-  std::byte stages[kPipelineBytes];
-  cutlass::arch::ClusterTransactionBarrier full[kMostStages];
+  std::byte buffers[kBufferBytes];
+  cutlass::arch::ClusterTransactionBarrier full[kMostStages];  // Counts the loader warps.
+  cutlass::arch::ClusterTransactionBarrier rearranged[kMostStages];
   cutlass::arch::ClusterBarrier empty[kMostStages];  // Counts the consumer warps of the whole cluster.
   Tile tiles[kMostStages];  // A tile's first stage says which it is. No rows: the end.
+
+  float4 zeros;
+
+  // From the scheduler to the loaders.
+  Tile next;
+  cutlass::arch::ClusterTransactionBarrier posted;
+  cutlass::arch::ClusterBarrier wanted;  // Counts the loader warps of the whole cluster, in its first block.
 };
 static_assert(sizeof(SharedStorage) <= kSharedBytes);
 
 __device__ inline SharedStorage& storage() { return *reinterpret_cast<SharedStorage*>(gpu::shared_memory()); }
 
-// One role's position in the ring.
-class Pipeline {
- public:
-  __device__ explicit Pipeline(const GemmArgs& args) : args_(args) {}
+// So that the compiler knows that the whole warp has the same tile.
+__device__ inline Tile uniform(const Tile& tile) {
+  const auto bits = *reinterpret_cast<const uint4*>(&tile);
+  const auto first = [](std::uint32_t word) { return __shfl_sync(gpu::kAllLanes, word, 0); };
+  return same_bits<Tile>(uint4{first(bits.x), first(bits.y), first(bits.z), first(bits.w)});
+}
 
-  __device__ void init_barriers() const {
-    for (int stage = 0; stage < args_.stages; ++stage) {
-      storage().full[stage].init(1);
-      storage().empty[stage].init(args_.cluster * kConsumers * kWarpgroup / gpu::kWarp);
-    }
-    cutlass::arch::fence_barrier_init();
+// A whole warp calls it.
+__device__ inline void init_barriers(const GemmArgs& args, int loaders, int consumers) {
+  if (const int stage = gpu::lane_index(); stage < args.stages) {
+    storage().full[stage].init(loaders);
+    storage().rearranged[stage].init(1);
+    storage().empty[stage].init(args.tiling.cluster * consumers * kWarpgroup / gpu::kWarp);
+  }
+  if (gpu::lane_index() == 0) {
+    storage().zeros = {};
+    storage().posted.init(1);
+    storage().wanted.init(args.tiling.cluster * loaders);
+  }
+  cutlass::arch::fence_barrier_init();
+}
+
+// One warp's position in the ring. Addresses are those of shared memory, since main loops have few cycles to
+// spare.
+class Pipeline {
+  using Full = cutlass::arch::ClusterTransactionBarrier;
+  using Empty = cutlass::arch::ClusterBarrier;
+
+ public:
+  __device__ explicit Pipeline(const GemmArgs& args, bool after_rearranging = false)
+      : args_(args),
+        fulls_(after_rearranging ? offsetof(SharedStorage, rearranged) : offsetof(SharedStorage, full)) {
+    if (gpu::lane_index() < args.tiling.cluster)
+      empties_ = cute::set_block_rank(base_ + offsetof(SharedStorage, empty), gpu::lane_index());
+    empties_ = gpu::held(empties_);
   }
 
   __device__ int stage() const { return stage_; }
-  __device__ std::byte* weights() const { return storage().stages + stage_ * args_.stage_bytes; }
-  __device__ std::byte* rows() const { return weights() + kWeightBytes; }
-  __device__ Tile& tile() const { return storage().tiles[stage_]; }
-  __device__ cutlass::arch::ClusterTransactionBarrier& full() const { return storage().full[stage_]; }
+  __device__ std::uint32_t operands() const { return stages_ + stage_ * args_.stage_bytes; }
+  __device__ std::uint32_t scales(int slot) const {
+    return base_ + args_.first_scales + slot * args_.scale_bytes;
+  }
+  __device__ Tile& tile() const {
+    return gpu::in_shared<Tile>(base_ + offsetof(SharedStorage, tiles) + stage_ * sizeof(Tile));
+  }
+  __device__ Full& full() const { return gpu::in_shared<Full>(base_ + fulls_ + stage_ * sizeof(Full)); }
+  __device__ std::uint64_t* barrier() const { return reinterpret_cast<std::uint64_t*>(&full()); }
 
-  __device__ void await_empty() const { storage().empty[stage_].wait(phase_ ^ 1); }
+  __device__ void await_empty() const {
+    gpu::in_shared<Empty>(base_ + offsetof(SharedStorage, empty) + stage_ * sizeof(Empty)).wait(phase_ ^ 1);
+  }
   __device__ void await_full() const { full().wait(phase_); }
 
-  // Every block of the cluster loads rows into this stage, so each must hear that a warp is done with it.
+  // Every block of the cluster loads into this stage, so each must hear that a warp is done with it.
   __device__ void release(int stage) const {
-    storage().empty[stage].arrive(gpu::lane_index(), gpu::lane_index() < args_.cluster);
+    if (empties_ != 0)
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(empties_ + stage * 8) : "memory");
   }
 
   __device__ void advance() {
@@ -58,6 +98,10 @@ class Pipeline {
 
  private:
   const GemmArgs& args_;
+  std::uint32_t fulls_;
+  std::uint32_t base_ = __shfl_sync(gpu::kAllLanes, gpu::shared_address(&storage()), 0);
+  std::uint32_t stages_ = base_ + args_.first_stage;
+  std::uint32_t empties_ = 0;  // Lane m has those of block m.
   int stage_ = 0;
   std::uint32_t phase_ = 0;
 };

@@ -1,4 +1,4 @@
-// Describes 16-bit tensors to TMA.
+// Describes tensors to TMA.
 #pragma once
 
 #include <cuda.h>
@@ -17,13 +17,14 @@ struct Axis {
   int box;
 };
 
-// Whether TMA can step by this many elements.
-bool valid_stride(std::int64_t stride);
+// L2 fetches 128 bytes of a line at a time, or 256. Wide suits memory better, but the first stage comes
+// later.
+enum class Fetch : std::uint8_t { kNarrow, kWide };
 
-// Whether TMA can read `tensor` in lines along dimension `dim`.
-bool has_lines(const Tensor& tensor, int dim);
+// Over the memory that starts with `first`, whose elements have 1 or 2 bytes. The swizzle spans the box's
+// innermost dimension, which is 64 or 128 bytes. What lies outside the axes reads as zero.
+CUtensorMap tensor_map(const Tensor& first, Fetch fetch, std::initializer_list<Axis> axes);
 
-// The swizzle spans the box's innermost dimension. What lies outside the tensor reads as zero.
-CUtensorMap tensor_map(void* data, std::initializer_list<Axis> axes);
+CUtensorMap matrix_map(const Tensor& matrix, Fetch fetch, int box_rows, int box_bytes);
 
 }  // namespace tokenyard::sm90

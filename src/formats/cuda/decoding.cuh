@@ -1,0 +1,67 @@
+// Widens a lane's 8 values from any format, in two steps so that many loads can be in flight.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/cuda/octet.cuh"
+#include "formats/decoding.h"
+
+namespace tokenyard::gpu {
+
+struct CodedOctet {
+  uint2 codes;
+  std::uint32_t scale;
+};
+
+// Whether `fetch_octet` can read the quantised rows of `width` values in `data`.
+TY_HD bool has_octets(Format format, const Matrix& data, int width) {
+  const int bytes = has_4_bits(format) ? 4 : 8;
+  return format != Format::kPlain && width % 8 == 0 && data.column_step == 1 && data.row_step % bytes == 0 &&
+         reinterpret_cast<std::uintptr_t>(data.data) % bytes == 0;
+}
+
+__device__ inline CodedOctet fetch_octet(const ValueRow& row, int column) {
+  if (has_4_bits(row.format))
+    return {{*reinterpret_cast<const std::uint32_t*>(row.data.data + column / 2), 0}, row.scale_bits(column)};
+  return {*reinterpret_cast<const uint2*>(row.data.data + column), row.scale_bits(column)};
+}
+
+__device__ inline void decode_octet(Format format, const CodedOctet& coded, float outer, Octet& values) {
+  if (has_4_bits(format)) {
+    // Moved to the foot of a float16's exponent, an E2M1's bits are 2^-14 of its value.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const std::uint32_t codes = coded.codes.x >> (4 * i) & 0x000f000fU;
+      const auto pair = same_bits<__half2_raw>((codes & 0x00070007U) << 9 | (codes & 0x00080008U) << 12);
+      const float2 wide = __half22float2(__hmul2(pair, __float2half2_rn(0x1p14F)));
+      values[i] = wide.x;
+      values[i + 4] = wide.y;
+    }
+  } else {
+    decode_e4m3(coded.codes, values);
+  }
+  const float scale = decode_scale(format, coded.scale) * outer;
+#pragma unroll
+  for (float& value : values) value *= scale;
+}
+
+// Up to 8 values of a row of `width`, one by one, so with any strides. The rest are zeros.
+template <DType kType>
+__device__ __noinline__ uint4 gather_values(ValueRow row, float outer, int column, int width) {
+  unsigned __int128 bits = 0;
+#pragma unroll 1
+  for (int i = min(column + 8, width) - 1; i >= column; --i) {
+    float value = 0;
+    if (row.format != Format::kPlain) {
+      value = row.value(i) * outer;
+    } else if (row.dtype == DType::kBFloat16) {
+      value = from_bfloat16(row.data.at<std::uint16_t>(i));
+    } else {
+      value = from_float16(row.data.at<std::uint16_t>(i));
+    }
+    bits = bits << 16 | pack<kType>(value, 0.0F);
+  }
+  return same_bits<uint4>(bits);
+}
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,65 @@
+// Reads values in any format, on the host and the device.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/scaling.h"
+
+namespace tokenyard {
+
+TY_HD constexpr int scale_bytes(Format format) { return has_float_scales(format) ? 4 : 1; }
+
+// A block's scale, from the bits that are stored.
+TY_HD float decode_scale(Format format, std::uint32_t bits) {
+  if (has_float_scales(format)) return same_bits<float>(bits);
+  if (format == Format::kNvfp4) return E4m3::decode(bits);
+  if (bits == 0xffU) return quiet_nan();
+  return bits == 0 ? 0x1p-127F : same_bits<float>(bits << 23);
+}
+
+// One row of values, less its outer scale.
+struct ValueRow {
+  Format format;
+  DType dtype;  // Of a plain row.
+  Row data;
+  Row scales;
+
+  TY_HD std::uint32_t scale_bits(int column) const {
+    const int block = column >> lowest_bit(block_width(format));
+    return has_float_scales(format) ? scales.at<std::uint32_t>(block) : scales.at<std::uint8_t>(block);
+  }
+
+  TY_HD std::uint32_t code(int column) const {
+    if (!has_4_bits(format)) return data.at<std::uint8_t>(column);
+    return data.at<std::uint8_t>(column / 2) >> (column % 2 * 4) & 0xfU;
+  }
+
+  // Of a quantised row.
+  TY_HD float value(int column) const {
+    return (has_4_bits(format) ? E2m1::decode(code(column)) : E4m3::decode(code(column))) *
+           decode_scale(format, scale_bits(column));
+  }
+};
+
+// A matrix in any format, as kernels take it.
+struct ValueMatrix {
+  Format format = Format::kPlain;
+  Planes planes;
+
+  ValueMatrix() = default;
+  explicit ValueMatrix(const Values& values) : format(values.format), planes(values) {}
+
+  TY_HD ValueRow row(std::int64_t index) const {
+    return {format, planes.of[kData].dtype, planes.of[kData].row(index), planes.of[kScales].row(index)};
+  }
+  TY_HD float outer(std::int64_t index) const {
+    return planes.of[kOuter] ? planes.of[kOuter].row(index).at<float>(0) : 1.0F;
+  }
+};
+
+// The values in a row of `values`, however many of them an element packs.
+inline std::int64_t width_of(const Values& values) {
+  return values.data.shape[values.data.ndim - 1] * (has_4_bits(values.format) ? 2 : 1);
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,77 @@
+// What the GPU's matrix products, and the passes around them, have in common.
+#pragma once
+
+#include "core/cuda/runtime.h"
+#include "core/matrix.h"
+#include "gemm/problem.h"
+#include "gemm/tiles.h"
+
+namespace tokenyard::gpu {
+
+struct GroupList {
+  Matrix starts, counts;
+  int groups = 0;
+  int capacity = 0;
+
+  GroupList() = default;
+  GroupList(const Groups& of, std::int64_t rows)
+      : starts(of.starts),
+        counts(of.counts),
+        groups(static_cast<int>(of.counts.shape[0])),
+        capacity(static_cast<int>(rows)) {}
+};
+
+// A product's kernel writes 16 bytes at a time, so `out` is aligned, and its rows are whole or padded.
+struct EpilogueArgs {
+  int n = 0;
+  bool activated = false;
+  bool gated = false;
+  bool weigh_bias_alone = false;
+  Activation activation;
+  Matrix out;
+  Matrix out_scales;
+  Matrix row_weights;
+  Matrix bias[2];  // The gate's and the up projection's. With no gate, only the first is used.
+
+  EpilogueArgs() = default;
+  explicit EpilogueArgs(const GemmProblem& problem)
+      : n(problem.w.n()),
+        activated(problem.activation.has_value()),
+        gated(problem.up.has_value()),
+        weigh_bias_alone(problem.weigh_bias_alone),
+        activation(problem.activation.value_or(Activation{})),
+        out(problem.out.data),
+        out_scales(problem.out.scales),
+        row_weights(problem.row_weights),
+        bias{Matrix(problem.bias), Matrix(problem.up_bias)} {}
+
+  TY_HD bool weighs_results() const { return row_weights && !weigh_bias_alone; }
+  TY_HD bool weighs_bias() const { return row_weights && weigh_bias_alone; }
+  TY_HD float weight_of(int row) const { return row_weights.row(row).at<float>(0); }
+};
+
+// Whether `tensor` lies in contiguous lines along dimension `dim`, each starting on 16 bytes.
+bool has_lines(const Tensor& tensor, int dim);
+
+// Whether TMA can step by this many bytes.
+bool valid_step(std::int64_t bytes);
+
+// The problem's epilogue alone, on the gate's and the up projection's products.
+void apply_gate(const Queue& queue, const GemmProblem& problem, const Tensor& gate, const Tensor& up);
+
+}  // namespace tokenyard::gpu
+
+// Each `run` takes aligned rows and an `out` as above, and `takes` says whether all else suits it.
+namespace tokenyard::sm90 {
+bool takes_fp8(const GemmProblem& problem);
+void run_fp8(const GemmProblem& problem, const gpu::Queue& queue, const Context& context);
+
+// Rows and `out` of one 16-bit type, with weights of that type or of 4 bits.
+bool takes(const GemmProblem& problem);
+void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& context);
+}  // namespace tokenyard::sm90
+
+// The same, with any weights at all.
+namespace tokenyard::sm80 {
+void run(const GemmProblem& problem, const gpu::Queue& queue);
+}

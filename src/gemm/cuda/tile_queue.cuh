@@ -1,0 +1,70 @@
+// Finds the tile with a given number, from counts that only the device knows. Unused capacity has no tiles.
+#pragma once
+
+#include <cstdint>
+
+#include "core/cuda/device.cuh"
+#include "gemm/cuda/args.h"
+
+namespace tokenyard::gpu {
+
+// A whole warp uses it, with numbers that only grow. Each lane holds one of 32 groups at a time.
+class TileQueue {
+ public:
+  __device__ TileQueue(const GroupList& list, const Tiling& tiling) : list_(list), tiling_(tiling) {}
+
+  // Steps on by `distance` tiles, the first time from tile 0.
+  __device__ bool advance(int distance, TilePlace& place) {
+    number_ += distance;
+    for (;;) {
+      if (const unsigned ahead = __ballot_sync(kAllLanes, number_ < end_); ahead != 0) {
+        const int lane = lowest_bit(ahead);
+        const int count = __shfl_sync(kAllLanes, count_, lane);
+        const int index = __shfl_sync(kAllLanes, static_cast<int>(number_ - end_ + tiles_of(count_)), lane);
+        place = {first_group_ + lane, __shfl_sync(kAllLanes, start_, lane), count, index};
+        return true;
+      }
+      if (first_group_ + kWarp >= list_.groups) return false;
+      number_ -= __shfl_sync(kAllLanes, end_, kWarp - 1);
+      first_group_ += kWarp;
+      load_groups();
+    }
+  }
+
+ private:
+  __device__ std::int64_t tiles_of(int count) const {
+    return std::int64_t{tiling_.row_tiles(count)} * tiling_.columns;
+  }
+
+  __device__ void load_groups() {
+    const int group = first_group_ + lane_index();
+    start_ = count_ = 0;
+    if (group < list_.groups) {
+      // A group is cut to the rows that exist, so that bad input cannot reach other memory.
+      start_ = list_.starts.row(group).at<int>(0);
+      count_ = list_.counts.row(group).at<int>(0);
+      count_ = start_ < 0 ? 0 : max(0, min(count_, list_.capacity - start_));
+    }
+    end_ = inclusive_warp_sum(tiles_of(count_));
+  }
+
+  const GroupList& list_;
+  const Tiling& tiling_;
+  int first_group_ = -kWarp;
+  int start_ = 0;
+  int count_ = 0;
+  // Both count from the first tile of these 32 groups.
+  std::int64_t number_ = 0;
+  std::int64_t end_ = 0;  // One past this lane's group's last tile.
+};
+
+// Calls body(place) for tiles first, first + stride, and so on.
+template <class Body>
+__device__ __forceinline__ void for_each_tile(const GroupList& list, const Tiling& tiling, int first,
+                                              int stride, Body body) {
+  TileQueue queue(list, tiling);
+  TilePlace place{};
+  for (int distance = first; queue.advance(distance, place); distance = stride) body(place);
+}
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,73 @@
+#include "gemm/rows.h"
+
+#include "formats/values.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+
+void check_rows(const Values& rows, const Groups& groups, const Context& context) {
+  const Device device = rows.data.device;
+  require_sms(context.sms);
+  require_supported(device);
+  require_tensor("rows", rows.data, device, {{"capacity"}, {"width"}});
+  const std::int64_t capacity = rows.data.shape[0];
+  require_range("the number of rows", capacity, 0, kMaxRows);
+  require_range("the width of rows", width_of(rows), 1, kMaxWidth);
+  if (rows.format == Format::kPlain) {
+    require_values("rows", rows.data);
+  } else {
+    require_row_format(rows.format, "the width of rows", width_of(rows));
+    require_quantized("rows", rows, device, {"capacity"}, width_of(rows));
+  }
+  require_tensor("groups.starts", groups.starts, device, {{"groups"}});
+  require_tensor("groups.counts", groups.counts, device, {{"groups", groups.starts.shape[0]}});
+  require_dtype("groups.starts", groups.starts, {DType::kInt32});
+  require_dtype("groups.counts", groups.counts, {DType::kInt32});
+  require_range("the number of groups", groups.starts.shape[0], 0, kMaxExperts);
+  if (device.is_cuda()) return;
+  for (int group = 0; group < groups.starts.shape[0]; ++group) {
+    const std::int64_t start = Matrix(groups.starts).integer(group);
+    const std::int64_t count = Matrix(groups.counts).integer(group);
+    if (count == 0 || (count > 0 && start >= 0 && start + count <= capacity)) continue;
+    throw ValueError(text("groups has start ", start, " and count ", count, " for group ", group,
+                          ", but must stay within the ", capacity, " rows."));
+  }
+}
+
+DType result_type(const Values& rows, const std::optional<Tensor>& out) {
+  if (rows.format == Format::kPlain) return rows.data.dtype;
+  if (!out) return DType::kBFloat16;
+  require_values("out", *out);
+  return out->dtype;
+}
+
+Values scratch_rows(Format format, DType dtype, std::int64_t capacity, std::int64_t width, Device device,
+                    const Context& context) {
+  RowShape shape(format, dtype, static_cast<int>(width));
+  const int count = shape.count[kData];
+  shape.count[kData] = round_up(count, 16 / size_of(shape.dtype[kData]));
+  Values rows = allocate_values(format, shape, capacity, device.is_cuda(), device, context);
+  rows.data = rows.data.slice(1, 0, count);
+  return rows;
+}
+
+void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context) {
+  if (to.data.elements() == 0 || groups.counts.elements() == 0) return;
+#ifdef TOKENYARD_CUDA
+  if (to.data.device.is_cuda()) return gpu::convert_rows(from, to, groups, context);
+#endif
+  cpu::convert_rows(from, to, groups, context);
+}
+
+Values rows_in(Format format, const Values& rows, const Groups& groups, const Context& context) {
+  if (format == Format::kPlain || format == rows.format) return rows;
+  const auto convert = [&](const Values& from, Format to) {
+    Values made =
+        scratch_rows(to, DType::kBFloat16, rows.data.shape[0], width_of(rows), rows.data.device, context);
+    convert_rows(from, made, groups, context);
+    return made;
+  };
+  return convert(rows.format == Format::kPlain ? rows : convert(rows, Format::kPlain), format);
+}
+
+}  // namespace tokenyard

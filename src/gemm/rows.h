@@ -1,0 +1,39 @@
+// The rows that enter and leave a product: their checks, their formats, and passes from one format to
+// another.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/decoding.h"
+#include "tokenyard/context.h"
+
+namespace tokenyard {
+
+void check_rows(const Values& rows, const Groups& groups, const Context& context);
+
+// The type of a result: that of plain rows, or else that of `out`, or else bfloat16.
+DType result_type(const Values& rows, const std::optional<Tensor>& out);
+
+// The format in which rows meet `weights`, if the caller asked for `asked`. kPlain takes them as they are.
+inline Format entering_format(Format asked, const Values& weights) {
+  return asked == Format::kPlain && weights.format == Format::kFp8Block ? Format::kFp8 : asked;
+}
+
+// Scratch rows of `format`, or of `dtype` if that is plain. Each is padded to a multiple of 16 bytes.
+Values scratch_rows(Format format, DType dtype, std::int64_t capacity, std::int64_t width, Device device,
+                    const Context& context);
+
+// Copies the groups' rows, and touches no others. At least one of the two is plain.
+void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);
+
+// `rows` in `format`, unless that is kPlain.
+Values rows_in(Format format, const Values& rows, const Groups& groups, const Context& context);
+
+namespace cpu {
+void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);
+}
+namespace gpu {
+void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);
+}
+
+}  // namespace tokenyard

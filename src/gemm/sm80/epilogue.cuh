@@ -1,0 +1,86 @@
+// A warp's epilogue. Its sums pass through shared memory 16 rows at a time, so that a lane finishes whole
+// octets.
+#pragma once
+
+#include "formats/cuda/octet.cuh"
+#include "gemm/activate.h"
+#include "gemm/sm80/args.h"
+
+namespace tokenyard::sm80 {
+
+// Sum [m][n][2h + e] belongs to row 16m + 8h + lane / 4 and weight row 8n + 2 (lane % 4) + e.
+using Sums = float[kWarpSide / 16][kWarpSide / 8][4];
+using Patch = float[16][kWarpSide + 8];
+
+// The biased sums of one row and 8 columns, of the gate or the up projection.
+__device__ inline void read_sums(const GemmArgs& args, const float* from, int part, int group, int row,
+                                 int column, gpu::Octet& values) {
+  const gpu::EpilogueArgs& epilogue = args.epilogue;
+  const float bias_weight = epilogue.weighs_bias() ? epilogue.weight_of(row) : 1.0F;
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    values[i] = reinterpret_cast<const float*>(__builtin_assume_aligned(from, 16))[i];
+  if (!epilogue.bias[part] && !args.weights[part].planes.of[kOuter]) return;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int own = min(column + i, epilogue.n - 1);
+    values[i] *= args.weights[part].outer(group, own);
+    if (epilogue.bias[part]) values[i] = fmaf(bias_weight, epilogue.bias[part].real(group, own), values[i]);
+  }
+}
+
+template <DType kType>
+__device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patch, int group, int first_row,
+                                         int rows, int first_column) {
+  const gpu::EpilogueArgs& epilogue = args.epilogue;
+  const int octet_bits = epilogue.gated ? 2 : 3;
+  for (int index = gpu::lane_index(); index >> octet_bits < rows; index += gpu::kWarp) {
+    const int row = first_row + (index >> octet_bits);
+    const int offset = (index & ((1 << octet_bits) - 1)) * 8;
+    const int column = first_column + offset;
+    if (column >= epilogue.n) continue;
+    const float* from = &patch[index >> octet_bits][offset];
+    gpu::Octet values;
+    gpu::Octet up = {};
+    read_sums(args, from, 0, group, row, column, values);
+    const auto apply = [&](auto activate) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = activate(values[i], up[i]);
+    };
+    if (epilogue.gated) {
+      read_sums(args, from + kWarpSide / 2, 1, group, row, column, up);
+      with_activation<true>(epilogue.activation, apply);
+    } else if (epilogue.activated) {
+      with_activation<false>(epilogue.activation, apply);
+    }
+    if (epilogue.weighs_results()) {
+      const float weight = epilogue.weight_of(row);
+#pragma unroll
+      for (float& value : values) value *= weight;
+    }
+    *reinterpret_cast<uint4*>(epilogue.out.row(row).data + column * 2) = gpu::pack_octet<kType>(values);
+  }
+}
+
+// `row` and `weight_row` are the warp's first in the tile.
+template <DType kType>
+__device__ __forceinline__ void store_sums(const GemmArgs& args, const Sums& sums, const Tile& tile, int row,
+                                           int weight_row) {
+  Patch& patch = reinterpret_cast<Patch*>(gpu::shared_memory())[gpu::warp_index()];
+  const int lane = gpu::lane_index();
+#pragma unroll
+  for (int m = 0; m < kWarpSide / 16; ++m, row += 16) {
+    if (row >= tile.rows) break;
+#pragma unroll
+    for (int i = 0; i < kWarpSide / 4; ++i) {
+      const float* pair = &sums[m][i / 2][i % 2 * 2];
+      *reinterpret_cast<float2*>(&patch[i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]) = {pair[0], pair[1]};
+    }
+    __syncwarp();
+    store_patch<kType>(args, patch, tile.group, tile.first_row + row, min(16, tile.rows - row),
+                       args.column_of(tile, weight_row));
+    __syncwarp();
+  }
+}
+
+}  // namespace tokenyard::sm80

@@ -1,0 +1,156 @@
+// The main loop for 4-bit weights, as checkpoints store them. Each thread unpacks its part of wgmma's fixed
+// operand in registers.
+//
+// wgmma gives a thread every fourth pair along k, but 32 neighbouring weights are far cheaper to unpack: they
+// are one load and have one scale. A sum does not care about the order of k, so instead of the many weights,
+// one warp rearranges the few rows to match.
+#pragma once
+
+#include "gemm/sm90/turned.cuh"
+// After turned.cuh, which configures CuTe.
+#include "gemm/sm90/scales_4_bit.cuh"
+#include "gemm/sm90/unpack_4_bit.cuh"
+
+namespace tokenyard::sm90 {
+
+template <DType kType, Format kFormat, WeightLayout kLayout>
+class Loop4Bit {
+  using Unpack = Unpacker<kType, kFormat>;
+  using Reader = WindowReader<kFormat, kLayout>;
+
+ public:
+  static constexpr Blocking kShape = k4Bit;
+  static constexpr float kResultScale = static_cast<float>(std::uint64_t{1} << Unpack::kShrinkBits);
+  using Scales = WindowLoader<kFormat, kLayout>;
+
+  // In each of a stage's rows, pair 16t + j goes to place 4j + t. A whole warp calls it.
+  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int rows) {
+    const int lane = gpu::lane_index();
+    // Thread t of each four reads pairs 16t + 4q to 16t + 4q + 3, and stmatrix spreads them over four chunks.
+    const std::uint32_t from = line_of(args, pipeline, lane % 4 / 2) + gpu::swizzled(lane / 4, lane % 2 * 4);
+    const std::uint32_t to = line_of(args, pipeline, 0) + gpu::swizzled(lane % 8, lane / 8);
+    const std::uint32_t second_line = args.tiling.max_rows * kLineBytes;
+    constexpr int kTogether = 3;  // Runs of 8 rows.
+#pragma unroll 1
+    for (int first = 0; first < rows; first += 8 * kTogether) {
+      uint4 held[kTogether][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kTogether; ++i) {
+        const int row = min(first + i / 4 * 8, args.tiling.max_rows - 8);
+        held[i / 4][i % 4] = gpu::in_shared<uint4>((from ^ i % 4 * 16) + row * kLineBytes);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4 * kTogether; ++i) {
+        const int row = first + i / 4 * 8;
+        if (row >= rows) break;
+        const uint4& four = held[i / 4][i % 4];
+        const std::uint32_t chunks = (to ^ i % 2 * 64) + i % 4 / 2 * second_line + row * kLineBytes;
+        cute::SM90_U32x4_STSM_N::copy(four.x, four.y, four.z, four.w,
+                                      gpu::in_shared<cute::uint128_t>(chunks));
+      }
+    }
+  }
+
+  __device__ Loop4Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
+
+  __device__ void begin(const Tile& tile) {
+    const int row = consumer_ * kFixedRows + static_cast<int>(threadIdx.x) % kWarpgroup / gpu::kWarp * 16 +
+                    gpu::lane_index() / 4;
+    reader_.begin(args_, tile, row);
+    // Lines of 64 bytes, under TMA's swizzle for that width.
+    codes_offset_ = gpu::held(row * kShape.weight_line_bytes + (gpu::lane_index() % 4 ^ row / 2 % 4) * 16);
+  }
+
+  // Where there are registers for it, a line is unpacked while the one before is multiplied. No product is in
+  // flight from one round to the next, or ptxas would run them all one at a time.
+  template <int kRows, class Sums>
+  __device__ __forceinline__ void multiply(Pipeline& pipeline, Sums& sums) {
+    using Mma = Wgmma<Element<kType>, kRows>;
+    constexpr int kAhead = kRows <= 48 ? 1 : 0;
+    Fragments fragments[1 + kAhead];
+    int step = 0;
+    const auto start = [&](int line) {
+      const std::uint64_t rows = descriptor(line_of(args_, pipeline, line));
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+        Mma::from_registers(sums, fragments[line * kAhead][k], rows + k * kDescriptorStep,
+                            step == 0 && line == 0 && k == 0);
+      cute::warpgroup_commit_batch();
+      if (kAhead == 0) cute::warpgroup_wait<0>();
+    };
+    reader_.enter(args_, 0);
+    Packed packed = read(pipeline, 0);
+    unpack_line(packed, 0, fragments[0]);
+#pragma unroll 1
+    do {
+      const int stage = pipeline.stage();
+      Mma::pin(sums);
+      start(0);
+      unpack_line(packed, 1, fragments[kAhead]);
+      start(1);
+      pipeline.advance();
+      if (++step < args_.depth_steps) {
+        reader_.enter(args_, step);
+        pipeline.await_full();
+      }
+      packed = read(pipeline, step);  // After the last stage these are stale bytes, which nothing uses.
+      cute::warpgroup_wait<kAhead>();
+      unpack_line(packed, 0, fragments[0]);
+      cute::warpgroup_wait<0>();
+      Mma::pin(sums);
+      pipeline.release(stage);
+    } while (step < args_.depth_steps);
+    // So that the loop above need not keep them.
+#pragma unroll
+    for (int i = kRows / 2; i < kShape.most_rows / 2; ++i) sums[i] = 0.0F;
+  }
+
+ private:
+  using Fragments = std::uint32_t[4][4];  // For one line of the rows.
+
+  // A stage's 32 weights in each of this thread's two weight rows.
+  struct Packed {
+    uint4 codes[2];
+    std::uint32_t multipliers[2][Reader::kOwn];
+  };
+
+  __device__ static std::uint32_t line_of(const GemmArgs& args, const Pipeline& pipeline, int line) {
+    return pipeline.operands() + kShape.weight_bytes() + line * args.tiling.max_rows * kLineBytes;
+  }
+
+  __device__ __forceinline__ Packed read(const Pipeline& pipeline, int step) const {
+    Packed packed;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      packed.codes[h] =
+          gpu::in_shared<uint4>(pipeline.operands() + codes_offset_ + 8 * h * kShape.weight_line_bytes);
+#pragma unroll
+      for (int i = 0; i < Reader::kOwn; ++i)
+        packed.multipliers[h][i] = Unpack::multiplier(reader_.read(pipeline, step, h, i));
+    }
+    return packed;
+  }
+
+  __device__ __forceinline__ static void unpack_line(const Packed& packed, int line, Fragments& fragments) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int h = i % 2;
+      const int pair = line * 8 + i / 2;
+      const uint4& codes = packed.codes[h];
+      const std::uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
+      std::uint32_t& fragment = fragments[i / 4][i % 4];
+      fragment =
+          Unpack::unpack(words[pair / 4], pair % 4, packed.multipliers[h][2 * pair / block_width(kFormat)]);
+      cute::warpgroup_fence_operand(fragment);
+    }
+  }
+
+  const GemmArgs& args_;
+  int consumer_;
+  Reader reader_;
+  std::uint32_t codes_offset_ = 0;
+};
+
+}  // namespace tokenyard::sm90

@@ -1,0 +1,68 @@
+// wgmma, on plain arrays of registers.
+#pragma once
+
+#include <cutlass/numeric_types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cute/arch/mma_sm90.hpp>
+#include <cute/layout.hpp>
+#include <utility>
+
+#include "core/cuda/device.cuh"
+#include "gemm/sm90/args.h"
+
+namespace tokenyard::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+// From 32 bytes of a line to the next 32, in a descriptor's units of 16 bytes.
+inline constexpr int kDescriptorStep = 2;
+
+// Describes lines of 128 swizzled bytes, in groups of 8.
+__device__ inline std::uint64_t descriptor(std::uint32_t lines) {
+  cute::GmmaDescriptor result;
+  result.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
+  result.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
+  return result.desc_ | lines % (1U << 18) / 16;
+}
+
+// A product of 64 by kN, by 32 bytes of k, into the first kN / 2 of a thread's sums. Sum 4j + 2h + e belongs
+// to row 8h + lane / 4 of the warp's 16, and to column 8j + 2 (lane % 4) + e.
+template <class Element, int kN, gmma::Major kMajor = gmma::Major::K>
+class Wgmma {
+ public:
+  // `fresh` overwrites the sums.
+  template <int kSums>
+  __device__ static void from_shared(float (&sums)[kSums], std::uint64_t a, std::uint64_t b, bool fresh) {
+    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kMajor, gmma::Major::K>());
+    issue<Op>(Indices{}, sums, fresh, a, b);
+  }
+
+  template <int kSums>
+  __device__ static void from_registers(float (&sums)[kSums], const std::uint32_t (&a)[4], std::uint64_t b,
+                                        bool fresh) {
+    using Op =
+        decltype(gmma::rs_op_selector<Element, Element, float, Shape, gmma::Major::K, gmma::Major::K>());
+    issue<Op>(Indices{}, sums, fresh, a[0], a[1], a[2], a[3], b);
+  }
+
+  // Keeps the compiler from moving any use of the sums across this point.
+  template <int kSums>
+  __device__ static void pin(float (&sums)[kSums]) {
+#pragma unroll
+    for (int i = 0; i < kN / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
+  }
+
+ private:
+  using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::Int<32 / sizeof(Element)>>;
+  using Indices = std::make_integer_sequence<int, kN / 2>;
+
+  template <class Op, int... kIndex, int kSums, class... Operands>
+  __device__ static void issue(std::integer_sequence<int, kIndex...> /*indices*/, float (&sums)[kSums],
+                               bool fresh, Operands... operands) {
+    Op::fma(operands..., sums[kIndex]..., fresh ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
+  }
+};
+
+}  // namespace tokenyard::sm90

@@ -1,0 +1,63 @@
+// A stack of weight matrices in any format.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include "core/checks.h"
+#include "formats/decoding.h"
+
+namespace tokenyard {
+
+// [groups, n, k]. It may be some of the rows of a larger stack, such as the gate's.
+struct Weights : Values {
+  Weights() = default;
+  explicit Weights(Values whole) : Values(std::move(whole)) {}
+
+  // kFp8Block keeps the larger stack's scales. There, row r is row first_row + r × row_step.
+  int first_row = 0;
+  int row_step = 1;
+
+  int groups() const { return static_cast<int>(data.shape[0]); }
+  int n() const { return static_cast<int>(data.shape[1]); }
+  int k() const { return static_cast<int>(width_of(*this)); }
+
+  // `count` rows of each matrix: first, first + step, and so on.
+  Weights rows(int first, int count, int step = 1) const;
+};
+
+// The same, as kernels take it.
+struct WeightView {
+  Format format = Format::kPlain;
+  int first_row = 0;
+  int row_step = 1;
+  Planes planes;  // Of group 0.
+  std::int64_t group_steps[kPlanes] = {};
+
+  WeightView() = default;
+  explicit WeightView(const Weights& weights);
+
+  TY_HD Row line(Plane plane, int group, int index) const {
+    const Row first = planes.of[plane].row(index);
+    return {first.data + group * group_steps[plane], first.step};
+  }
+
+  TY_HD ValueRow row(int group, int index) const {
+    const int scale_row = format == Format::kFp8Block ? (first_row + index * row_step) >> 7 : index;
+    return {format, planes.of[kData].dtype, line(kData, group, index), line(kScales, group, scale_row)};
+  }
+
+  TY_HD float outer(int group, int index) const {
+    return planes.of[kOuter] ? line(kOuter, group, index).at<float>(0) : 1.0F;
+  }
+};
+
+// Checks `weights` for a product with `rows`. Plain ones have the type of plain rows.
+void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
+                   Dim k);
+
+// Plain weights in 128 × 128 blocks of FP8.
+Weights quantize_weights(const Weights& weights, const Context& context);
+
+}  // namespace tokenyard
