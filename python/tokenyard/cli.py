@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tokenyard import __version__, demo
-from tokenyard.bench import exchange
+from tokenyard.bench import exchange, gemm
 from tokenyard.models import MODELS
 
 
@@ -49,20 +49,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
-    bench.add_argument("what", choices=("exchange",))
+    bench.add_argument("what", choices=("exchange", "gemm"))
     bench.add_argument(
         "--output",
         type=Path,
         default=Path(),
         metavar="FOLDER",
-        help="for the JSON and the plot (default: here)",
+        help="for the JSON, and any plot (default: here)",
     )
     return parser
 
 
-def _bench(output: Path) -> bool:
+def _bench(what: str, output: Path) -> bool:
     if not torch.cuda.is_available():
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
+    if what == "gemm":
+        return gemm.run(output)
     if importlib.util.find_spec("matplotlib") is None:
         raise RuntimeError("its plot needs matplotlib. Run `pip install matplotlib`.")
     return exchange.run(output)
@@ -76,7 +78,7 @@ def main() -> None:
         if args.command == "demo":
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
         else:
-            passed = _bench(args.output)
+            passed = _bench(args.what, args.output)
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"tokenyard {args.command}: {error}")
     except KeyboardInterrupt:

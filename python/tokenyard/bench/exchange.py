@@ -6,8 +6,6 @@ One GPU's memory is not NVLink, so the bytes that crossed between ranks are prin
 
 import functools
 import itertools
-import json
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import torch
 
 from tokenyard.bench.measure import copy_speed
 from tokenyard.bench.ranks import Case, Rank, Ranks, Step
+from tokenyard.bench.results import Results
 
 SMS = 16
 STEPS: dict[str, Step] = {
@@ -34,26 +33,11 @@ DEEP_EP = {
 }
 
 
-@dataclass
-class Results:
-    device: str
-    copy_gb_per_s: float
-    times: list[dict[str, Any]] = field(default_factory=list)
-    targets: list[dict[str, Any]] = field(default_factory=list)
-
-    def add(self, section: str, ranks: Ranks, times: dict[str, float], **more: Any) -> None:
-        self.times += [
-            {"section": section, **ranks.case._asdict(), "step": step, "us": us, **more}
-            for step, us in times.items()
-        ]
-
-    def judge(
-        self, what: str, value: float, *, at_least: float | None = None, at_most: float | None = None
-    ) -> None:
-        met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
-        self.targets.append(
-            {"what": what, "value": value, "at_least": at_least, "at_most": at_most, "met": met}
-        )
+def _add(results: Results, section: str, ranks: Ranks, times: dict[str, float], **more: Any) -> None:
+    results.times += [
+        {"section": section, **ranks.case._asdict(), "step": step, "us": us, **more}
+        for step, us in times.items()
+    ]
 
 
 def _calls(case: Case) -> int:
@@ -99,8 +83,14 @@ def _against_deep_ep(results: Results) -> None:
                 f"{case.tokens:6} {case.hidden:6} {case.experts:7} {case.top_k:5}  {step:<14}"
                 f"{us:8.1f} {peer:10.1f} {peer / us:7.2f} {share:7.0%} {crossed / 1e6:11.1f}"
             )
-            results.add(
-                "DeepEP V2", ranks, {step: us}, peer_us=peer, memory_share=share, bytes_crossed=crossed
+            _add(
+                results,
+                "DeepEP V2",
+                ranks,
+                {step: us},
+                peer_us=peer,
+                memory_share=share,
+                bytes_crossed=crossed,
             )
             target = 1.2 if case.tokens < 4096 else 1.1 if step == "combine" else 1.3
             results.judge(f"{step}, {case.tokens} × {case.hidden}: × DeepEP V2", peer / us, at_least=target)
@@ -115,14 +105,15 @@ def _against_deep_ep(results: Results) -> None:
 def _variations(results: Results, ranks: Ranks, times: dict[str, float]) -> None:
     few = ranks.time({"dispatch FP8": Rank.dispatch_fp8}, sms=4)
     ranks.check()
-    results.add("4 SMs a rank", ranks, few)
+    _add(results, "4 SMs a rank", ranks, few)
     results.judge(
         "dispatch FP8 on 4 SMs: % of its speed on 16",
         100 * times["dispatch FP8"] / few["dispatch FP8"],
         at_least=75,
     )
     for format, tolerance in (("fp8", 0.04), ("logfmt", 0.012)):
-        results.add(
+        _add(
+            results,
             "compressed",
             ranks,
             ranks.time({f"combine {format}": functools.partial(Rank.combine, format=format)}, sms=SMS),
@@ -136,7 +127,7 @@ def _measure(
     ranks = Ranks(case)
     times = ranks.time(steps, **how)
     ranks.check()
-    results.add(section, ranks, times, bytes_crossed=_bytes_crossed(ranks, "dispatch BF16"))
+    _add(results, section, ranks, times, bytes_crossed=_bytes_crossed(ranks, "dispatch BF16"))
     ranks.close()
     return times
 
@@ -184,12 +175,7 @@ def _print_rest(results: Results) -> None:
     ):
         steps = ", ".join(f"{row['step']} {row['us']:.1f}" for row in rows)
         print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {'Zipf   ' if skew else 'uniform'}  {steps}")
-    print()
-    for target in results.targets:
-        bound = f"at least {target['at_least']}" if target["at_least"] else f"at most {target['at_most']}"
-        print(
-            f"{target['what']:<58}{target['value']:7.2f}  {bound:<13} {'met' if target['met'] else 'MISSED'}"
-        )
+    results.print_targets()
 
 
 def run(output: Path) -> bool:
@@ -206,7 +192,7 @@ def run(output: Path) -> bool:
     _against_deep_ep(results)
     _other_cases(results)
     _print_rest(results)
-    (output / "exchange.json").write_text(json.dumps({"version": 1, **asdict(results)}, indent=1))
+    results.write(output / "exchange.json")
     draw(results.device, results.times, output / "exchange.png")
     print(f"\nWrote {output / 'exchange.json'} and {output / 'exchange.png'}.")
-    return all(target["met"] for target in results.targets)
+    return results.all_met
