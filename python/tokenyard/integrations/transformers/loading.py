@@ -1,6 +1,7 @@
 """Loads one rank's share of a checkpoint."""
 
 import contextlib
+import copy
 import json
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from tokenyard.group import AnyGroup, as_rank_group, default_experts
+from tokenyard.integrations.transformers.checkpoints import fit_tensors, make_room, take_format
 from tokenyard.integrations.transformers.modules import find_experts
 from tokenyard.integrations.transformers.sharding import connect, keep_share
 from tokenyard.integrations.transformers.steps import ShardedLayers
@@ -73,13 +75,13 @@ def from_pretrained(
     """A causal language model, as after `shard_experts`, having read only this rank's experts. It is collective.
 
     `name` is a model on the Hugging Face Hub or a folder, with safetensors weights. Other options, such as `dtype`,
-    go to transformers. `timeout` also bounds how much longer one rank may take to load than another.
+    go to transformers. `timeout` also bounds how much longer one rank may take to load than another. The experts
+    of an FP8 or MXFP4 checkpoint stay as they are stored, and its other layers are widened.
     """
     name = str(name)
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    config = options.pop("config", None) or AutoConfig.from_pretrained(name, **hub)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is quantised, but tokenyard takes bfloat16, float16 or float32 experts.")
+    config = copy.deepcopy(options.pop("config", None)) or AutoConfig.from_pretrained(name, **hub)
+    format = take_format(name, config)
     members = as_rank_group(group, timeout)
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(config)
@@ -98,9 +100,17 @@ def from_pretrained(
         whole.__init__(self, *args, **kwargs)
         for module in find_experts(self).values():
             keep_share(module, members.rank, members.size)
+            # transformers initialises what a checkpoint lacks, which it cannot do for quantised types.
+            if format and share:
+                make_room(module, format)
 
     shrunk: Any = type(whole.__name__, (whole,), {"__init__": initialise, "__module__": whole.__module__})
     tensors = _read_share(_weight_files(name, share, hub), experts, share)
+    if format:
+        asked = options.get("dtype", "auto")
+        dtype = (config.dtype or torch.bfloat16) if asked == "auto" else asked
+        options["dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        fit_tensors(tensors, options["dtype"])
     model, report = shrunk.from_pretrained(
         None, config=outline.config, state_dict=tensors, output_loading_info=True, **options
     )
@@ -110,6 +120,9 @@ def from_pretrained(
         missing := sorted(key for key in report["missing_keys"] if key.rpartition(".")[0] in modules)
     ):
         raise ValueError(f"The checkpoint of {name} has nothing that tokenyard can read for {missing[0]}.")
+    if format and not share:
+        for module in modules.values():
+            make_room(module, format)
     model.name_or_path = model.config.name_or_path = name
     with contextlib.suppress(OSError):  # Not every checkpoint has one.
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 
 import tokenyard as ty
-from tokenyard.layer import AnyActivation
+from tokenyard.layer import AnyActivation, Weight
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
@@ -16,10 +16,47 @@ _GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUActivation": "geglu
 _UNGATED = {"ReLU": "relu", "ReLUSquaredActivation": "relu2", "GELUActivation": "gelu"}
 
 
+# After a quantised weight's name.
+SCALES = "_scale_inv"
+
+
+def weight_names(module: Any) -> list[str]:
+    return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+
+
+def _is_quantized(module: Any) -> bool:
+    return hasattr(module, "down_proj" + SCALES)
+
+
 def parameter_names(module: Any) -> list[str]:
-    """The first weight, the second, and their biases if there are any."""
-    weights = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    return weights + [f"{name}_bias" for name in weights if module.has_bias]
+    """The two weights, and any biases and scales that they have."""
+    suffixes = [""] + ["_bias"] * module.has_bias + [SCALES] * _is_quantized(module)
+    return [name + suffix for suffix in suffixes for name in weight_names(module)]
+
+
+def _weight(module: Any, name: str) -> Weight:
+    """As `[experts, n, k]`, without a copy of the elements."""
+    data: Tensor = getattr(module, name)
+    if not _is_quantized(module):
+        return data.mT if module.is_transposed else data
+    scales = getattr(module, name + SCALES)
+    if data.dtype in (torch.int8, torch.uint8):
+        return ty.Quantized(data.view(torch.uint8), scales, "mxfp4")
+    if scales.itemsize == 1 and scales.shape[1] == data.shape[1]:
+        return ty.Quantized(data, scales, "mxfp8")
+    return ty.Quantized(data, scales.float(), "fp8_block")
+
+
+def value_type(module: Any) -> torch.dtype:
+    """The type in which the module's tokens travel and its results come back."""
+    dtype: torch.dtype = (
+        (module.config.dtype or torch.bfloat16) if _is_quantized(module) else module.down_proj.dtype
+    )
+    return (
+        torch.bfloat16
+        if dtype == torch.float32 and _is_quantized(module) and module.down_proj.is_cuda
+        else dtype
+    )
 
 
 def require_supported(name: str, module: Any) -> None:
@@ -29,6 +66,10 @@ def require_supported(name: str, module: Any) -> None:
         problem = "it does not use transformers' experts interface"
     elif (found := sorted(dict(module.named_parameters(recurse=False)))) != sorted(parameter_names(module)):
         problem = f"its parameters are {found}, rather than {sorted(parameter_names(module))}"
+    elif _is_quantized(module):
+        block = getattr(module, "block_size", (128, 128))
+        if module.down_proj.is_floating_point() and list(block or ()) not in ([128, 128], [1, 32]):
+            problem = f"its FP8 blocks are {block}, rather than 128 × 128 or 1 × 32"
     elif module.down_proj.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         problem = f"its weights are {module.down_proj.dtype}, rather than bfloat16, float16 or float32"
     if problem:
@@ -61,6 +102,11 @@ def _activation(module: Any) -> AnyActivation:
     if type(module).__name__ == "GptOssExperts":
         return ty.Activation("gpt_oss", alpha=module.alpha, limit=module.limit, interleaved=True)
     gate: AnyActivation = module._apply_gate
+    if type(module).__name__ == "FP8Experts":
+        if module.swiglu_alpha is not None:
+            return ty.Activation("gpt_oss", alpha=module.swiglu_alpha, limit=module.swiglu_limit)
+        kind = _GATED.get(type(module.act_fn).__name__)
+        return ty.Activation(kind, limit=module.limit) if kind else gate
     if getattr(gate, "__func__", None) is _default_apply_gate:
         return _GATED.get(type(module.act_fn).__name__, gate)
     return gate
@@ -68,8 +114,9 @@ def _activation(module: Any) -> AnyActivation:
 
 def run_moe(module: Any, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
     """`ty.moe` with the module's experts."""
-    gate_up, down, *biases = (getattr(module, name) for name in parameter_names(module))
-    if module.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
-    options.update(zip(("gate_up_bias", "down_bias"), biases, strict=False))
+    gate_up, down = (_weight(module, name) for name in weight_names(module))
+    if module.has_bias:
+        options["gate_up_bias"], options["down_bias"] = (
+            getattr(module, name + "_bias") for name in weight_names(module)
+        )
     return ty.moe(x, ids, weights, gate_up, down, activation=_activation(module), **options)

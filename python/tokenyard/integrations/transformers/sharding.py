@@ -12,6 +12,7 @@ from tokenyard.integrations.transformers.modules import (
     parameter_names,
     require_supported,
     run_moe,
+    value_type,
 )
 from tokenyard.integrations.transformers.steps import ShardedLayers
 
@@ -26,7 +27,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     experts = module.tokenyard_experts if sharded else len(module.down_proj)
     # To transformers, an id past the last expert is an unused slot.
     ids = top_k_index.masked_fill(top_k_index >= experts, -1)
-    x = hidden_states.to(module.down_proj.dtype)
+    x = hidden_states.to(value_type(module))
     weights = top_k_weights if top_k_weights.dtype == x.dtype else top_k_weights.float()
     result: Tensor = sharded(x, ids, weights) if sharded else run_moe(module, x, ids, weights)
     return result.to(hidden_states.dtype)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard.group import AnyGroup, as_rank_group
-from tokenyard.integrations.transformers.modules import hidden_size, run_moe
+from tokenyard.integrations.transformers.modules import hidden_size, run_moe, value_type
 
 
 class _Step(NamedTuple):
@@ -59,7 +59,7 @@ class ShardedLayers:
     def serve_until_all_finish(self) -> None:
         while (step := self._agree(_FINISHED)) != _FINISHED:
             module = self._modules[step.layer]
-            x = module.down_proj.new_empty(0, hidden_size(module))
+            x = module.down_proj.new_empty(0, hidden_size(module), dtype=value_type(module))
             slots = x.new_empty(0, step.top_k)
             with torch.no_grad():
                 self._run(step, x, slots.long(), slots)
