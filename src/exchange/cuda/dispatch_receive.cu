@@ -15,6 +15,9 @@ constexpr int kLeastWarps = 6;
 // out of L2 before its last reader has come.
 constexpr int kBytesInFlight = 3840 * 1024;
 
+// A stage is idle while its warp finds the rows, which counts for about this much of it.
+constexpr int kLookupBytes = 400;
+
 struct ReceiveArgs {
   DispatchCall call;
   CopyPlan copy;
@@ -58,7 +61,8 @@ void receive(const Queue& queue, const DispatchCall& call) {
   const int blocks = std::clamp(call.capacity, 1, queue.sms);
   CopyPlan copy(call.shape, aligned, queue.hopper, kMostWarps, queue.shared_bytes);
   if (copy.stage_bytes > 0) {
-    const int enough = kBytesInFlight / (call.at.neighbours * blocks) / copy.stage_bytes;
+    const int enough =
+        kBytesInFlight / (call.at.neighbours * blocks) / std::max(copy.stage_bytes - kLookupBytes, 1);
     copy.warps = std::min(copy.warps, std::max(enough, kLeastWarps));
   }
   copy.stores = Keep::kBriefly;

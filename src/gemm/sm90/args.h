@@ -23,12 +23,13 @@ enum class WeightLayout : std::uint8_t {
 
 inline constexpr int kLineBytes = 128;  // Of a row in a stage, and the span of the swizzle.
 inline constexpr int kWarpgroup = 128;
-inline constexpr int kFixedRows =
-    64;  // Of wgmma's fixed operand. Each consumer, a warpgroup, takes that many.
 
+// Of wgmma's fixed operand. Each consumer, a warpgroup, takes that many.
+inline constexpr int kFixedRows = 64;
+
+// Shared memory holds results on their way out, then stages, then scales, and last the barriers.
 inline constexpr int kSharedBytes = 227 * 1024;
-inline constexpr int kBufferBytes =
-    kSharedBytes - 512;  // Results on their way out, then stages, then scales.
+inline constexpr int kBufferBytes = kSharedBytes - 512;
 inline constexpr int kMostStages = 10;
 
 // A box has a fixed size, so a tile's rows load as a sum of boxes of 8, 16, ... 256 rows.
@@ -50,9 +51,7 @@ struct Blocking {
   TY_HD constexpr int loaders() const { return scaled ? 2 : 1; }
   TY_HD constexpr int pipeline_bytes() const { return kBufferBytes - staging_bytes; }
   TY_HD constexpr int weight_bytes() const { return weights * weight_line_bytes; }
-  TY_HD constexpr int batch_rows() const {
-    return staging_bytes / 512;
-  }  // Of a turned tile, stored together.
+  TY_HD constexpr int batch_rows() const { return staging_bytes / 512; }  // Stored together, if turned.
   TY_HD constexpr int columns(bool gated) const { return gated ? weights / 2 : weights; }  // Of the output.
 };
 

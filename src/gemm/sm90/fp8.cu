@@ -68,7 +68,7 @@ class Fp8Consumer {
  private:
   using Mma = Wgmma<cutlass::float_e4m3_t, kHalfWeights>;
 
-  // Those of a stage that this thread needs.
+  // Those of a stage that this thread needs. Its first half's weight scales come first.
   struct Scales {
     float rows[2];
     float weights[4];
@@ -82,7 +82,7 @@ class Fp8Consumer {
     const auto& scales = gpu::in_shared<StageScales>(pipeline.scales(pipeline.stage()));
     const float* weights = scales.weights + 2 * first_half;
     return {{scales.rows[own_row_], scales.rows[own_row_ + 8]},
-            {weights[0], weights[1], weights[2], weights[3]}};
+            {weights[0], weights[1], scales.weights[2], scales.weights[3]}};
   }
 
   // Registers are in two banks, even and odd. A vector load fixes each sum's register, and this order puts it

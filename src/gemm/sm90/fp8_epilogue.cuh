@@ -46,13 +46,11 @@ class Fp8Epilogue {
     const bool one_half = takes_one_half(all_, tile);
     const int columns[2] = {first_column(tile, one_half ? consumer : 0),
                             one_half ? args_.n : first_column(tile, 1)};
-    // The first warp goes on even with no rows, for the rehearsal.
-    if ((rows.count <= 0 && row > 0) || columns[0] >= args_.n) return;
+    if (rows.count <= 0 || columns[0] >= args_.n) return;
     float weights[2] = {1.0F, 1.0F};
     if (args_.row_weights) {
 #pragma unroll
-      for (int h = 0; h < 2; ++h)
-        weights[h] = args_.weight_of(rows.first + min(own_row(h), max(rows.count - 1, 0)));
+      for (int h = 0; h < 2; ++h) weights[h] = args_.weight_of(rows.first + min(own_row(h), rows.count - 1));
     }
     if (args_.bias[0]) {
 #pragma unroll

@@ -4,7 +4,7 @@
 
 #include "gemm/sm90/args.h"
 #include "gemm/sm90/tensor_map.h"
-#include "tokenyard/limits.h"
+#include "gemm/sm90/tuning.h"
 
 namespace tokenyard::sm90 {
 namespace {
@@ -15,26 +15,6 @@ const Weights& second_of(const GemmProblem& problem) { return problem.up ? *prob
 
 std::int64_t bytes_between(const Tensor& from, const Tensor& to) {
   return reinterpret_cast<std::intptr_t>(to.data) - reinterpret_cast<std::intptr_t>(from.data);
-}
-
-std::int64_t expected_rows(const GemmProblem& problem) {
-  const std::int64_t hint = problem.groups.expected_rows;
-  const std::int64_t capacity = problem.rows.data.shape[0];
-  return hint > 0 ? std::min(hint, kMaxRows) : capacity / problem.w.groups();
-}
-
-bool has_many_rows(const GemmProblem& problem) { return expected_rows(problem) > 96; }
-
-// Passing through L2 briefly spares what is in there, but costs a few percent of memory's speed. That pays
-// while the weights are not much larger than L2.
-bool has_few_weights(const GemmProblem& problem) {
-  const Tensor& w = problem.w.data;
-  const std::int64_t in_use = std::min(w.shape[0], problem.rows.data.shape[0]) * (problem.up ? 2 : 1);
-  return in_use * w.shape[1] * w.shape[2] * size_of(w.dtype) <= std::int64_t{128} << 20;
-}
-
-Fetch fetch_for(const GemmProblem& problem) {
-  return has_few_weights(problem) && !has_many_rows(problem) ? Fetch::kNarrow : Fetch::kWide;
 }
 
 int scale_slot_bytes(const GemmProblem& problem) {
@@ -56,9 +36,9 @@ GemmArgs common_args(const GemmProblem& problem, const gpu::Queue& queue, const 
                      int tile_rows) {
   const Tensor& rows = problem.rows.data;
   const int columns = ceil_div(problem.w.n(), shape.columns(problem.up.has_value()));
-  // Many rows, or rows that outweigh their weights, would ask more of L2 than it gives, so two blocks share
-  // their loads.
-  const int cluster = (has_many_rows(problem) || shape.row_lines > 1) && columns > 1 && queue.sms > 1 ? 2 : 1;
+  // Rows that outweigh their weights would ask more of L2 than it gives, so two blocks share their loads.
+  const bool paired = has_many_rows(problem) || has_4_bits(problem.w.format);
+  const int cluster = paired && columns > 1 && queue.sms > 1 ? 2 : 1;
   GemmArgs args{
       .list = {problem.groups, rows.shape[0]},
       .tiling = {tile_rows, ceil_div(columns, cluster), cluster},
@@ -81,15 +61,6 @@ GemmArgs common_args(const GemmProblem& problem, const gpu::Queue& queue, const 
   for (int box = 0; 8 << box <= tile_rows; ++box)
     args.rows[box] = matrix_map(rows, fetch_for(problem), 8 << box, kLineBytes);
   return args;
-}
-
-// Tiles of unlike heights would leave some blocks behind, and so no longer sharing their operands in L2.
-// Claiming them one by one prevents that, but clearing its counter takes a couple of microseconds.
-bool worth_claiming(const GemmProblem& problem) {
-  const double rows =
-      static_cast<double>(std::min(expected_rows(problem) * problem.w.groups(), problem.rows.data.shape[0]));
-  return has_many_rows(problem) && rows * problem.w.n() * (problem.up ? 2 : 1) * problem.w.k() >
-                                       (problem.w.format == Format::kFp8Block ? 2e11 : 6e10);
 }
 
 // A counter for each of two linked products, so that nothing need run between them.

@@ -1,8 +1,8 @@
 // The persistent, warp-specialised grouped GEMM. One warp schedules, one or two load, and the consumers,
 // which are warpgroups, multiply and store.
 //
-// A Product says what is particular to a format: its kShape, how it cuts a tile, how it loads
-// weights, any Scales, any way to rearrange rows, and its Consumer.
+// A Product says what is particular to a format: its kShape, how it cuts a tile, how it loads weights, any
+// Scales, any way to rearrange rows, and its Consumer.
 #pragma once
 
 #include "gemm/sm90/wgmma.cuh"
@@ -19,18 +19,13 @@ __device__ __forceinline__ void consume_tiles(const GemmArgs& args, int index) {
   if (args.link == Link::kFirst) gpu::let_next_kernel_start();
   Pipeline pipeline(args, Product::kShape.rearranged);
   typename Product::Consumer consumer(args, index);
-  // A block with no tile at all rehearses the epilogue on the end's, which has no rows. That brings the code
-  // into L2, from where the others fetch it in a fraction of the time that memory takes while weights fill
-  // its queues.
-  pipeline.await_full();
-  Tile tile = uniform(pipeline.tile());
-#pragma unroll 1
-  do {
-    if (tile.rows > 0) consumer.multiply(pipeline, tile);
-    consumer.store(tile);
+  for (;;) {
     pipeline.await_full();
-    tile = uniform(pipeline.tile());
-  } while (tile.rows > 0);
+    const Tile tile = uniform(pipeline.tile());
+    if (tile.rows == 0) break;
+    consumer.multiply(pipeline, tile);
+    consumer.store(tile);
+  }
   // Shared memory must outlive the stores that read it.
   if (gpu::lane_index() == 0) cute::tma_store_wait<0>();
 }

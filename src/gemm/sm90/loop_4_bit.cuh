@@ -26,30 +26,31 @@ class Loop4Bit {
   // In each of a stage's rows, pair 16t + j goes to place 4j + t. A whole warp calls it.
   __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int rows) {
     const int lane = gpu::lane_index();
-    // Thread t of each four reads pairs 16t + 4q to 16t + 4q + 3, and stmatrix spreads them over four chunks.
-    const std::uint32_t from = line_of(args, pipeline, lane % 4 / 2) + gpu::swizzled(lane / 4, lane % 2 * 4);
-    const std::uint32_t to = line_of(args, pipeline, 0) + gpu::swizzled(lane % 8, lane / 8);
+    // ldmatrix hands thread i of each four pair 4q + i of every 16, which is one chunk of the result. The
+    // rows go to the lanes in the order 0, 4, 1, 5, ..., so that no two chunks that are stored together share
+    // banks.
+    const auto row_of = [](int index) { return index % 2 * 4 + index / 2; };
     const std::uint32_t second_line = args.tiling.max_rows * kLineBytes;
-    constexpr int kTogether = 3;  // Runs of 8 rows.
-#pragma unroll 1
-    for (int first = 0; first < rows; first += 8 * kTogether) {
-      uint4 held[kTogether][4];
+    std::uint32_t from =
+        line_of(args, pipeline, lane / 16) + gpu::swizzled(row_of(lane % 8), lane / 8 % 2 * 4);
+    std::uint32_t to = line_of(args, pipeline, 0) + gpu::swizzled(row_of(lane / 4), lane % 4);
+    const auto move = [&](auto runs) {
+      std::uint32_t held[4 * runs()][4];
 #pragma unroll
-      for (int i = 0; i < 4 * kTogether; ++i) {
-        const int row = min(first + i / 4 * 8, args.tiling.max_rows - 8);
-        held[i / 4][i % 4] = gpu::in_shared<uint4>((from ^ i % 4 * 16) + row * kLineBytes);
-      }
+      for (int i = 0; i < 4 * runs(); ++i)
+        gpu::load_matrices(held[i], (from ^ i % 4 * 16) + i / 4 * 8 * kLineBytes);
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 4 * kTogether; ++i) {
-        const int row = first + i / 4 * 8;
-        if (row >= rows) break;
-        const uint4& four = held[i / 4][i % 4];
-        const std::uint32_t chunks = (to ^ i % 2 * 64) + i % 4 / 2 * second_line + row * kLineBytes;
-        cute::SM90_U32x4_STSM_N::copy(four.x, four.y, four.z, four.w,
-                                      gpu::in_shared<cute::uint128_t>(chunks));
+      for (int i = 0; i < 4 * runs(); ++i) {
+        gpu::in_shared<uint4>((to ^ i % 2 * 64) + i % 4 / 2 * second_line + i / 4 * 8 * kLineBytes) = {
+            held[i][0], held[i][1], held[i][2], held[i][3]};
       }
-    }
+      from += runs() * 8 * kLineBytes;
+      to += runs() * 8 * kLineBytes;
+    };
+#pragma unroll 1
+    for (; rows > 8; rows -= 16) move(cute::_2{});
+    if (rows > 0) move(cute::_1{});
   }
 
   __device__ Loop4Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}

@@ -13,7 +13,6 @@
 
 namespace tokenyard::sm90 {
 
-// Each step runs on its first rows even in a tile that has none, for the rehearsal.
 template <DType kType, WeightLayout kLayout, class Loop>
 class TurnedEpilogue {
   static constexpr int kMostTileRows = Loop::kShape.most_rows;
@@ -32,7 +31,7 @@ class TurnedEpilogue {
     if (args_.weighs_results()) weigh_rows(sums, tile);
 #pragma unroll
     for (int first = 0; first < kMostTileRows; first += kBatchRows) {
-      if (first > 0 && first >= tile.rows) break;
+      if (first >= tile.rows) break;
       store_batch(sums, tile, first, column);
     }
   }
@@ -59,7 +58,7 @@ class TurnedEpilogue {
   __device__ __forceinline__ static void for_each_pair(const Tile& tile, Body body) {
 #pragma unroll
     for (int first = 0; first < kMostTileRows; first += 2 * kRowUnit) {
-      if (first > 0 && first >= tile.rows) break;
+      if (first >= tile.rows) break;
 #pragma unroll
       for (int i = 0; i < kRowUnit / 2; ++i) body(first / 2 + i / 2 * 4 + i % 2);
     }
@@ -72,7 +71,7 @@ class TurnedEpilogue {
 
   __device__ float weight_of_sum(const Tile& tile, int i) const {
     return args_.weight_of(tile.first_row +
-                           min(i / 4 * 8 + gpu::lane_index() % 4 * 2 + i % 2, max(tile.rows - 1, 0)));
+                           min(i / 4 * 8 + gpu::lane_index() % 4 * 2 + i % 2, tile.rows - 1));
   }
 
   __device__ __forceinline__ void apply_outer_scale(Sums& sums, const Tile& tile, int column) const {
