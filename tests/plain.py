@@ -11,6 +11,13 @@ from tokenyard import _reference
 TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 2e-3, torch.float32: 2e-5}
 
 
+ACTIVATIONS = [
+    *map(ty.Activation, ("swiglu", "geglu", "geglu_tanh", "situ", "gpt_oss", "relu", "relu2", "gelu")),
+    ty.Activation("gpt_oss", interleaved=True),
+    ty.Activation("swiglu", alpha=0.5, limit=1.5, up_offset=-2),
+]
+
+
 class Batch(NamedTuple):
     x: torch.Tensor
     ids: torch.Tensor

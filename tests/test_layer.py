@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tokenyard as ty
-from plain import Batch, assert_rows_close, assert_same, random_batch, random_weight, value_types
+from plain import ACTIVATIONS, Batch, assert_rows_close, assert_same, random_batch, random_weight, value_types
 from ranks import on_exchanges
 from tokenyard import _reference
 from tokenyard.models import MODELS
@@ -95,18 +95,7 @@ def test_layer_without_an_exchange_takes_any_weight_layout(tokens, layout, devic
 
 @pytest.mark.portable_too
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(
-    "activation",
-    [
-        *(
-            ty.Activation(kind)
-            for kind in ("swiglu", "geglu", "geglu_tanh", "situ", "gpt_oss", "relu", "relu2", "gelu")
-        ),
-        ty.Activation("gpt_oss", interleaved=True),
-        ty.Activation("swiglu", alpha=0.5, limit=1.5, up_offset=-2),
-    ],
-    ids=repr,
-)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 def test_activation_fused_or_as_a_callable(activation, transposed, device):
     n = 176 if activation.gated else 88
     # Large enough to reach the clamps and the bends of tanh.

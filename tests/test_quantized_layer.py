@@ -4,7 +4,17 @@ import pytest
 import torch
 
 import tokenyard as ty
-from plain import Batch, assert_same, make_groups, random_batch, random_weight, spans, uneven, widened
+from plain import (
+    ACTIVATIONS,
+    Batch,
+    assert_same,
+    make_groups,
+    random_batch,
+    random_weight,
+    spans,
+    uneven,
+    widened,
+)
 from ranks import on_exchanges
 from tokenyard import _reference
 from tokenyard._reference import worst_row_error
@@ -69,18 +79,7 @@ def by_default(format):
 
 @pytest.mark.portable_too
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(
-    "activation",
-    [
-        *(
-            ty.Activation(kind)
-            for kind in ("swiglu", "geglu", "geglu_tanh", "situ", "gpt_oss", "relu", "relu2", "gelu")
-        ),
-        ty.Activation("gpt_oss", interleaved=True),
-        ty.Activation("swiglu", alpha=0.5, limit=1.5, up_offset=-2),
-    ],
-    ids=repr,
-)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 def test_every_activation(activation, format, device):
     check_experts(
         *make_weights(format, device, gated=activation.gated),

@@ -30,7 +30,7 @@ struct WholeArgs {
   int pieces;       // Of a row, in sending.
 };
 
-// A TMA store takes longer to complete than plain ones do, and a few rows have to be shared among many warps.
+// There are fewer rows than warps, so they are sent in pieces.
 constexpr int kVectorsInFlight = 8;
 constexpr int kPieceVectors = kVectorsInFlight * kWarp;
 

@@ -1,5 +1,5 @@
-// Launches the steps of sequencing.h. Open and meet are one small block, and the others never wait for a
-// peer.
+// Launches the steps of sequencing.h. Open and meet are one small block, and send and receive never
+// wait for a peer.
 #pragma once
 
 #include "core/cuda/runtime.h"

@@ -1,4 +1,4 @@
-// The steps that wait for peers. Each is one small block, so a waiting rank holds next to nothing.
+// The two steps that wait for peers. Each is one small block, so a waiting rank holds next to nothing.
 #include "exchange/cuda/kernels.h"
 #include "exchange/cuda/team.cuh"
 #include "exchange/dispatch_plan.h"
