@@ -63,46 +63,35 @@ class Loop4Bit {
     codes_offset_ = gpu::held(row * kShape.weight_line_bytes + (gpu::lane_index() % 4 ^ row / 2 % 4) * 16);
   }
 
-  // Where there are registers for it, a line is unpacked while the one before is multiplied. No product is in
-  // flight from one round to the next, or ptxas would run them all one at a time.
+  // Where there are registers for it, the second line is unpacked while the first is multiplied.
   template <int kRows, class Sums>
   __device__ __forceinline__ void multiply(Pipeline& pipeline, Sums& sums) {
     using Mma = Wgmma<Element<kType>, kRows>;
     constexpr int kAhead = kRows <= 48 ? 1 : 0;
-    Fragments fragments[1 + kAhead];
     int step = 0;
-    const auto start = [&](int line) {
-      const std::uint64_t rows = descriptor(line_of(args_, pipeline, line));
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int k = 0; k < 4; ++k)
-        Mma::from_registers(sums, fragments[line * kAhead][k], rows + k * kDescriptorStep,
-                            step == 0 && line == 0 && k == 0);
-      cute::warpgroup_commit_batch();
-      if (kAhead == 0) cute::warpgroup_wait<0>();
-    };
-    reader_.enter(args_, 0);
-    Packed packed = read(pipeline, 0);
-    unpack_line(packed, 0, fragments[0]);
 #pragma unroll 1
     do {
-      const int stage = pipeline.stage();
+      reader_.enter(args_, step);
+      pipeline.await_full();
+      const Packed packed = read(pipeline, step);
+      Fragments fragments[1 + kAhead];
       Mma::pin(sums);
-      start(0);
-      unpack_line(packed, 1, fragments[kAhead]);
-      start(1);
-      pipeline.advance();
-      if (++step < args_.depth_steps) {
-        reader_.enter(args_, step);
-        pipeline.await_full();
+#pragma unroll
+      for (int line = 0; line < kShape.row_lines; ++line) {
+        unpack_line(packed, line, fragments[line * kAhead]);
+        const std::uint64_t rows = descriptor(line_of(args_, pipeline, line));
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int k = 0; k < 4; ++k)
+          Mma::from_registers(sums, fragments[line * kAhead][k], rows + k * kDescriptorStep,
+                              step == 0 && line == 0 && k == 0);
+        cute::warpgroup_commit_batch();
+        if (line >= kAhead) cute::warpgroup_wait<0>();
       }
-      packed = read(pipeline, step);  // After the last stage these are stale bytes, which nothing uses.
-      cute::warpgroup_wait<kAhead>();
-      unpack_line(packed, 0, fragments[0]);
-      cute::warpgroup_wait<0>();
       Mma::pin(sums);
-      pipeline.release(stage);
-    } while (step < args_.depth_steps);
+      pipeline.release(pipeline.stage());
+      pipeline.advance();
+    } while (++step < args_.depth_steps);
     // So that the loop above need not keep them.
 #pragma unroll
     for (int i = kRows / 2; i < kShape.most_rows / 2; ++i) sums[i] = 0.0F;
