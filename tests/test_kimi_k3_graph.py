@@ -114,7 +114,9 @@ def decode_in_graphs(decoders):
 
 
 @pytest.mark.gpu
-def test_sixteen_ranks_in_graphs_match_a_naive_all_to_all(device):
+def test_sixteen_ranks_in_graphs_match_a_naive_all_to_all(device, monkeypatch):
+    # Other libraries' kernels run between the layers, and must find room beside fifteen ranks that wait.
+    monkeypatch.delenv("TOKENYARD_HOLD_SMS")
     whole = make_model(device)
     models = [copy.deepcopy(whole) for _ in range(RANKS)]
     prompts = [torch.randint(512, (1, 2 + rank), device=device) for rank in range(RANKS)]

@@ -119,7 +119,7 @@ TEST(Exchange, OverflowWritesNothingPastTheCapacity) {
 TEST(Exchange, RankThatIsItselfWaitingIsNotBlamed) {
   on_threads(4, [](const RankGroup& member) {
     ExchangeConfig config = small();
-    config.timeout = member.rank == 0 ? 1 : 30;
+    config.timeout = member.rank == 0 ? 1 : 5;
     if (member.rank == 3) {
       const Connection connection = set_up(member, config);
       make_steps(config.device, {}, config.interrupt)->open(connection.at, kOutbox);

@@ -1,6 +1,7 @@
 #include "exchange/sequencer.h"
 
 #include <atomic>
+#include <cstdlib>
 #include <utility>
 
 #include "core/checks.h"
@@ -21,6 +22,9 @@ Sequencer::Sequencer(const RankGroup& group, ExchangeConfig config)
       connection_(set_up(group, config_)),
       findings_(connection_.at, config_) {
   if (at().neighbours > 1) fair_share_ = connection_.timeline->share_of_sms(at().neighbours);
+  // On a shared GPU, a late rank's other kernels may need more SMs together than those that wait leave free.
+  const bool alone = at().neighbours == 1 && connection_.windows.processes_on_device == 1;
+  may_hold_sms_ = alone || std::getenv("TOKENYARD_HOLD_SMS") != nullptr;
 }
 
 std::unique_lock<std::mutex> Sequencer::enter(const Context& context) {

@@ -67,7 +67,7 @@ class Sequencer {
     run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
       lockstep.before_start();
       const int waiting_sms = connection_.timeline->waiting_sms() / connection_.windows.processes_on_device;
-      const bool done = !lockstep.waits() && steps.whole(call, waiting_sms);
+      const bool done = may_hold_sms_ && !lockstep.waits() && steps.whole(call, waiting_sms);
       if (!done) {
         steps.open(call.at, box);
         steps.send(call);
@@ -108,6 +108,7 @@ class Sequencer {
   Connection connection_;
   Findings findings_;
   std::optional<int> fair_share_;
+  bool may_hold_sms_ = false;  // While it waits for peers.
   std::array<int, kBoxes> pending_{};
   std::mutex mutex_;
 };

@@ -1,8 +1,10 @@
 """Ranks as streams of one GPU, timed together in CUDA graphs."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -92,9 +94,12 @@ class Ranks:
             device="cuda",
             timeout=5,
         )
-        making = [in_background(functools.partial(make, member)) for member in ty.local_group(case.ranks)]
+        # Each rank's SMs stand for a GPU of its own, and nothing else runs on them.
+        with mock.patch.dict(os.environ, TOKENYARD_HOLD_SMS="1"):
+            making = [in_background(functools.partial(make, member)) for member in ty.local_group(case.ranks)]
+            exchanges = [made.result() for made in making]
         popularity = -case.skew * (torch.randperm(case.experts, device="cuda") + 1).log()
-        self.all = [Rank(case, made.result(), popularity) for made in making]
+        self.all = [Rank(case, exchange, popularity) for exchange in exchanges]
 
         # What must cross between ranks, counted here from the ids alone.
         self.visits = self.remote_tokens = self.remote_slots = 0

@@ -79,7 +79,8 @@ __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, Ro
                        store({to.row(row).data, max(to.column_step, std::int64_t{size})});
                      });
                    });
-    } while (++plane < kPlanes && call.shape.count[plane] != 0);
+      ++plane;
+    } while (plane < kPlanes && call.shape.count[plane] != 0);
     return rows;
   });
 }

@@ -41,7 +41,8 @@ __device__ inline void announce_when_done(const Endpoint& at, Box box, Flag flag
 }
 
 // Starts bringing a line into L1. An acquire empties L1, so what follows one would otherwise miss one by one.
-__device__ inline void prefetch(const void* address) {
+template <class T>
+__device__ void prefetch(const T* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 

@@ -37,7 +37,7 @@ class VisitQueue {
 
   // Once `find` has returned false, these count all visits, and those from other ranks.
   __device__ int visits() const { return listed_; }
-  __device__ int remote_visits() const { return __reduce_add_sync(kAllLanes, remote_); }
+  __device__ int remote_visits() const { return static_cast<int>(__reduce_add_sync(kAllLanes, remote_)); }
 
  private:
   __device__ void load_words() {

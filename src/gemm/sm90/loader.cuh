@@ -51,21 +51,42 @@ class RowShare {
   int count_;
 };
 
+// Fills the empty ring with a first tile's weights, and returns for how many steps.
+template <class Product>
+__device__ int load_weights_early(const GemmArgs& args, const Tile& tile) {
+  const int steps = min(args.stages, args.depth_steps);
+  Pipeline pipeline(args);
+  for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    if (cute::elect_one_sync()) {
+      pipeline.full().expect_transaction(Product::kShape.weight_bytes());
+      Product::load_weights(args, tile, step, &gpu::in_shared<std::byte>(pipeline.operands()),
+                            pipeline.barrier());
+    }
+    __syncwarp();
+  }
+  return steps;
+}
+
 template <class Product>
 __device__ void load_operands(const GemmArgs& args) {
   constexpr Blocking kShape = Product::kShape;
   Pipeline pipeline(args);
   TileFeed feed(args);
+  Tile tile{};
+  bool more = feed.take(tile);
+  // The second of two linked products waits for the first only for its rows.
+  int early = more && args.link == Link::kSecond ? load_weights_early<Product>(args, tile) : 0;
   gpu::await_previous_kernel();
-  for (Tile tile{}; feed.take(tile);) {
+  for (; more; more = feed.take(tile), early = 0) {
     const RowShare rows(args, tile);
     for (int step = 0; step < args.depth_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
-        pipeline.full().arrive_and_expect_tx(kShape.weight_bytes() + kShape.row_lines * rows.bytes());
+        pipeline.full().arrive_and_expect_tx((step < early ? 0 : kShape.weight_bytes()) +
+                                             kShape.row_lines * rows.bytes());
         std::byte* to = &gpu::in_shared<std::byte>(pipeline.operands());
-        Product::load_weights(args, tile, step, to, pipeline.barrier());
+        if (step >= early) Product::load_weights(args, tile, step, to, pipeline.barrier());
 #pragma unroll
         for (int line = 0; line < kShape.row_lines; ++line) {
           rows.load(args, tile, step * kShape.depth + line * (kShape.depth / kShape.row_lines),
@@ -94,7 +115,7 @@ template <class Product>
 __device__ void load_scales(const GemmArgs& args) {
   Pipeline pipeline(args);
   TileFeed feed(args);
-  gpu::await_previous_kernel();
+  if (args.link != Link::kSecond || args.row_scales) gpu::await_previous_kernel();
   typename Product::Scales scales;
   for (Tile tile{}; feed.take(tile);) {
     scales.begin(args, tile);
