@@ -52,15 +52,20 @@ std::optional<Panel> in_place(const Matrix& matrix, std::int64_t first_line, int
   return Panel{&matrix.row(first_line).at<float>(first_column), static_cast<int>(stride)};
 }
 
-// `lines` rows of `matrix` as floats: where they are if they can be, or else widened into `scratch`.
+// `lines` rows of `data` as floats: where they are if they can be, or else widened into `scratch`. If they
+// are quantised, `source(line)` gives a row with its scales, and its outer scale.
 template <class Source>
 Panel panel(const Matrix& data, Source source, std::int64_t first_line, int lines, int first_column,
             int columns, std::vector<float>& scratch) {
   if (const auto floats = in_place(data, first_line, first_column, columns)) return *floats;
   scratch.resize(std::max(scratch.size(), static_cast<std::size_t>(lines) * columns));
   for (std::int64_t line = 0; line < lines; ++line) {
-    const auto [row, outer] = source(first_line + line);
-    dequantize(row, outer, first_column, columns, &scratch[line * columns]);
+    if (data.dtype != DType::kUInt8) {
+      widen(data.row(first_line + line).from(first_column), data.dtype, columns, &scratch[line * columns]);
+    } else {
+      const auto [row, outer] = source(first_line + line);
+      dequantize(row, outer, first_column, columns, &scratch[line * columns]);
+    }
   }
   return {scratch.data(), columns};
 }
