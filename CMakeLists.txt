@@ -49,12 +49,17 @@ add_library(tokenyard STATIC
   src/exchange/cpu/dispatch.cc
   src/exchange/cpu/steps.cc
   src/exchange/cpu/timeline.cc
+  src/gemm/gradient_passes.cc
   src/gemm/grouped_gemm.cc
   src/gemm/rows.cc
   src/gemm/weights.cc
+  src/gemm/wgrad.cc
   src/gemm/cpu/blas.cc
   src/gemm/cpu/gemm.cc
+  src/gemm/cpu/gradient_passes.cc
   src/gemm/cpu/rows.cc
+  src/gemm/cpu/wgrad.cc
+  src/layer/backward.cc
   src/layer/experts.cc
   src/layer/moe.cc)
 add_library(tokenyard::tokenyard ALIAS tokenyard)

@@ -46,17 +46,24 @@ add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines}
   src/exchange/cuda/dispatch_whole.cu
   src/exchange/cuda/dispatch_receive.cu
   src/exchange/cuda/dispatch_send.cu
+  src/exchange/cuda/returns.cu
   src/exchange/cuda/wait.cu)
 
-add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}" src/gemm/cuda/passes.cu src/gemm/sm80/gemm.cu)
+add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}"
+  src/gemm/cuda/gradient_passes.cu
+  src/gemm/cuda/passes.cu
+  src/gemm/sm80/gemm.cu
+  src/gemm/sm80/wgrad.cu)
 
 foreach(type BFloat16 Float16)
+  list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Training${type}.cu")
+  configure_file(src/gemm/sm90/training.cu.in kernels/Training${type}.cu @ONLY)
   foreach(format Plain Mxfp4 Nvfp4)
     list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Turned${type}${format}.cu")
     configure_file(src/gemm/sm90/turned.cu.in kernels/Turned${type}${format}.cu @ONLY)
   endforeach()
 endforeach()
-add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/fp8.cu)
+add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/fp8.cu src/gemm/sm90/wgrad.cu)
 target_include_directories(tokenyard_gemm_kernels SYSTEM PRIVATE "${CUTLASS_DIR}/include")
 
 target_sources(tokenyard PRIVATE
@@ -65,6 +72,7 @@ target_sources(tokenyard PRIVATE
   src/exchange/cuda/steps.cc
   src/exchange/cuda/timeline.cc
   src/gemm/cuda/gemm.cc
+  src/gemm/cuda/wgrad.cc
   src/gemm/sm90/gemm.cc
   src/gemm/sm90/tensor_map.cc)
 target_compile_definitions(tokenyard PRIVATE TOKENYARD_CUDA)

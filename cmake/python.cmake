@@ -3,6 +3,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_C STABLE_ABI NB_SUPPRESS_WARNINGS
   python/binding/exchange.cc
   python/binding/module.cc
+  python/binding/products.cc
   python/binding/tensors.cc)
 target_link_libraries(_C PRIVATE tokenyard)
 # The static CUDA runtime must not meet PyTorch's.

@@ -30,7 +30,9 @@ def on_threads(size, device, body, own_streams=True):
     streams = [torch.cuda.Stream() if on_gpu and own_streams else None for _ in range(size)]
 
     def run(member):
-        with torch.cuda.stream(streams[member.rank]) if on_gpu else contextlib.nullcontext():
+        stream = torch.cuda.stream(streams[member.rank]) if on_gpu else contextlib.nullcontext()
+        # Autograd would otherwise run every rank's backward pass on one thread.
+        with stream, torch.autograd.set_multithreading_enabled(False):
             return body(member)
 
     if on_gpu:

@@ -180,10 +180,3 @@ def test_invariant_layer_has_the_same_bits_on_any_number_of_ranks(device):
     for size in (2, 3, 8):
         assert_same(run(size), alone)
     assert_same(run(2, tokens=2), alone[:2])
-
-
-def test_backward_fails_loudly(device):
-    gate_up = torch.nn.Parameter(random_weight(2, 16, 8, device))
-    out = ty.moe(*random_batch(3, 2, 1, 8, device), gate_up, random_weight(2, 8, 8, device))
-    with pytest.raises(NotImplementedError, match="no backward"):
-        out.sum().backward()

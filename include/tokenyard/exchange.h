@@ -54,6 +54,13 @@ struct Route {
   std::uint64_t exchange = 0;
 };
 
+// A rank whose inputs need no gradient must still take part in the backward pass of those whose inputs do.
+// A vote rides on a call, so that it can find out. It must outlive the call, `finish` included.
+struct Vote {
+  bool own = false;
+  bool any = false;  // Set by the call. A GPU would have to wait for its peers' votes, so there it is `own`.
+};
+
 struct DispatchOptions {
   std::int64_t align = 1;                  // Each group starts at a multiple of this.
   std::optional<std::int64_t> max_tokens;  // A bound on this call's tokens, on every rank.
@@ -61,6 +68,7 @@ struct DispatchOptions {
   Format format = Format::kPlain;          // Quantises a plain x on its way out.
   bool round_scale = false;
   bool column_scales = false;  // Makes each block's scales contiguous down the rows.
+  Vote* vote = nullptr;
 };
 
 // A new route, from int32 or int64 [tokens, top_k] ids, or the route of an earlier dispatch.
@@ -76,6 +84,12 @@ struct CombineOptions {
   std::optional<Tensor> weights;  // [capacity]. Without them the sum is plain.
   std::optional<Tensor> out;
   Format format = Format::kPlain;  // kFp8 or kLogfmt compresses the rows that travel.
+  Vote* vote = nullptr;
+};
+
+struct DispatchGradients {
+  Tensor x;             // [tokens, hidden]
+  Tensor topk_weights;  // float32 [tokens, top_k]. An unused slot has zero.
 };
 
 // A call whose sending half is done. It holds no SM, and its inputs are free in stream order.
@@ -95,22 +109,54 @@ class Pending {
 // experts, and the first `num_experts % size` own one more.
 std::pair<int, int> default_experts(int num_experts, int rank, int size);
 
-class Exchange {
+// The calls that an Exchange has in common with local_exchange().
+class AnyExchange {
+ public:
+  virtual ~AnyExchange() = default;
+
+  virtual Dispatched dispatch(const Values& x, const Routing& routing,
+                              const std::optional<Tensor>& topk_weights, const DispatchOptions& options = {},
+                              const Context& context = {}) = 0;
+
+  // Returns [route.tokens, hidden].
+  virtual Tensor combine(const Tensor& y, const Route& route, const CombineOptions& options = {},
+                         const Context& context = {}) = 0;
+
+  // Sums each token's `grad_rows`, and copies each slot's entry of `grad_weights`, float32 [capacity], bit
+  // for bit. It counts as a combine. backward.h has the other gradients.
+  virtual DispatchGradients dispatch_backward(const Tensor& grad_rows,
+                                              const std::optional<Tensor>& grad_weights, const Route& route,
+                                              const Context& context = {}) = 0;
+
+  // One of this exchange's routes again, for a framework that can keep only its plan and its sizes.
+  virtual Route restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const = 0;
+
+  // The SMs that a call takes if its context sets none. Threads that share a GPU divide it evenly.
+  virtual std::optional<int> default_sms() const = 0;
+};
+
+// For a rank that owns every expert. It has no window, so making it costs nothing. Its capacity is always
+// tokens × top_k, its groups are not aligned, and it takes no vote.
+std::unique_ptr<AnyExchange> local_exchange(const ExchangeConfig& config);
+
+class Exchange : public AnyExchange {
  public:
   // Collective over `group`.
   Exchange(const RankGroup& group, ExchangeConfig config);
-  ~Exchange();
+  ~Exchange() override;
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
 
   Dispatched dispatch(const Values& x, const Routing& routing, const std::optional<Tensor>& topk_weights,
-                      const DispatchOptions& options = {}, const Context& context = {});
-
-  // Returns [route.tokens, hidden].
+                      const DispatchOptions& options = {}, const Context& context = {}) override;
   Tensor combine(const Tensor& y, const Route& route, const CombineOptions& options = {},
-                 const Context& context = {});
+                 const Context& context = {}) override;
+  DispatchGradients dispatch_backward(const Tensor& grad_rows, const std::optional<Tensor>& grad_weights,
+                                      const Route& route, const Context& context = {}) override;
+  Route restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const override;
+  std::optional<int> default_sms() const override;
 
-  // The same calls in two halves, with the same bits.
+  // Dispatch and combine in two halves, with the same bits.
   Pending<Dispatched> start_dispatch(const Values& x, const Routing& routing,
                                      const std::optional<Tensor>& topk_weights,
                                      const DispatchOptions& options = {}, const Context& context = {});
@@ -129,9 +175,6 @@ class Exchange {
   std::vector<int> local_experts() const;
   std::int64_t window_bytes() const;
   void set_sms(std::optional<int> sms);
-
-  // The SMs that a call takes if its context sets none. Threads that share a GPU divide it evenly.
-  std::optional<int> default_sms() const;
 
  private:
   std::shared_ptr<class Sequencer> sequencer_;

@@ -43,23 +43,42 @@ struct ExpertsOptions {
   // Of the rows that enter each product. By default that is kFp8 for kFp8Block weights, and other weights
   // take their rows as they come. kFp8 quantises plain weights too, on every call.
   Format format = Format::kPlain;
+
+  // [capacity, 2 × inner], or `inner` wide if there is no gate, of the type of the result. It receives the
+  // first product, so that experts_backward need not work it out again. The result's bits do not change.
+  std::optional<Tensor> product;
 };
 
 // `rows` and the result are [capacity, hidden]. Quantised rows give bfloat16, or the type of `out`.
 Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options = {}, const Context& context = {});
 
+// What moe leaves for moe_backward.
+struct MoeSaved {
+  Route route;
+  Tensor weights;                 // float32 [capacity]
+  std::optional<Tensor> product;  // As in ExpertsOptions. Drop it to save memory, at the cost of a product.
+  std::int64_t top_k = 0;
+};
+
 struct MoeOptions {
   Exchange* exchange = nullptr;  // Without one, every expert is local.
   std::optional<std::int64_t> max_tokens;
   std::optional<std::int64_t> capacity;
   std::optional<Tensor> out;
-  Format format =
-      Format::kPlain;  // As in ExpertsOptions. Tokens travel in the format that the first product takes.
+  Format format = Format::kPlain;  // As in ExpertsOptions. Tokens travel as the first product takes them.
+  MoeSaved* saved = nullptr;
 };
 
 // out[t] = Σ topk_weights[t, k] · expert topk_ids[t, k] of x[t], over the slots whose id is not negative.
 Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
            const MoeOptions& options = {}, const Context& context = {});
+
+// Each throws what its call would, dispatch's own checks apart. Whoever takes the steps one by one can so
+// refuse a bad argument while nothing has been sent.
+void check_experts(const Values& rows, const Experts& weights, const Groups& groups,
+                   const ExpertsOptions& options = {}, const Context& context = {});
+void check_moe(const Tensor& x, const Tensor& topk_ids, const Experts& weights,
+               const MoeOptions& options = {});
 
 }  // namespace tokenyard

@@ -1,9 +1,12 @@
 #include "tokenyard/exchange.h"
 
+#include <nanobind/stl/unique_ptr.h>
+
 #include <memory>
 #include <utility>
 
 #include "tensors.h"
+#include "tokenyard/backward.h"
 
 namespace tokenyard::python {
 namespace {
@@ -40,9 +43,8 @@ void log_warning(const std::string& message) {
   nb::module_::import_("logging").attr("getLogger")("tokenyard").attr("warning")("%s", message);
 }
 
-nb::object convert(Dispatched got) {
-  return nb::make_tuple(to_python(got.rows), got.weights ? to_python(*got.weights) : nb::none(),
-                        std::move(got.route));
+nb::object convert(const Dispatched& got) {
+  return nb::make_tuple(to_python(got.rows), to_python(got.weights), to_python(got.route.plan));
 }
 
 nb::object convert(const Tensor& out) { return to_python(out); }
@@ -57,42 +59,75 @@ nb::object finish(const Pending<Result>& self, const ContextTuple& where) {
   return convert(without_gil([&] { return self.finish(to_context(where)); }));
 }
 
+Device device_of(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
+
 void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts, std::int64_t top_k,
                std::int64_t hidden, std::int64_t max_tokens, std::optional<int> gpu, double timeout,
                std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop) {
-  new (self)
-      Exchange(group, {num_experts, top_k, hidden, max_tokens, gpu ? Device::cuda(*gpu) : Device::cpu(),
-                       timeout, sms, invariant, in_flight, drop ? OnOverflow::kDrop : OnOverflow::kRaise,
-                       raise_pending_signals, log_warning});
+  new (self) Exchange(
+      group, {num_experts, top_k, hidden, max_tokens, device_of(gpu), timeout, sms, invariant, in_flight,
+              drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals, log_warning});
+}
+
+std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t top_k, std::int64_t hidden,
+                                        std::int64_t tokens, std::optional<int> gpu) {
+  return local_exchange({num_experts, top_k, hidden, tokens, device_of(gpu)});
 }
 
 // In the order of DispatchOptions.
 using DispatchTuple =
     std::tuple<std::int64_t, std::optional<std::int64_t>, std::optional<std::int64_t>, int, bool, bool>;
 
-// `kMethod` is the whole call or its first half. `routing` is a Route or a capsule of ids.
-template <auto kMethod>
-nb::object dispatch(Exchange& self, const ValuesTuple& x, nb::handle routing, const Capsule& weights,
-                    const DispatchTuple& given, const ContextTuple& where) {
+// `kMethod` is the whole call or its first half. `routing` is a RouteTuple or a capsule of ids.
+template <class Self, auto kMethod>
+nb::object dispatch(Self& self, const ValuesTuple& x, nb::handle routing, const Capsule& weights,
+                    const DispatchTuple& given, std::optional<Vote*> vote, const ContextTuple& where) {
   const Values tokens = to_values("x", x);
-  const Routing by = nb::isinstance<Route>(routing)
-                         ? Routing(nb::cast<const Route&>(routing))
+  const Routing by = nb::isinstance<nb::tuple>(routing)
+                         ? Routing(to_route(self, nb::cast<RouteTuple>(routing)))
                          : Routing(to_tensor("topk_ids", nb::cast<nb::capsule>(routing)));
   const auto topk_weights = to_tensor("topk_weights", weights);
   const auto& [align, max_tokens, capacity, format, round_scale, column_scales] = given;
-  const DispatchOptions options{align,       max_tokens,   capacity, static_cast<Format>(format),
-                                round_scale, column_scales};
+  const DispatchOptions options{align,
+                                max_tokens,
+                                capacity,
+                                static_cast<Format>(format),
+                                round_scale,
+                                column_scales,
+                                vote.value_or(nullptr)};
   return convert(
       without_gil([&] { return (self.*kMethod)(tokens, by, topk_weights, options, to_context(where)); }));
 }
 
-template <auto kMethod>
-nb::object combine(Exchange& self, const nb::capsule& y, const Route& route, const Capsule& weights,
-                   const Capsule& out, int format, const ContextTuple& where) {
+template <class Self, auto kMethod>
+nb::object combine(Self& self, const nb::capsule& y, const RouteTuple& along, const Capsule& weights,
+                   const Capsule& out, int format, std::optional<Vote*> vote, const ContextTuple& where) {
   const Tensor results = to_tensor("y", y);
+  const Route route = to_route(self, along);
   const CombineOptions options{to_tensor("weights", weights), to_tensor("out", out),
-                               static_cast<Format>(format)};
+                               static_cast<Format>(format), vote.value_or(nullptr)};
   return convert(without_gil([&] { return (self.*kMethod)(results, route, options, to_context(where)); }));
+}
+
+nb::tuple call_dispatch_backward(AnyExchange& self, const nb::capsule& grad_rows, const Capsule& grad_weights,
+                                 const RouteTuple& along, const ContextTuple& where) {
+  const Tensor rows = to_tensor("grad_rows", grad_rows);
+  const auto weights = to_tensor("grad_weights", grad_weights);
+  const Route route = to_route(self, along);
+  const DispatchGradients found =
+      without_gil([&] { return self.dispatch_backward(rows, weights, route, to_context(where)); });
+  return nb::make_tuple(to_python(found.x), to_python(found.topk_weights));
+}
+
+nb::tuple call_combine_backward(AnyExchange& self, const nb::capsule& grad, const RouteTuple& along,
+                                const Capsule& weights, const Capsule& y, const ContextTuple& where) {
+  const Tensor gradient = to_tensor("grad", grad);
+  const Route route = to_route(self, along);
+  const auto row_weights = to_tensor("weights", weights);
+  const auto results = to_tensor("y", y);
+  const Gradients found = without_gil(
+      [&] { return combine_backward(self, gradient, route, row_weights, results, to_context(where)); });
+  return nb::make_tuple(to_python(found.rows), to_python(found.weights));
 }
 
 }  // namespace
@@ -113,23 +148,22 @@ void bind_exchange(nb::module_& module) {
   module.def("local_group", local_group);
   module.def("default_experts", default_experts);
 
-  nb::class_<Route>(module, "Route")
-      .def_prop_ro("plan", [](const Route& self) { return to_python(self.plan); })
-      .def_prop_ro("starts", [](const Route& self) { return to_python(self.groups.starts); })
-      .def_prop_ro("counts", [](const Route& self) { return to_python(self.groups.counts); })
-      .def_prop_ro("expected_rows", [](const Route& self) { return self.groups.expected_rows; })
-      .def_prop_ro("rows_needed", [](const Route& self) { return to_python(self.rows_needed); })
-      .def_prop_ro("remote_tokens", [](const Route& self) { return to_python(self.remote_tokens); });
-
+  nb::class_<Vote>(module, "Vote").def(nb::init<bool>()).def_ro("any", &Vote::any);
   nb::class_<Pending<Dispatched>>(module, "PendingDispatch").def("finish", finish<Dispatched>);
   nb::class_<Pending<Tensor>>(module, "PendingCombine").def("finish", finish<Tensor>);
 
-  nb::class_<Exchange>(module, "Exchange")
+  nb::class_<AnyExchange>(module, "AnyExchange")
+      .def("dispatch", dispatch<AnyExchange, &AnyExchange::dispatch>)
+      .def("combine", combine<AnyExchange, &AnyExchange::combine>)
+      .def("dispatch_backward", call_dispatch_backward)
+      .def("combine_backward", call_combine_backward)
+      .def_prop_ro("default_sms", &AnyExchange::default_sms, ReleaseGil());
+  module.def("local_exchange", make_local);
+
+  nb::class_<Exchange, AnyExchange>(module, "Exchange")
       .def("__init__", construct, ReleaseGil())
-      .def("dispatch", dispatch<&Exchange::dispatch>)
-      .def("start_dispatch", dispatch<&Exchange::start_dispatch>)
-      .def("combine", combine<&Exchange::combine>)
-      .def("start_combine", combine<&Exchange::start_combine>)
+      .def("start_dispatch", dispatch<Exchange, &Exchange::start_dispatch>)
+      .def("start_combine", combine<Exchange, &Exchange::start_combine>)
       .def(
           "check", [](Exchange& self, const ContextTuple& where) { self.check(to_context(where)); },
           ReleaseGil())

@@ -68,6 +68,13 @@ Values to_values(const std::string& name, const ValuesTuple& tuple) {
           to_tensor((name + ".outer_scale").c_str(), outer_scale).value_or(Tensor{})};
 }
 
+Route to_route(const AnyExchange& exchange, const RouteTuple& tuple) {
+  const auto& [plan, tokens, capacity, expected_rows] = tuple;
+  Route route = exchange.restore_route(to_tensor("the route's plan", plan), tokens, capacity);
+  route.groups.expected_rows = expected_rows;
+  return route;
+}
+
 void set_owner(Tensor& tensor, nb::object object) {
   tensor.owner = std::shared_ptr<Owner>(
       new Owner{std::move(object), tensor.data, tensor.shape, tensor.strides}, [](const Owner* owner) {
@@ -85,6 +92,8 @@ nb::object to_python(const Tensor& tensor) {
   return owner->object.attr("as_strided")(to_list(tensor.shape, tensor.ndim),
                                           to_list(tensor.strides, tensor.ndim), first);
 }
+
+nb::object to_python(const std::optional<Tensor>& tensor) { return tensor ? to_python(*tensor) : nb::none(); }
 
 nb::tuple to_python(const Values& values) {
   return nb::make_tuple(to_python(values.data), to_python(values.scales), to_python(values.outer_scale));

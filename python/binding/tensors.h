@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "tokenyard/context.h"
+#include "tokenyard/exchange.h"
 #include "tokenyard/quantize.h"
 #include "tokenyard/tensor.h"
 
@@ -28,11 +29,16 @@ using ContextTuple = std::tuple<std::uintptr_t, std::optional<int>, nb::callable
 // The format, the data, and the scales and outer scale if there are any.
 using ValuesTuple = std::tuple<int, nb::capsule, Capsule, Capsule>;
 
+// The plan, the tokens, the capacity and the expected rows.
+using RouteTuple = std::tuple<nb::capsule, std::int64_t, std::int64_t, std::int64_t>;
+
 // The caller keeps the capsule's tensor alive.
 Tensor to_tensor(const char* name, const nb::capsule& capsule);
 std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule);
 
 Values to_values(const std::string& name, const ValuesTuple& tuple);
+
+Route to_route(const AnyExchange& exchange, const RouteTuple& tuple);
 
 // Makes `tensor` own `object`. It may be dropped without the GIL.
 void set_owner(Tensor& tensor, nb::object object);
@@ -40,6 +46,7 @@ void set_owner(Tensor& tensor, nb::object object);
 // The Python tensor that was allocated for a result, or the part of it that the result views. None for a view
 // of the caller's memory.
 nb::object to_python(const Tensor& tensor);
+nb::object to_python(const std::optional<Tensor>& tensor);
 
 // The data, the scales and the outer scale.
 nb::tuple to_python(const Values& values);
@@ -55,5 +62,6 @@ auto without_gil(Body body) {
 }
 
 void bind_exchange(nb::module_& module);
+void bind_products(nb::module_& module);
 
 }  // namespace tokenyard::python

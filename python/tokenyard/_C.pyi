@@ -17,7 +17,10 @@ _Experts: TypeAlias = tuple[
     Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
 ]
 _DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool]
-_Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Route]
+_Route: TypeAlias = tuple[_Capsule, int, int, int]
+_Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Tensor | None]
+_Wanted: TypeAlias = tuple[bool, ...]
+_Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 class _Store(Protocol):
     def set(self, key: str, value: bytes) -> None: ...
@@ -33,13 +36,9 @@ class RankGroup:
     @property
     def size(self) -> int: ...
 
-class Route:
-    plan: Tensor
-    starts: Tensor
-    counts: Tensor
-    expected_rows: int
-    rows_needed: Tensor
-    remote_tokens: Tensor
+class Vote:
+    any: bool
+    def __init__(self, own: bool, /) -> None: ...
 
 class PendingDispatch:
     def finish(self, context: _Context, /) -> _Dispatched: ...
@@ -47,7 +46,43 @@ class PendingDispatch:
 class PendingCombine:
     def finish(self, context: _Context, /) -> Tensor: ...
 
-class Exchange:
+class AnyExchange:
+    default_sms: int | None
+    def dispatch(
+        self,
+        x: _Values,
+        routing: _Capsule | _Route,
+        weights: _Capsule | None,
+        options: _DispatchOptions,
+        vote: Vote | None,
+        context: _Context,
+        /,
+    ) -> _Dispatched: ...
+    def combine(
+        self,
+        y: _Capsule,
+        route: _Route,
+        weights: _Capsule | None,
+        out: _Capsule | None,
+        format: int,
+        vote: Vote | None,
+        context: _Context,
+        /,
+    ) -> Tensor: ...
+    def dispatch_backward(
+        self, rows: _Capsule, weights: _Capsule | None, route: _Route, context: _Context, /
+    ) -> tuple[Tensor, Tensor]: ...
+    def combine_backward(
+        self,
+        grad: _Capsule,
+        route: _Route,
+        weights: _Capsule | None,
+        y: _Capsule | None,
+        context: _Context,
+        /,
+    ) -> tuple[Tensor, Tensor | None]: ...
+
+class Exchange(AnyExchange):
     local_experts: list[int]
     window_bytes: int
     def __init__(
@@ -65,41 +100,24 @@ class Exchange:
         drop: bool,
         /,
     ) -> None: ...
-    def dispatch(
-        self,
-        x: _Values,
-        routing: _Capsule | Route,
-        weights: _Capsule | None,
-        options: _DispatchOptions,
-        context: _Context,
-        /,
-    ) -> _Dispatched: ...
     def start_dispatch(
         self,
         x: _Values,
-        routing: _Capsule | Route,
+        routing: _Capsule | _Route,
         weights: _Capsule | None,
         options: _DispatchOptions,
+        vote: Vote | None,
         context: _Context,
         /,
     ) -> PendingDispatch: ...
-    def combine(
-        self,
-        y: _Capsule,
-        route: Route,
-        weights: _Capsule | None,
-        out: _Capsule | None,
-        format: int,
-        context: _Context,
-        /,
-    ) -> Tensor: ...
     def start_combine(
         self,
         y: _Capsule,
-        route: Route,
+        route: _Route,
         weights: _Capsule | None,
         out: _Capsule | None,
         format: int,
+        vote: Vote | None,
         context: _Context,
         /,
     ) -> PendingCombine: ...
@@ -107,39 +125,78 @@ class Exchange:
     def close(self) -> None: ...
     def set_sms(self, sms: int | None, /) -> None: ...
 
+class GemmCall:
+    def __init__(
+        self,
+        rows: _Values,
+        w: _Values,
+        groups: _Groups,
+        bias: _Capsule | None,
+        format: int,
+        out: _Capsule | None,
+        /,
+    ) -> None: ...
+    def forward(self, context: _Context, /) -> Tensor: ...
+    def backward(self, grad: _Capsule, wanted: _Wanted, context: _Context, /) -> _Gradients: ...
+
+class ExpertsCall:
+    def __init__(
+        self,
+        rows: _Values,
+        experts: _Experts,
+        groups: _Groups,
+        weights: _Capsule | None,
+        format: int,
+        out: _Capsule | None,
+        product: _Capsule | None,
+        /,
+    ) -> None: ...
+    def check(self, context: _Context, /) -> None: ...
+    def forward(self, context: _Context, /) -> Tensor: ...
+    def backward(self, grad: _Capsule, wanted: _Wanted, context: _Context, /) -> _Gradients: ...
+
+class MoeCall:
+    def __init__(
+        self,
+        x: _Capsule,
+        experts: _Experts,
+        exchange: Exchange | None,
+        max_tokens: int | None,
+        capacity: int | None,
+        format: int,
+        out: _Capsule | None,
+        /,
+    ) -> None: ...
+    def check(self, ids: _Capsule, /) -> None: ...
+    def forward(self, ids: _Capsule, weights: _Capsule, context: _Context, /) -> Tensor: ...
+    def backward(
+        self,
+        grad: _Capsule,
+        exchange: AnyExchange,
+        route: _Route,
+        top_k: int,
+        weights: _Capsule,
+        product: _Capsule | None,
+        wanted: _Wanted,
+        context: _Context,
+        /,
+    ) -> _Gradients: ...
+
 def local_group(size: int, /) -> list[RankGroup]: ...
-def grouped_gemm(
+def local_exchange(
+    num_experts: int, top_k: int, hidden: int, tokens: int, gpu: int | None, /
+) -> AnyExchange: ...
+def grouped_gemm_wgrad(
+    grad: _Capsule,
     rows: _Values,
-    w: _Values,
     groups: _Groups,
-    bias: _Capsule | None,
     out: _Capsule | None,
-    context: _Context,
-    /,
-) -> Tensor: ...
-def experts(
-    rows: _Values,
-    experts: _Experts,
-    groups: _Groups,
-    weights: _Capsule | None,
+    accumulate: bool,
     format: int,
-    out: _Capsule | None,
     context: _Context,
     /,
 ) -> Tensor: ...
-def moe(
-    x: _Capsule,
-    ids: _Capsule,
-    weights: _Capsule,
-    experts: _Experts,
-    exchange: Exchange | None,
-    max_tokens: int | None,
-    capacity: int | None,
-    format: int,
-    out: _Capsule | None,
-    context: _Context,
-    /,
-) -> Tensor: ...
+def clear_unused_rows(rows: _Capsule, groups: _Groups, context: _Context, /) -> None: ...
 def default_experts(num_experts: int, rank: int, size: int, /) -> tuple[int, int]: ...
 def why_unsupported(gpu: int, /) -> str | None: ...
 def quantize(

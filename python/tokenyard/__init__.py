@@ -5,7 +5,7 @@ from importlib.metadata import version
 from tokenyard.activation import Activation
 from tokenyard.errors import CapacityError, PeerTimeout, RoutingError
 from tokenyard.exchange import Exchange, Pending
-from tokenyard.gemm import Groups, grouped_gemm
+from tokenyard.gemm import Groups, grouped_gemm, grouped_gemm_wgrad
 from tokenyard.group import RankGroup, local_group
 from tokenyard.layer import experts, moe
 from tokenyard.quantized import Quantized, quantize
@@ -27,6 +27,7 @@ __all__ = [
     "RoutingError",
     "experts",
     "grouped_gemm",
+    "grouped_gemm_wgrad",
     "local_group",
     "moe",
     "quantize",

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,12 +51,13 @@ def optional_integer(name: str, value: int | None, bits: int = 64) -> int | None
 
 
 def context(
-    device: torch.device, sms: int | None, made: list[Tensor] | None = None
+    device: torch.device, sms: int | None, made: list[Tensor] | None = None, zero_integers: bool = False
 ) -> tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]:
     """The current stream, `sms`, and PyTorch's allocator for `device`. What it allocates is added to `made`."""
 
     def allocate(shape: list[int], dtype: int) -> tuple[Tensor, int]:
-        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+        make = torch.zeros if zero_integers and _DTYPES[dtype] == torch.int32 else torch.empty
+        tensor = make(shape, dtype=_DTYPES[dtype], device=device)
         if made is not None:
             made.append(tensor)
         return tensor, tensor.data_ptr()
@@ -70,22 +71,8 @@ def context(
     return stream, optional_integer("sms", sms, 32), allocate
 
 
-class _ForwardOnly(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "tokenyard has no backward pass. Run it under torch.no_grad(), or detach its result."
-        )
-
-
-def forward_only(result: Tensor, *inputs: object) -> Tensor:
-    """Makes a backward pass through `result` fail, where it would otherwise lose gradients in silence."""
-    if not torch.is_grad_enabled():
-        return result
-    tracked = [tensor for tensor in inputs if isinstance(tensor, Tensor) and tensor.requires_grad]
-    return _ForwardOnly.apply(result, *tracked) if tracked else result  # type: ignore[no-untyped-call]
+def keep_for_current_stream(*tensors: Tensor | None) -> None:
+    """Stops PyTorch's allocator from reusing memory that another stream made while this one still needs it."""
+    for tensor in tensors:
+        if tensor is not None and tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))

@@ -1,109 +1,136 @@
-"""One dispatch or combine, whole or in halves: its arguments for the native module, and its result from it."""
+"""One dispatch or combine, whole or in halves: its operator's arguments, and its result from the operator's."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenyard import _C, _bridge
-from tokenyard.quantized import Quantized, from_native, native_format, native_rows
+from tokenyard import _bridge
+from tokenyard._autocast import for_the_wire
+from tokenyard._formats import FORMATS, native_format
+from tokenyard._ops import exchange, halves
+from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._ops.operands import like
+from tokenyard._ops.operator import Results, tracked
+from tokenyard.quantized import Quantized, from_operand, to_operand
 from tokenyard.route import Dispatched, Route
 
 
-def keep_for_current_stream(*tensors: Tensor | None) -> None:
-    """Stops PyTorch's allocator from reusing memory that another stream made while this one still needs it."""
-    for tensor in tensors:
-        if tensor is not None and tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
-
-
-def _use(route: Route) -> _C.Route:
+def _along(endpoint: Endpoint, route: Route) -> dict[str, Any]:
     if not isinstance(route, Route):
         raise TypeError(f"route is a {type(route).__name__}, but must be the route of a dispatch.")
-    keep_for_current_stream(route._native.plan)
-    return route._native
+    if route._exchange[0] != endpoint.sizes[0]:
+        raise ValueError("route comes from another Exchange, but must come from this one.")
+    return {"plan": route._plan, "route": route._numbers}
 
 
-def _if_tracked(tensor: object) -> Tensor | None:
-    """A pending call holds on to an input only if its result must be tied to it."""
-    return tensor if isinstance(tensor, Tensor) and tensor.requires_grad else None
+def compiled_capacity(
+    endpoint: Endpoint, capacity: int | None, max_tokens: int | None, align: int = 1
+) -> int | None:
+    """A compiled graph cannot wait for the counts, so it takes the worst case."""
+    if capacity is None and torch.compiler.is_compiling():
+        return Sizes(*endpoint.sizes).worst_case(max_tokens, align)
+    return capacity
 
 
-@dataclass
-class DispatchCall:
-    x: Any
-    topk_ids: Tensor | None
-    topk_weights: Tensor | None
-    route: Route | None
-    format: str | None
-    round_scale: bool
-    column_scales: bool
-    align: int
-    max_tokens: int | None
-    capacity: int | None
+def dispatch(
+    endpoint: Endpoint,
+    x: Tensor | Quantized,
+    topk_ids: Tensor | None,
+    topk_weights: Tensor | None,
+    route: Route | None = None,
+    format: str | None = None,
+    round_scale: bool = False,
+    column_scales: bool = False,
+    align: int = 1,
+    max_tokens: int | None = None,
+    capacity: int | None = None,
+    sms: int | None = None,
+    *,
+    split: bool = False,
+    needed: bool = False,
+) -> Callable[[], Dispatched[Any]]:
+    """Returns what finishes the call. `needed` has autograd follow it whatever its inputs."""
+    if route is None and topk_ids is None:
+        raise TypeError("topk_ids is None, but dispatch needs it or a route.")
+    if route is not None and topk_ids is not None:
+        raise ValueError("route fixes topk_ids, so give only one of them.")
+    x, topk_weights = for_the_wire(x, topk_weights)
+    operand, x_format = to_operand(x, as_rows=True)
+    named = {
+        "x": operand,
+        "x_format": x_format,
+        "topk_ids": topk_ids,
+        "topk_weights": topk_weights,
+        **({"plan": None, "route": ()} if route is None else _along(endpoint, route)),
+        "format": native_format(format),
+        "round_scale": bool(round_scale),
+        "column_scales": bool(column_scales),
+        "align": align,
+        "max_tokens": max_tokens,
+        "capacity": compiled_capacity(endpoint, capacity, max_tokens, align) if route is None else capacity,
+        **endpoint.arguments(tracked(operand, topk_weights), sms, needed=needed),
+    }
+    receive = _begin(exchange.dispatch, halves.start_dispatch, endpoint, named, split)
+    tokens, weighted = like(operand, x_format).shape[0], topk_weights is not None
+    travels_as, unsure = FORMATS[x_format] or format, endpoint.unsure(named["vote"])
 
-    @property
-    def plan(self) -> Tensor | None:
-        return self.route._native.plan if self.route else None
+    def finish() -> Dispatched[Any]:
+        rows, weights, anchor, plan, data, scales, outer_scale, _ = receive()
+        if travels_as:
+            rows = from_operand(travels_as, rows, data, scales, outer_scale)
+        along = route
+        if along is None:
+            bound = (
+                max_tokens
+                if torch.compiler.is_compiling()
+                else _bridge.optional_integer("max_tokens", max_tokens)
+            )
+            along = Route(plan, endpoint.sizes, Sizes(*endpoint.sizes).route(tokens, rows.shape[0], bound))
+            along._unsure = unsure
+        if anchor is not None and anchor.requires_grad:
+            along._anchor, along._unsure = anchor, False
+        return Dispatched(rows, weights if weighted else None, along)
 
-    def arguments(self) -> tuple[Any, Any, Any, Any]:
-        if self.route is None and self.topk_ids is None:
-            raise TypeError("topk_ids is None, but dispatch needs it or a route.")
-        if self.route is not None and self.topk_ids is not None:
-            raise ValueError("route fixes topk_ids, so give only one of them.")
-        options = (
-            _bridge.integer("align", self.align),
-            _bridge.optional_integer("max_tokens", self.max_tokens),
-            _bridge.optional_integer("capacity", self.capacity),
-            native_format(self.format),
-            bool(self.round_scale),
-            bool(self.column_scales),
-        )
-        if isinstance(self.x, Quantized):
-            self.format = self.x.format
-        return (
-            native_rows("x", self.x),
-            _bridge.optional_view("topk_ids", self.topk_ids) if self.route is None else _use(self.route),
-            _bridge.optional_view("topk_weights", self.topk_weights),
-            options,
-        )
-
-    def drop_inputs(self) -> None:
-        self.x, self.topk_ids, self.topk_weights = _if_tracked(self.x), None, _if_tracked(self.topk_weights)
-
-    def result(self, native: Any) -> Dispatched[Any]:
-        values, weights, route = native
-        return Dispatched(
-            from_native(self.format, *values) if self.format else _bridge.forward_only(values[0], self.x),
-            None if weights is None else _bridge.forward_only(weights, self.topk_weights),
-            self.route or Route(route),
-        )
+    return finish
 
 
-@dataclass
-class CombineCall:
-    y: Any
-    route: Route
-    weights: Tensor | None
-    format: str | None
-    out: Tensor | None
+def combine(
+    endpoint: Endpoint,
+    y: Tensor,
+    route: Route,
+    weights: Tensor | None,
+    format: str | None,
+    out: Tensor | None,
+    sms: int | None,
+    *,
+    split: bool = False,
+) -> Callable[[], Tensor]:
+    """Returns what finishes the call."""
+    y, weights = for_the_wire(y, weights, out)
+    named = {
+        "y": y,
+        **_along(endpoint, route),
+        "weights": weights,
+        "format": native_format(format),
+        "out": out,
+        "unsure": route._unsure,
+        **endpoint.arguments(tracked(y, weights, route._anchor), sms, route._anchor),
+    }
+    if out is not None and not split and endpoint.order is not None and not torch.compiler.is_compiling():
+        receive = halves.start_combine(endpoint, named, whole=True)
+    else:
+        receive = _begin(exchange.combine, halves.start_combine, endpoint, named, split)
+    return lambda: receive()[0]
 
-    @property
-    def plan(self) -> Tensor:
-        return self.route._native.plan
 
-    def arguments(self) -> tuple[Any, Any, Any, Any, int]:
-        return (
-            _bridge.view("y", self.y),
-            _use(self.route),
-            _bridge.optional_view("weights", self.weights),
-            _bridge.optional_view("out", self.out),
-            native_format(self.format),
-        )
-
-    def drop_inputs(self) -> None:
-        self.y, self.weights = _if_tracked(self.y), _if_tracked(self.weights)
-
-    def result(self, native: Tensor) -> Tensor:
-        return _bridge.forward_only(native if self.out is None else self.out, self.y, self.weights)
+def _begin(
+    whole: Any, start: Any, endpoint: Endpoint, named: dict[str, Any], split: bool
+) -> Callable[[], Results]:
+    """In a compiled graph, the start makes the whole call."""
+    if split and not torch.compiler.is_compiling():
+        receive: Callable[[], Results] = start(endpoint, named)
+        return receive
+    results: Results = whole(**named)
+    return lambda: results

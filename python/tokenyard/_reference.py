@@ -56,6 +56,16 @@ def moe(
     return out
 
 
+def worst_gradient_error(found: Tensor, expected: Tensor) -> float:
+    """As worst_row_error, but a gradient's row may cancel to almost nothing, so it counts as at least of its
+    matrix's mean size. A matrix that should be zero must still be zero."""
+    if expected.numel() == 0:
+        return 0.0
+    sizes = expected.norm(dim=-1)
+    sizes = sizes.maximum(sizes.mean(-1, keepdim=True)).clamp(min=1e-30)
+    return float(((found.to(expected) - expected).norm(dim=-1) / sizes).nan_to_num(math.inf).max())
+
+
 def worst_row_error(found: Tensor, expected: Tensor) -> float:
     """The largest relative error of any row. A row that should be zero must be zero, and a NaN gives infinity."""
     if expected.numel() == 0:

@@ -36,13 +36,14 @@ class Activation:
         return self.kind not in _UNGATED
 
 
-def native_activation(activation: Activation) -> tuple[int, float, float, float, bool]:
+def native_activation(activation: Activation) -> list[float]:
+    """The fields of the native Activation."""
     gpt_oss = activation.kind == "gpt_oss"
     alpha, limit, up_offset = (1.702, 7.0, 1.0) if gpt_oss else (1.0, math.inf, 0.0)
-    return (
-        _NATIVE_KINDS.index("swiglu" if gpt_oss else activation.kind),
+    return [
+        float(_NATIVE_KINDS.index("swiglu" if gpt_oss else activation.kind)),
         alpha if activation.alpha is None else float(activation.alpha),
         limit if activation.limit is None else float(activation.limit),
         up_offset if activation.up_offset is None else float(activation.up_offset),
-        bool(activation.interleaved),
-    )
+        1.0 if activation.interleaved else 0.0,
+    ]

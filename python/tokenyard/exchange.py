@@ -1,15 +1,14 @@
 """Dispatch sends tokens to the ranks that own their experts. Combine brings the weighted results back."""
 
 import numbers
-import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from tokenyard import _C, _bridge
-from tokenyard._calls import CombineCall, DispatchCall, keep_for_current_stream
+from tokenyard import _C, _bridge, _calls
+from tokenyard._ops.endpoint import Endpoint
 from tokenyard.group import AnyGroup, as_rank_group
 from tokenyard.quantized import Quantized
 from tokenyard.route import Dispatched, Route
@@ -52,15 +51,15 @@ class Exchange:
     `group` is a `torch.distributed` process group, one member of `local_group(n)`, or `None` for a single rank.
     `timeout` is the seconds that any one wait for a peer may take. With `invariant`, combine's bits depend neither
     on the number of ranks nor on the rest of the batch. `in_flight` calls of each kind may be pending. With
-    `on_overflow="drop"`, slots past a dispatch's capacity count as unused.
+    `on_overflow="drop"`, slots past a dispatch's capacity count as unused. With `training`, autograd follows
+    every call, even where this rank's own inputs need no gradient.
     """
 
     rank: int
     size: int
     device: torch.device
     _sms: int | None
-    _native: _C.Exchange
-    _close: Callable[[], object]
+    _endpoint: Endpoint
 
     def __init__(
         self,
@@ -76,6 +75,7 @@ class Exchange:
         sms: int | None = None,
         invariant: bool = False,
         on_overflow: Literal["raise", "drop"] = "raise",
+        training: bool = False,
     ) -> None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
@@ -90,7 +90,7 @@ class Exchange:
         self.max_tokens = _bridge.integer("max_tokens", max_tokens)
         self.device = _resolve(device)
         self._sms = _bridge.optional_integer("sms", sms, 32)
-        self._native = _C.Exchange(
+        native = _C.Exchange(
             members,
             self.num_experts,
             self.top_k,
@@ -103,18 +103,19 @@ class Exchange:
             _bridge.integer("in_flight", in_flight),
             on_overflow == "drop",
         )
-        # The native destructor would wait for queued kernels with the GIL held.
-        self._close = weakref.finalize(self, self._native.close)
+        sizes = (0, self.size, self.num_experts, len(native.local_experts), self.top_k, self.max_tokens)
+        self._endpoint = Endpoint(sizes, training=bool(training))
+        self._endpoint.connect(native, self.device)
 
     @property
     def local_experts(self) -> list[int]:
         """The global ids of this rank's experts, in the order of the groups."""
-        return self._native.local_experts
+        return self._endpoint.native.local_experts
 
     @property
     def window_bytes(self) -> int:
         """The size of the memory that this rank shares with its peers."""
-        return self._native.window_bytes
+        return self._endpoint.native.window_bytes
 
     @property
     def sms(self) -> int | None:
@@ -124,8 +125,9 @@ class Exchange:
     @sms.setter
     def sms(self, sms: int | None) -> None:
         sms = _bridge.optional_integer("sms", sms, 32)
-        self._native.set_sms(sms)
+        self._endpoint.native.set_sms(sms)
         self._sms = sms
+        self._endpoint.sms = self._endpoint.native.default_sms
 
     def dispatch(
         self,
@@ -148,10 +150,8 @@ class Exchange:
         `Quantized`, as they are if `x` is one. Each group starts at a multiple of `align`. `max_tokens` bounds this
         call's tokens on every rank. With `capacity`, the host never waits for the counts.
         """
-        call = DispatchCall(
-            x, topk_ids, topk_weights, route, format, round_scale, column_scales, align, max_tokens, capacity
-        )
-        return call.result(self._native.dispatch(*call.arguments(), _bridge.context(self.device, sms)))
+        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms)
+        return _calls.dispatch(self._endpoint, x, topk_ids, topk_weights, route, *options)()
 
     def combine(
         self,
@@ -167,8 +167,7 @@ class Exchange:
 
         `format`, `"fp8"` or `"logfmt"`, compresses the rows that travel.
         """
-        call = CombineCall(y, route, weights, format, out)
-        return call.result(self._native.combine(*call.arguments(), _bridge.context(self.device, sms)))
+        return _calls.combine(self._endpoint, y, route, weights, format, out, sms)()
 
     def start_dispatch(
         self,
@@ -186,10 +185,10 @@ class Exchange:
         sms: int | None = None,
     ) -> Pending[Dispatched[Any]]:
         """The sending half of `dispatch`."""
-        call = DispatchCall(
-            x, topk_ids, topk_weights, route, format, round_scale, column_scales, align, max_tokens, capacity
+        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms)
+        return Pending(
+            _calls.dispatch(self._endpoint, x, topk_ids, topk_weights, route, *options, split=True)
         )
-        return self._start(self._native.start_dispatch, call, sms)
 
     def start_combine(
         self,
@@ -202,28 +201,15 @@ class Exchange:
         sms: int | None = None,
     ) -> Pending[Tensor]:
         """The sending half of `combine`."""
-        return self._start(self._native.start_combine, CombineCall(y, route, weights, format, out), sms)
-
-    def _start(
-        self, start: Callable[..., Any], call: DispatchCall | CombineCall, sms: int | None
-    ) -> Pending[Any]:
-        made: list[Tensor] = []
-        native = start(*call.arguments(), _bridge.context(self.device, sms, made))
-        call.drop_inputs()
-
-        def receive() -> Any:
-            keep_for_current_stream(*made, call.plan)
-            return call.result(native.finish(_bridge.context(self.device, sms)))
-
-        return Pending(receive)
+        return Pending(_calls.combine(self._endpoint, y, route, weights, format, out, sms, split=True))
 
     def check(self) -> None:
         """Waits for this exchange's calls and for the current stream, and raises what the kernels found."""
-        self._native.check(_bridge.context(self.device, None))
+        self._endpoint.native.check(_bridge.context(self.device, None))
 
     def close(self) -> None:
         """Frees the exchange once its queued calls have finished. It is not collective."""
-        self._close()
+        self._endpoint.close()
 
     def __enter__(self) -> "Exchange":
         return self

@@ -1,12 +1,17 @@
-"""One matrix product per group of rows, in one call."""
+"""One matrix product per group of rows, in one call, and its weights' gradient."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tokenyard import _C, _bridge
-from tokenyard.quantized import Quantized, native_rows, native_weights
+from tokenyard import _pytrees
+from tokenyard._autocast import autocast
+from tokenyard._formats import native_format
+from tokenyard._ops import gemm
+from tokenyard._ops.operator import tracked
+from tokenyard.quantized import Quantized, to_operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +26,46 @@ class Groups:
     expected_rows: int | None = None
 
 
-def native_groups(groups: Groups) -> tuple[Any, Any, int]:
+class DispatchedGroups(Groups):
+    """A route's. The exchange never reads the rows outside them, so autograd need not have zeros there."""
+
+
+for _type in (Groups, DispatchedGroups):
+    _pytrees.register(_type, ("starts", "counts"), ("expected_rows",))
+
+
+def groups_arguments(groups: Groups) -> dict[str, Any]:
     if not isinstance(groups, Groups):
         raise TypeError(f"groups is a {type(groups).__name__}, but must be a tokenyard.Groups.")
-    return (
-        _bridge.view("groups.starts", groups.starts),
-        _bridge.view("groups.counts", groups.counts),
-        _bridge.integer("groups.expected_rows", groups.expected_rows or 0),
-    )
+    expected_rows = 0 if groups.expected_rows is None else groups.expected_rows
+    return {"starts": groups.starts, "counts": groups.counts, "expected_rows": expected_rows}
+
+
+def rows_arguments(rows: Tensor | Quantized, groups: Groups) -> dict[str, Any]:
+    operand, format = to_operand(rows, as_rows=True)
+    return {"rows": operand, "rows_format": format, **groups_arguments(groups)}
+
+
+def multiply(
+    rows: Tensor | Quantized,
+    w: Tensor | Quantized,
+    groups: Groups,
+    bias: Tensor | None,
+    format: str | None,
+    sms: int | None,
+    *,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    clear: bool = False,
+) -> Tensor:
+    """`grouped_gemm`, with the operator's `dtype` and `clear`."""
+    named = rows_arguments(rows, groups)
+    named["w"], named["w_format"] = to_operand(w)
+    clear = clear or (tracked(named["rows"], named["w"], bias) and not isinstance(groups, DispatchedGroups))
+    result: Tensor = gemm.grouped_gemm(
+        **named, bias=bias, format=native_format(format), out=out, dtype=dtype, clear=clear, sms=sms
+    )[0]
+    return result
 
 
 def grouped_gemm(
@@ -37,20 +74,40 @@ def grouped_gemm(
     groups: Groups,
     *,
     bias: Tensor | None = None,
+    format: str | None = None,
     out: Tensor | None = None,
     sms: int | None = None,
 ) -> Tensor:
     """`w[g] @ row + bias[g]` for each row of each group `g`.
 
     `rows` is `[capacity, k]`, `w` is `[groups, n, k]` and the result is `[capacity, n]`. Rows of `out` that are in
-    no group stay untouched. Rows meet `"fp8_block"` weights as `"fp8"`, and quantised rows give bfloat16.
+    no group stay untouched. Rows meet `"fp8_block"` weights as `"fp8"`, and quantised rows give bfloat16. `format` is
+    as for `experts`.
     """
-    result = _C.grouped_gemm(
-        native_rows("rows", rows),
-        native_weights("w", w),
-        native_groups(groups),
-        _bridge.optional_view("bias", bias),
-        _bridge.optional_view("out", out),
-        _bridge.context(rows.device, sms),
-    )
-    return _bridge.forward_only(result if out is None else out, rows, w, bias)
+    rows, w, bias = autocast([rows, w], [bias], out)
+    return multiply(rows, w, groups, bias, format, sms, out=out)
+
+
+def grouped_gemm_wgrad(
+    grad: Tensor,
+    rows: Tensor | Quantized,
+    groups: Groups,
+    *,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    format: str | None = None,
+    sms: int | None = None,
+) -> Tensor:
+    """The gradient of `grouped_gemm`'s weights: `grad[span].T @ rows[span]` for each group, as `[groups, n, k]`.
+
+    Sums are in float32 and in a fixed order. `out` has the type of `grad`, or float32, and `accumulate` adds to it.
+    With `format="fp8"` both operands are quantised, in blocks of 128 rows of one column.
+    """
+    grad, rows = autocast([grad, rows], [], out)
+    named = {"grad": grad, **rows_arguments(rows, groups)}
+    named.update(accumulate=bool(accumulate), format=native_format(format), sms=sms)
+    if out is not None and torch.compiler.is_compiling() and not tracked(grad, named["rows"], out):
+        gemm.grouped_gemm_wgrad_into(**named, total=out)
+        return out
+    result: Tensor = gemm.grouped_gemm_wgrad(**named, out=out)[0]
+    return result

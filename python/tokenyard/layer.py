@@ -3,52 +3,70 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-from tokenyard import _C, _bridge
+from tokenyard import _calls, _unfused
+from tokenyard._autocast import autocast
+from tokenyard._formats import FORMATS, native_format
+from tokenyard._ops import experts as experts_operators
+from tokenyard._ops import moe as moe_operators
+from tokenyard._ops.endpoint import Endpoint
+from tokenyard._ops.operands import EXPERT_INPUTS
+from tokenyard._ops.operator import Arguments, tracked
 from tokenyard.activation import Activation, native_activation
 from tokenyard.exchange import Exchange
-from tokenyard.gemm import Groups, native_groups
-from tokenyard.quantized import Quantized, native_format, native_rows, native_weights
+from tokenyard.gemm import DispatchedGroups, Groups, rows_arguments
+from tokenyard.quantized import Quantized, to_operand
 
 AnyActivation: TypeAlias = str | Activation | Callable[[Tensor], Tensor]
 Weight: TypeAlias = Tensor | Quantized
 GateUp: TypeAlias = Weight | Sequence[Weight]
 
 
-def _split(gate_up: GateUp) -> tuple[Weight, Weight | None]:
-    if isinstance(gate_up, Tensor | Quantized):
-        return gate_up, None
-    if not isinstance(gate_up, tuple | list) or len(gate_up) != 2:
+def _stacks(gate_up: GateUp, down: Weight) -> list[Weight]:
+    if isinstance(gate_up, (Tensor, Quantized)):
+        return [gate_up, down]
+    if not isinstance(gate_up, (tuple, list)) or len(gate_up) != 2:
         raise TypeError(
             f"gate_up is a {type(gate_up).__name__}, but must be a tensor, a Quantized or a pair of them."
         )
-    return gate_up[0], gate_up[1]
+    return [*gate_up, down]
 
 
-def _native_experts(
-    gate_up: GateUp,
-    down: Weight,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: AnyActivation,
-) -> Any:
-    def run_custom(product: Tensor) -> tuple[Tensor, Any]:
-        assert callable(activation)
-        result = activation(product)
-        return result, _bridge.view("the activation's result", result)
-
-    named = "swiglu" if callable(activation) else activation
-    first, up = _split(gate_up)
-    return (
-        native_weights("gate_up", first),
-        None if up is None else native_weights("gate_up[1]", up),
-        native_weights("down", down),
-        _bridge.optional_view("gate_up_bias", gate_up_bias),
-        _bridge.optional_view("down_bias", down_bias),
-        native_activation(named if isinstance(named, Activation) else Activation(named)),
-        run_custom if callable(activation) else None,
+def _experts_arguments(
+    stacks: list[Weight], biases: list[Any], activation: AnyActivation, format: str | None
+) -> dict[str, Any]:
+    gate_up, gate_up_format = to_operand(stacks[0])
+    up, up_format = to_operand(stacks[1]) if len(stacks) == 3 else ([], 0)
+    down, down_format = to_operand(stacks[-1])
+    named = (
+        activation if callable(activation) or isinstance(activation, Activation) else Activation(activation)
     )
+    return {
+        "gate_up": gate_up,
+        "up": up,
+        "down": down,
+        "weight_formats": [gate_up_format, up_format, down_format],
+        "gate_up_bias": biases[0],
+        "down_bias": biases[1],
+        "activation": named if callable(named) else native_activation(named),
+        "format": native_format(format),
+    }
+
+
+def _may_be_followed() -> bool:
+    """A callable activation may have parameters of its own, so its arguments do not say."""
+    return torch.is_grad_enabled() or torch.compiler.is_compiling()
+
+
+def _local_endpoint(x: Tensor, topk_ids: Tensor, down: Weight) -> Endpoint:
+    """An argument of the wrong kind counts as empty here. The call itself refuses it."""
+
+    def size(tensor: object, dim: int) -> int:
+        return tensor.shape[dim] if isinstance(tensor, (Tensor, Quantized)) and len(tensor.shape) > dim else 0
+
+    return Endpoint((0, 1, size(down, 0), size(down, 0), size(topk_ids, 1), size(x, 0)))
 
 
 def experts(
@@ -71,18 +89,22 @@ def experts(
     `[experts, hidden, inner]`. A callable `activation` takes the whole first product and runs unfused. `format` is
     that of the rows entering each product: by default `"fp8"` for `"fp8_block"` weights, and otherwise as they come.
     """
-    result = _C.experts(
-        native_rows("rows", rows),
-        _native_experts(gate_up, down, gate_up_bias, down_bias, activation),
-        native_groups(groups),
-        _bridge.optional_view("weights", weights),
-        native_format(format),
-        _bridge.optional_view("out", out),
-        _bridge.context(rows.device, sms),
+    rows, *stacks, gate_up_bias, down_bias = autocast(
+        [rows, *_stacks(gate_up, down)], [gate_up_bias, down_bias], out
     )
-    return _bridge.forward_only(
-        result if out is None else out, rows, *_split(gate_up), down, gate_up_bias, down_bias, weights
+    biases = [gate_up_bias, down_bias]
+    named = {**rows_arguments(rows, groups), **_experts_arguments(stacks, biases, activation, format)}
+    named.update(weights=weights, out=out, dtype=None, keep=False, sms=sms)
+    if callable(activation) and _may_be_followed():
+        if not torch.compiler.is_compiling():
+            experts_operators.experts.check(Arguments(**named))
+        dtype = rows.dtype if isinstance(rows, Tensor) else torch.bfloat16 if out is None else out.dtype
+        return _unfused.experts(rows, stacks, biases, groups, activation, weights, format, out, dtype, sms)
+    clear = not isinstance(groups, DispatchedGroups) and tracked(
+        *[named[name] for name in ("rows", "weights", *EXPERT_INPUTS)]
     )
+    result: Tensor = experts_operators.experts(**named, clear=clear)[0]
+    return result
 
 
 def moe(
@@ -109,18 +131,34 @@ def moe(
     """
     if exchange is not None and not isinstance(exchange, Exchange):
         raise TypeError(f"exchange is a {type(exchange).__name__}, but must be a tokenyard.Exchange or None.")
-    result = _C.moe(
-        _bridge.view("x", x),
-        _bridge.view("topk_ids", topk_ids),
-        _bridge.view("topk_weights", topk_weights),
-        _native_experts(gate_up, down, gate_up_bias, down_bias, activation),
-        None if exchange is None else exchange._native,
-        _bridge.optional_integer("max_tokens", max_tokens),
-        _bridge.optional_integer("capacity", capacity),
-        native_format(format),
-        _bridge.optional_view("out", out),
-        _bridge.context(x.device, sms),
+    x, *stacks, topk_weights, gate_up_bias, down_bias = autocast(
+        [x, *_stacks(gate_up, down)], [topk_weights, gate_up_bias, down_bias], out
     )
-    return _bridge.forward_only(
-        result if out is None else out, x, topk_weights, *_split(gate_up), down, gate_up_bias, down_bias
+    biases = [gate_up_bias, down_bias]
+    named = _experts_arguments(stacks, biases, activation, format)
+    if exchange is None:
+        endpoint = _local_endpoint(x, topk_ids, down)
+    else:
+        endpoint = exchange._endpoint
+        capacity = _calls.compiled_capacity(endpoint, capacity, max_tokens)
+    sms = endpoint.sms if sms is None else sms
+    own = tracked(x, topk_weights, *[named[name] for name in EXPERT_INPUTS])
+    named.update(
+        x=x, topk_ids=topk_ids, topk_weights=topk_weights, max_tokens=max_tokens, capacity=capacity, out=out
     )
+    named.update(endpoint.arguments(own, sms))
+    if not (callable(activation) and _may_be_followed()):
+        result: Tensor = moe_operators.moe(**named)[0]
+        return result
+
+    if not torch.compiler.is_compiling():
+        moe_operators.moe.check(Arguments(**named))
+    travels_as = FORMATS[moe_operators.first_format(named["format"], named["weight_formats"][0])]
+    bounds: dict[str, Any] = {} if exchange is None else {"max_tokens": max_tokens, "capacity": capacity}
+    got = _calls.dispatch(
+        endpoint, x, topk_ids, topk_weights, format=travels_as, **bounds, sms=sms, needed=own
+    )()
+    y = _unfused.experts(
+        got.rows, stacks, biases, got.route.groups, activation, None, format, None, x.dtype, sms
+    )
+    return _calls.combine(endpoint, y, got.route, got.weights, None, out, sms)()

@@ -1,13 +1,13 @@
 """What a dispatch returns."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from tokenyard import _C
-from tokenyard.gemm import Groups
+from tokenyard import _pytrees
+from tokenyard._ops.endpoint import REMOTE_TOKENS, ROWS_NEEDED, Sizes
+from tokenyard.gemm import DispatchedGroups, Groups
 from tokenyard.quantized import Quantized
 
 _Rows = TypeVar("_Rows", bound=Tensor | Quantized, covariant=True)
@@ -16,23 +16,28 @@ _Rows = TypeVar("_Rows", bound=Tensor | Quantized, covariant=True)
 class Route:
     """Where one dispatch put each slot. It stays valid through any number of later calls, on any stream."""
 
-    def __init__(self, native: _C.Route) -> None:
-        self._native = native
+    def __init__(self, plan: Tensor, exchange: tuple[int, ...], numbers: tuple[int, int, int]) -> None:
+        self._plan = plan
+        self._exchange = exchange
+        self._numbers = numbers
+        # Of the latest dispatch along it that autograd followed. See _ops/endpoint.py.
+        self._anchor: Tensor | None = None
+        self._unsure = False
 
-    @cached_property
+    @property
     def groups(self) -> Groups:
         """The rows of each local expert."""
-        return Groups(self._native.starts, self._native.counts, self._native.expected_rows)
+        return DispatchedGroups(*Sizes(*self._exchange).groups_in(self._plan), self._numbers[2])
 
     @property
     def rows_needed(self) -> Tensor:
         """On the device: the least capacity that holds every row."""
-        return self._native.rows_needed[0]
+        return self._plan[ROWS_NEEDED]
 
     @property
     def remote_tokens(self) -> Tensor:
         """On the device: how many tokens this rank read from other ranks."""
-        return self._native.remote_tokens[0]
+        return self._plan[REMOTE_TOKENS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,3 +47,7 @@ class Dispatched(Generic[_Rows]):
     rows: _Rows
     weights: Tensor | None
     route: Route
+
+
+_pytrees.register(Route, ("_plan", "_anchor"), ("_exchange", "_numbers", "_unsure"))
+_pytrees.register(Dispatched, ("rows", "weights", "route"))

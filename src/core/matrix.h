@@ -22,6 +22,14 @@ struct Row {
   TY_HD Row from(std::int64_t column) const { return {data + column * step, step}; }
 };
 
+TY_HD void store_real(Row row, DType dtype, std::int64_t column, float value) {
+  if (dtype == DType::kFloat32) {
+    row.at<float>(column) = value;
+  } else {
+    row.at<std::uint16_t>(column) = dtype == DType::kBFloat16 ? to_bfloat16(value) : to_float16(value);
+  }
+}
+
 struct Matrix {
   std::byte* data = nullptr;
   std::int64_t row_step = 0;
@@ -58,5 +66,13 @@ struct Matrix {
            reinterpret_cast<std::uintptr_t>(data) % 16 == 0;
   }
 };
+
+// One matrix, or vector, of a stack of them.
+inline Matrix matrix_of(const Tensor& stack, std::int64_t index) {
+  Tensor one = stack.slice(0, index, 1);
+  one.ndim = stack.ndim - 1;
+  one.strides = {stack.strides[1], stack.strides[2]};
+  return Matrix(one);
+}
 
 }  // namespace tokenyard

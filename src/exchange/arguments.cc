@@ -111,13 +111,25 @@ void check_dispatch(const Endpoint& at, Device device, const Values& x, const Ro
 
 Route allocate_route(const Endpoint& at, std::int64_t tokens, Device device, const Context& context) {
   const RouteView view(at.shape(), at.groups(), static_cast<int>(tokens));
+  return route_over(at, device, context.allocate({view.words()}, DType::kInt32, device), tokens, 0);
+}
+
+Route route_over(const Endpoint& at, Device device, const Tensor& plan, std::int64_t tokens,
+                 std::int64_t capacity) {
+  require_range("the route's tokens", tokens, 0, at.shape().max_tokens);
+  require_range("the route's capacity", capacity, 0, kMaxRows);
+  const RouteView view(at.shape(), at.groups(), static_cast<int>(tokens));
+  require_tensor("the route's plan", plan, device, {{"words", view.words()}});
+  require_dtype("the route's plan", plan, {DType::kInt32});
+  require_range("the stride of the route's plan", plan.strides[0], 1, 1);
   Route route;
-  route.plan = context.allocate({view.words()}, DType::kInt32, device);
+  route.plan = plan;
   route.groups.starts = route.plan.slice(0, RouteView::kStarts, at.groups());
   route.groups.counts = route.plan.slice(0, view.counts_offset(), at.groups());
   route.rows_needed = route.plan.slice(0, RouteView::kRowsNeeded, 1);
   route.remote_tokens = route.plan.slice(0, RouteView::kRemoteVisits, 1);
   route.tokens = tokens;
+  route.capacity = capacity;
   return route;
 }
 
@@ -135,6 +147,7 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
   call.at = at;
   call.route = view_of(at, route);
   call.plan = ids != nullptr;
+  call.vote = options.vote != nullptr && options.vote->own;
   call.tokens = static_cast<int>(x.data.shape[0]);
   call.align = static_cast<int>(options.align);
   call.shape =
@@ -194,6 +207,7 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
           .route = view_of(at, route),
           .tokens = static_cast<int>(route.tokens),
           .format = options.format,
+          .vote = options.vote != nullptr && options.vote->own,
           .y = Matrix(y),
           .weights = Matrix(options.weights)};
 }
@@ -204,6 +218,26 @@ Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const R
       out ? *out : context.allocate({route.tokens, call.at.shape().hidden}, call.y.dtype, route.plan.device);
   call.out = Matrix(result);
   return result;
+}
+
+ReturnCall make_return(const Endpoint& at, Device device, const Tensor& grad_rows,
+                       const std::optional<Tensor>& grad_weights, const Route& route) {
+  require_tensor("grad_rows", grad_rows, device,
+                 {{"capacity", route.capacity}, {"hidden", at.shape().hidden}});
+  require_values("grad_rows", grad_rows);
+  if (grad_weights) {
+    require_tensor("grad_weights", *grad_weights, device, {{"capacity", route.capacity}});
+    require_dtype("grad_weights", *grad_weights, {DType::kFloat32});
+  }
+  return {make_combine(at, grad_rows, route, {}), ReturnLayout(at.layout), Matrix(grad_weights), {}};
+}
+
+DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context) {
+  DispatchGradients gradients{
+      allocate_out(call, std::nullopt, route, context),
+      context.allocate({route.tokens, call.at.shape().top_k}, DType::kFloat32, route.plan.device)};
+  call.slot_values = Matrix(gradients.topk_weights);
+  return gradients;
 }
 
 }  // namespace tokenyard

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "exchange/call.h"
+#include "exchange/returns.h"
 #include "tokenyard/exchange.h"
 
 namespace tokenyard {
@@ -20,6 +20,8 @@ void check_dispatch(const Endpoint& at, Device device, const Values& x, const Ro
 
 // A route for `tokens` tokens, with all but its capacity and expected rows filled in.
 Route allocate_route(const Endpoint& at, std::int64_t tokens, Device device, const Context& context);
+Route route_over(const Endpoint& at, Device device, const Tensor& plan, std::int64_t tokens,
+                 std::int64_t capacity);
 void set_capacity(Route& route, std::int64_t capacity, std::int64_t expected_total);
 
 // `ids` is null along an earlier route.
@@ -39,5 +41,10 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
 // Points `call` at `out`, or else at a new tensor.
 Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const Route& route,
                     const Context& context);
+
+// It checks its arguments too.
+ReturnCall make_return(const Endpoint& at, Device device, const Tensor& grad_rows,
+                       const std::optional<Tensor>& grad_weights, const Route& route);
+DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context);
 
 }  // namespace tokenyard

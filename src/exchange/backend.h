@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "core/waiter.h"
-#include "exchange/call.h"
+#include "exchange/returns.h"
 #include "tokenyard/context.h"
 
 namespace tokenyard {
@@ -20,6 +20,8 @@ class Steps {
   virtual void send(const CombineCall& call) = 0;
   virtual void meet(const CombineCall& call) = 0;
   virtual void receive(const CombineCall& call) = 0;
+  virtual void send(const ReturnCall& call) = 0;
+  virtual void receive(const ReturnCall& call) = 0;
 
   // All four steps at once, which may hold up to `waiting_sms` while it waits. Peers need not do the same.
   // Returns false, having done nothing, if the steps must run one by one.

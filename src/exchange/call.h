@@ -24,6 +24,8 @@ struct Report {
   Box box = kOutbox;
   CallNumber call = 0;
   RankSet blamed;
+
+  bool any_vote = false;  // In the latest call. Only the CPU finds it.
 };
 
 // One rank's end of an exchange, during one call.
@@ -72,6 +74,7 @@ struct DispatchCall {
   bool plan = false;           // Whether the route is new. If not, there are no ids.
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
   bool drop = false;           // Whether rows past the capacity are no mistake.
+  bool vote = false;
   int tokens = 0;
   int align = 1;
   int capacity = 0;
@@ -107,6 +110,7 @@ struct CombineCall {
   Format format = Format::kPlain;
   bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
   bool split = false;  // Whether y may be gone by the time of `receive`.
+  bool vote = false;
   Matrix y, weights, out;
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while

@@ -25,6 +25,10 @@ void require_own(const Sequencer& sequencer, const Route& route) {
     throw ValueError("route comes from another Exchange, but must come from this one.");
 }
 
+void count(Vote* vote, const Sequencer& sequencer) {
+  if (vote != nullptr) vote->any = vote->own || sequencer.at().report->any_vote;
+}
+
 // A job's constructor checks its arguments. `prepare` allocates, and may fail with no harm done.
 class DispatchJob {
  public:
@@ -59,7 +63,10 @@ class DispatchJob {
   }
 
   bool small() const { return !call.count_on_host && is_small(route_, call.shape.bytes(kData)); }
-  Dispatched result() { return std::move(got_); }
+  Dispatched result(const Sequencer& sequencer) {
+    count(options_.vote, sequencer);
+    return std::move(got_);
+  }
 
   Dispatched finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
     sequencer.finish(call, kBox, started, context, [&] {
@@ -69,7 +76,7 @@ class DispatchJob {
       set_capacity(route_, needed, needed);
       got_ = allocate_rows(call, route_, weighted_, options_, context);
     });
-    return result();
+    return result(sequencer);
   }
 
   DispatchCall call;
@@ -87,7 +94,7 @@ class CombineJob {
 
   CombineJob(const Sequencer& sequencer, const Tensor& y, const Route& route, const CombineOptions& options,
              bool split)
-      : route_(route), out_(options.out) {
+      : route_(route), out_(options.out), vote_(options.vote) {
     require_own(sequencer, route);
     check_combine(sequencer.at().shape(), sequencer.config().device, y, route, options);
     call = make_combine(sequencer.at(), y, route, options);
@@ -102,11 +109,14 @@ class CombineJob {
   bool small() const {
     return is_small(route_, std::int64_t{call.at.shape().hidden} * size_of(call.y.dtype));
   }
-  Tensor result() { return std::move(result_); }
+  Tensor result(const Sequencer& sequencer) {
+    count(vote_, sequencer);
+    return std::move(result_);
+  }
 
   Tensor finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
     sequencer.finish(call, kBox, started, context, [] {});
-    return result();
+    return result(sequencer);
   }
 
   CombineCall call;
@@ -114,6 +124,7 @@ class CombineJob {
  private:
   Route route_;
   std::optional<Tensor> out_;
+  Vote* vote_;
   Tensor result_;
 };
 
@@ -123,7 +134,7 @@ auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
   job.prepare(sequencer, context);
   if (!job.small()) return job.finish(sequencer, sequencer.start(job.call, Job::kBox, context), context);
   sequencer.run_small(job.call, Job::kBox, context);
-  return job.result();
+  return job.result(sequencer);
 }
 
 // The results are allocated by `finish`, so that they belong to its stream.
@@ -188,6 +199,25 @@ Pending<Tensor> Exchange::start_combine(const Tensor& y, const Route& route, con
   return run_first_half<Tensor>(sequencer_, CombineJob(*sequencer_, y, route, options, true), context);
 }
 
+DispatchGradients Exchange::dispatch_backward(const Tensor& grad_rows,
+                                              const std::optional<Tensor>& grad_weights, const Route& route,
+                                              const Context& context) {
+  const auto lock = sequencer_->enter(context);
+  require_own(*sequencer_, route);
+  ReturnCall call = make_return(sequencer_->at(), config().device, grad_rows, grad_weights, route);
+  call.drop = config().on_overflow == OnOverflow::kDrop;
+  sequencer_->require_free_buffer(kInbox);
+  DispatchGradients gradients = allocate_gradients(call, route, context);
+  sequencer_->finish(call, kInbox, sequencer_->start(call, kInbox, context), context, [] {});
+  return gradients;
+}
+
+Route Exchange::restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const {
+  Route route = route_over(sequencer_->at(), config().device, plan, tokens, capacity);
+  route.exchange = sequencer_->id();
+  return route;
+}
+
 void Exchange::check(const Context& context) { sequencer_->check(context); }
 void Exchange::close() { sequencer_->close(); }
 void Exchange::set_sms(std::optional<int> sms) { sequencer_->set_sms(sms); }
@@ -196,7 +226,7 @@ std::optional<int> Exchange::default_sms() const { return sequencer_->default_sm
 int Exchange::rank() const { return sequencer_->at().rank; }
 int Exchange::size() const { return sequencer_->at().shape().ranks; }
 const ExchangeConfig& Exchange::config() const { return sequencer_->config(); }
-std::int64_t Exchange::window_bytes() const { return sequencer_->at().layout.bytes; }
+std::int64_t Exchange::window_bytes() const { return ReturnLayout(sequencer_->at().layout).bytes(); }
 
 std::vector<int> Exchange::local_experts() const {
   std::vector<int> experts(sequencer_->at().groups());

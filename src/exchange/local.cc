@@ -1,35 +1,73 @@
-#include "exchange/local.h"
-
+// The exchange of a rank that owns every expert. It needs no set-up: each dispatch's window is scratch memory
+// from the caller's allocator, holding a few bytes a slot, and no other call needs one.
 #include "exchange/arguments.h"
+#include "exchange/backend.h"
 
 namespace tokenyard {
+namespace {
 
-LocalExchange::LocalExchange(const ExchangeConfig& config, const Context& context)
-    : context_(context),
-      device_(config.device),
-      at_{.layout = {checked_shape(config, 1), 0}},
-      steps_(make_steps(device_, context, no_interrupt_)) {}
+class LocalExchange final : public AnyExchange {
+ public:
+  explicit LocalExchange(const ExchangeConfig& config)
+      : device_(config.device), at_{.layout = {checked_shape(config, 1), 0}} {}
 
-Dispatched LocalExchange::dispatch(const Values& x, const Tensor& topk_ids, const Tensor& topk_weights,
-                                   const DispatchOptions& options) {
-  check_dispatch(at_, device_, x, topk_ids, topk_weights, options);
-  window_ = context_.allocate({at_.layout.bytes / 4}, DType::kInt32, device_);
-  at_.window = window_.as<std::byte>();
-  Route route = allocate_route(at_, x.data.shape[0], device_, context_);
-  set_capacity(route, topk_ids.elements(), topk_ids.elements());
-  DispatchCall call = make_dispatch(at_, x, &topk_ids, topk_weights, options, route);
-  Dispatched got = allocate_rows(call, route, true, options, context_);
-  steps_->send(call);
-  steps_->meet(call);
-  steps_->receive(call);
-  return got;
-}
+  Dispatched dispatch(const Values& given, const Routing& routing, const std::optional<Tensor>& weights,
+                      const DispatchOptions& options, const Context& context) override {
+    check_dispatch(at_, device_, given, routing, weights, options);
+    // There is no outbox to quantise into.
+    const bool quantizes = given.format == Format::kPlain && options.format != Format::kPlain;
+    const Values x = quantizes ? quantize(given.data, options.format, {options.round_scale}, context) : given;
+    const Tensor window = context.allocate({at_.layout.bytes / 4}, DType::kInt32, device_);
+    Endpoint at = at_;
+    at.window = window.as<std::byte>();
 
-Tensor LocalExchange::combine(const Tensor& y, const Route& route, const CombineOptions& options) {
-  CombineCall call = make_combine(at_, y, route, options);
-  Tensor out = allocate_out(call, options.out, route, context_);
-  steps_->receive(call);
-  return out;
+    const auto* ids = std::get_if<Tensor>(&routing);
+    Route route =
+        ids != nullptr ? allocate_route(at, x.data.shape[0], device_, context) : std::get<Route>(routing);
+    if (ids != nullptr) set_capacity(route, ids->elements(), ids->elements());
+    const DispatchOptions packed{.format = x.format, .column_scales = options.column_scales};
+    DispatchCall call = make_dispatch(at, x, ids, weights, packed, route);
+    Dispatched got = allocate_rows(call, route, weights.has_value(), packed, context);
+    const auto steps = make_steps(device_, context, no_interrupt_);
+    steps->send(call);
+    steps->meet(call);
+    steps->receive(call);
+    return got;
+  }
+
+  Tensor combine(const Tensor& y, const Route& route, const CombineOptions& options,
+                 const Context& context) override {
+    check_combine(at_.shape(), device_, y, route, options);
+    CombineCall call = make_combine(at_, y, route, options);
+    Tensor out = allocate_out(call, options.out, route, context);
+    make_steps(device_, context, no_interrupt_)->receive(call);
+    return out;
+  }
+
+  DispatchGradients dispatch_backward(const Tensor& grad_rows, const std::optional<Tensor>& grad_weights,
+                                      const Route& route, const Context& context) override {
+    ReturnCall call = make_return(at_, device_, grad_rows, grad_weights, route);
+    DispatchGradients gradients = allocate_gradients(call, route, context);
+    make_steps(device_, context, no_interrupt_)->receive(call);
+    return gradients;
+  }
+
+  Route restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const override {
+    return route_over(at_, device_, plan, tokens, capacity);
+  }
+
+  std::optional<int> default_sms() const override { return std::nullopt; }
+
+ private:
+  Device device_;
+  Endpoint at_;
+  Interrupt no_interrupt_;
+};
+
+}  // namespace
+
+std::unique_ptr<AnyExchange> local_exchange(const ExchangeConfig& config) {
+  return std::make_unique<LocalExchange>(config);
 }
 
 }  // namespace tokenyard

@@ -49,10 +49,11 @@ Connection set_up(const RankGroup& group, const ExchangeConfig& config) {
     at.layout = layout_for(checked_shape(config, group.size), config.device);
     return describe(config);
   }));
-  connection.windows = connect(bootstrap, config.device, at.layout.bytes, [&](const Windows& windows) {
-    windows.by_rank[group.rank]->initialise(window_head(at.layout, windows));
-    connection.timeline = make_timeline(config.device);
-  });
+  connection.windows =
+      connect(bootstrap, config.device, ReturnLayout(at.layout).bytes(), [&](const Windows& windows) {
+        windows.by_rank[group.rank]->initialise(window_head(at.layout, windows));
+        connection.timeline = make_timeline(config.device);
+      });
   at.rank = group.rank;
   at.window = connection.windows.by_rank[group.rank]->data();
   at.report = &connection.timeline->report();

@@ -57,6 +57,13 @@ struct ValueMatrix {
   }
 };
 
+// Whether the quantised rows of `width` values in `data` can be read 8 at a time.
+TY_HD bool has_octets(Format format, const Matrix& data, int width) {
+  const int bytes = has_4_bits(format) ? 4 : 8;
+  return format != Format::kPlain && width % 8 == 0 && data.column_step == 1 && data.row_step % bytes == 0 &&
+         reinterpret_cast<std::uintptr_t>(data.data) % bytes == 0;
+}
+
 // The values in a row of `values`, however many of them an element packs.
 inline std::int64_t width_of(const Values& values) {
   return values.data.shape[values.data.ndim - 1] * (has_4_bits(values.format) ? 2 : 1);

@@ -1,3 +1,5 @@
+#include "formats/values.h"
+#include "gemm/gradient_passes.h"
 #include "gemm/problem.h"
 #include "tokenyard/gemm.h"
 #include "tokenyard/limits.h"
@@ -10,6 +12,16 @@ void check_bias(std::string_view name, const std::optional<Tensor>& bias, const 
   require_tensor(name, *bias, rows.data.device, dims);
   if (bias->dtype == DType::kFloat32) return;
   rows.format == Format::kPlain ? require_dtype(name, *bias, {rows.data.dtype}) : require_values(name, *bias);
+}
+
+void check_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
+                const Context& context) {
+  check_rows(rows, groups, context);
+  const Dim count{"groups", groups.counts.shape[0]};
+  check_weights("w", w, rows, count, {"n"}, {"k", width_of(rows)});
+  require_range("n, the second dimension of w,", w.data.shape[1], 1, std::int64_t{2} * kMaxWidth);
+  check_bias("bias", options.bias, rows, {count, {"n", w.data.shape[1]}});
+  require_row_format(options.format, "k", width_of(rows));
 }
 
 Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context) {
@@ -27,6 +39,26 @@ void run(const GemmProblem& problem, const Context& context) {
   cpu::run(problem, context);
 }
 
+bool keeps_product([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const Context& context) {
+#ifdef TOKENYARD_CUDA
+  if (problem.rows.data.device.is_cuda()) return gpu::keeps_product(problem, context);
+#endif
+  return true;
+}
+
+void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context) {
+  const Tensor& rows = problem.rows.data;
+  if (rows.shape[0] == 0 || problem.groups.counts.elements() == 0) return;
+#ifdef TOKENYARD_CUDA
+  if (rows.device.is_cuda() && gpu::run_derivative(problem, derivative, context)) return;
+#endif
+  problem.out =
+      scratch_rows(Format::kPlain, derivative.gate.dtype, rows.shape[0], problem.w.n(), rows.device, context);
+  problem.padded_out = true;
+  run(problem, context);
+  make_passes(problem.groups, rows.shape[0], context)->differentiate(Matrix(problem.out.data), derivative);
+}
+
 void run_through(DType dtype, const GemmProblem& problem, const Context& context) {
   const Tensor& out = problem.out.data;
   GemmProblem plain = problem;
@@ -38,16 +70,12 @@ void run_through(DType dtype, const GemmProblem& problem, const Context& context
 
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                     const Context& context) {
-  check_rows(rows, groups, context);
-  const Dim count{"groups", groups.counts.shape[0]};
-  check_weights("w", w, rows, count, {"n"}, {"k", width_of(rows)});
-  require_range("n, the second dimension of w,", w.data.shape[1], 1, std::int64_t{2} * kMaxWidth);
+  check_gemm(rows, w, groups, options, context);
   const Dim n{"n", w.data.shape[1]};
-  check_bias("bias", options.bias, rows, {count, n});
   Tensor out = gemm_output(rows, n, options.out, context);
   require_separate(out, "rows", rows.data);
-  run({.rows = rows_in(entering_format(Format::kPlain, w), rows, groups, context),
-       .w = Weights(w),
+  run({.rows = rows_in(entering_format(options.format, w), rows, groups, context),
+       .w = weights_for(options.format, Weights(w), context),
        .bias = options.bias,
        .groups = groups,
        .out = out},

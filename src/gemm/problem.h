@@ -8,9 +8,11 @@
 #include <string_view>
 
 #include "core/checks.h"
+#include "gemm/derivative.h"
 #include "gemm/rows.h"
 #include "gemm/weights.h"
 #include "tokenyard/activation.h"
+#include "tokenyard/gemm.h"
 
 namespace tokenyard {
 
@@ -30,16 +32,30 @@ struct GemmProblem {
   bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.
   Link link = Link::kAlone;
   Tensor* link_scratch = nullptr;  // For the first of the two to leave something for the second.
+
+  // [capacity, n] each. They receive the activation's two arguments. Set them only if keeps_product() agrees.
+  std::optional<Tensor> kept, kept_up;
 };
 
 // A bias, on the device of `rows`. It has the type of plain rows, or is float32.
 void check_bias(std::string_view name, const std::optional<Tensor>& bias, const Values& rows,
                 std::initializer_list<Dim> dims);
 
+// All but options.out.
+void check_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
+                const Context& context);
+
 // `out` once it is checked, or a new tensor.
 Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context);
 
 void run(const GemmProblem& problem, const Context& context);
+
+// Whether run() can fill the problem's `kept` on its way.
+bool keeps_product(const GemmProblem& problem, const Context& context);
+
+// Takes the problem's result, which is not stored, as the gradient of an activation's result. `problem` has
+// no epilogue and no `out`.
+void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context);
 
 // For an `out` that the back end cannot write: the result goes to plain scratch rows first.
 void run_through(DType dtype, const GemmProblem& problem, const Context& context);
@@ -49,6 +65,10 @@ void run(const GemmProblem& problem, const Context& context);
 }
 namespace gpu {
 void run(const GemmProblem& problem, const Context& context);
-}
+bool keeps_product(const GemmProblem& problem, const Context& context);
+
+// Returns false, having done nothing, if it has no fused kernel for this.
+bool run_derivative(const GemmProblem& problem, const Derivative& derivative, const Context& context);
+}  // namespace gpu
 
 }  // namespace tokenyard

@@ -19,6 +19,10 @@ void check_rows(const Values& rows, const Groups& groups, const Context& context
     require_row_format(rows.format, "the width of rows", width_of(rows));
     require_quantized("rows", rows, device, {"capacity"}, width_of(rows));
   }
+  check_groups(groups, device, capacity);
+}
+
+void check_groups(const Groups& groups, Device device, std::int64_t capacity) {
   require_tensor("groups.starts", groups.starts, device, {{"groups"}});
   require_tensor("groups.counts", groups.counts, device, {{"groups", groups.starts.shape[0]}});
   require_dtype("groups.starts", groups.starts, {DType::kInt32});
@@ -59,15 +63,20 @@ void convert_rows(const Values& from, const Values& to, const Groups& groups, co
   cpu::convert_rows(from, to, groups, context);
 }
 
+Tensor plain_rows(const Values& rows, DType dtype, const Groups& groups, const Context& context) {
+  if (rows.format == Format::kPlain) return rows.data;
+  const Values made =
+      scratch_rows(Format::kPlain, dtype, rows.data.shape[0], width_of(rows), rows.data.device, context);
+  convert_rows(rows, made, groups, context);
+  return made.data;
+}
+
 Values rows_in(Format format, const Values& rows, const Groups& groups, const Context& context) {
   if (format == Format::kPlain || format == rows.format) return rows;
-  const auto convert = [&](const Values& from, Format to) {
-    Values made =
-        scratch_rows(to, DType::kBFloat16, rows.data.shape[0], width_of(rows), rows.data.device, context);
-    convert_rows(from, made, groups, context);
-    return made;
-  };
-  return convert(rows.format == Format::kPlain ? rows : convert(rows, Format::kPlain), format);
+  Values made =
+      scratch_rows(format, DType::kBFloat16, rows.data.shape[0], width_of(rows), rows.data.device, context);
+  convert_rows(plain_rows(rows, DType::kBFloat16, groups, context), made, groups, context);
+  return made;
 }
 
 }  // namespace tokenyard

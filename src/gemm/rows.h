@@ -10,6 +10,7 @@
 namespace tokenyard {
 
 void check_rows(const Values& rows, const Groups& groups, const Context& context);
+void check_groups(const Groups& groups, Device device, std::int64_t capacity);
 
 // The type of a result: that of plain rows, or else that of `out`, or else bfloat16.
 DType result_type(const Values& rows, const std::optional<Tensor>& out);
@@ -28,6 +29,9 @@ void convert_rows(const Values& from, const Values& to, const Groups& groups, co
 
 // `rows` in `format`, unless that is kPlain.
 Values rows_in(Format format, const Values& rows, const Groups& groups, const Context& context);
+
+// `rows`, widened to `dtype` if they are quantised.
+Tensor plain_rows(const Values& rows, DType dtype, const Groups& groups, const Context& context);
 
 namespace cpu {
 void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);

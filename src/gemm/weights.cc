@@ -4,14 +4,6 @@
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
-namespace {
-
-Matrix first_matrix(const Tensor& stack) {
-  Tensor one = stack;
-  one.ndim = stack.ndim - 1;
-  one.strides = {stack.strides[1], stack.strides[2]};
-  return Matrix(one);
-}
 
 Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows) {
   Tensor stack = matrix;
@@ -20,8 +12,6 @@ Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows) {
   stack.strides = {rows * matrix.strides[0], matrix.strides[0], matrix.strides[1]};
   return stack;
 }
-
-}  // namespace
 
 Weights Weights::rows(int first, int count, int step) const {
   Weights some = *this;
@@ -40,7 +30,7 @@ WeightView::WeightView(const Weights& weights)
     : format(weights.format), first_row(weights.first_row), row_step(weights.row_step) {
   int plane = 0;
   for (const Tensor* stack : {&weights.data, &weights.scales, &weights.outer_scale}) {
-    if (stack->ndim != 0) planes.of[plane] = first_matrix(*stack);
+    if (stack->ndim != 0) planes.of[plane] = matrix_of(*stack, 0);
     group_steps[plane++] = stack->strides[0] * size_of(stack->dtype);
   }
 }
@@ -76,9 +66,16 @@ void check_weights(std::string_view name, const Values& weights, const Values& r
   require_dtype(text(name, ".outer_scale"), weights.outer_scale, {DType::kFloat32});
 }
 
-Weights quantize_weights(const Weights& weights, const Context& context) {
+Tensor transposed(Tensor stack) {
+  std::swap(stack.shape[1], stack.shape[2]);
+  std::swap(stack.strides[1], stack.strides[2]);
+  return stack;
+}
+
+Weights weights_for(Format format, const Weights& weights, const Context& context) {
+  if (format != Format::kFp8 || weights.format != Format::kPlain) return weights;
   const Tensor& stack = weights.data;
-  const Matrix first = first_matrix(stack);
+  const Matrix first = matrix_of(stack, 0);
   const Tiles128 tiles{stack.shape[0] * stack.shape[1], stack.shape[1], weights.k(),
                        stack.strides[0] * size_of(stack.dtype) - stack.shape[1] * first.row_step};
   const Values blocks = allocate_blocks(tiles, 16, stack.device, context);

@@ -57,7 +57,13 @@ struct WeightView {
 void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
                    Dim k);
 
-// Plain weights in 128 × 128 blocks of FP8.
-Weights quantize_weights(const Weights& weights, const Context& context);
+// The weights that meet rows of `format`: kFp8 turns plain ones into 128 × 128 blocks of FP8.
+Weights weights_for(Format format, const Weights& weights, const Context& context);
+
+// A view of a matrix as `groups` matrices of `rows` rows.
+Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows);
+
+// A view of a stack with its last two dimensions swapped.
+Tensor transposed(Tensor stack);
 
 }  // namespace tokenyard

@@ -27,68 +27,81 @@ Weights weights_of(const Tensor& data, const Scaling& scaling) {
   return Weights({scaling.format, data, scaling.scales, scaling.outer_scale});
 }
 
-// One call's weights, as the products take them.
-struct Stacks {
-  Weights gate_up;
-  std::optional<Weights> up;
-  Weights down;
-
-  explicit Stacks(const Experts& experts)
-      : gate_up(weights_of(experts.gate_up, experts.gate_up_scaling)),
-        down(weights_of(experts.down, experts.down_scaling)) {
-    if (experts.up) up = weights_of(*experts.up, experts.up_scaling);
-  }
-
-  void quantize_plain(const Context& context) {
-    for (Weights* stack : {&gate_up, up ? &*up : nullptr, &down}) {
-      if (stack != nullptr && stack->format == Format::kPlain) *stack = quantize_weights(*stack, context);
-    }
-  }
-};
-
 // The type of the plain rows that meet `weights`, or that they give.
 DType type_beside(const Weights& weights, DType result) {
   return weights.format == Format::kPlain ? weights.data.dtype : result;
 }
 
 // Parts a first product's weights and bias into the gate's and the up projection's.
-void split_gate(GemmProblem& problem, int inner, bool interleaved) {
-  const int second = interleaved ? 1 : inner;
-  const int step = interleaved ? 2 : 1;
+void split_gate(GemmProblem& problem, int inner, const Activation& activation) {
+  const int step = activation.interleaved ? 2 : 1;
   if (!problem.up) {
-    problem.up = problem.w.rows(second, inner, step);
+    problem.up = problem.w.rows(activation.interleaved ? 1 : inner, inner, step);
     problem.w = problem.w.rows(0, inner, step);
   }
   if (!problem.bias) return;
-  problem.up_bias = problem.bias->slice(1, second, inner, step);
-  problem.bias = problem.bias->slice(1, 0, inner, step);
+  problem.up_bias = columns_of(*problem.bias, 1, activation);
+  problem.bias = columns_of(*problem.bias, 0, activation);
+}
+
+// Has the first product fill `product` on its way. Returns false, and leaves it as it was, if it cannot.
+bool keep_product(GemmProblem& first, const Tensor& product, const Activation& activation,
+                  const Context& context) {
+  first.kept = columns_of(product, 0, activation);
+  if (first.up) first.kept_up = columns_of(product, 1, activation);
+  if (keeps_product(first, context)) return true;
+  first.kept.reset();
+  first.kept_up.reset();
+  return false;
 }
 
 // The whole first product, through the caller's own activation.
-Tensor activate_custom(const GemmProblem& first, const Experts& experts, int inner, DType product_type,
-                       DType middle_type, const Context& context) {
+Tensor activate_custom(const GemmProblem& first, const Stacks& stacks, const Experts& experts,
+                       DType product_type, DType middle_type, const Context& context) {
   const Tensor& rows = first.rows.data;
-  const std::int64_t width = first.w.n();
-  const Tensor product =
-      context.allocate({rows.shape[0], first.up ? 2 * width : width}, product_type, rows.device);
-  const auto multiply = [&](const Weights& w, std::int64_t column) {
-    GemmProblem part{
-        .rows = first.rows, .w = w, .groups = first.groups, .out = product.slice(1, column, width)};
-    if (first.bias) part.bias = first.bias->slice(1, column, width);
-    run(part, context);
-  };
-  multiply(first.w, 0);
-  if (first.up) multiply(*first.up, width);
+  const Tensor product = context.allocate({rows.shape[0], stacks.product_width()}, product_type, rows.device);
+  first_product(first.rows, stacks, first.bias, first.groups, product, context);
   Tensor middle = experts.custom_activation(product);
   require_tensor("the activation's result", middle, rows.device,
-                 {{"capacity", rows.shape[0]}, {"inner", inner}});
+                 {{"capacity", rows.shape[0]}, {"inner", stacks.down.k()}});
   require_dtype("the activation's result", middle, {middle_type});
   return middle;
 }
 
 }  // namespace
 
-void check_experts(const Experts& weights, std::int64_t count, const Values& rows, Format format) {
+Stacks::Stacks(const Experts& experts)
+    : gate_up(weights_of(experts.gate_up, experts.gate_up_scaling)),
+      down(weights_of(experts.down, experts.down_scaling)) {
+  if (experts.up) up = weights_of(*experts.up, experts.up_scaling);
+}
+
+Stacks Stacks::first_for(Format format, const Context& context) const {
+  Stacks stacks = *this;
+  stacks.gate_up = weights_for(format, gate_up, context);
+  if (up) stacks.up = weights_for(format, *up, context);
+  return stacks;
+}
+
+Tensor columns_of(const Tensor& whole, int part, const Activation& activation) {
+  if (!activation.gated()) return whole;
+  const std::int64_t inner = whole.shape[1] / 2;
+  return activation.interleaved ? whole.slice(1, part, inner, 2) : whole.slice(1, part * inner, inner);
+}
+
+void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
+                   const Groups& groups, const Tensor& product, const Context& context) {
+  const std::int64_t width = stacks.gate_up.n();
+  const auto multiply = [&](const Weights& w, std::int64_t column) {
+    GemmProblem part{.rows = rows, .w = w, .groups = groups, .out = product.slice(1, column, width)};
+    if (bias) part.bias = bias->slice(1, column, width);
+    run(part, context);
+  };
+  multiply(stacks.gate_up, 0);
+  if (stacks.up) multiply(*stacks.up, width);
+}
+
+void check_stacks(const Experts& weights, std::int64_t count, const Values& rows, Format format) {
   check_activation(weights.activation, weights.up.has_value());
   const Stacks stacks(weights);
   const Dim experts{"local experts", count};
@@ -118,52 +131,79 @@ void check_experts(const Experts& weights, std::int64_t count, const Values& row
   check_bias("down_bias", weights.down_bias, rows, {experts, hidden});
 }
 
+void require_named_activation(const Experts& weights) {
+  if (!weights.custom_activation) return;
+  throw ValueError(
+      "custom_activation is set, but its derivative is not known. Use grouped_gemm and its backward.");
+}
+
+void check_row_options(const Experts& weights, const ExpertsOptions& options, std::int64_t capacity,
+                       DType dtype, Device device) {
+  if (options.weights) {
+    require_tensor("weights", *options.weights, device, {{"capacity", capacity}});
+    require_dtype("weights", *options.weights, {DType::kFloat32});
+  }
+  if (!options.product) return;
+  require_named_activation(weights);
+  require_tensor("product", *options.product, device,
+                 {{"capacity", capacity}, {"width", Stacks(weights).product_width()}});
+  require_dtype("product", *options.product, {dtype});
+}
+
+void check_inputs(const Values& rows, const Experts& weights, const Groups& groups,
+                  const ExpertsOptions& options, DType dtype, const Context& context) {
+  check_rows(rows, groups, context);
+  check_stacks(weights, groups.counts.shape[0], rows, options.format);
+  check_row_options(weights, options, rows.data.shape[0], dtype, rows.data.device);
+}
+
+void check_experts(const Values& rows, const Experts& weights, const Groups& groups,
+                   const ExpertsOptions& options, const Context& context) {
+  check_inputs(rows, weights, groups, options, result_type(rows, options.out), context);
+  if (options.out) gemm_output(rows, {"hidden", width_of(rows)}, options.out, context);
+}
+
 Format first_format(const Experts& weights, Format format) {
   return entering_format(format, Stacks(weights).gate_up);
 }
 
 Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options, const Context& context) {
-  check_rows(rows, groups, context);
-  const std::int64_t capacity = rows.data.shape[0];
-  const Device device = rows.data.device;
-  check_experts(weights, groups.counts.shape[0], rows, options.format);
-  if (options.weights) {
-    require_tensor("weights", *options.weights, device, {{"capacity", capacity}});
-    require_dtype("weights", *options.weights, {DType::kFloat32});
-  }
+  check_experts(rows, weights, groups, options, context);
   // `out` may be `rows`: the first product has finished with them before the second writes.
   Tensor out = gemm_output(rows, {"hidden", width_of(rows)}, options.out, context);
-  Stacks stacks(weights);
-  const DType product_type = type_beside(stacks.gate_up, out.dtype);
-  const DType middle_type = type_beside(stacks.down, out.dtype);
-  if (options.format == Format::kFp8) stacks.quantize_plain(context);
+  const Stacks given(weights);
+  const Stacks stacks = given.first_for(options.format, context);
+  const DType middle_type = type_beside(given.down, out.dtype);
 
   GemmProblem first{.rows = rows_in(first_format(weights, options.format), rows, groups, context),
                     .w = stacks.gate_up,
                     .up = stacks.up,
                     .bias = weights.gate_up_bias,
                     .groups = groups};
-  GemmProblem second{.w = stacks.down,
+  GemmProblem second{.w = weights_for(options.format, stacks.down, context),
                      .bias = weights.down_bias,
                      .row_weights = options.weights,
                      .groups = groups,
                      .out = out};
   const int inner = stacks.down.k();
-  const Format middle = entering_format(options.format, stacks.down);
+  const Format middle = entering_format(options.format, second.w);
   Tensor link_scratch;
   if (weights.custom_activation) {
-    second.rows = rows_in(middle, activate_custom(first, weights, inner, product_type, middle_type, context),
+    const DType product_type = type_beside(given.gate_up, out.dtype);
+    second.rows = rows_in(middle, activate_custom(first, stacks, weights, product_type, middle_type, context),
                           groups, context);
   } else {
-    if (weights.activation.gated()) split_gate(first, inner, weights.activation.interleaved);
+    if (weights.activation.gated()) split_gate(first, inner, weights.activation);
     first.activation = weights.activation;
     first.row_weights = options.weights;
-    first.out = second.rows = scratch_rows(middle, middle_type, capacity, inner, device, context);
+    first.out = second.rows = scratch_rows(middle, middle_type, out.shape[0], inner, out.device, context);
     first.padded_out = second.weigh_bias_alone = true;
     first.link = Link::kFirst;
     second.link = Link::kSecond;
     first.link_scratch = second.link_scratch = &link_scratch;
+    if (options.product && !keep_product(first, *options.product, weights.activation, context))
+      first_product(first.rows, stacks, weights.gate_up_bias, groups, *options.product, context);
     run(first, context);
   }
   run(second, context);

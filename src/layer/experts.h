@@ -1,15 +1,50 @@
+// What the experts' forward and backward passes share.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "gemm/weights.h"
 #include "tokenyard/layer.h"
 
 namespace tokenyard {
 
+// One call's weights, as the products take them.
+struct Stacks {
+  Weights gate_up;
+  std::optional<Weights> up;
+  Weights down;
+
+  explicit Stacks(const Experts& experts);
+
+  // With the first product's weights as they meet rows of `format`.
+  Stacks first_for(Format format, const Context& context) const;
+
+  // Of the whole first product.
+  int product_width() const { return gate_up.n() * (up ? 2 : 1); }
+};
+
 // Checks the weights and `format` against `rows`, or the tokens that they will be made from.
-void check_experts(const Experts& weights, std::int64_t count, const Values& rows, Format format);
+void check_stacks(const Experts& weights, std::int64_t count, const Values& rows, Format format);
+
+void require_named_activation(const Experts& weights);
+
+// options.weights and options.product, which must have type `dtype`.
+void check_row_options(const Experts& weights, const ExpertsOptions& options, std::int64_t capacity,
+                       DType dtype, Device device);
+
+// All that, with the rows and the groups.
+void check_inputs(const Values& rows, const Experts& weights, const Groups& groups,
+                  const ExpertsOptions& options, DType dtype, const Context& context);
 
 // The format in which rows enter the first product, or kPlain if it takes them as they are.
 Format first_format(const Experts& weights, Format format);
+
+// The whole first product with its bias, for rows and stacks that are already in their formats.
+void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
+                   const Groups& groups, const Tensor& product, const Context& context);
+
+// The gate's (part 0) or the up projection's columns of a first product or its bias.
+Tensor columns_of(const Tensor& whole, int part, const Activation& activation);
 
 }  // namespace tokenyard

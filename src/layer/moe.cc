@@ -1,64 +1,142 @@
+// What joins the exchange to the experts: the whole layer both ways, and combine's backward.
+#include <memory>
+#include <utility>
+
 #include "core/checks.h"
-#include "exchange/local.h"
+#include "gemm/gradient_passes.h"
 #include "layer/experts.h"
+#include "tokenyard/backward.h"
 
 namespace tokenyard {
 namespace {
 
-// The experts write their results over plain dispatched rows, which nobody else has seen.
-Tensor run_experts(const Dispatched& got, const Tensor& x, const Experts& weights, Format format,
-                   const Context& context) {
-  const Tensor out = got.rows.format == Format::kPlain
-                         ? got.rows.data
-                         : context.allocate({got.route.capacity, x.shape[1]}, x.dtype, x.device);
-  return experts(got.rows, weights, got.route.groups, {.out = out, .format = format}, context);
-}
+// The caller's exchange or a local one, and the context for all of a layer's steps.
+class Layer {
+ public:
+  Layer(const Tensor& x, std::int64_t top_k, const Experts& weights, const MoeOptions& options, Context given)
+      : context(std::move(given)), exchange_(options.exchange) {
+    if (exchange_ == nullptr) {
+      local_ = local_exchange({.num_experts = weights.down.shape[0],
+                               .top_k = top_k,
+                               .hidden = x.shape[1],
+                               .max_tokens = x.shape[0],
+                               .device = x.device,
+                               .sms = context.sms});
+      exchange_ = local_.get();
+    }
+    if (!context.sms) context.sms = exchange_->default_sms();
+  }
 
-Tensor local_moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
-                 const MoeOptions& options, const Context& context) {
-  require_tensor("topk_ids", topk_ids, x.device, {{"tokens", x.shape[0]}, {"top_k"}});
-  if (options.max_tokens)
-    require_range("the number of tokens in x, which max_tokens bounds,", x.shape[0], 0, *options.max_tokens);
-  LocalExchange local({.num_experts = weights.down.shape[0],
-                       .top_k = topk_ids.shape[1],
-                       .hidden = x.shape[1],
-                       .max_tokens = x.shape[0],
-                       .device = x.device,
-                       .sms = context.sms},
-                      context);
-  const Format format = first_format(weights, options.format);
-  const Dispatched got =
-      local.dispatch(format == Format::kPlain ? Values(x) : quantize(x, format, {}, context), topk_ids,
-                     topk_weights, {.capacity = options.capacity, .format = format});
-  return local.combine(run_experts(got, x, weights, options.format, context), got.route,
-                       {got.weights, options.out});
-}
+  AnyExchange& exchange() const { return *exchange_; }
 
-}  // namespace
+  Context context;
 
-Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
-           const MoeOptions& options, const Context& given) {
-  // All that the later steps would refuse is refused now, while nothing has been sent.
-  Exchange* exchange = options.exchange;
+ private:
+  AnyExchange* exchange_;
+  std::unique_ptr<AnyExchange> local_;
+};
+
+void check_tokens(const Tensor& x, const Experts& weights, const MoeOptions& options) {
+  const Exchange* exchange = options.exchange;
   require_tensor("x", x, exchange != nullptr ? exchange->config().device : x.device,
                  {{"tokens"},
                   {"hidden", exchange != nullptr ? std::optional(exchange->config().hidden) : std::nullopt}});
   require_values("x", x);
   require_supported(x.device);
-  check_experts(weights, exchange != nullptr ? std::ssize(exchange->local_experts()) : weights.down.shape[0],
-                x, options.format);
-  if (options.out) require_output(*options.out, x, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
-  if (exchange == nullptr) return local_moe(x, topk_ids, topk_weights, weights, options, given);
+  check_stacks(weights, exchange != nullptr ? std::ssize(exchange->local_experts()) : weights.down.shape[0],
+               x, options.format);
+}
 
+}  // namespace
+
+void check_moe(const Tensor& x, const Tensor& topk_ids, const Experts& weights, const MoeOptions& options) {
+  check_tokens(x, weights, options);
+  if (options.out) require_output(*options.out, x, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
+  if (options.saved != nullptr) require_named_activation(weights);
+  if (options.exchange != nullptr) return;
+  require_tensor("topk_ids", topk_ids, x.device, {{"tokens", x.shape[0]}, {"top_k"}});
+  if (options.max_tokens)
+    require_range("the number of tokens in x, which max_tokens bounds,", x.shape[0], 0, *options.max_tokens);
+}
+
+Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
+           const MoeOptions& options, const Context& context) {
+  check_moe(x, topk_ids, weights, options);
+  const Layer layer(x, topk_ids.shape[1], weights, options, context);
+  const Dispatched got = layer.exchange().dispatch(
+      x, topk_ids, topk_weights,
+      {.max_tokens = options.exchange != nullptr ? options.max_tokens : std::nullopt,
+       .capacity = options.capacity,
+       .format = first_format(weights, options.format)},
+      layer.context);
+  const auto allocate = [&](std::int64_t width) {
+    return context.allocate({got.route.capacity, width}, x.dtype, x.device);
+  };
+  // The experts write their results over plain dispatched rows, which nobody else has seen.
+  const bool plain = got.rows.format == Format::kPlain;
+  ExpertsOptions steps{.out = plain ? got.rows.data : allocate(x.shape[1]), .format = options.format};
+  if (options.saved != nullptr) {
+    if (plain) steps.product = allocate(Stacks(weights).product_width());
+    *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.product, topk_ids.shape[1]};
+  }
+  return layer.exchange().combine(experts(got.rows, weights, got.route.groups, steps, layer.context),
+                                  got.route, {got.weights, options.out}, layer.context);
+}
+
+Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& saved, const Experts& weights,
+                       const MoeOptions& options, const Wanted& wanted, const Context& context) {
+  // As in moe, all is checked while nothing has been sent.
+  check_tokens(x, weights, options);
+  require_named_activation(weights);
+  require_tensor("grad", grad, x.device, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
+  require_dtype("grad", grad, {x.dtype});
+  const ExpertsOptions steps{.weights = saved.weights, .format = options.format, .product = saved.product};
+  check_row_options(weights, steps, saved.route.capacity, x.dtype, x.device);
+
+  const Layer layer(x, saved.top_k, weights, options, context);
+  const auto send = [&](const Tensor& values, Format format) {
+    return layer.exchange()
+        .dispatch(values, saved.route, std::nullopt, {.format = format}, layer.context)
+        .rows;
+  };
+  Wanted for_all_ranks = wanted;
+  for_all_ranks.rows = for_all_ranks.weights = true;
+  Gradients found = [&] {
+    const Values grad_rows = send(grad, Format::kPlain);
+    const Values rows = send(x, first_format(weights, options.format));
+    return experts_backward(grad_rows.data, rows, weights, saved.route.groups, steps, for_all_ranks,
+                            layer.context);
+  }();
+  const DispatchGradients returned = layer.exchange().dispatch_backward(
+      found.rows.value_or(Tensor{}), found.weights, saved.route, layer.context);
+  found.rows = returned.x;
+  found.weights = returned.topk_weights;
+  return found;
+}
+
+Gradients combine_backward(AnyExchange& exchange, const Tensor& grad, const Route& route,
+                           const std::optional<Tensor>& weights, const std::optional<Tensor>& y,
+                           const Context& given) {
+  if (weights) {
+    require_tensor("weights", *weights, grad.device, {{"capacity", route.capacity}});
+    if (weights->dtype != grad.dtype) require_dtype("weights", *weights, {DType::kFloat32, grad.dtype});
+  }
+  if (y) {
+    require_tensor("y", *y, grad.device, {{"capacity", route.capacity}, {"hidden", grad.shape[1]}});
+    require_dtype("y", *y, {grad.dtype});
+  }
   Context context = given;
-  if (!context.sms) context.sms = exchange->default_sms();
-  const Dispatched got = exchange->dispatch(x, topk_ids, topk_weights,
-                                            {.max_tokens = options.max_tokens,
-                                             .capacity = options.capacity,
-                                             .format = first_format(weights, options.format)},
-                                            context);
-  return exchange->combine(run_experts(got, x, weights, options.format, context), got.route,
-                           {got.weights, options.out}, context);
+  if (!context.sms) context.sms = exchange.default_sms();
+  Gradients found{.rows = exchange.dispatch(grad, route, std::nullopt, {}, context).rows.data};
+  if (y) found.weights = context.allocate({route.capacity}, DType::kFloat32, grad.device);
+  if (!weights && !y) return found;
+  make_passes(route.groups, route.capacity, context)
+      ->dot_rows({.width = static_cast<int>(grad.shape[1]),
+                  .a = Matrix(found.rows),
+                  .b = Matrix(y),
+                  .scales = Matrix(weights),
+                  .dots = Matrix(found.weights)});
+  return found;
 }
 
 }  // namespace tokenyard

@@ -9,7 +9,7 @@
 //   outbox     the owner    all         the tokens of a dispatch
 //   inbox      each peer    the owner   the sums of a combine
 //
-// The last four hold `in_flight` buffers each.
+// The last four hold `in_flight` buffers each. return_layout.h has what follows them.
 #pragma once
 
 #include <cstddef>
@@ -152,14 +152,17 @@ class WindowView {
     return section<std::byte>(layout_.inbox, row(token) * layout_.shape.places() + place, layout_.row_bytes);
   }
 
- private:
-  TY_HD int ranks() const { return layout_.shape.ranks; }
-  TY_HD int notice(int source) const { return buffer_ * ranks() + source; }
-
+  // A line of the section at `offset`.
   template <class T>
   TY_HD T* section(std::int64_t offset, std::int64_t line = 0, std::int64_t line_length = 0) const {
     return reinterpret_cast<T*>(base_ + offset) + line * line_length;
   }
+
+  TY_HD int buffer() const { return buffer_; }
+
+ private:
+  TY_HD int ranks() const { return layout_.shape.ranks; }
+  TY_HD int notice(int source) const { return buffer_ * ranks() + source; }
 
   std::byte* base_;
   const WindowLayout& layout_;

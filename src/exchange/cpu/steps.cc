@@ -8,6 +8,22 @@
 namespace tokenyard::cpu {
 namespace {
 
+// A vote lies in the same buffer as its rank's flag: the sender's outbox, or the receiver's inbox.
+void cast_vote(const Endpoint& at, Box box, bool vote) {
+  if (at.local() || at.stopped()) return;
+  const ReturnLayout layout(at.layout);
+  for (int peer = 0; peer < at.shape().ranks; ++peer)
+    layout.votes(box == kOutbox ? at.notices_for(peer) : at.box_of(peer), box)[at.rank] = vote;
+}
+
+void count_votes(const Endpoint& at, Box box) {
+  if (at.local() || at.stopped()) return;
+  const ReturnLayout layout(at.layout);
+  at.report->any_vote = false;
+  for (int peer = 0; peer < at.shape().ranks; ++peer)
+    at.report->any_vote |= layout.votes(box == kOutbox ? at.notices_from(peer) : at.own_box(), box)[peer];
+}
+
 class HostSteps final : public Steps {
  public:
   HostSteps(const Context& context, const Interrupt& interrupt)
@@ -20,12 +36,14 @@ class HostSteps final : public Steps {
 
   void send(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
+    cast_vote(call.at, kOutbox, call.vote);
     announce(call.at, kOutbox, Flag::kSent, 0, 1);
   }
 
   void meet(const DispatchCall& call) override {
     SoloTeam team(interrupt_);
     plan_receive(team, call, meet_peers(team, call.at, kOutbox));
+    count_votes(call.at, kOutbox);
   }
 
   void receive(const DispatchCall& call) override {
@@ -35,17 +53,29 @@ class HostSteps final : public Steps {
 
   void send(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
+    cast_vote(call.at, kInbox, call.vote);
     announce(call.at, kInbox, Flag::kSent, 0, 1);
   }
 
   void meet(const CombineCall& call) override {
     SoloTeam team(interrupt_);
     meet_peers(team, call.at, kInbox);
+    count_votes(call.at, kInbox);
   }
 
   void receive(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
     announce(call.at, kInbox, Flag::kOffered, 0, 1);
+  }
+
+  void send(const ReturnCall& call) override {
+    send_returns(call, 0, 1);
+    send(static_cast<const CombineCall&>(call));
+  }
+
+  void receive(const ReturnCall& call) override {
+    receive_returns(call, 0, 1);
+    receive(static_cast<const CombineCall&>(call));
   }
 
  private:

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/cuda/runtime.h"
-#include "exchange/call.h"
+#include "exchange/returns.h"
 
 namespace tokenyard::gpu {
 
@@ -16,6 +16,7 @@ void meet(const Queue& queue, const CombineCall& call);
 // Send or receive.
 template <Format kFormat>
 void launch_combine(const Queue& queue, const CombineCall& call, bool sending);
+void launch_returns(const Queue& queue, const ReturnCall& call, bool sending);
 
 // All four steps as one kernel, whose blocks wait. Returns false, and launches nothing, if it cannot take the
 // call.

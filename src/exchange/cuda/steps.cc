@@ -19,6 +19,9 @@ class KernelSteps final : public Steps {
   void meet(const CombineCall& call) override { gpu::meet(queue_, call); }
   void receive(const CombineCall& call) override { combine(call, false); }
 
+  void send(const ReturnCall& call) override { return_and_combine(call, true); }
+  void receive(const ReturnCall& call) override { return_and_combine(call, false); }
+
   bool whole(const DispatchCall& call, int waiting_sms) override { return run_whole(call, waiting_sms); }
   bool whole(const CombineCall& call, int waiting_sms) override { return run_whole(call, waiting_sms); }
 
@@ -36,6 +39,11 @@ class KernelSteps final : public Steps {
     if (call.format == Format::kFp8) return launch_combine<Format::kFp8>(queue_, call, sending);
     if (call.format == Format::kLogfmt) return launch_combine<Format::kLogfmt>(queue_, call, sending);
     launch_combine<Format::kPlain>(queue_, call, sending);
+  }
+
+  void return_and_combine(const ReturnCall& call, bool sending) const {
+    launch_returns(queue_, call, sending);
+    combine(call, sending);
   }
 
   Queue queue_;

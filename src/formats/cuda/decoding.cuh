@@ -13,13 +13,7 @@ struct CodedOctet {
   std::uint32_t scale;
 };
 
-// Whether `fetch_octet` can read the quantised rows of `width` values in `data`.
-TY_HD bool has_octets(Format format, const Matrix& data, int width) {
-  const int bytes = has_4_bits(format) ? 4 : 8;
-  return format != Format::kPlain && width % 8 == 0 && data.column_step == 1 && data.row_step % bytes == 0 &&
-         reinterpret_cast<std::uintptr_t>(data.data) % bytes == 0;
-}
-
+// For rows that has_octets() takes.
 __device__ inline CodedOctet fetch_octet(const ValueRow& row, int column) {
   if (has_4_bits(row.format))
     return {{*reinterpret_cast<const std::uint32_t*>(row.data.data + column / 2), 0}, row.scale_bits(column)};

@@ -12,11 +12,24 @@
 #endif
 
 namespace tokenyard::cpu {
+namespace {
 
-void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* sums, int sums_stride) {
-  // Tasks are spread over the caller's threads, so OpenBLAS must not add its own.
+// Tasks are spread over the caller's threads, so OpenBLAS must not add its own.
+void configure() {
   static std::once_flag configured;
   std::call_once(configured, [] { TY_BLAS(openblas_set_num_threads)(1); });
+}
+
+}  // namespace
+
+void multiply_add_columns(Panel left, Panel right, int m, int n, int k, float* sums, int sums_stride) {
+  configure();
+  TY_BLAS(cblas_sgemm)(CblasRowMajor, CblasTrans, CblasNoTrans, m, n, k, 1.0F, left.data, left.stride,
+                       right.data, right.stride, 1.0F, sums, sums_stride);
+}
+
+void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* sums, int sums_stride) {
+  configure();
   if (m > kFewRows) {
     TY_BLAS(cblas_sgemm)(CblasRowMajor, CblasNoTrans, weights.transposed ? CblasNoTrans : CblasTrans, m, n, k,
                          1.0F, rows.data, rows.stride, weights.data, weights.stride, 1.0F, sums, sums_stride);

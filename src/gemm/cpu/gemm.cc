@@ -122,6 +122,12 @@ void weigh_rows(const GemmProblem& problem, const Task& task, std::vector<float>
   }
 }
 
+void store(const Task& task, const std::vector<float>& sums, const Matrix& out) {
+  for (std::int64_t row = 0; row < task.rows; ++row)
+    narrow(&sums[row * task.columns], task.columns, out.dtype,
+           out.row(task.first_row + row).from(task.first_column));
+}
+
 void run_task(const GemmProblem& problem, const Task& task) {
   thread_local std::vector<float> sums, up_sums, scratch;
   start_sums(task, problem.bias, sums);
@@ -137,12 +143,11 @@ void run_task(const GemmProblem& problem, const Task& task) {
     add_product(task, rows, problem.w, first_k, depth, sums.data());
     if (problem.up) add_product(task, rows, *problem.up, first_k, depth, up_sums.data());
   }
+  if (problem.kept) store(task, sums, Matrix(problem.kept));
+  if (problem.kept_up) store(task, up_sums, Matrix(problem.kept_up));
   if (problem.activation) apply(*problem.activation, sums, problem.up ? up_sums : sums);
   if (problem.row_weights && !problem.weigh_bias_alone) weigh_rows(problem, task, sums);
-  const Matrix out(problem.out.data);
-  for (std::int64_t row = 0; row < task.rows; ++row)
-    narrow(&sums[row * task.columns], task.columns, out.dtype,
-           out.row(task.first_row + row).from(task.first_column));
+  store(task, sums, Matrix(problem.out.data));
 }
 
 }  // namespace

@@ -5,8 +5,14 @@
 #include "core/matrix.h"
 #include "gemm/problem.h"
 #include "gemm/tiles.h"
+#include "gemm/wgrad.h"
 
 namespace tokenyard::gpu {
+
+struct RowSpan {
+  int start;
+  int count;
+};
 
 struct GroupList {
   Matrix starts, counts;
@@ -19,6 +25,15 @@ struct GroupList {
         counts(of.counts),
         groups(static_cast<int>(of.counts.shape[0])),
         capacity(static_cast<int>(rows)) {}
+
+#ifdef __CUDACC__
+  // A group is cut to the rows that exist, so that bad input cannot reach other memory.
+  __device__ RowSpan span(int group) const {
+    const int start = starts.row(group).at<int>(0);
+    const int count = counts.row(group).at<int>(0);
+    return {start, start < 0 ? 0 : max(0, min(count, capacity - start))};
+  }
+#endif
 };
 
 // A product's kernel writes 16 bytes at a time, so `out` is aligned, and its rows are whole or padded.
@@ -53,6 +68,12 @@ struct EpilogueArgs {
 // Whether `tensor` lies in contiguous lines along dimension `dim`, each starting on 16 bytes.
 bool has_lines(const Tensor& tensor, int dim);
 
+// Whether quantised weights can be read 8 at a time.
+inline bool in_octets(const WeightView& view, int k) {
+  return has_octets(view.format, view.planes.of[kData], k) &&
+         view.group_steps[kData] % (has_4_bits(view.format) ? 4 : 8) == 0;
+}
+
 // Whether TMA can step by this many bytes.
 bool valid_step(std::int64_t bytes);
 
@@ -69,9 +90,20 @@ void run_fp8(const GemmProblem& problem, const gpu::Queue& queue, const Context&
 // Rows and `out` of one 16-bit type, with weights of that type or of 4 bits.
 bool takes(const GemmProblem& problem);
 void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& context);
+
+// Of the problems that `takes` takes, those whose `kept` that `run` fills.
+bool keeps_product(const GemmProblem& problem);
+
+bool takes(const GemmProblem& problem, const Derivative& derivative);
+void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Queue& queue,
+         const Context& context);
+
+bool takes(const WgradProblem& problem);
+void run(const WgradProblem& problem, const gpu::Queue& queue);
 }  // namespace tokenyard::sm90
 
 // The same, with any weights at all.
 namespace tokenyard::sm80 {
 void run(const GemmProblem& problem, const gpu::Queue& queue);
-}
+void run(const WgradProblem& problem, const gpu::Queue& queue);
+}  // namespace tokenyard::sm80

@@ -69,6 +69,20 @@ bool has_lines(const Tensor& tensor, int dim) {
   return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
 }
 
+bool keeps_product(const GemmProblem& problem, const Context& context) {
+  return Queue(problem.rows.data.device, context).wgmma && problem.out.format == Format::kPlain &&
+         problem.out.data.dtype == working_type(problem) && sm90::takes(problem) &&
+         sm90::keeps_product(problem);
+}
+
+bool run_derivative(const GemmProblem& problem, const Derivative& derivative, const Context& context) {
+  const OnDevice on(problem.rows.data.device);
+  const Queue queue(problem.rows.data.device, context);
+  if (!queue.wgmma || !sm90::takes(problem, derivative)) return false;
+  sm90::run(problem, derivative, queue, context);
+  return true;
+}
+
 void run(const GemmProblem& given, const Context& context) {
   const Tensor& rows = given.rows.data;
   const OnDevice on(rows.device);

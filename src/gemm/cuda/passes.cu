@@ -10,16 +10,6 @@ namespace {
 constexpr int kWarps = 16;
 constexpr int kSpan = RowQuantizer::kSpan;
 
-// Warps share out the rows, each in `spans` parts, and call body(group, row, part).
-template <class Body>
-__device__ void for_each_span(const GroupList& list, int spans, Body body) {
-  const WarpShare share(warp_index(), kWarps);
-  for_each_tile(list, Tiling{1, spans}, static_cast<int>(share.first), share.stride,
-                [&](const TilePlace& place) {
-                  body(place.group, place.start + place.index / spans, place.index % spans);
-                });
-}
-
 struct GateArgs {
   GroupList list;
   Matrix gate, up;
@@ -29,7 +19,7 @@ struct GateArgs {
 __global__ void __launch_bounds__(kWarps* kWarp, 1) gate_rows(const __grid_constant__ GateArgs args) {
   await_previous_kernel();
   const EpilogueArgs& epilogue = args.epilogue;
-  for_each_span(args.list, ceil_div(epilogue.n, kSpan), [&](int group, int row, int span) {
+  for_each_span<kWarps>(args.list, ceil_div(epilogue.n, kSpan), [&](int group, int row, int span) {
     const float weight = epilogue.weighs_results() ? epilogue.weight_of(row) : 1.0F;
     const int end = min((span + 1) * kSpan, epilogue.n);
     with_activation<true>(epilogue.activation, [&](auto activate) {
@@ -60,7 +50,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
   constexpr int kStride = kWarp * 8;
   const bool vectors =
       has_octets(args.from.format, args.from.planes.of[kData], args.width) && args.to.aligned();
-  for_each_span(args.list, ceil_div(args.width, kSpan), [&](int /*group*/, int row, int span) {
+  for_each_span<kWarps>(args.list, ceil_div(args.width, kSpan), [&](int /*group*/, int row, int span) {
     const ValueRow from = args.from.row(row);
     const float outer = args.from.outer(row);
     const Row to = args.to.row(row);
@@ -95,10 +85,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) quantize_rows(const __grid_c
   await_previous_kernel();
   const RowQuantizer quantizer(args.job, 0);
   const bool whole_rows = args.job.format == Format::kNvfp4;
-  for_each_span(args.list, whole_rows ? 1 : ceil_div(args.job.width, kSpan),
-                [&](int /*group*/, int row, int span) {
-                  whole_rows ? quantizer.quantize_row(row) : quantizer.quantize_span(row, span * kSpan, 1.0F);
-                });
+  for_each_span<kWarps>(
+      args.list, whole_rows ? 1 : ceil_div(args.job.width, kSpan), [&](int /*group*/, int row, int span) {
+        whole_rows ? quantizer.quantize_row(row) : quantizer.quantize_span(row, span * kSpan, 1.0F);
+      });
 }
 
 const Kernel kGate(gate_rows);

@@ -40,10 +40,9 @@ class TileQueue {
     const int group = first_group_ + lane_index();
     start_ = count_ = 0;
     if (group < list_.groups) {
-      // A group is cut to the rows that exist, so that bad input cannot reach other memory.
-      start_ = list_.starts.row(group).at<int>(0);
-      count_ = list_.counts.row(group).at<int>(0);
-      count_ = start_ < 0 ? 0 : max(0, min(count_, list_.capacity - start_));
+      const RowSpan span = list_.span(group);
+      start_ = span.start;
+      count_ = span.count;
     }
     end_ = inclusive_warp_sum(tiles_of(count_));
   }
@@ -65,6 +64,17 @@ __device__ __forceinline__ void for_each_tile(const GroupList& list, const Tilin
   TileQueue queue(list, tiling);
   TilePlace place{};
   for (int distance = first; queue.advance(distance, place); distance = stride) body(place);
+}
+
+// A kernel's warps, kWarps a block, share out the rows, each in `spans` parts, and call body(group, row,
+// part).
+template <int kWarps, class Body>
+__device__ void for_each_span(const GroupList& list, int spans, Body body) {
+  const WarpShare share(warp_index(), kWarps);
+  for_each_tile(list, Tiling{1, spans}, static_cast<int>(share.first), share.stride,
+                [&](const TilePlace& place) {
+                  body(place.group, place.start + place.index / spans, place.index % spans);
+                });
 }
 
 }  // namespace tokenyard::gpu

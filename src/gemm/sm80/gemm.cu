@@ -5,25 +5,10 @@
 #include "gemm/cuda/tile_queue.cuh"
 #include "gemm/sm80/epilogue.cuh"
 #include "gemm/sm80/loader.cuh"
+#include "gemm/sm80/mma.cuh"
 
 namespace tokenyard::sm80 {
 namespace {
-
-template <DType kType>
-__device__ __forceinline__ void mma(float (&sums)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
-                                    std::uint32_t b1) {
-  if constexpr (kType == DType::kBFloat16) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-  } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-  }
-}
 
 // One stage, for the warp's first kUnits × 16 rows.
 template <DType kType, Source kSource, int kUnits>
@@ -127,14 +112,11 @@ void run(const GemmProblem& problem, const gpu::Queue& queue) {
                 .tiling = {kTileRows, ceil_div(problem.w.n(), problem.up ? kTileWeights / 2 : kTileWeights)},
                 .k = problem.w.k(),
                 .stages = std::min(queue.shared_bytes / kStageBytes, kMostStages),
-                .octets = true,
+                .octets = gpu::in_octets(WeightView(problem.w), problem.w.k()) &&
+                          gpu::in_octets(WeightView(second), problem.w.k()),
                 .rows = Matrix(problem.rows.data),
                 .weights = {WeightView(problem.w), WeightView(second)},
                 .epilogue = gpu::EpilogueArgs(problem)};
-  for (const WeightView& view : args.weights) {
-    args.octets = args.octets && gpu::has_octets(view.format, view.planes.of[kData], args.k) &&
-                  view.group_steps[kData] % (has_4_bits(view.format) ? 4 : 8) == 0;
-  }
   const int source = static_cast<int>(choose_source(problem.w, second));
   const auto& kernel = problem.rows.data.dtype == DType::kBFloat16 ? kForBFloat16.by_source[source]
                                                                    : kForFloat16.by_source[source];

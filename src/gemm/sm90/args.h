@@ -116,9 +116,20 @@ struct GemmArgs {
   CUtensorMap out[2];  // For 16 rows, and for a turned tile's batch of them.
 };
 
+// For the two epilogues that only training has. Each uses its own part.
+struct TrainingArgs : GemmArgs {
+  Derivative derivative;
+  Matrix kept[2];  // In the order of `views`.
+  CUtensorMap kept_maps[2][2];
+};
+
 // Each pair of rows' type and weights' format is compiled in a file of its own.
 template <DType kType, Format kFormat>
 const gpu::Kernel<GemmArgs>& turned_kernel(WeightLayout layout);
+
+// Gated weights keep their products, and transposed ones take a derivative.
+template <DType kType>
+const gpu::Kernel<TrainingArgs>& training_kernel(WeightLayout layout);
 
 const gpu::Kernel<GemmArgs>& fp8_kernel(bool activated, bool gated);
 

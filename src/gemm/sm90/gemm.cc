@@ -1,5 +1,6 @@
 // Fits a problem to a Hopper kernel: its weight layout, its tiles and its tensor maps.
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "gemm/sm90/args.h"
@@ -74,8 +75,9 @@ Tensor claim_counters(const GemmProblem& problem, const gpu::Queue& queue, const
   return counters;
 }
 
-void launch(const gpu::Kernel<GemmArgs>& kernel, const Blocking& shape, const GemmProblem& problem,
-            GemmArgs& args, const gpu::Queue& queue, const Context& context) {
+template <class Args>
+void launch(const gpu::Kernel<Args>& kernel, const Blocking& shape, const GemmProblem& problem, Args& args,
+            const gpu::Queue& queue, const Context& context) {
   const Tensor counter = claim_counters(problem, queue, context);
   args.counter = counter.as<int>();
   const int cluster = args.tiling.cluster;
@@ -114,6 +116,34 @@ const gpu::Kernel<GemmArgs>& kernel_for(Format format, WeightLayout layout) {
   return turned_kernel<kType, Format::kPlain>(layout);
 }
 
+void launch_training(WeightLayout layout, const GemmProblem& problem, TrainingArgs& args,
+                     const gpu::Queue& queue, const Context& context) {
+  launch(problem.rows.data.dtype == DType::kBFloat16 ? training_kernel<DType::kBFloat16>(layout)
+                                                     : training_kernel<DType::kFloat16>(layout),
+         k16Bit, problem, args, queue, context);
+}
+
+// For 16 rows, and for a batch of them.
+void set_store_maps(CUtensorMap (&maps)[2], const Tensor& to, const Blocking& shape, bool gated) {
+  const int bytes = shape.columns(gated) / shape.consumers * 2;
+  maps[0] = matrix_map(to, Fetch::kWide, kRowUnit, bytes);
+  maps[1] = matrix_map(to, Fetch::kWide, shape.batch_rows(), bytes);
+}
+
+// All but the result's maps.
+GemmArgs turned_args(const GemmProblem& problem, const gpu::Queue& queue, const Blocking& shape,
+                     WeightLayout layout) {
+  const int tile_rows = std::min(choose_tile_rows(expected_rows(problem)), shape.most_rows);
+  GemmArgs args = common_args(problem, queue, shape, tile_rows);
+  if (bytes_between(problem.w.data, second_of(problem).data) < 0) {
+    args.up_first = true;
+    std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
+    std::swap(args.views[0], args.views[1]);
+  }
+  args.weights[0] = turned_map(problem, shape, layout);
+  return args;
+}
+
 int split_of(const Weights& w) { return ceil_div(128 - w.first_row % 128, w.row_step); }
 
 // 128 neighbouring rows must meet at most two blocks of scales, and pass from one to the other at a multiple
@@ -143,20 +173,43 @@ void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& con
   const Blocking& shape = format == Format::kPlain ? k16Bit : k4Bit;
   WeightLayout layout = has_lines(problem.w.data, 2) ? WeightLayout::kPlain : WeightLayout::kTransposed;
   if (problem.up) layout = WeightLayout::kGated;
-  const int tile_rows = std::min(choose_tile_rows(expected_rows(problem)), shape.most_rows);
-  GemmArgs args = common_args(problem, queue, shape, tile_rows);
-  if (bytes_between(problem.w.data, second_of(problem).data) < 0) {
-    args.up_first = true;
-    std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
-    std::swap(args.views[0], args.views[1]);
+  GemmArgs args = turned_args(problem, queue, shape, layout);
+  set_store_maps(args.out, problem.out.data, shape, problem.up.has_value());
+  if (problem.kept && problem.kept_up) {
+    TrainingArgs keeping{args};
+    for (int part = 0; part < 2; ++part) {
+      const Tensor& to = args.up_first == (part == 0) ? *problem.kept_up : *problem.kept;
+      keeping.kept[part] = Matrix(to);
+      set_store_maps(keeping.kept_maps[part], to, shape, true);
+    }
+    return launch_training(layout, problem, keeping, queue, context);
   }
-  args.weights[0] = turned_map(problem, shape, layout);
-  const int out_bytes = shape.columns(problem.up.has_value()) / shape.consumers * 2;
-  args.out[0] = matrix_map(problem.out.data, Fetch::kWide, kRowUnit, out_bytes);
-  args.out[1] = matrix_map(problem.out.data, Fetch::kWide, shape.batch_rows(), out_bytes);
   launch(problem.rows.data.dtype == DType::kBFloat16 ? kernel_for<DType::kBFloat16>(format, layout)
                                                      : kernel_for<DType::kFloat16>(format, layout),
          shape, problem, args, queue, context);
+}
+
+bool keeps_product(const GemmProblem& problem) {
+  const auto writable = [&](const std::optional<Tensor>& to) {
+    return to && to->dtype == problem.w.data.dtype && has_lines(*to, 1);
+  };
+  return problem.w.format == Format::kPlain && writable(problem.kept) && writable(problem.kept_up);
+}
+
+bool takes(const GemmProblem& problem, const Derivative& derivative) {
+  const auto in_octets = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
+  return problem.rows.format == Format::kPlain && has_lines(problem.rows.data, 1) &&
+         problem.w.format == Format::kPlain && has_lines(problem.w.data, 1) && derivative.width % 8 == 0 &&
+         std::ranges::all_of(std::array{derivative.gate, derivative.up, derivative.d_gate, derivative.d_up,
+                                        derivative.middle},
+                             in_octets);
+}
+
+void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Queue& queue,
+         const Context& context) {
+  TrainingArgs args{turned_args(problem, queue, k16Bit, WeightLayout::kTransposed), derivative};
+  args.out[0] = args.out[1] = args.rows[0];  // Unused, but the kernel fetches them.
+  launch_training(WeightLayout::kTransposed, problem, args, queue, context);
 }
 
 bool takes_fp8(const GemmProblem& problem) {

@@ -39,9 +39,9 @@ __device__ inline void prefetch_arguments(const GemmArgs& args, int weight_maps)
   if (lane < 2) cute::prefetch_tma_descriptor(&args.out[lane]);
 }
 
-template <class Product>
+template <class Product, class Args = GemmArgs>
 __global__ void __launch_bounds__(Product::kShape.threads(), 1)
-    grouped_gemm(const __grid_constant__ GemmArgs args) {
+    grouped_gemm(const __grid_constant__ Args args) {
   constexpr int kConsumers = Product::kShape.consumers;
   constexpr int kLoaderRegisters =
       512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers) - kConsumers * Product::kConsumerRegisters;

@@ -39,7 +39,8 @@ __device__ inline Tile uniform(const Tile& tile) {
 }
 
 // A whole warp calls it.
-__device__ inline void init_barriers(const GemmArgs& args, int loaders, int consumers) {
+template <class Args>
+__device__ void init_barriers(const Args& args, int loaders, int consumers) {
   if (const int stage = gpu::lane_index(); stage < args.stages) {
     storage().full[stage].init(loaders);
     storage().rearranged[stage].init(1);
@@ -55,12 +56,13 @@ __device__ inline void init_barriers(const GemmArgs& args, int loaders, int cons
 
 // One warp's position in the ring. Addresses are those of shared memory, since main loops have few cycles to
 // spare.
-class Pipeline {
+template <class Args>
+class Ring {
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
  public:
-  __device__ explicit Pipeline(const GemmArgs& args, bool after_rearranging = false)
+  __device__ explicit Ring(const Args& args, bool after_rearranging = false)
       : args_(args),
         fulls_(after_rearranging ? offsetof(SharedStorage, rearranged) : offsetof(SharedStorage, full)) {
     if (gpu::lane_index() < args.tiling.cluster)
@@ -97,7 +99,7 @@ class Pipeline {
   }
 
  private:
-  const GemmArgs& args_;
+  const Args& args_;
   std::uint32_t fulls_;
   std::uint32_t base_ = __shfl_sync(gpu::kAllLanes, gpu::shared_address(&storage()), 0);
   std::uint32_t stages_ = base_ + args_.first_stage;
@@ -105,5 +107,7 @@ class Pipeline {
   int stage_ = 0;
   std::uint32_t phase_ = 0;
 };
+
+using Pipeline = Ring<GemmArgs>;
 
 }  // namespace tokenyard::sm90

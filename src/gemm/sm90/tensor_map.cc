@@ -18,11 +18,13 @@ CUtensorMap tensor_map(const Tensor& first, Fetch fetch, std::initializer_list<A
     steps[rank] = axis.size == 1 ? 16 : axis.stride * bytes;
     box[rank++] = axis.box;
   }
+  const CUtensorMapDataType bits =
+      bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map{};
   gpu::check(
       TY_DRIVER(cuTensorMapEncodeTiled)(
-          &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, first.data,
-          sizes.data(), &steps[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+          &map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : bits, rank, first.data, sizes.data(),
+          &steps[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
           box[0] * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
           fetch == Fetch::kWide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

@@ -21,8 +21,8 @@ struct Axis {
 // later.
 enum class Fetch : std::uint8_t { kNarrow, kWide };
 
-// Over the memory that starts with `first`, whose elements have 1 or 2 bytes. The swizzle spans the box's
-// innermost dimension, which is 64 or 128 bytes. What lies outside the axes reads as zero.
+// Over the memory that starts with `first`, whose elements have 1 or 2 bytes, or are float32. The swizzle
+// spans the box's innermost dimension, which is 64 or 128 bytes. What lies outside the axes reads as zero.
 CUtensorMap tensor_map(const Tensor& first, Fetch fetch, std::initializer_list<Axis> axes);
 
 CUtensorMap matrix_map(const Tensor& matrix, Fetch fetch, int box_rows, int box_bytes);

@@ -4,18 +4,14 @@
 // wgmma for every multiple of 8 rows, rather than only the common sizes.
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
-#include <type_traits>
-
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/turned_epilogue.cuh"
 
 namespace tokenyard::sm90 {
 
-template <DType kType>
-using Element = std::conditional_t<kType == DType::kBFloat16, cutlass::bfloat16_t, cutlass::half_t>;
-
 // A Loop has a kShape, its Scales, begin(tile) and multiply<kRows>(pipeline, sums).
-template <DType kType, WeightLayout kLayout, class Loop>
+template <DType kType, WeightLayout kLayout, class Loop,
+          template <DType, WeightLayout, class> class Epilogue = TurnedEpilogue>
 struct TurnedProduct {
   static constexpr Blocking kShape = Loop::kShape;
   static constexpr int kWeightMaps = 1;
@@ -72,7 +68,7 @@ struct TurnedProduct {
     }
 
     Loop loop_;
-    TurnedEpilogue<kType, kLayout, Loop> epilogue_;
+    Epilogue<kType, kLayout, Loop> epilogue_;
     float sums_[kShape.most_rows / 2] = {};
   };
 };

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/layout.hpp>
+#include <type_traits>
 #include <utility>
 
 #include "core/cuda/device.cuh"
@@ -19,9 +20,14 @@ namespace gmma = cute::SM90::GMMA;
 // From 32 bytes of a line to the next 32, in a descriptor's units of 16 bytes.
 inline constexpr int kDescriptorStep = 2;
 
-// Describes lines of 128 swizzled bytes, in groups of 8.
-__device__ inline std::uint64_t descriptor(std::uint32_t lines) {
+template <DType kType>
+using Element = std::conditional_t<kType == DType::kBFloat16, cutlass::bfloat16_t, cutlass::half_t>;
+
+// Describes lines of 128 swizzled bytes, in groups of 8. If they run across k and one is not wide enough, the
+// next columns' lines are `panel_bytes` on.
+__device__ inline std::uint64_t descriptor(std::uint32_t lines, int panel_bytes = 0) {
   cute::GmmaDescriptor result;
+  result.bitfield.leading_byte_offset_ = panel_bytes / 16;
   result.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
   result.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
   return result.desc_ | lines % (1U << 18) / 16;
@@ -29,13 +35,13 @@ __device__ inline std::uint64_t descriptor(std::uint32_t lines) {
 
 // A product of 64 by kN, by 32 bytes of k, into the first kN / 2 of a thread's sums. Sum 4j + 2h + e belongs
 // to row 8h + lane / 4 of the warp's 16, and to column 8j + 2 (lane % 4) + e.
-template <class Element, int kN, gmma::Major kMajor = gmma::Major::K>
+template <class Element, int kN, gmma::Major kMajor = gmma::Major::K, gmma::Major kMajorOfB = gmma::Major::K>
 class Wgmma {
  public:
   // `fresh` overwrites the sums.
   template <int kSums>
   __device__ static void from_shared(float (&sums)[kSums], std::uint64_t a, std::uint64_t b, bool fresh) {
-    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kMajor, gmma::Major::K>());
+    using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kMajor, kMajorOfB>());
     issue<Op>(Indices{}, sums, fresh, a, b);
   }
 

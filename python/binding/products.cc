@@ -1,0 +1,202 @@
+// The grouped GEMM, the experts and the whole layer, forward and backward.
+#include <utility>
+
+#include "tensors.h"
+#include "tokenyard/backward.h"
+
+namespace tokenyard::python {
+namespace {
+
+// In the order of Wanted.
+using WantedTuple = std::tuple<bool, bool, bool, bool, bool>;
+
+using GroupsTuple = std::tuple<nb::capsule, nb::capsule, std::int64_t>;
+
+// The kind, alpha, limit, up_offset and interleaved.
+using ActivationTuple = std::tuple<int, float, float, float, bool>;
+
+// gate_up, up, down, the two biases, the activation, and a custom one that returns a tensor and its capsule.
+using ExpertsTuple = std::tuple<ValuesTuple, std::optional<ValuesTuple>, ValuesTuple, Capsule, Capsule,
+                                ActivationTuple, std::optional<nb::callable>>;
+
+Groups to_groups(const GroupsTuple& groups) {
+  const auto& [starts, counts, expected_rows] = groups;
+  return {to_tensor("groups.starts", starts), to_tensor("groups.counts", counts), expected_rows};
+}
+
+Experts to_experts(const ExpertsTuple& tuple) {
+  const auto& [gate_up, up, down, gate_up_bias, down_bias, activation, custom] = tuple;
+  const auto& [kind, alpha, limit, up_offset, interleaved] = activation;
+  Experts experts{.gate_up_bias = to_tensor("gate_up_bias", gate_up_bias),
+                  .down_bias = to_tensor("down_bias", down_bias),
+                  .activation = {static_cast<Activation::Kind>(kind), alpha, limit, up_offset, interleaved}};
+  const auto take = [](const char* name, const ValuesTuple& given, Scaling& scaling) {
+    const Values values = to_values(name, given);
+    scaling = {values.format, values.scales, values.outer_scale};
+    return values.data;
+  };
+  experts.gate_up = take("gate_up", gate_up, experts.gate_up_scaling);
+  experts.down = take("down", down, experts.down_scaling);
+  if (up) experts.up = take("gate_up[1]", *up, experts.up_scaling);
+  if (!custom) return experts;
+  // The library never copies it, so the function's references are counted only under the GIL.
+  experts.custom_activation = [function = *custom](const Tensor& product) {
+    const nb::gil_scoped_acquire gil;
+    auto [object, capsule] = nb::cast<std::tuple<nb::object, nb::capsule>>(function(to_python(product)));
+    Tensor result = to_tensor("the activation's result", capsule);
+    set_owner(result, std::move(object));
+    return result;
+  };
+  return experts;
+}
+
+Wanted to_wanted(const WantedTuple& tuple) {
+  return std::apply([](auto... wanted) { return Wanted{wanted...}; }, tuple);
+}
+
+nb::tuple convert(const Gradients& found) {
+  return nb::make_tuple(to_python(found.rows), to_python(found.weights), to_python(found.gate_up),
+                        to_python(found.up), to_python(found.down), to_python(found.gate_up_bias),
+                        to_python(found.down_bias));
+}
+
+// Each of these holds the arguments that a call shares with its backward pass. They are made for one call,
+// whose caller keeps the tensors alive.
+class GemmCall {
+ public:
+  GemmCall(const ValuesTuple& rows, const ValuesTuple& w, const GroupsTuple& groups, const Capsule& bias,
+           int format, const Capsule& out)
+      : rows_(to_values("rows", rows)),
+        w_(to_values("w", w)),
+        groups_(to_groups(groups)),
+        options_{to_tensor("bias", bias), to_tensor("out", out), static_cast<Format>(format)} {}
+
+  nb::object forward(const ContextTuple& where) const {
+    return to_python(
+        without_gil([&] { return grouped_gemm(rows_, w_, groups_, options_, to_context(where)); }));
+  }
+
+  nb::tuple backward(const nb::capsule& grad, const WantedTuple& wanted, const ContextTuple& where) const {
+    const Tensor gradient = to_tensor("grad", grad);
+    return convert(without_gil([&] {
+      return grouped_gemm_backward(gradient, rows_, w_, groups_, options_, to_wanted(wanted),
+                                   to_context(where));
+    }));
+  }
+
+ private:
+  Values rows_, w_;
+  Groups groups_;
+  GemmOptions options_;
+};
+
+class ExpertsCall {
+ public:
+  ExpertsCall(const ValuesTuple& rows, const ExpertsTuple& experts, const GroupsTuple& groups,
+              const Capsule& weights, int format, const Capsule& out, const Capsule& product)
+      : rows_(to_values("rows", rows)),
+        experts_(to_experts(experts)),
+        groups_(to_groups(groups)),
+        options_{to_tensor("weights", weights), to_tensor("out", out), static_cast<Format>(format),
+                 to_tensor("product", product)} {}
+
+  void check(const ContextTuple& where) const {
+    check_experts(rows_, experts_, groups_, options_, to_context(where));
+  }
+
+  nb::object forward(const ContextTuple& where) const {
+    return to_python(
+        without_gil([&] { return experts(rows_, experts_, groups_, options_, to_context(where)); }));
+  }
+
+  nb::tuple backward(const nb::capsule& grad, const WantedTuple& wanted, const ContextTuple& where) const {
+    const Tensor gradient = to_tensor("grad", grad);
+    return convert(without_gil([&] {
+      return experts_backward(gradient, rows_, experts_, groups_, options_, to_wanted(wanted),
+                              to_context(where));
+    }));
+  }
+
+ private:
+  Values rows_;
+  Experts experts_;
+  Groups groups_;
+  ExpertsOptions options_;
+};
+
+class MoeCall {
+ public:
+  MoeCall(const nb::capsule& x, const ExpertsTuple& experts, std::optional<Exchange*> exchange,
+          std::optional<std::int64_t> max_tokens, std::optional<std::int64_t> capacity, int format,
+          const Capsule& out)
+      : x_(to_tensor("x", x)),
+        experts_(to_experts(experts)),
+        options_{exchange.value_or(nullptr), max_tokens, capacity, to_tensor("out", out),
+                 static_cast<Format>(format)} {}
+
+  void check(const nb::capsule& ids) const { check_moe(x_, to_tensor("topk_ids", ids), experts_, options_); }
+
+  nb::object forward(const nb::capsule& ids, const nb::capsule& weights, const ContextTuple& where) const {
+    const Tensor topk_ids = to_tensor("topk_ids", ids);
+    const Tensor topk_weights = to_tensor("topk_weights", weights);
+    return to_python(
+        without_gil([&] { return moe(x_, topk_ids, topk_weights, experts_, options_, to_context(where)); }));
+  }
+
+  // `exchange` is the call's own, or a local one like that which made the route.
+  nb::tuple backward(const nb::capsule& grad, const AnyExchange& exchange, const RouteTuple& route,
+                     std::int64_t top_k, const nb::capsule& weights, const Capsule& product,
+                     const WantedTuple& wanted, const ContextTuple& where) const {
+    const Tensor gradient = to_tensor("grad", grad);
+    const MoeSaved saved{to_route(exchange, route), to_tensor("weights", weights),
+                         to_tensor("product", product), top_k};
+    return convert(without_gil([&] {
+      return moe_backward(gradient, x_, saved, experts_, options_, to_wanted(wanted), to_context(where));
+    }));
+  }
+
+ private:
+  Tensor x_;
+  Experts experts_;
+  MoeOptions options_;
+};
+
+nb::object call_wgrad(const nb::capsule& grad, const ValuesTuple& rows, const GroupsTuple& groups,
+                      const Capsule& out, bool accumulate, int format, const ContextTuple& where) {
+  const Tensor gradient = to_tensor("grad", grad);
+  const Values input = to_values("rows", rows);
+  const Groups spans = to_groups(groups);
+  const WgradOptions options{to_tensor("out", out), accumulate, static_cast<Format>(format)};
+  return to_python(
+      without_gil([&] { return grouped_gemm_wgrad(gradient, input, spans, options, to_context(where)); }));
+}
+
+void call_clear(const nb::capsule& rows, const GroupsTuple& groups, const ContextTuple& where) {
+  const Tensor target = to_tensor("rows", rows);
+  const Groups spans = to_groups(groups);
+  without_gil([&] { clear_unused_rows(target, spans, to_context(where)); });
+}
+
+}  // namespace
+
+void bind_products(nb::module_& module) {
+  using Count = std::optional<std::int64_t>;
+  nb::class_<GemmCall>(module, "GemmCall")
+      .def(nb::init<ValuesTuple, ValuesTuple, GroupsTuple, Capsule, int, Capsule>())
+      .def("forward", &GemmCall::forward)
+      .def("backward", &GemmCall::backward);
+  nb::class_<ExpertsCall>(module, "ExpertsCall")
+      .def(nb::init<ValuesTuple, ExpertsTuple, GroupsTuple, Capsule, int, Capsule, Capsule>())
+      .def("check", &ExpertsCall::check)
+      .def("forward", &ExpertsCall::forward)
+      .def("backward", &ExpertsCall::backward);
+  nb::class_<MoeCall>(module, "MoeCall")
+      .def(nb::init<nb::capsule, ExpertsTuple, std::optional<Exchange*>, Count, Count, int, Capsule>())
+      .def("check", &MoeCall::check)
+      .def("forward", &MoeCall::forward)
+      .def("backward", &MoeCall::backward);
+  module.def("grouped_gemm_wgrad", call_wgrad);
+  module.def("clear_unused_rows", call_clear);
+}
+
+}  // namespace tokenyard::python

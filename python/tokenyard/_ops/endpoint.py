@@ -1,0 +1,155 @@
+"""An exchange as the operators know it, and what keeps every rank's calls the same under autograd and compilers.
+
+Autograd skips a call whose inputs need no gradient, which would leave the peers waiting. So a rank that has to take
+part is given an *anchor*: an empty tensor that needs one. Dispatch hands it on to combine through the route.
+
+A compiler may drop, reorder or repeat an operator that seems to have no effect. So each exchange operator is
+declared to change `order`, which all exchanges on a device share. Backward passes change `back` instead, because
+a tensor that both changed would fail autograd's version checks.
+"""
+
+import functools
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tokenyard import _C, _bridge
+from tokenyard._ops.operator import Arguments, Operator, Results
+
+FORWARD = "SymInt[] exchange, Tensor(a!)? order, Tensor? back, Tensor? anchor, bool vote, SymInt? sms"
+BACKWARD = "SymInt[] exchange, Tensor(a!)? back, SymInt? sms"
+
+# The route's numbers are its tokens, its capacity and its expected rows.
+ROUTE = "Tensor plan, SymInt[] route"
+
+# Words of a plan, as in src/routing/route_layout.h.
+ROWS_NEEDED, REMOTE_TOKENS, _STARTS = 0, 1, 4
+
+_handles = itertools.count(1)
+_live: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
+
+
+class Sizes(NamedTuple):
+    """An operator's `exchange`. Handle 0 is a rank that owns every expert, with exactly `max_tokens` tokens."""
+
+    handle: int
+    ranks: int
+    num_experts: int
+    groups: int
+    top_k: int
+    max_tokens: int
+
+    def plan_words(self, tokens: int) -> int:
+        header = (_STARTS + 2 * self.groups + 3) // 4 * 4
+        return header + 4 * tokens + self.ranks * self.max_tokens * (4 + self.top_k)
+
+    def groups_in(self, plan: Tensor) -> tuple[Tensor, Tensor]:
+        """The starts and the counts."""
+        middle = _STARTS + self.groups
+        return plan[_STARTS:middle], plan[middle : middle + self.groups]
+
+    def worst_case(self, max_tokens: int | None, align: int) -> int:
+        rows = self.ranks * (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
+        most_groups = (self.num_experts + self.ranks - 1) // self.ranks
+        return (
+            rows if align == 1 else (rows + torch.sym_min(most_groups, rows) * (align - 1)) // align * align
+        )
+
+    def route(self, tokens: int, capacity: int, max_tokens: int | None) -> tuple[int, int, int]:
+        slots = (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
+        groups = torch.sym_max(self.groups, 1)
+        return tokens, capacity, torch.sym_max((torch.sym_min(capacity, slots) + groups - 1) // groups, 1)
+
+
+@functools.cache
+def _order_tensors(device: torch.device) -> tuple[Tensor, Tensor]:
+    order, back = (torch.zeros(1, dtype=torch.int32, device=device) for _ in range(2))
+    for tensor in (order, back):
+        # What mark_static_address does, so that CUDA graphs may change it, without importing the compiler.
+        tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return order, back
+
+
+class Endpoint:
+    """With no `native` it is local, and a backward pass concerns no other rank."""
+
+    def __init__(self, sizes: tuple[int, ...], sms: int | None = None, training: bool = False) -> None:
+        self.sizes = sizes
+        self.sms = sms
+        self.training = training
+        self.polls = False
+        self.order: Tensor | None = None
+        self.back: Tensor | None = None
+        self.anchor: Tensor | None = None
+
+    def connect(self, native: _C.Exchange, device: torch.device) -> None:
+        self.native = native
+        self.device = device
+        self.sizes = (next(_handles), *self.sizes[1:])
+        self.sms = native.default_sms
+        # CPU ranks wait for each other in every call, so they can find out whether any needs gradients.
+        self.polls = device.type == "cpu" and self.sizes[1] > 1
+        with torch.inference_mode(False):
+            self.order, self.back = _order_tensors(device)
+            self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        # The native destructor would wait for queued kernels with the GIL held.
+        self.close = weakref.finalize(self, native.close)
+        _live[self.sizes[0]] = self
+
+    def arguments(
+        self, own: bool, sms: int | None, anchor: Tensor | None = None, needed: bool = False
+    ) -> dict[str, Any]:
+        """Those in FORWARD, for a call whose `own` inputs need gradients or not."""
+        enabled = torch.is_grad_enabled()
+        vote = (
+            own or needed or (enabled and (self.training or (self.polls and torch.compiler.is_compiling())))
+        )
+        if not own and (vote or (enabled and self.polls)):
+            anchor = self.anchor
+        order = {"order": self.order, "back": self.back}
+        return {"exchange": self.sizes, **order, "anchor": anchor, "vote": vote, "sms": sms}
+
+    def unsure(self, vote: bool) -> bool:
+        """Whether a call that was not recorded here may have been on another rank."""
+        return torch.is_grad_enabled() and not vote and not self.polls and self.sizes[1] > 1
+
+
+def endpoint_of(a: Arguments) -> Endpoint | None:
+    """None if the exchange is local, or only a symbol in a graph being traced."""
+    handle = a.exchange[0]
+    return _live.get(handle) if isinstance(handle, int) else None
+
+
+def native_exchange(a: Arguments, hidden: int, device: torch.device) -> _C.AnyExchange:
+    handle, _, num_experts, _, top_k, tokens = a.exchange
+    if not handle:
+        return _C.local_exchange(num_experts, top_k, hidden, tokens, device.index)
+    if (endpoint := endpoint_of(a)) is None:
+        raise ValueError(
+            "This Exchange is closed: it was freed before a compiled graph had finished with it."
+        )
+    return endpoint.native
+
+
+def native_route(a: Arguments) -> tuple[Any, int, int, int]:
+    _bridge.keep_for_current_stream(a.plan)
+    return _bridge.view("the route's plan", a.plan), *a.route
+
+
+class Collective(Operator):
+    """An operator that a compiled graph never runs again, even inside a checkpoint: its peers might not."""
+
+    def below_autograd(self, values: Results) -> Any:
+        mode = get_proxy_mode()
+        if mode is None:
+            return super().below_autograd(values)
+        last = next(iter(reversed(mode.tracer.graph.nodes)), None)
+        results = super().below_autograd(values)
+        for node in itertools.takewhile(lambda node: node is not last, reversed(mode.tracer.graph.nodes)):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return results

@@ -1,0 +1,148 @@
+"""The operators behind `moe`.
+
+Without autograd it is one native call. With it, the forward pass is the three named steps, so that selective
+checkpointing can tell them apart. Neither the dispatched rows nor the experts' results are kept.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import traceback
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tokenyard import _C, _bridge
+from tokenyard._formats import native_format
+from tokenyard._ops import gradients
+from tokenyard._ops.endpoint import BACKWARD, FORWARD, ROUTE, Collective, Sizes, native_exchange, native_route
+from tokenyard._ops.exchange import combine, dispatch, for_backward, wanted_by_any
+from tokenyard._ops.experts import experts, keeping_is_free
+from tokenyard._ops.operands import EXPERT_INPUTS, EXPERTS, dense, native_experts
+from tokenyard._ops.operator import Arguments, Gradients, Results
+
+
+def first_format(format: int, gate_up_format: int) -> int:
+    """That in which tokens travel."""
+    return format or (native_format("fp8") if gate_up_format == native_format("fp8_block") else 0)
+
+
+def _native(a: Arguments) -> _C.MoeCall:
+    x = _bridge.view("x", a.x)
+    exchange: Any = native_exchange(a, 0, a.x.device) if a.exchange[0] else None
+    return _C.MoeCall(
+        x,
+        native_experts(a),
+        exchange,
+        _bridge.optional_integer("max_tokens", a.max_tokens),
+        _bridge.optional_integer("capacity", a.capacity),
+        a.format,
+        _bridge.optional_view("out", a.out),
+    )
+
+
+def _being_checkpointed() -> bool:
+    """In a compiled checkpoint. Working the product out again in the forward pass would mean keeping the rows."""
+    policy = traceback.get_current_meta().get("recompute")
+    return policy in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+
+
+class Moe(Collective):
+    schema = (
+        f"moe(Tensor x, Tensor topk_ids, Tensor topk_weights, {EXPERTS}, SymInt? max_tokens, SymInt? capacity, "
+        f"Tensor? out, {FORWARD}) -> Tensor"
+    )
+    inputs = ("x", "topk_weights", *EXPERT_INPUTS, "anchor")
+
+    def check(self, a: Arguments) -> None:
+        _bridge.view("topk_weights", a.topk_weights)
+        _bridge.optional_integer("sms", a.sms, 32)
+        _native(a).check(_bridge.view("topk_ids", a.topk_ids))
+
+    def run(self, a: Arguments) -> Results:
+        out = _native(a).forward(
+            _bridge.view("topk_ids", a.topk_ids),
+            _bridge.view("topk_weights", a.topk_weights),
+            _bridge.context(a.x.device, a.sms),
+        )
+        return (out,)
+
+    def shapes(self, a: Arguments) -> Results:
+        return (a.x.new_empty(a.x.shape),)
+
+    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any] | None]:
+        sizes, format = Sizes(*a.exchange), first_format(a.format, a.weight_formats[0])
+        defaults: dict[str, Any] = {
+            "plan": None,
+            "route": [],
+            "round_scale": False,
+            "column_scales": False,
+            "align": 1,
+        }
+        if not sizes.handle:
+            a.max_tokens = a.capacity = None
+        rows, weights, _, plan, *planes, poll = dispatch.call(
+            a, x=[a.x], x_format=0, format=format, **defaults
+        )
+        wanted = wanted_by_any(a, poll)
+        route = sizes.route(a.x.shape[0], rows.shape[0], a.max_tokens)
+        starts, counts = sizes.groups_in(plan)
+        keep = wanted and keeping_is_free(a) and not _being_checkpointed()
+        y, product = experts.call(
+            a,
+            rows=[None, *planes[:2], planes[2] if format == native_format("nvfp4") else None]
+            if format
+            else [rows],
+            rows_format=format,
+            starts=starts,
+            counts=counts,
+            expected_rows=route[2],
+            weights=None,
+            out=None,
+            dtype=a.x.dtype,
+            keep=keep,
+            clear=False,
+        )
+        del rows, planes
+        along = {"plan": plan, "route": route, "weights": weights}
+        out, _ = combine.call(a, y=y, **along, format=0, out=None, unsure=False)
+        if not wanted:
+            return (out,), None
+        kept = {
+            name: getattr(a, name) for name in ("x", *EXPERT_INPUTS, "weight_formats", "activation", "format")
+        }
+        return (out,), for_backward(a) | along | kept | {"product": product if keep else None}
+
+    def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
+        grad = torch.zeros_like(a.x) if grads[0] is None else dense(grads[0])
+        found = moe_backward.call(a, grad=grad, wanted=gradients.wanted_of(needed, "x", "topk_weights"))
+        return dict(zip(self.inputs, found, strict=False))
+
+
+class MoeBackward(Collective):
+    schema = (
+        f"moe_backward(Tensor grad, Tensor x, {EXPERTS}, {ROUTE}, Tensor weights, Tensor? product, bool[] wanted, "
+        f"{BACKWARD}) -> {gradients.RESULTS}"
+    )
+    inputs = ("grad", "x", *EXPERT_INPUTS)
+    outputs = 7
+
+    def run(self, a: Arguments) -> Results:
+        a.max_tokens = a.capacity = a.out = None
+        return _native(a).backward(
+            _bridge.view("grad", a.grad),
+            native_exchange(a, a.x.shape[1], a.x.device),
+            native_route(a),
+            Sizes(*a.exchange).top_k,
+            _bridge.view("weights", a.weights),
+            _bridge.optional_view("product", a.product),
+            tuple(a.wanted),
+            _bridge.context(a.x.device, a.sms),
+        )
+
+    def shapes(self, a: Arguments) -> Results:
+        topk_weights = a.x.new_empty(a.x.shape[0], Sizes(*a.exchange).top_k, dtype=torch.float32)
+        return a.x.new_empty(a.x.shape), topk_weights, *gradients.empty_experts(a)
+
+
+moe = Moe()
+moe_backward = MoeBackward()

@@ -1,0 +1,159 @@
+"""Registers an operator with its kernel, its shapes and its derivative, and decides when a call needs all that."""
+
+from types import SimpleNamespace
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+Arguments: TypeAlias = SimpleNamespace
+Results: TypeAlias = tuple[Any, ...]
+Gradients: TypeAlias = dict[str, Tensor | None]
+
+_LIBRARY = torch.library.Library("tokenyard", "DEF")
+
+
+def carrier(value: Any) -> Any:
+    """The tensor that takes an argument's gradient. An operand's is the first in its list."""
+    return (value[0] if value else None) if isinstance(value, list) else value
+
+
+def tracked(*values: Any) -> bool:
+    """Whether autograd follows any of these arguments."""
+    if torch.is_grad_enabled():
+        for value in values:
+            tensor = carrier(value)
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                return True
+    return False
+
+
+def save(ctx: Any, kept: dict[str, Any]) -> None:
+    """Tensors go through autograd, so that checkpointing sees them. `back` does not: backward passes change it."""
+    kept = dict(kept)
+    ctx.back = kept.pop("back", None)
+    leaves, ctx.structure = _pytree.tree_flatten(kept)
+    ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+
+
+def restore(ctx: Any) -> dict[str, Any]:
+    pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+    leaves = [constant if tensor is None else tensor for tensor, constant in pairs]
+    return {**_pytree.tree_unflatten(leaves, ctx.structure), "back": ctx.back}
+
+
+class _Derivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: "Operator", a: Arguments, *inputs: Tensor | None) -> Results:
+        results, kept = operator.forward(a)
+        ctx.operator = operator
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*results[0 if kept is None else operator.outputs :])
+        save(ctx, kept or {})
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Results:
+        return None, None, *ctx.operator.differentiate(restore(ctx), ctx.needs_input_grad[2:], grads)
+
+
+class Operator:
+    """Methods take the arguments as `a`. `run` may give None for a result, which the operator makes empty.
+
+    An operator only reads an argument called `out`, and returns what that should become.
+    """
+
+    schema: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]]  # The arguments that may need gradients.
+    outputs: ClassVar[int] = 1  # How many of the first results have them.
+
+    def __init__(self) -> None:
+        name = _LIBRARY.define(self.schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        self.op = getattr(torch.ops.tokenyard, name).default
+        self._names = [argument.name for argument in self.op._schema.arguments]
+        self._derivative: Any = type(f"Tokenyard{type(self).__name__}", (_Derivative,), {})
+        _LIBRARY.impl(name, self._kernel, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._autograd, "Autograd")
+        torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
+
+    def check(self, a: Arguments) -> object:
+        """Raises for a bad argument, where the dispatcher's own error would be less clear."""
+        return None
+
+    def run(self, a: Arguments) -> Results:
+        raise NotImplementedError
+
+    def shapes(self, a: Arguments) -> Results:
+        raise NotImplementedError
+
+    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any] | None]:
+        """The results, and what `backward` will have as `a`. If that is None, they need no gradient after all."""
+        return self.call(a), vars(a)
+
+    def backward(self, a: Arguments, needed: set[str], *grads: Any) -> Gradients:
+        raise NotImplementedError(f"{self.op} has no derivative: tokenyard gives no gradients of gradients.")
+
+    def __call__(self, **named: Any) -> Results:
+        """Goes straight to the kernel unless autograd or a compiler has to see the call."""
+        if not torch.compiler.is_compiling():
+            a = Arguments(**named, recorded=False)
+            if not tracked(*[named[name] for name in self.inputs]):
+                results = self.run(a)
+                if (out := named.get("out")) is None:
+                    return results
+                torch.autograd.graph.increment_version(out)
+                return out, *results[1:]
+            self.check(a)
+        results = _several(self.op(**named))
+        if named.get("out") is None:
+            return results
+        return named["out"].copy_(results[0]), *results[1:]
+
+    def call(self, a: Arguments, **changes: Any) -> Results:
+        """The operator, with the arguments of those names in `a`."""
+        named = vars(a) | changes
+        return _several(self.op(*(named[name] for name in self._names)))
+
+    def differentiate(self, kept: dict[str, Any], needs: tuple[bool, ...], grads: Results) -> Results:
+        """The gradient of each of `inputs`."""
+        needed = {name for name, need in zip(self.inputs, needs, strict=True) if need}
+        found = self.backward(Arguments(**kept), needed, *grads[: self.outputs])
+        return tuple(found.get(name) if name in needed else None for name in self.inputs)
+
+    def below_autograd(self, values: Results) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op(*values)
+
+    def _arguments(self, values: Results) -> Arguments:
+        return Arguments(**dict(zip(self._names, values, strict=True)), recorded=True)
+
+    def _kernel(self, *values: Any) -> Any:
+        a = self._arguments(values)
+        if getattr(a, "out", None) is not None:
+            a.out = a.out.clone(memory_format=torch.contiguous_format)
+            return _filled((a.out, *self.run(a)[1:]), values)
+        return _filled(self.run(a), values)
+
+    def _fake(self, *values: Any) -> Any:
+        return _filled(self.shapes(self._arguments(values)), values)
+
+    def _autograd(self, *values: Any) -> Any:
+        a = self._arguments(values)
+        inputs = [carrier(getattr(a, name)) for name in self.inputs]
+        if not tracked(*inputs):
+            return self.below_autograd(values)
+        results = self._derivative.apply(self, a, *inputs)
+        return results if len(results) > 1 else results[0]
+
+
+def _several(results: Any) -> Results:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _filled(results: Results, values: Results) -> Any:
+    """The results as the dispatcher takes them."""
+    first = values[0][1 if values[0][0] is None else 0] if isinstance(values[0], list) else values[0]
+    filled = [first.new_empty(0, dtype=torch.float32) if result is None else result for result in results]
+    return tuple(filled) if len(filled) > 1 else next(iter(filled), None)

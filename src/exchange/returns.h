@@ -1,0 +1,75 @@
+// Dispatch's backward is a combine that also returns one float for each slot: the gradient of its weight.
+// The rank that owns a slot copies it to the slot's source, so nothing is summed and no zeros travel.
+// Both back ends run this code.
+#pragma once
+
+#include <cstdint>
+
+#include "exchange/call.h"
+#include "formats/minifloat.h"
+#include "routing/return_layout.h"
+
+namespace tokenyard {
+
+// It is never split.
+struct ReturnCall : CombineCall {
+  ReturnLayout returns;
+  Matrix row_values;   // float32 [capacity]. If there are none, they are zeros.
+  Matrix slot_values;  // float32 [tokens, top_k]
+
+  TY_HD float value_of(int row) const {
+    if (poisons(row)) return quiet_nan();
+    return row >= 0 && row_values ? row_values.row(row).at<float>(0) : 0.0F;
+  }
+};
+
+// Before the combine's own send, whose flag covers these writes too.
+TY_HD void send_returns(const ReturnCall& call, int lane, int lanes) {
+  if (call.at.stopped()) return;
+  const Shape& shape = call.at.shape();
+  for (std::int64_t index = lane; index < call.route.header().visits; index += lanes) {
+    const Visit visit = call.route.visits()[index];
+    if (call.own_share(visit.source)) continue;
+    const WindowView source = call.at.box_of(visit.source);
+    std::uint64_t written = 0;
+    for (int slot = 0; slot < shape.top_k; ++slot) {
+      const int row = call.route.rows(visit.source, visit.token)[slot];
+      if (row == kElsewhere) continue;
+      call.returns.values(source, visit.token)[slot] = call.value_of(row);
+      written |= std::uint64_t{1} << slot;
+    }
+    if (!shape.invariant) call.returns.masks(source, visit.token)[visit.place] = written;
+  }
+}
+
+// The slots of one of this rank's tokens whose values are in its window. The others' are stale.
+TY_HD std::uint64_t returned_slots(const ReturnCall& call, int token, const Arrival& arrival) {
+  if (call.at.shape().invariant) return arrival.places;
+  std::uint64_t slots = 0;
+  for (int place = 0; place < call.at.shape().places(); ++place) {
+    if ((arrival.places >> place & 1U) != 0) slots |= call.returns.masks(call.at.own_box(), token)[place];
+  }
+  return slots;
+}
+
+// Before the combine's own receive, which offers the buffer again.
+TY_HD void receive_returns(const ReturnCall& call, int lane, int lanes) {
+  const Endpoint& at = call.at;
+  for (std::int64_t index = lane; index < call.tokens; index += lanes) {
+    const int token = static_cast<int>(index);
+    const Arrival arrival = at.stopped() ? Arrival{0, -1, true} : call.route.arrivals()[token];
+    const std::uint64_t returned = returned_slots(call, token, arrival);
+    for (int slot = 0; slot < at.shape().top_k; ++slot) {
+      float& value = call.slot_values.row(token).at<float>(slot);
+      if (arrival.poisoned) {
+        value = quiet_nan();
+      } else if ((returned >> slot & 1U) != 0) {
+        value = call.returns.values(at.own_box(), token)[slot];
+      } else {
+        value = call.value_of(arrival.own_place >= 0 ? call.route.rows(at.rank, token)[slot] : kElsewhere);
+      }
+    }
+  }
+}
+
+}  // namespace tokenyard

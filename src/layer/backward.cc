@@ -1,0 +1,219 @@
+// The backward passes of grouped_gemm and of the experts.
+#include "tokenyard/backward.h"
+
+#include "gemm/gradient_passes.h"
+#include "gemm/problem.h"
+#include "gemm/wgrad.h"
+#include "layer/experts.h"
+
+namespace tokenyard {
+namespace {
+
+void check_grad(const Tensor& grad, const Values& rows, Dim width) {
+  require_tensor("grad", grad, rows.data.device, {{"capacity", rows.data.shape[0]}, width});
+  rows.format == Format::kPlain ? require_dtype("grad", grad, {rows.data.dtype})
+                                : require_values("grad", grad);
+}
+
+// The gradients of one call's products. They share its groups, its format and the type of its `grad`.
+class Products {
+ public:
+  Products(const Tensor& grad, const Groups& groups, Format format, const Context& context)
+      : groups_(groups),
+        context_(context),
+        capacity_(grad.shape[0]),
+        dtype_(grad.dtype),
+        device_(grad.device),
+        fp8_(format == Format::kFp8),
+        passes_(make_passes(groups, capacity_, context)) {}
+
+  void check(const Weights& w) const {
+    if (w.format != Format::kPlain || w.data.dtype == dtype_) return;
+    throw TypeError(text("grad is ", to_string(dtype_), " and a weight is ", to_string(w.data.dtype),
+                         ", but a backward pass needs them to have one type."));
+  }
+
+  GradientPasses& passes() const { return *passes_; }
+
+  Tensor scratch(std::int64_t width) const {
+    return scratch_rows(Format::kPlain, dtype_, capacity_, width, device_, context_).data;
+  }
+
+  // The product that takes `grad` back through `w`. It has no `out` yet.
+  GemmProblem back_through(const Tensor& grad, const Weights& w) const {
+    const Weights plain(transposed(w.format == Format::kPlain ? w.data : widened(w)));
+    const Format format = format_for(w);
+    return {.rows = rows_in(format, grad, groups_, context_),
+            .w = weights_for(format, plain, context_),
+            .groups = groups_};
+  }
+
+  Tensor of_rows(const Tensor& grad, const Weights& w) const {
+    GemmProblem problem = back_through(grad, w);
+    problem.out = context_.allocate({capacity_, w.k()}, dtype_, device_);
+    run(problem, context_);
+    return problem.out.data;
+  }
+
+  Tensor of_weights(const Tensor& grad, const Tensor& rows, const Weights& w) const {
+    const bool turned = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
+    Tensor out = turned ? transposed(context_.allocate({w.groups(), w.k(), w.n()}, dtype_, device_))
+                        : context_.allocate({w.groups(), w.n(), w.k()}, dtype_, device_);
+    run({grad, rows, groups_, out}, format_for(w), context_);
+    return out;
+  }
+
+  Tensor of_bias(const Tensor& grad, const std::optional<Tensor>& row_weights, const Tensor& bias) const {
+    Tensor out = context_.allocate({bias.shape[0], bias.shape[1]}, bias.dtype, device_);
+    passes_->sum_groups(Matrix(grad), Matrix(row_weights), static_cast<int>(bias.shape[1]), Matrix(out));
+    return out;
+  }
+
+ private:
+  Format format_for(const Weights& w) const {
+    return fp8_ && w.format == Format::kPlain ? Format::kFp8 : Format::kPlain;
+  }
+
+  // Blocks that run along k are of no use to a product along n.
+  Tensor widened(const Weights& w) const {
+    const std::int64_t rows = std::int64_t{w.groups()} * w.n();
+    const Tensor lines = scratch_rows(Format::kPlain, dtype_, rows, w.k(), device_, context_).data;
+    passes_->widen_weights(w, Matrix(lines));
+    return as_stack(lines, w.groups(), w.n());
+  }
+
+  const Groups& groups_;
+  const Context& context_;
+  std::int64_t capacity_;
+  DType dtype_;
+  Device device_;
+  bool fp8_;
+  std::unique_ptr<GradientPasses> passes_;
+};
+
+class ExpertsBackward {
+ public:
+  ExpertsBackward(const Tensor& grad, const Values& rows, const Experts& weights, const Groups& groups,
+                  const ExpertsOptions& options, const Wanted& wanted, const Context& context)
+      : grad_(grad),
+        rows_(rows),
+        weights_(weights),
+        groups_(groups),
+        options_(options),
+        wanted_(wanted),
+        context_(context),
+        stacks_(weights),
+        products_(grad, groups, options.format, context) {
+    products_.check(stacks_.gate_up);
+    products_.check(stacks_.down);
+  }
+
+  Gradients run() {
+    through_first(through_second());
+    return found_;
+  }
+
+ private:
+  Tensor product() const {
+    if (options_.product) return *options_.product;
+    const Stacks stacks = stacks_.first_for(options_.format, context_);
+    Tensor again = products_.scratch(stacks.product_width());
+    first_product(rows_in(first_format(weights_, options_.format), rows_, groups_, context_), stacks,
+                  weights_.gate_up_bias, groups_, again, context_);
+    return again;
+  }
+
+  // Returns the gradient of the first product.
+  Tensor through_second() {
+    const std::int64_t capacity = grad_.shape[0];
+    const int inner = stacks_.down.k();
+    const int part_count = ceil_div(inner, kDotColumns);
+    const Activation& activation = weights_.activation;
+    const Tensor first = product();
+    Tensor d_first = products_.scratch(stacks_.product_width());
+    std::optional<Tensor> middle, parts;
+    if (wanted_.down) middle = products_.scratch(inner);
+    if (wanted_.weights && options_.weights)
+      parts = context_.allocate({capacity, part_count}, DType::kFloat32, grad_.device);
+
+    const auto part = [&](const Tensor& whole, int index) {
+      return index == 0 || activation.gated() ? Matrix(columns_of(whole, index, activation)) : Matrix();
+    };
+    run_derivative(products_.back_through(grad_, stacks_.down),
+                   {activation, inner, part(first, 0), part(first, 1), Matrix(options_.weights),
+                    part(d_first, 0), part(d_first, 1), Matrix(middle), Matrix(parts)},
+                   context_);
+
+    if (middle) found_.down = products_.of_weights(grad_, *middle, stacks_.down);
+    if (wanted_.biases && weights_.down_bias)
+      found_.down_bias = products_.of_bias(grad_, options_.weights, *weights_.down_bias);
+    if (parts) {
+      // A row's result is never needed: grad · (down · a + bias) is (downᵀ · grad) · a + grad · bias.
+      found_.weights = context_.allocate({capacity}, DType::kFloat32, grad_.device);
+      products_.passes().dot_rows({.width = static_cast<int>(grad_.shape[1]),
+                                   .part_count = part_count,
+                                   .b_by_group = true,
+                                   .a = weights_.down_bias ? Matrix(grad_) : Matrix(),
+                                   .b = Matrix(weights_.down_bias),
+                                   .parts = Matrix(parts),
+                                   .dots = Matrix(found_.weights)});
+    }
+    return d_first;
+  }
+
+  void through_first(const Tensor& d_first) {
+    if (wanted_.biases && weights_.gate_up_bias)
+      found_.gate_up_bias = products_.of_bias(d_first, std::nullopt, *weights_.gate_up_bias);
+    const Tensor d_gate = stacks_.up ? columns_of(d_first, 0, weights_.activation) : d_first;
+    if (wanted_.gate_up) {
+      const Tensor rows = plain_rows(rows_, grad_.dtype, groups_, context_);
+      found_.gate_up = products_.of_weights(d_gate, rows, stacks_.gate_up);
+      if (stacks_.up)
+        found_.up = products_.of_weights(columns_of(d_first, 1, weights_.activation), rows, *stacks_.up);
+    }
+    if (!wanted_.rows) return;
+    found_.rows = products_.of_rows(d_gate, stacks_.gate_up);
+    if (!stacks_.up) return;
+    const Tensor by_up = products_.of_rows(columns_of(d_first, 1, weights_.activation), *stacks_.up);
+    products_.passes().add_rows(Matrix(by_up), stacks_.up->k(), Matrix(found_.rows));
+  }
+
+  const Tensor& grad_;
+  const Values& rows_;
+  const Experts& weights_;
+  const Groups& groups_;
+  const ExpertsOptions& options_;
+  const Wanted& wanted_;
+  const Context& context_;
+  Stacks stacks_;
+  Products products_;
+  Gradients found_;
+};
+
+}  // namespace
+
+Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Values& w, const Groups& groups,
+                                const GemmOptions& options, const Wanted& wanted, const Context& context) {
+  check_gemm(rows, w, groups, options, context);
+  check_grad(grad, rows, {"n", w.data.shape[1]});
+  const Weights weights(w);
+  const Products products(grad, groups, options.format, context);
+  products.check(weights);
+  Gradients found;
+  if (wanted.rows) found.rows = products.of_rows(grad, weights);
+  if (wanted.gate_up)
+    found.gate_up = products.of_weights(grad, plain_rows(rows, grad.dtype, groups, context), weights);
+  if (wanted.biases && options.bias) found.gate_up_bias = products.of_bias(grad, std::nullopt, *options.bias);
+  return found;
+}
+
+Gradients experts_backward(const Tensor& grad, const Values& rows, const Experts& weights,
+                           const Groups& groups, const ExpertsOptions& options, const Wanted& wanted,
+                           const Context& context) {
+  require_named_activation(weights);
+  check_inputs(rows, weights, groups, options, grad.dtype, context);
+  check_grad(grad, rows, {"hidden", width_of(rows)});
+  return ExpertsBackward(grad, rows, weights, groups, options, wanted, context).run();
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,49 @@
+// What a window has past its WindowLayout, for training. Peers write it, and the owner reads it.
+//
+//   section   holds
+//   votes     for each box and buffer, whether each peer's inputs need gradients
+//   values    each slot's gradient, from the one rank that owns the slot
+//   masks     for each inbox place, the slots whose values its rank has written
+//
+// Values and masks belong to a buffer of the inbox.
+#pragma once
+
+#include <cstdint>
+
+#include "routing/window_layout.h"
+
+namespace tokenyard {
+
+class ReturnLayout {
+ public:
+  ReturnLayout() = default;
+
+  explicit ReturnLayout(const WindowLayout& window) : shape_(window.shape), votes_(window.bytes) {
+    const std::int64_t tokens = std::int64_t{shape_.max_tokens} * shape_.in_flight;
+    masks_ = votes_ + round_up(kBoxes * shape_.in_flight * shape_.ranks, 128);
+    values_ = masks_ + tokens * shape_.places() * 8;
+    end_ = values_ + tokens * shape_.top_k * 4;
+  }
+
+  // Of the whole window.
+  std::int64_t bytes() const { return end_; }
+
+  // One entry per peer.
+  bool* votes(WindowView window, Box box) const {
+    return window.section<bool>(votes_, window.buffer() * kBoxes + box, shape_.ranks);
+  }
+
+  // One entry per place, and one per slot.
+  TY_HD std::uint64_t* masks(WindowView window, int token) const {
+    return window.section<std::uint64_t>(masks_, window.row(token), shape_.places());
+  }
+  TY_HD float* values(WindowView window, int token) const {
+    return window.section<float>(values_, window.row(token), shape_.top_k);
+  }
+
+ private:
+  Shape shape_;
+  std::int64_t votes_ = 0, masks_ = 0, values_ = 0, end_ = 0;
+};
+
+}  // namespace tokenyard
