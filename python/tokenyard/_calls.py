@@ -76,7 +76,7 @@ def dispatch(
     tokens, weighted = like(operand, x_format).shape[0], topk_weights is not None
     travels_as, unsure = FORMATS[x_format] or format, endpoint.unsure(named["vote"])
 
-    def finish() -> Dispatched[Any]:
+    def finish() -> Any:
         rows, weights, anchor, plan, data, scales, outer_scale, _ = receive()
         if travels_as:
             rows = from_operand(travels_as, rows, data, scales, outer_scale)

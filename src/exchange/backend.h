@@ -36,6 +36,9 @@ class Timeline {
   virtual Report& report() = 0;
   virtual bool capturing(const Context& context) = 0;
 
+  // Whether a step is launched without waiting for the one before it to end.
+  virtual bool launches_early() = 0;
+
   // A default for `sms` when `ranks` threads share the device.
   virtual std::optional<int> share_of_sms(int ranks) = 0;
 

@@ -56,14 +56,12 @@ class Sizes(NamedTuple):
     def worst_case(self, max_tokens: int | None, align: int) -> int:
         rows = self.ranks * (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
         most_groups = (self.num_experts + self.ranks - 1) // self.ranks
-        return (
-            rows if align == 1 else (rows + torch.sym_min(most_groups, rows) * (align - 1)) // align * align
-        )
+        return rows if align == 1 else (rows + min(most_groups, rows) * (align - 1)) // align * align
 
     def route(self, tokens: int, capacity: int, max_tokens: int | None) -> tuple[int, int, int]:
         slots = (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
-        groups = torch.sym_max(self.groups, 1)
-        return tokens, capacity, torch.sym_max((torch.sym_min(capacity, slots) + groups - 1) // groups, 1)
+        groups = max(self.groups, 1)
+        return tokens, capacity, max((min(capacity, slots) + groups - 1) // groups, 1)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ class HostTimeline final : public Timeline {
   Report& report() override { return report_; }
   bool capturing(const Context& /*context*/) override { return false; }
   std::optional<int> share_of_sms(int ranks) override { return std::max(threads({}) / ranks, 1); }
+  bool launches_early() override { return false; }
   int waiting_sms() override { return 0; }
   void follow(const Context& /*context*/) override {}
   void mark(const Context& /*context*/) override {}

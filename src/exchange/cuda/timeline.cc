@@ -94,6 +94,8 @@ class StreamTimeline final : public Timeline {
   bool capturing(const Context& context) override { return capture_of(context).has_value(); }
   std::optional<int> share_of_sms(int ranks) override { return std::max(sms_ / ranks, 1); }
   // While all the others wait, one rank's kernels must find two free SMs in one of the GPU's clusters.
+  bool launches_early() override { return Queue(device_, {}).hopper; }
+
   int waiting_sms() override {
     constexpr int kSpare = 10;
     const int open = open_;

@@ -1,0 +1,143 @@
+"""`tokenyard bench train`: the layer forward and backward, and the products that only training has.
+
+The layer runs beside transformers' `grouped_mm` and SonicMoE, if they are installed. Every result is checked row by
+row against plain PyTorch.
+"""
+
+import functools
+import importlib.util
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tokenyard as ty
+from tokenyard._reference import worst_gradient_error
+from tokenyard.bench import training_layers
+from tokenyard.bench.measure import Work, copy_speed, require_close, time_on_gpu
+from tokenyard.bench.products import SHARES, Batch, Share
+from tokenyard.bench.results import Results
+from tokenyard.bench.training_layers import Inputs, Layer
+
+_TOKENS = (4096, 16384)
+_PRODUCT_ERROR, _LAYER_ERROR, _FP8_LAYER_ERROR = 2**-8, 0.03, 0.2
+
+
+def _saved_mib(layer: Layer) -> float:
+    """What a forward pass leaves allocated, beside its result."""
+    before = torch.cuda.memory_allocated()
+    out = layer.forward()
+    return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
+
+
+def _layers(tokens: int) -> Iterable[dict[str, Any]]:
+    inputs = Inputs(tokens)
+    layers = {
+        "tokenyard": training_layers.ours(inputs),
+        "tokenyard, FP8": training_layers.ours(inputs, "fp8"),
+    }
+    if importlib.util.find_spec("transformers") is not None:
+        layers["transformers"] = training_layers.transformers(inputs)
+    if importlib.util.find_spec("sonicmoe") is not None:
+        layers["SonicMoE"] = training_layers.sonic_moe(inputs)
+        layers["SonicMoE, own router"] = training_layers.sonic_moe(inputs, own_router=True)
+    exact = inputs.exact_gradients()
+    for name, layer in layers.items():
+        if layer.as_ours is not None:
+            error = max(map(worst_gradient_error, layer.as_ours(layer.step()), exact))
+            require_close(f"A gradient of {name}", error, _FP8_LAYER_ERROR if "FP8" in name else _LAYER_ERROR)
+    del exact
+    times = time_on_gpu({name: layer.step for name, layer in layers.items()})
+    for name, layer in layers.items():
+        yield {
+            "section": "layer",
+            "tokens": tokens,
+            "name": name,
+            "us": times[name],
+            "saved_mib": _saved_mib(layer),
+        }
+
+
+def _gradients(batch: Batch, w: Tensor) -> dict[str, float]:
+    grad = torch.randn(len(batch.rows), w.shape[1], dtype=w.dtype, device=w.device)
+    works: dict[str, Work] = {
+        "weights_us": (
+            of_weights := functools.partial(ty.grouped_gemm_wgrad, grad, batch.rows, batch.groups)
+        ),
+        "torch_weights_us": lambda: torch._grouped_mm(grad.T, batch.rows, batch.ends),
+        "inputs_us": (of_inputs := functools.partial(ty.grouped_gemm, grad, w.mT, batch.groups)),
+        "torch_inputs_us": lambda: torch._grouped_mm(grad, w, batch.ends),
+    }
+    for found, span in zip(of_weights(), batch.spans(), strict=True):
+        exact = grad[span].double().T @ batch.rows[span].double()
+        require_close("The weight gradient", worst_gradient_error(found, exact), _PRODUCT_ERROR)
+    require_close(
+        "The input gradient", worst_gradient_error(of_inputs(), batch.exact(grad, w.mT)), _PRODUCT_ERROR
+    )
+    return time_on_gpu(works)
+
+
+def _products(share: Share) -> Iterable[dict[str, Any]]:
+    for w in share.weights():
+        groups, n, k = w.shape
+        for mean in share.means:
+            case = {"section": "gradients", "model": share.model, "rows": mean, "n": n, "k": k}
+            yield case | _gradients(Batch(groups, mean, k), w)
+
+
+def _section(results: Results, name: str) -> list[dict[str, Any]]:
+    return [row for row in results.times if row["section"] == name]
+
+
+def _print(results: Results) -> None:
+    print(f"\n{'Qwen3-30B, forward and backward':<32}tokens        µs   saved MiB")
+    for row in _section(results, "layer"):
+        print(f"{row['name']:<32}{row['tokens']:6}{row['us']:10.0f}{row['saved_mib']:12.0f}")
+    print(f"\n{'µs':<12}  rows     n     k   weights     torch      ×    inputs     torch      ×")
+    for row in _section(results, "gradients"):
+        pairs = [(row[f"{kind}_us"], row[f"torch_{kind}_us"]) for kind in ("weights", "inputs")]
+        cells = "".join(f"{ours:10.1f}{theirs:10.1f}{theirs / ours:7.2f}" for ours, theirs in pairs)
+        print(f"{row['model']:<12}{row['rows']:6}{row['n']:6}{row['k']:6}{cells}")
+
+
+def _judge(results: Results) -> None:
+    for kind in ("weights", "inputs"):
+        ratios = [row[f"torch_{kind}_us"] / row[f"{kind}_us"] for row in _section(results, "gradients")]
+        results.judge(
+            f"gradient of the {kind}, mean: × torch._grouped_mm",
+            statistics.geometric_mean(ratios),
+            at_least=1.1,
+        )
+    for tokens in _TOKENS:
+        rows = {row["name"]: row for row in _section(results, "layer") if row["tokens"] == tokens}
+        ours = rows["tokenyard"]
+        if theirs := rows.get("transformers"):
+            results.judge(f"{tokens} tokens: × transformers", theirs["us"] / ours["us"], at_least=2.2)
+            less = 100 * (1 - ours["saved_mib"] / theirs["saved_mib"])
+            results.judge(f"{tokens} tokens: % less memory saved for backward", less, at_least=70)
+        if sonic := [row["us"] for name, row in rows.items() if name.startswith("SonicMoE")]:
+            results.judge(f"{tokens} tokens: × SonicMoE", min(sonic) / ours["us"], at_least=1)
+    for peer in ("transformers", "SonicMoE"):
+        if peer not in rows:
+            print(f"\n{peer} is not installed, so the targets against it were not checked.")
+
+
+def run(output: Path) -> bool:
+    """Prints the results, writes them to `output` as JSON, and returns whether all targets were met."""
+    output.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    results = Results(torch.cuda.get_device_name(), copy_speed())
+    print(f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s. Means are geometric.")
+    for tokens in _TOKENS:
+        results.times += _layers(tokens)
+    for share in SHARES:
+        results.times += _products(share)
+    _print(results)
+    _judge(results)
+    results.print_targets()
+    results.write(output / "train.json")
+    print(f"\nWrote {output / 'train.json'}.")
+    return results.all_met
