@@ -63,7 +63,8 @@ foreach(type BFloat16 Float16)
     configure_file(src/gemm/sm90/turned.cu.in kernels/Turned${type}${format}.cu @ONLY)
   endforeach()
 endforeach()
-add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/fp8.cu src/gemm/sm90/wgrad.cu)
+add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/fp8.cu src/gemm/sm90/wgrad.cu
+  src/gemm/sm90/wgrad_fp8.cu)
 target_include_directories(tokenyard_gemm_kernels SYSTEM PRIVATE "${CUTLASS_DIR}/include")
 
 target_sources(tokenyard PRIVATE

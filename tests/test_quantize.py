@@ -144,3 +144,15 @@ def test_bad_arguments_are_named(device):
         ty.Quantized(x, x, "fp8")
     with pytest.raises(ValueError, match=r"scales has shape \[2, 9\] .* needs \[2, 1\]"):
         ty.Quantized(x.to(E4M3), x, "fp8")
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("n", "k"), [(256, 384), (136, 144), (67, 16), (1, 272)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_blocks_of_16_bit_weights_are_those_of_the_same_values_in_float32(transposed, n, k, dtype, device):
+    w = (torch.randn(n, k) * torch.rand(n, 1) ** 4).to(dtype)
+    w[-1, -1] = torch.nan
+    given = w.to(device).T.contiguous().T if transposed else w.to(device)
+    found, expected = ty.quantize(given, "fp8_block"), ty.quantize(w.float(), "fp8_block")
+    assert_same(found.dequantize().cpu(), expected.dequantize())

@@ -249,3 +249,44 @@ def test_bad_arguments_are_named(device):
         ty.moe(*batch, (plain, ty.quantize(plain, "mxfp4")), down)
     with pytest.raises(ValueError, match=r"gate_up has shape \[3, 256, 384\], but must be .* inner=512"):
         ty.moe(*batch, ty.quantize(plain, "mxfp4"), down)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "format"),
+    [
+        ("plain", None),
+        ("transposed", None),
+        ("fp8_block", "fp8"),
+        ("mxfp4", None),
+        ("mxfp4", "fp8"),
+        ("nvfp4", "fp8"),
+    ],
+)
+def test_experts_are_two_kernels(weights, format, interleaved, device):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("Only Hopper's kernels fuse every step.")
+    stacks = [random_weight(2, 512, 256, device), random_weight(2, 256, 256, device)]
+    if weights != "plain":
+        stacks = [
+            w.mT.contiguous().mT if weights == "transposed" else ty.quantize(w, weights) for w in stacks
+        ]
+    rows, groups = torch.randn(50, 256, device=device).bfloat16(), make_groups([20, 30], device)
+    rows = ty.quantize(rows, format) if format else rows
+    options = {
+        "activation": ty.Activation("gpt_oss", interleaved=interleaved),
+        "gate_up_bias": torch.randn(2, 512, device=device),
+        "down_bias": torch.randn(2, 256, device=device),
+        "weights": torch.rand(50, device=device),
+    }
+    torch.cuda.synchronize()
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        ty.experts(rows, *stacks, groups, format=format, **options)
+        torch.cuda.synchronize()
+    kernels = [event.name for event in profile.events() if "tokenyard" in event.name]
+    # Hopper cannot multiply FP8 by 4 bits, so such rows are widened first.
+    widened = format is not None and weights != "fp8_block"
+    assert ["grouped_gemm" in name for name in kernels] == [False] * widened + [True, True]

@@ -33,6 +33,11 @@ TY_HD float times_sigmoid(float value, float slope, float of) {
 
 TY_HD float gelu(float x) { return 0.5F * x * (1.0F + erff(x * 0.70710678F)); }
 
+TY_HD bool is_plain_swiglu(const Activation& activation) {
+  return activation.kind == Activation::Kind::kSwiglu && activation.alpha == 1.0F &&
+         activation.limit == INFINITY && activation.up_offset == 0.0F;
+}
+
 // Calls body(function), where function(gate, up) is the activation. So the choice is made once, outside the
 // body's loops. Kinds with no gate ignore `up`.
 template <bool kGated, bool kRough = false, class Body>
@@ -43,7 +48,7 @@ TY_HD void with_activation(const Activation& activation, Body body) {
     const float alpha = activation.alpha;
     const float limit = activation.limit;
     const float offset = activation.up_offset;
-    if (kind == Kind::kSwiglu && alpha == 1.0F && limit == INFINITY && offset == 0.0F)
+    if (is_plain_swiglu(activation))
       return body([](float gate, float up) { return times_sigmoid<kRough>(gate, 1.0F, gate) * up; });
     const auto clamped = [&](auto function) {
       body([&](float gate, float up) {

@@ -49,9 +49,9 @@ struct Slopes {
   float by_up;
 };
 
-// `kind` is the activation's own. It is apart so that a loop can have it as a constant.
-TY_HD Slopes slopes_of(Activation::Kind kind, const Activation& activation, float gate, float up) {
-  if (!Activation{kind}.gated()) {
+TY_HD Slopes slopes_of(const Activation& activation, float gate, float up) {
+  const Activation::Kind kind = activation.kind;
+  if (!activation.gated()) {
     const Slope whole = gate_slope(kind, 1.0F, gate);
     return {whole.value, whole.slope, 0.0F};
   }

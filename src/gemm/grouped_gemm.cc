@@ -46,6 +46,13 @@ bool keeps_product([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]]
   return true;
 }
 
+bool rounds_result([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const Context& context) {
+#ifdef TOKENYARD_CUDA
+  if (problem.rows.data.device.is_cuda()) return gpu::rounds_result(problem, context);
+#endif
+  return false;
+}
+
 void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context) {
   const Tensor& rows = problem.rows.data;
   if (rows.shape[0] == 0 || problem.groups.counts.elements() == 0) return;

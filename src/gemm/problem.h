@@ -30,6 +30,7 @@ struct GemmProblem {
   Groups groups;
   Values out;               // [capacity, n]
   bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.
+  bool rounded = false;  // It receives what quantising to kFp8 would leave. Only if rounds_result() agrees.
   Link link = Link::kAlone;
   Tensor* link_scratch = nullptr;  // For the first of the two to leave something for the second.
 
@@ -53,6 +54,9 @@ void run(const GemmProblem& problem, const Context& context);
 // Whether run() can fill the problem's `kept` on its way.
 bool keeps_product(const GemmProblem& problem, const Context& context);
 
+// Whether run() can round its result to kFp8 while it stores it in 16 bits.
+bool rounds_result(const GemmProblem& problem, const Context& context);
+
 // Takes the problem's result, which is not stored, as the gradient of an activation's result. `problem` has
 // no epilogue and no `out`.
 void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context);
@@ -66,6 +70,8 @@ void run(const GemmProblem& problem, const Context& context);
 namespace gpu {
 void run(const GemmProblem& problem, const Context& context);
 bool keeps_product(const GemmProblem& problem, const Context& context);
+
+bool rounds_result(const GemmProblem& problem, const Context& context);
 
 // Returns false, having done nothing, if it has no fused kernel for this.
 bool run_derivative(const GemmProblem& problem, const Derivative& derivative, const Context& context);

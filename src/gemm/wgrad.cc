@@ -21,13 +21,16 @@ Tensor rounded_to_fp8(const Tensor& rows, const Groups& groups, const Context& c
 
 void run(WgradProblem problem, Format format, const Context& context) {
   if (problem.out.elements() == 0) return;
-  if (format == Format::kFp8) {
-    problem.left = rounded_to_fp8(problem.left, problem.groups, context);
-    problem.right = rounded_to_fp8(problem.right, problem.groups, context);
-  }
   if (problem.out.strides[1] == 1 && problem.out.strides[2] != 1) {
     std::swap(problem.left, problem.right);
     problem.out = transposed(problem.out);
+  }
+  if (format == Format::kFp8) {
+#ifdef TOKENYARD_CUDA
+    if (problem.out.device.is_cuda() && gpu::run_fp8(problem, context)) return;
+#endif
+    problem.left = rounded_to_fp8(problem.left, problem.groups, context);
+    problem.right = rounded_to_fp8(problem.right, problem.groups, context);
   }
 #ifdef TOKENYARD_CUDA
   if (problem.out.device.is_cuda()) return gpu::run(problem, context);

@@ -21,6 +21,9 @@ void run(const WgradProblem& problem, const Context& context);
 }
 namespace gpu {
 void run(const WgradProblem& problem, const Context& context);
-}
+
+// Returns false, having done nothing, if the tensor cores cannot do this in FP8.
+bool run_fp8(const WgradProblem& problem, const Context& context);
+}  // namespace gpu
 
 }  // namespace tokenyard

@@ -197,7 +197,10 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
     if (weights.activation.gated()) split_gate(first, inner, weights.activation);
     first.activation = weights.activation;
     first.row_weights = options.weights;
-    first.out = second.rows = scratch_rows(middle, middle_type, out.shape[0], inner, out.device, context);
+    // 4-bit weights meet FP8 rows in 16 bits, so that is how the rows are best left for them.
+    first.rounded = middle == Format::kFp8 && has_4_bits(second.w.format) && rounds_result(first, context);
+    first.out = second.rows = scratch_rows(first.rounded ? Format::kPlain : middle, middle_type, out.shape[0],
+                                           inner, out.device, context);
     first.padded_out = second.weigh_bias_alone = true;
     first.link = Link::kFirst;
     second.link = Link::kSecond;

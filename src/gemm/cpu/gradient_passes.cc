@@ -30,7 +30,7 @@ void differentiate_row(const Matrix& grads, const Derivative& job, std::int64_t 
   for (int first = 0; first < job.width; first += kDotColumns) {
     float dot = 0;
     for (int i = first; i < std::min(first + kDotColumns, job.width); ++i) {
-      const Slopes slopes = slopes_of(job.activation.kind, job.activation, gate[i], up[i]);
+      const Slopes slopes = slopes_of(job.activation, gate[i], up[i]);
       dot += values[i] * slopes.value;
       gate[i] = weight * values[i] * slopes.by_gate;
       up[i] = weight * values[i] * slopes.by_up;

@@ -74,6 +74,9 @@ inline bool in_octets(const WeightView& view, int k) {
          view.group_steps[kData] % (has_4_bits(view.format) ? 4 : 8) == 0;
 }
 
+// If the gate's and the up projection's columns alternate in memory, the two as one.
+std::optional<Weights> interleaved_columns(const Weights& gate, const Weights& up);
+
 // Whether TMA can step by this many bytes.
 bool valid_step(std::int64_t bytes);
 
@@ -100,6 +103,7 @@ void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Qu
 
 bool takes(const WgradProblem& problem);
 void run(const WgradProblem& problem, const gpu::Queue& queue);
+void run_fp8(const WgradProblem& problem, const gpu::Queue& queue, const Context& context);
 }  // namespace tokenyard::sm90
 
 // The same, with any weights at all.

@@ -6,25 +6,6 @@
 
 namespace tokenyard::gpu {
 
-// Of a 16-bit matrix that is `width` wide. What lies past that reads as zeros, and is not written.
-// kWhole promises that the matrix is aligned and `width` a multiple of 8.
-template <bool kWhole = false>
-__device__ uint4 load_octet(const Matrix& matrix, std::int64_t row, int column, int width) {
-  const Row from = matrix.row(row).from(column);
-  if (column + 8 <= width && (kWhole || matrix.aligned())) return *reinterpret_cast<const uint4*>(from.data);
-  return kWhole ? uint4{} : gather_octet(from, width - column);
-}
-
-template <bool kWhole = false>
-__device__ void store_octet(uint4 packed, const Matrix& matrix, std::int64_t row, int column, int width) {
-  const Row to = matrix.row(row).from(column);
-  if (column + 8 <= width && (kWhole || matrix.aligned())) {
-    *reinterpret_cast<uint4*>(to.data) = packed;
-  } else if constexpr (!kWhole) {
-    scatter_octet(packed, to, width - column);
-  }
-}
-
 // One lane's octet of a Derivative. Eight neighbouring lanes take the kDotColumns columns of one row, and a
 // lane with no row has a `width` of 0.
 template <DType kType, bool kWhole>
@@ -38,8 +19,9 @@ class OctetDerivative {
         up_(load_octet<kWhole>(job.up, row, column, job.up ? width : 0)),
         weight_(width > 0 ? job.weight_of(row) : 0.0F) {}
 
-  // The whole warp calls it. `kind` is as in slopes_of.
-  __device__ __forceinline__ void finish(const Derivative& job, Activation::Kind kind, uint4 grad, int row,
+  // The whole warp calls it. `slopes_at` comes from with_slopes.
+  template <class SlopesAt>
+  __device__ __forceinline__ void finish(const Derivative& job, SlopesAt slopes_at, uint4 grad, int row,
                                          int column, int width) const {
     Octet values, gate, up;
     unpack_octet<kType>(grad, values);
@@ -48,15 +30,17 @@ class OctetDerivative {
     float dot = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const Slopes slopes = slopes_of(kind, job.activation, gate[i], up[i]);
-      if (column + (kWhole ? 0 : i) < width) dot = fmaf(values[i], slopes.value, dot);
-      gate[i] = weight_ * values[i] * slopes.by_gate;
-      up[i] = weight_ * values[i] * slopes.by_up;
+      const Slopes slopes = slopes_at(gate[i], up[i]);
+      if (kWhole || column + i < width) dot = fmaf(values[i], slopes.value, dot);
+      const float weighted = weight_ * values[i];
+      gate[i] = weighted * slopes.by_gate;
+      up[i] = weighted * slopes.by_up;
       values[i] = weight_ * slopes.value;
     }
     store_octet<kWhole>(pack_octet<kType>(gate), job.d_gate, row, column, width);
     if (job.d_up) store_octet<kWhole>(pack_octet<kType>(up), job.d_up, row, column, width);
     if (job.middle) store_octet<kWhole>(pack_octet<kType>(values), job.middle, row, column, width);
+    if (column >= width) dot = 0;
 #pragma unroll
     for (int distance = 1; distance < kDotColumns / 8; distance *= 2)
       dot += __shfl_xor_sync(kAllLanes, dot, distance);
@@ -70,10 +54,19 @@ class OctetDerivative {
   float weight_ = 0;
 };
 
-// Calls body(kind), with the commonest kind as a constant.
+// slopes_of for plain SwiGLU, in half the instructions. Subnormal numbers count as zero.
+__device__ inline Slopes swiglu_slopes(float gate, float up) {
+  float sigmoid = gate * -1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  const float silu = gate * sigmoid;
+  return {silu * up, fmaf(silu, 1.0F - sigmoid, sigmoid) * up, silu};
+}
+
+// Calls body(function), where function(gate, up) gives the Slopes.
 template <class Body>
-__device__ __forceinline__ void with_kind(const Activation& activation, Body body) {
-  activation.kind == Activation::Kind::kSwiglu ? body(Activation::Kind::kSwiglu) : body(activation.kind);
+__device__ __forceinline__ void with_slopes(const Activation& activation, Body body) {
+  if (is_plain_swiglu(activation)) return body([](float gate, float up) { return swiglu_slopes(gate, up); });
+  body([&](float gate, float up) { return slopes_of(activation, gate, up); });
 }
 
 }  // namespace tokenyard::gpu

@@ -18,17 +18,6 @@ DType working_type(const GemmProblem& problem) {
   return problem.out.format == Format::kPlain ? problem.out.data.dtype : DType::kBFloat16;
 }
 
-// If the gate's and the up projection's columns alternate in memory, the two as one.
-std::optional<Weights> interleaved_columns(const Weights& gate, const Weights& up) {
-  if (gate.data.strides != up.data.strides || gate.data.strides[1] != 2 ||
-      up.data.as<std::uint16_t>() != gate.data.as<std::uint16_t>() + 1)
-    return std::nullopt;
-  Weights whole = gate;
-  whole.data.shape[1] *= 2;
-  whole.data.strides[1] = 1;
-  return whole;
-}
-
 // For 16-bit weights that a kernel can read fast only apart from each other, or only as one. Gate and up go
 // through memory, and a pass of its own applies the activation. Returns false if that would gain nothing.
 bool run_unfused(const GemmProblem& problem, const Weights& up_weights, const Queue& queue,
@@ -67,6 +56,21 @@ bool has_lines(const Tensor& tensor, int dim) {
     if (other == dim ? stride != 1 : !valid_step(stride * size_of(tensor.dtype))) return false;
   }
   return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
+}
+
+std::optional<Weights> interleaved_columns(const Weights& gate, const Weights& up) {
+  if (gate.data.strides != up.data.strides || gate.data.strides[1] != 2 ||
+      up.data.as<std::uint16_t>() != gate.data.as<std::uint16_t>() + 1)
+    return std::nullopt;
+  Weights whole = gate;
+  whole.data.shape[1] *= 2;
+  whole.data.strides[1] = 1;
+  return whole;
+}
+
+bool rounds_result(const GemmProblem& problem, const Context& context) {
+  return Queue(problem.rows.data.device, context).wgmma && has_4_bits(problem.w.format) &&
+         sm90::takes(problem);
 }
 
 bool keeps_product(const GemmProblem& problem, const Context& context) {

@@ -40,10 +40,10 @@ __global__ void __launch_bounds__(kThreads, 1)
                             load_octet(args.from, row, first + kStride, args.width)};
     const OctetDerivative<kType, false> octets[2] = {{args.job, row, first, args.width},
                                                      {args.job, row, first + kStride, args.width}};
-    with_kind(args.job.activation, [&](Activation::Kind kind) {
+    with_slopes(args.job.activation, [&](auto slopes_at) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        octets[i].finish(args.job, kind, grads[i], row, first + i * kStride, args.width);
+        octets[i].finish(args.job, slopes_at, grads[i], row, first + i * kStride, args.width);
     });
   });
 }
@@ -74,6 +74,22 @@ __global__ void __launch_bounds__(kThreads, 1) dot_rows(const __grid_constant__ 
   });
 }
 
+// dot_rows with nothing but parts, which are so few that a lane takes a row.
+__global__ void __launch_bounds__(kThreads, 1) sum_parts(const __grid_constant__ JobArgs<RowDots> args) {
+  await_previous_kernel();
+  const WarpShare share(warp_index(), kWarps);
+  const Tiling tiling{kWarp, 1};
+  for_each_tile(args.list, tiling, static_cast<int>(share.first), share.stride, [&](const TilePlace& place) {
+    const int offset = place.index * kWarp + lane_index();
+    if (offset >= place.count) return;
+    float dot = 0;
+#pragma unroll 4
+    for (int part = 0; part < args.job.part_count; ++part)
+      dot += args.job.parts.row(place.start + offset).at<float>(part);
+    args.job.dots.row(place.start + offset).at<float>(0) = dot;
+  });
+}
+
 // A block takes kStride columns of one group, and its warps share out the rows.
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) sum_groups(const __grid_constant__ PassArgs args) {
@@ -87,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, 1) sum_groups(const __grid_constant_
     const int first = item % spans * kStride;
     Octet sums = {};
 #pragma unroll 4
-    for (std::int64_t row = std::int64_t{start} + warp; row < start + count; row += kWarps) {
+    for (int offset = warp; offset < count; offset += kWarps) {
+      const int row = start + offset;
       Octet values;
       unpack_octet<kType>(load_octet(args.from, row, first + lane_index() * 8, args.width), values);
       const float weight = args.weights ? args.weights.row(row).at<float>(0) : 1.0F;
@@ -224,6 +241,7 @@ struct Kernels {
 
 const Kernels<DType::kBFloat16> kForBFloat16;
 const Kernels<DType::kFloat16> kForFloat16;
+const Kernel kSumParts(sum_parts);
 const Kernel kClear(clear_unused);
 
 class KernelPasses final : public GradientPasses {
@@ -236,6 +254,7 @@ class KernelPasses final : public GradientPasses {
   }
 
   void dot_rows(const RowDots& job) override {
+    if (!job.a && job.dots) return launch(kSumParts, {{list_}, job});
     for_type(job.a, [&](const auto& all) { launch(all.dotting, {{list_}, job}); });
   }
 

@@ -18,4 +18,12 @@ void run(const WgradProblem& given, const Context& context) {
   sm80::run(problem, queue);
 }
 
+bool run_fp8(const WgradProblem& problem, const Context& context) {
+  const OnDevice on(problem.out.device);
+  const Queue queue(problem.out.device, context);
+  if (!queue.wgmma || !sm90::takes(problem)) return false;
+  sm90::run_fp8(problem, queue, context);
+  return true;
+}
+
 }  // namespace tokenyard::gpu

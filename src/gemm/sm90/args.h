@@ -19,6 +19,7 @@ enum class WeightLayout : std::uint8_t {
   kPlain,       // Contiguous along k.
   kTransposed,  // Contiguous along n.
   kGated,       // Two plain ones. A turned tile alternates 8 rows of each, so one thread holds gate and up.
+  kTransposedGated,  // Two transposed ones. A tile has 64 rows of each, or 128 that alternate in memory.
 };
 
 inline constexpr int kLineBytes = 128;  // Of a row in a stage, and the span of the swizzle.
@@ -104,6 +105,8 @@ struct GemmArgs {
   int* counter;     // Starts at zero. If there is one, clusters claim their tiles as they come free.
   Link link;
   bool up_first;       // A tensor map's strides are positive, so the weight at the lower address is first.
+  bool alternating;    // As in kTransposedGated.
+  bool rounded;        // As in GemmProblem.
   bool brief_weights;  // Whether L2 lets go of weights first, where only one tile reads them.
   bool split;          // FP8: whether either half spans two blocks of scales, and
   int splits[2];       // how many of a half's weight rows lie in its first block of scales.
@@ -111,7 +114,7 @@ struct GemmArgs {
   WeightView views[2];
   Matrix row_scales;
 
-  CUtensorMap weights[2];  // The second is for an FP8 tile's second half.
+  CUtensorMap weights[2];  // Some tiles have a second half.
   CUtensorMap rows[kRowBoxes];
   CUtensorMap out[2];  // For 16 rows, and for a turned tile's batch of them.
 };

@@ -90,15 +90,21 @@ CUtensorMap line_map(const Tensor& w, Fetch fetch, int rows, int depth) {
       w, fetch, {{w.shape[2], 1, depth}, {w.shape[1], w.strides[1], rows}, {w.shape[0], w.strides[0], 1}});
 }
 
+constexpr int kDepth = 64;  // Of a turned tile's stage, in elements of 16 bits or of two 4-bit values.
+
+CUtensorMap transposed_map(const Tensor& w, Fetch fetch) {
+  return tensor_map(
+      w, fetch,
+      {{w.shape[1], 1, kFixedRows}, {w.shape[2], w.strides[2], kDepth}, {w.shape[0], w.strides[0], 1}});
+}
+
 CUtensorMap turned_map(const GemmProblem& problem, const Blocking& shape, WeightLayout layout) {
-  constexpr int kDepth = 64;  // Elements, of 16 bits or of two 4-bit values.
   const Tensor& w = problem.w.data;
   const Fetch fetch = fetch_for(problem);
   if (layout == WeightLayout::kPlain) return line_map(w, fetch, shape.weights, kDepth);
+  if (layout == WeightLayout::kTransposed) return transposed_map(w, fetch);
   const Axis groups{w.shape[0], w.strides[0], 1};
   const Axis k{w.shape[2], w.strides[2], kDepth};
-  if (layout == WeightLayout::kTransposed)
-    return tensor_map(w, fetch, {{w.shape[1], 1, kFixedRows}, k, groups});
   const Tensor& up = second_of(problem).data;
   const std::int64_t gap = bytes_between(w, up) / size_of(w.dtype);
   return tensor_map(gap > 0 ? w : up, fetch,
@@ -135,6 +141,14 @@ GemmArgs turned_args(const GemmProblem& problem, const gpu::Queue& queue, const 
                      WeightLayout layout) {
   const int tile_rows = std::min(choose_tile_rows(expected_rows(problem)), shape.most_rows);
   GemmArgs args = common_args(problem, queue, shape, tile_rows);
+  args.rounded = problem.rounded;
+  if (layout == WeightLayout::kTransposedGated) {
+    const auto whole = gpu::interleaved_columns(problem.w, second_of(problem));
+    args.alternating = whole.has_value();
+    args.weights[0] = transposed_map(whole.value_or(problem.w).data, fetch_for(problem));
+    args.weights[1] = transposed_map(whole.value_or(second_of(problem)).data, fetch_for(problem));
+    return args;
+  }
   if (bytes_between(problem.w.data, second_of(problem).data) < 0) {
     args.up_first = true;
     std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
@@ -163,6 +177,10 @@ bool takes(const GemmProblem& problem) {
     return false;
   }
   if (!problem.up) return has_lines(w, 2) || has_lines(w, 1);
+  if (problem.w.format == Format::kPlain && !has_lines(w, 2)) {
+    const auto whole = gpu::interleaved_columns(problem.w, second);
+    return whole ? has_lines(whole->data, 1) : has_lines(w, 1) && has_lines(second.data, 1);
+  }
   // One tensor map must cover both gate and up.
   return has_lines(w, 2) && w.strides == second.data.strides && w.shape[1] % 8 == 0 &&
          gpu::valid_step(std::abs(bytes_between(w, second.data)));
@@ -172,7 +190,8 @@ void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& con
   const Format format = problem.w.format;
   const Blocking& shape = format == Format::kPlain ? k16Bit : k4Bit;
   WeightLayout layout = has_lines(problem.w.data, 2) ? WeightLayout::kPlain : WeightLayout::kTransposed;
-  if (problem.up) layout = WeightLayout::kGated;
+  if (problem.up)
+    layout = layout == WeightLayout::kPlain ? WeightLayout::kGated : WeightLayout::kTransposedGated;
   GemmArgs args = turned_args(problem, queue, shape, layout);
   set_store_maps(args.out, problem.out.data, shape, problem.up.has_value());
   if (problem.kept && problem.kept_up) {
@@ -193,11 +212,14 @@ bool keeps_product(const GemmProblem& problem) {
   const auto writable = [&](const std::optional<Tensor>& to) {
     return to && to->dtype == problem.w.data.dtype && has_lines(*to, 1);
   };
-  return problem.w.format == Format::kPlain && writable(problem.kept) && writable(problem.kept_up);
+  return problem.w.format == Format::kPlain && has_lines(problem.w.data, 2) && writable(problem.kept) &&
+         writable(problem.kept_up);
 }
 
 bool takes(const GemmProblem& problem, const Derivative& derivative) {
-  const auto in_octets = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
+  const auto in_octets = [](const Matrix& matrix) {
+    return !matrix || (matrix.aligned() && std::in_range<int>(matrix.row_step));
+  };
   return problem.rows.format == Format::kPlain && has_lines(problem.rows.data, 1) &&
          problem.w.format == Format::kPlain && has_lines(problem.w.data, 1) && derivative.width % 8 == 0 &&
          std::ranges::all_of(std::array{derivative.gate, derivative.up, derivative.d_gate, derivative.d_up,

@@ -18,7 +18,8 @@ class Loop16Bit {
 
   template <int kRows, class Sums>
   __device__ __forceinline__ void multiply(Pipeline& pipeline, Sums& sums) const {
-    constexpr bool kTransposed = kLayout == WeightLayout::kTransposed;
+    constexpr bool kTransposed =
+        kLayout == WeightLayout::kTransposed || kLayout == WeightLayout::kTransposedGated;
     constexpr int kWeightsStep = kTransposed ? kLineBytes : kDescriptorStep;
     using Mma = Wgmma<Element<kType>, kRows, kTransposed ? gmma::Major::MN : gmma::Major::K>;
     int previous = 0;

@@ -14,7 +14,7 @@ template <DType kType, WeightLayout kLayout, class Loop,
           template <DType, WeightLayout, class> class Epilogue = TurnedEpilogue>
 struct TurnedProduct {
   static constexpr Blocking kShape = Loop::kShape;
-  static constexpr int kWeightMaps = 1;
+  static constexpr int kWeightMaps = kLayout == WeightLayout::kTransposedGated ? 2 : 1;
   static constexpr int kConsumerRegisters = kShape.consumers == 2 ? 224 : 104;
   using Scales = typename Loop::Scales;
 
@@ -31,6 +31,12 @@ struct TurnedProduct {
       cute::SM90_TMA_LOAD_5D::copy(args.weights, barrier, policy, to, k, 0, 0, column / 8, tile.group);
     } else if constexpr (kLayout == WeightLayout::kPlain) {
       cute::SM90_TMA_LOAD_3D::copy(args.weights, barrier, policy, to, k, column, tile.group);
+    } else if constexpr (kLayout == WeightLayout::kTransposedGated) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        cute::SM90_TMA_LOAD_3D::copy(
+            &args.weights[half], barrier, policy, to + half * kFixedRows * kLineBytes,
+            args.alternating ? column + half * kFixedRows : column / 2, k, tile.group);
     } else {
 #pragma unroll
       for (int first = 0; first < kShape.weights; first += kFixedRows)
@@ -49,6 +55,7 @@ struct TurnedProduct {
 
     __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile) {
       loop_.begin(tile);
+      epilogue_.begin(tile);
       multiply_units(pipeline, ceil_div(tile.rows, kRowUnit));
     }
 

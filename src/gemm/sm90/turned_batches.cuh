@@ -50,6 +50,41 @@ class TurnedBatches {
       stage_unit(sums, (first + row) / 2 + 2 * h, batch + row * kRowBytes);
   }
 
+  // The same for the batch that starts at a row known only at run time.
+  __device__ __forceinline__ static void stage_batch_at(const Sums& sums, int first, std::byte* batch) {
+#pragma unroll
+    for (int known = 0; known < kMostTileRows; known += kBatchRows) {
+      if (known == first) stage_batch(sums, known, 0, batch);
+    }
+  }
+
+  // For results that depend on other consumers' columns. Every consumer calls it, and the block's threads
+  // then share out the rows, kOctets threads to each. body(row, in_tile, octet, read) takes that octet of the
+  // tile's row, and read(octet) gives any of the row's. Whole warps call it, so not every row is in the tile.
+  template <int kOctets, class Body>
+  __device__ __forceinline__ void share(const Sums& sums, const Tile& tile, Body body) {
+    constexpr int kThreads = Loop::kShape.consumers * kWarpgroup;
+    const int own = consumer_ * kWarpgroup + thread();
+    const auto sync_all = [] { gpu::sync_threads(1 + Loop::kShape.consumers, kThreads); };
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += kBatchRows) {
+      std::byte* batch = next_batch();
+      if constexpr (kBatches == 1) sync_all();
+      stage_batch_at(sums, first, batch);
+      sync_all();
+      const int rows = min(kBatchRows, tile.rows - first);
+#pragma unroll 1
+      for (int top = 0; top < rows; top += kThreads / kOctets) {
+        const int row = top + own / kOctets;
+        body(tile.first_row + first + row, row < rows, own % kOctets, [&](int octet) {
+          const int apart = (octet / (kColumns / 8) - consumer_) * kBatches * kBatchRows * kRowBytes;
+          return *reinterpret_cast<const uint4*>(batch + apart +
+                                                 swizzled(min(row, rows - 1), octet % (kColumns / 8)));
+        });
+      }
+    }
+  }
+
   // `out` is `n` wide, and `maps` describe it as GemmArgs::out does.
   __device__ __forceinline__ void store(const Sums& sums, int h, const Tile& tile, int column,
                                         const Matrix& out, const CUtensorMap* maps, const int& n) {

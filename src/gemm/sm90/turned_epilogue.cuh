@@ -1,6 +1,8 @@
 // A consumer's epilogue for a turned tile: bias, activation and row weights, in registers.
 #pragma once
 
+#include "formats/cuda/octet.cuh"
+#include "formats/scaling.h"
 #include "gemm/activate.h"
 #include "gemm/sm90/turned_batches.cuh"
 
@@ -18,9 +20,12 @@ class ForwardEpilogue {
   __device__ ForwardEpilogue(const GemmArgs& args, int consumer)
       : all_(args), args_(args.epilogue), batches_(consumer) {}
 
+  __device__ void begin(const Tile& /*tile*/) const {}
+
   __device__ __forceinline__ void store(Sums& sums, const Tile& tile) {
     const int column = batches_.first_column(tile);
-    if (column >= args_.n) return;
+    const bool rounded = Loop::kShape.scaled && all_.rounded;
+    if (column >= args_.n && !rounded) return;
     if constexpr (Loop::kShape.scaled) apply_outer_scale(sums, tile, column);
     if (args_.bias[0]) add_bias(sums, tile, column);
     if constexpr (kKeeps) {
@@ -31,6 +36,7 @@ class ForwardEpilogue {
     }
     if (kGated || args_.activated) apply_activation(sums, tile);
     if (args_.weighs_results()) weigh_rows(sums, tile);
+    if (rounded) return store_rounded(sums, tile);
     batches_.store(sums, 0, tile, column, args_.out, all_.out, args_.n);
   }
 
@@ -96,6 +102,25 @@ class ForwardEpilogue {
       const float weight = weight_of_sum(tile, i);
       sums[i] *= weight;
       if constexpr (!kGated) sums[i + 2] *= weight;
+    });
+  }
+
+  // Half a warp takes one block of a row, which several consumers have worked out.
+  __device__ __forceinline__ void store_rounded(const Sums& sums, const Tile& tile) {
+    constexpr int kColumns = Loop::kShape.columns(kGated);
+    batches_.template share<kColumns / 8>(sums, tile, [&](int row, bool in_tile, int octet, auto read) {
+      const int column = tile.column * kColumns + octet * 8;
+      gpu::Octet values;
+      gpu::unpack_octet<kType>(read(octet), values);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = column + i < args_.n ? values[i] : 0.0F;
+      const std::uint32_t top = gpu::max_across(gpu::top_of(values), block_width(Format::kFp8) / 8);
+      const float scale = block_scale(Format::kFp8, top, false, 1.0F).divisor;
+      gpu::divide(values, scale);
+      gpu::decode_e4m3(gpu::encode_e4m3(values), values);
+#pragma unroll
+      for (float& value : values) value *= scale;
+      if (in_tile && column < args_.n) gpu::octet_at(args_.out, row, column) = gpu::pack_octet<kType>(values);
     });
   }
 
