@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -50,13 +49,3 @@ def test_demo_explains_bad_flags(args, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert "Traceback" not in result.stderr
-
-
-def test_overlap_example_runs_under_torchrun():
-    example = Path(__file__).parents[1] / "examples" / "overlap.py"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    result = subprocess.run(
-        [*torchrun, "--nproc-per-node", "2", example], capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("have the bits of one batch after the other") == 2

@@ -45,31 +45,17 @@ __device__ inline void scatter_octet(uint4 packed, Row to, int count) {
     to.at<std::uint16_t>(i) = static_cast<std::uint16_t>(bits);
 }
 
-// For a 16-bit matrix that is aligned, and whose rows are less than 2 GiB apart.
-__device__ inline uint4& octet_at(const Matrix& matrix, int row, int column) {
-  return *reinterpret_cast<uint4*>(matrix.data + column * 2 +
-                                   std::int64_t{row} * static_cast<int>(matrix.row_step));
-}
-
 // Of a 16-bit matrix that is `width` wide. What lies past that reads as zeros, and is not written.
-// kWhole promises that `width` is a multiple of 8, and what octet_at needs.
-template <bool kWhole = false>
-__device__ uint4 load_octet(const Matrix& matrix, int row, int column, int width) {
-  if constexpr (kWhole) return column < width ? octet_at(matrix, row, column) : uint4{};
+__device__ inline uint4 load_octet(const Matrix& matrix, int row, int column, int width) {
   const Row from = matrix.row(row).from(column);
   if (column + 8 <= width && matrix.aligned()) return *reinterpret_cast<const uint4*>(from.data);
   return gather_octet(from, width - column);
 }
 
-template <bool kWhole = false>
-__device__ void store_octet(uint4 packed, const Matrix& matrix, int row, int column, int width) {
-  if constexpr (kWhole) {
-    if (column < width) octet_at(matrix, row, column) = packed;
-  } else if (const Row to = matrix.row(row).from(column); column + 8 <= width && matrix.aligned()) {
-    *reinterpret_cast<uint4*>(to.data) = packed;
-  } else {
-    scatter_octet(packed, to, width - column);
-  }
+__device__ inline void store_octet(uint4 packed, const Matrix& matrix, int row, int column, int width) {
+  const Row to = matrix.row(row).from(column);
+  if (column + 8 > width || !matrix.aligned()) return scatter_octet(packed, to, width - column);
+  *reinterpret_cast<uint4*>(to.data) = packed;
 }
 
 __device__ inline std::uint32_t top_of(const Octet& values) {

@@ -6,53 +6,42 @@
 
 namespace tokenyard::gpu {
 
-// One lane's octet of a Derivative. Eight neighbouring lanes take the kDotColumns columns of one row, and a
-// lane with no row has a `width` of 0.
-template <DType kType, bool kWhole>
-class OctetDerivative {
- public:
-  OctetDerivative() = default;
-
-  // Starts the loads.
-  __device__ OctetDerivative(const Derivative& job, int row, int column, int width)
-      : gate_(load_octet<kWhole>(job.gate, row, column, width)),
-        up_(load_octet<kWhole>(job.up, row, column, job.up ? width : 0)),
-        weight_(width > 0 ? job.weight_of(row) : 0.0F) {}
-
-  // The whole warp calls it. `slopes_at` comes from with_slopes.
-  template <class SlopesAt>
-  __device__ __forceinline__ void finish(const Derivative& job, SlopesAt slopes_at, uint4 grad, int row,
-                                         int column, int width) const {
-    Octet values, gate, up;
-    unpack_octet<kType>(grad, values);
-    unpack_octet<kType>(gate_, gate);
-    unpack_octet<kType>(up_, up);
-    float dot = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const Slopes slopes = slopes_at(gate[i], up[i]);
-      if (kWhole || column + i < width) dot = fmaf(values[i], slopes.value, dot);
-      const float weighted = weight_ * values[i];
-      gate[i] = weighted * slopes.by_gate;
-      up[i] = weighted * slopes.by_up;
-      values[i] = weight_ * slopes.value;
-    }
-    store_octet<kWhole>(pack_octet<kType>(gate), job.d_gate, row, column, width);
-    if (job.d_up) store_octet<kWhole>(pack_octet<kType>(up), job.d_up, row, column, width);
-    if (job.middle) store_octet<kWhole>(pack_octet<kType>(values), job.middle, row, column, width);
-    if (column >= width) dot = 0;
-#pragma unroll
-    for (int distance = 1; distance < kDotColumns / 8; distance *= 2)
-      dot += __shfl_xor_sync(kAllLanes, dot, distance);
-    if (job.dots && column < width && column % kDotColumns == 0)
-      job.dots.row(row).at<float>(column / kDotColumns) = dot;
-  }
-
- private:
-  uint4 gate_{};
-  uint4 up_{};
-  float weight_ = 0;
+// What a Derivative reads for one octet, beside its gradient, and what it writes.
+struct DerivativeInputs {
+  uint4 gate{};
+  uint4 up{};
+  float weight = 1.0F;
 };
+
+struct DerivativeOutputs {
+  uint4 d_gate, d_up, middle;
+  float dot;
+};
+
+// The whole warp calls it, and eight neighbouring lanes take the kDotColumns columns of one row. Only the
+// first `count` columns add to the dot. `slopes_at` comes from with_slopes.
+template <DType kType, class SlopesAt>
+__device__ __forceinline__ DerivativeOutputs derive(SlopesAt slopes_at, uint4 grad,
+                                                    const DerivativeInputs& inputs, int count) {
+  Octet values, gate, up;
+  unpack_octet<kType>(grad, values);
+  unpack_octet<kType>(inputs.gate, gate);
+  unpack_octet<kType>(inputs.up, up);
+  float dot = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const Slopes slopes = slopes_at(gate[i], up[i]);
+    if (i < count) dot = fmaf(values[i], slopes.value, dot);
+    const float weighted = inputs.weight * values[i];
+    gate[i] = weighted * slopes.by_gate;
+    up[i] = weighted * slopes.by_up;
+    values[i] = inputs.weight * slopes.value;
+  }
+#pragma unroll
+  for (int distance = 1; distance < kDotColumns / 8; distance *= 2)
+    dot += __shfl_xor_sync(kAllLanes, dot, distance);
+  return {pack_octet<kType>(gate), pack_octet<kType>(up), pack_octet<kType>(values), dot};
+}
 
 // slopes_of for plain SwiGLU, in half the instructions. Subnormal numbers count as zero.
 __device__ inline Slopes swiglu_slopes(float gate, float up) {

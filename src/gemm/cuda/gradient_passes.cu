@@ -35,15 +35,28 @@ __global__ void __launch_bounds__(kThreads, 1)
     differentiate(const __grid_constant__ JobArgs<Derivative> args) {
   await_previous_kernel();
   for_each_span<kWarps>(args.list, ceil_div(args.width, 2 * kStride), [&](int /*group*/, int row, int span) {
+    const Derivative& job = args.job;
     const int first = span * 2 * kStride + lane_index() * 8;
-    const uint4 grads[2] = {load_octet(args.from, row, first, args.width),
-                            load_octet(args.from, row, first + kStride, args.width)};
-    const OctetDerivative<kType, false> octets[2] = {{args.job, row, first, args.width},
-                                                     {args.job, row, first + kStride, args.width}};
-    with_slopes(args.job.activation, [&](auto slopes_at) {
+    uint4 grads[2];
+    DerivativeInputs inputs[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        octets[i].finish(args.job, slopes_at, grads[i], row, first + i * kStride, args.width);
+    for (int i = 0; i < 2; ++i) {
+      const int column = first + i * kStride;
+      grads[i] = load_octet(args.from, row, column, job.width);
+      inputs[i] = {load_octet(job.gate, row, column, job.width),
+                   load_octet(job.up, row, column, job.up ? job.width : 0), job.weight_of(row)};
+    }
+    with_slopes(job.activation, [&](auto slopes_at) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int column = first + i * kStride;
+        const DerivativeOutputs found = derive<kType>(slopes_at, grads[i], inputs[i], job.width - column);
+        store_octet(found.d_gate, job.d_gate, row, column, job.width);
+        if (job.d_up) store_octet(found.d_up, job.d_up, row, column, job.width);
+        if (job.middle) store_octet(found.middle, job.middle, row, column, job.width);
+        if (job.dots && column < job.width && column % kDotColumns == 0)
+          job.dots.row(row).at<float>(column / kDotColumns) = found.dot;
+      }
     });
   });
 }

@@ -217,9 +217,7 @@ bool keeps_product(const GemmProblem& problem) {
 }
 
 bool takes(const GemmProblem& problem, const Derivative& derivative) {
-  const auto in_octets = [](const Matrix& matrix) {
-    return !matrix || (matrix.aligned() && std::in_range<int>(matrix.row_step));
-  };
+  const auto in_octets = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
   return problem.rows.format == Format::kPlain && has_lines(problem.rows.data, 1) &&
          problem.w.format == Format::kPlain && has_lines(problem.w.data, 1) && derivative.width % 8 == 0 &&
          std::ranges::all_of(std::array{derivative.gate, derivative.up, derivative.d_gate, derivative.d_up,

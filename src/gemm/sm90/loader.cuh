@@ -11,11 +11,11 @@
 namespace tokenyard::sm90 {
 
 inline constexpr auto kKeep = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+inline constexpr auto kBrief = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 inline constexpr std::uint16_t kBothBlocks = 0b11;
 
 __device__ inline std::uint64_t weight_policy(const GemmArgs& args, const Tile& tile) {
-  return tile.sole && args.brief_weights ? static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST)
-                                         : kKeep;
+  return tile.sole && args.brief_weights ? kBrief : kKeep;
 }
 
 // Which of a tile's rows this block loads. A cluster that shares them loads half each, into both its blocks.

@@ -10,13 +10,19 @@
 
 namespace tokenyard::sm90 {
 
-inline std::int64_t expected_rows(const GemmProblem& problem) {
-  const std::int64_t hint = problem.groups.expected_rows;
-  const std::int64_t capacity = problem.rows.data.shape[0];
-  return hint > 0 ? std::min(hint, kMaxRows) : capacity / problem.w.groups();
+inline constexpr int kFewRows = 96;
+
+// There is at least one group.
+inline std::int64_t expected_rows(const Groups& groups, std::int64_t capacity) {
+  return groups.expected_rows > 0 ? std::min(groups.expected_rows, kMaxRows)
+                                  : capacity / groups.counts.shape[0];
 }
 
-inline bool has_many_rows(const GemmProblem& problem) { return expected_rows(problem) > 96; }
+inline std::int64_t expected_rows(const GemmProblem& problem) {
+  return expected_rows(problem.groups, problem.rows.data.shape[0]);
+}
+
+inline bool has_many_rows(const GemmProblem& problem) { return expected_rows(problem) > kFewRows; }
 
 // Passing through L2 briefly spares what is in there, but costs a few percent of memory's speed. That pays
 // while the weights are not much larger than L2.

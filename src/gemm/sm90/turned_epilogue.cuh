@@ -120,7 +120,8 @@ class ForwardEpilogue {
       gpu::decode_e4m3(gpu::encode_e4m3(values), values);
 #pragma unroll
       for (float& value : values) value *= scale;
-      if (in_tile && column < args_.n) gpu::octet_at(args_.out, row, column) = gpu::pack_octet<kType>(values);
+      if (in_tile && column < args_.n)
+        *reinterpret_cast<uint4*>(args_.out.row(row).data + column * 2) = gpu::pack_octet<kType>(values);
     });
   }
 

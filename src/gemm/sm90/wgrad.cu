@@ -38,16 +38,16 @@ struct PlainOperands {
     ring.full().arrive_and_expect_tx(Args::stage_bytes);
 #pragma unroll
     for (int panel = 0; panel < kConsumers; ++panel, to += kPanelBytes)
-      cute::SM90_TMA_LOAD_3D::copy(&args.left, ring.barrier(), args.load_policy, to,
-                                   work.line + panel * kPanel, skipped, row);
+      cute::SM90_TMA_LOAD_3D::copy(&args.left, ring.barrier(), kKeep, to, work.line + panel * kPanel, skipped,
+                                   row);
 #pragma unroll
     for (int panel = 0; panel < kRightPanels; ++panel, to += kPanelBytes) {
       const int column = work.column + panel * kPanel;
       if (args.tiling.cluster == 1) {
-        cute::SM90_TMA_LOAD_3D::copy(&args.right, ring.barrier(), args.load_policy, to, column, skipped, row);
+        cute::SM90_TMA_LOAD_3D::copy(&args.right, ring.barrier(), kKeep, to, column, skipped, row);
       } else if (panel % 2 == member_of(args)) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.right, ring.barrier(), kBothBlocks, args.load_policy, to,
-                                               column, skipped, row);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.right, ring.barrier(), kBothBlocks, kKeep, to, column,
+                                               skipped, row);
       }
     }
   }

@@ -9,12 +9,11 @@
 // After wgmma.cuh, which configures CuTe.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cstdlib>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "gemm/gradient_passes.h"
 #include "gemm/sm90/loader.cuh"
-#include "gemm/sm90/tensor_map.h"
+#include "gemm/sm90/tuning.h"
 
 namespace tokenyard::sm90::wgrad {
 
@@ -35,7 +34,7 @@ struct WgradArgs {
   bool float_out;
 
   bool accumulate;
-  std::uint64_t policy, load_policy;
+
   CUtensorMap out;
 };
 
@@ -106,11 +105,11 @@ __device__ __forceinline__ void store_patches(const WgradArgs& args, const Work&
     if (args.accumulate) {
       cute::SM90_TMA_REDUCE_ADD_3D::copy(&args.out, patch, work.column + first, line, work.group);
     } else {
+      // The result would otherwise push the operands out of L2.
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], "
           "%5;" ::"l"(&args.out),
-          "r"(gpu::shared_address(patch)), "r"(work.column + first), "r"(line), "r"(work.group),
-          "l"(args.policy)
+          "r"(gpu::shared_address(patch)), "r"(work.column + first), "r"(line), "r"(work.group), "l"(kBrief)
           : "memory");
     }
     cute::tma_store_arrive();
@@ -176,17 +175,14 @@ inline WgradArgs common_args(const WgradProblem& problem, const gpu::Queue& queu
   const Tensor& out = problem.out;
   const int down = ceil_div(static_cast<int>(out.shape[1]), kTileLines);
   const int across = ceil_div(static_cast<int>(out.shape[2]), kTileColumns);
-  const int knob = std::getenv("KNOB") ? std::atoi(std::getenv("KNOB")) : 0;
-  const int cluster = down > 1 && queue.sms > 1 && !(knob & 2) ? 2 : 1;
+  // With few rows a tile is all stores, and blocks that share their loads only wait for each other.
+  const bool paired = expected_rows(problem.groups, problem.left.shape[0]) > kFewRows;
+  const int cluster = paired && down > 1 && queue.sms > 1 ? 2 : 1;
   return {.tiling = {kTileLines, across, cluster},
           .list = {problem.groups, problem.left.shape[0]},
           .tiles = ceil_div(down, cluster) * across,
           .float_out = out.dtype == DType::kFloat32,
           .accumulate = problem.accumulate,
-          .policy = static_cast<std::uint64_t>(knob & 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                                        : cute::TMA::CacheHintSm90::EVICT_NORMAL),
-          .load_policy = static_cast<std::uint64_t>(knob & 4 ? cute::TMA::CacheHintSm90::EVICT_LAST
-                                                             : cute::TMA::CacheHintSm90::EVICT_NORMAL),
           .out = tensor_map(out, Fetch::kWide,
                             {{out.shape[2], 1, kLineBytes / size_of(out.dtype)},
                              {out.shape[1], out.strides[1], kPatchLines},

@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+
+def torchrun(ranks, example, *args):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    path = Path(__file__).parents[1] / "examples" / example
+    result = subprocess.run(
+        [*launch, "--nproc-per-node", str(ranks), path, *args], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_overlap():
+    assert torchrun(2, "overlap.py").count("have the bits of one batch after the other") == 2
+
+
+def test_training_follows_plain_pytorch_and_repeats_its_bits(device, tmp_path):
+    def train(*options):
+        print(torchrun(4, "train.py", "--device", device, "--output", tmp_path, *options))
+        return json.loads((tmp_path / "loss.json").read_text())
+
+    first = train()
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    plain, bfloat16, fp8 = (torch.tensor(first[name]["losses"]) for name in ("plain", "bfloat16", "fp8"))
+    assert len(plain) == 200
+    assert plain[-20:].mean() < 0.5 * plain[0]
+    torch.testing.assert_close(bfloat16, plain, rtol=0.02, atol=0)
+    torch.testing.assert_close(fp8[-20:].mean(), plain[-20:].mean(), rtol=0.02, atol=0)
+    assert not torch.equal(fp8, bfloat16)
+    assert train("--runs", "bfloat16") == {"bfloat16": first["bfloat16"]}
