@@ -117,3 +117,25 @@ def test_model_cannot_be_sharded_twice():
     model = shard_experts(make_model("mixtral"), None, max_tokens=8)
     with pytest.raises(ValueError, match="already sharded"):
         shard_experts(model, None, max_tokens=8)
+
+
+def _loss(model, rank):
+    tokens = torch.randint(
+        model.config.vocab_size, (1, 5 + 7 * rank), generator=torch.Generator().manual_seed(rank)
+    )
+    return model(tokens, labels=tokens).loss
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_sharded_experts_get_the_gradients_of_every_ranks_loss(kind):
+    plain, models = make_model(kind), [make_model(kind) for _ in range(2)]
+    sum(_loss(plain, rank) for rank in range(2)).backward()
+    on_threads(
+        2,
+        "cpu",
+        lambda group: _loss(shard_experts(models[group.rank], group, max_tokens=8), group.rank).backward(),
+    )
+    for name, parameter in plain.named_parameters():
+        grads = [model.get_parameter(name).grad for model in models]
+        found = torch.cat(grads) if ".experts." in name else sum(grads)
+        torch.testing.assert_close(found, parameter.grad, atol=1e-4, rtol=1e-3, msg=name)

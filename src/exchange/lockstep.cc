@@ -17,8 +17,8 @@ Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, B
     : connection_(connection), config_(config), box_(box) {
   const int neighbours = connection.at.neighbours;
   counts_ = config.device.is_cuda() && neighbours > 1 && !connection.timeline->capturing(context);
-  // Any two streams may share a connection, and a launch that waits for the kernel before it then blocks
-  // both.
+  // With launches that are not programmatic, ranks on their own streams have been seen to block each other
+  // too.
   waits_ = counts_ && (context.stream == nullptr || neighbours >= hardware_connections() ||
                        !connection.timeline->launches_early());
 }

@@ -1,9 +1,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <span>
 
+#include "core/matrix.h"
 #include "exchange/testing.h"
-#include "tokenyard/layer.h"
+#include "tokenyard/backward.h"
 
 namespace tokenyard::testing {
 namespace {
@@ -25,15 +27,29 @@ void run_layer(Exchange* exchange, const ExchangeConfig& config, const std::vect
   std::mt19937 random(seed);
   for (const int tokens : {0, 2, 50}) {
     Batch batch(config, tokens, random);
-    const Tensor out =
-        moe(batch.x(), batch.topk_ids(), batch.topk_weights(), weights, {.exchange = exchange});
+    MoeSaved saved;
+    const MoeOptions options{.exchange = exchange, .saved = &saved};
+    const Tensor out = moe(batch.x(), batch.topk_ids(), batch.topk_weights(), weights, options);
     EXPECT_EQ(values_of(out), batch.expected([](int expert, float value) {
       return static_cast<float>(expert + 1) * std::max(value, 0.0F);
     }));
+
+    // The layer is linear where it is not zero, so x as the gradient of the result gives the result again.
+    const Gradients found = moe_backward(batch.x(), batch.x(), saved, weights, options);
+    EXPECT_EQ(values_of(found.rows.value_or(Tensor{})), values_of(out));
+    const std::vector<float> x = values_of(batch.x());
+    const std::vector<float> of_weights = values_of(found.weights.value_or(Tensor{}));
+    for (std::int64_t slot = 0; slot < tokens * config.top_k; ++slot) {
+      float squares = 0;
+      for (const float value : std::span(x).subspan(slot / config.top_k * kHidden, kHidden))
+        squares += value * std::max(value, 0.0F);
+      const auto expert = Matrix(batch.topk_ids()).integer(slot / config.top_k, slot % config.top_k);
+      EXPECT_EQ(of_weights[slot], expert < 0 ? 0 : static_cast<float>(expert + 1) * squares);
+    }
   }
 }
 
-TEST(Moe, IsExactWithAndWithoutAnExchange) {
+TEST(Moe, IsExactBothWaysWithAndWithoutAnExchange) {
   const ExchangeConfig config{.num_experts = 3, .top_k = 2, .hidden = kHidden, .max_tokens = 50};
   run_layer(nullptr, config, {0, 1, 2}, 0);
   on_threads(4, [&](const RankGroup& member) {

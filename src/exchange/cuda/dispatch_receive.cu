@@ -60,7 +60,7 @@ void receive(const Queue& queue, const DispatchCall& call) {
   const bool aligned = call.rows.of[kData].aligned() && (!call.at.local() || call.x.of[kData].aligned());
   const int blocks = std::clamp(call.capacity, 1, queue.sms);
   CopyPlan copy(call.shape, aligned, queue.hopper, kMostWarps, queue.shared_bytes);
-  if (copy.stage_bytes > 0) {
+  if (copy.stage_bytes > 0 && !call.at.local()) {
     const int enough =
         kBytesInFlight / (call.at.neighbours * blocks) / std::max(copy.stage_bytes - kLookupBytes, 1);
     copy.warps = std::min(copy.warps, std::max(enough, kLeastWarps));

@@ -58,14 +58,18 @@ class DerivativeEpilogue : TurnedBatches<kType, kLayout, Loop> {
   __device__ DerivativeEpilogue(const GemmArgs& args, int consumer)
       : Base(consumer), job_(static_cast<const TrainingArgs&>(args).derivative) {}
 
-  // What the epilogue reads then comes into L2 while the tile is multiplied.
-  __device__ void begin(const Tile& tile) const {
-    const int column = this->first_column(tile);
-    if (column >= job_.width) return;
-    for (int row = tile.first_row + Base::thread(); row < tile.first_row + tile.rows; row += kWarpgroup) {
-      prefetch(job_.gate, row, column);
-      prefetch(job_.up, row, column);
-      prefetch(job_.weights, row, 0);
+  // The loader calls it at every step. The first product comes into L2 during a tile's last few, a batch at a
+  // time: any sooner, and it would be gone again before it is read.
+  __device__ static void prefetch(const GemmArgs& args, const Tile& tile, int step) {
+    const auto& training = static_cast<const TrainingArgs&>(args);
+    const int late = step - args.depth_steps + 2 * Base::kMostTileRows / kBatchRows;
+    const int first = late / 2 * kBatchRows;
+    if (late < 0 || late % 2 != 0 || first >= tile.rows) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i / 2 == 1 && !training.derivative.up) break;
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&training.kept_maps[i / 2][1],
+                                             (tile.column * 2 + i % 2) * kDotColumns, tile.first_row + first);
     }
   }
 
@@ -75,10 +79,6 @@ class DerivativeEpilogue : TurnedBatches<kType, kLayout, Loop> {
   }
 
  private:
-  __device__ static void prefetch(const Matrix& matrix, int row, int column) {
-    if (matrix) asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.row(row).from(column).data));
-  }
-
   template <class SlopesAt>
   __device__ __forceinline__ void finish(const typename Base::Sums& sums, const Tile& tile,
                                          SlopesAt slopes_at) {

@@ -17,8 +17,6 @@ class GatingEpilogue {
   __device__ GatingEpilogue(const GemmArgs& args, int consumer)
       : all_(args), args_(args.epilogue), batches_(consumer) {}
 
-  __device__ void begin(const Tile& /*tile*/) const {}
-
   __device__ __forceinline__ void store(const typename Batches::Sums& sums, const Tile& tile) {
     const int column = (tile.column * kOctets + Batches::thread() % kOctets) * 8;
     gpu::Octet bias[2] = {};

@@ -43,6 +43,8 @@ struct TurnedProduct {
         cute::SM90_TMA_LOAD_3D::copy(args.weights, barrier, policy, to + first * kLineBytes, column + first,
                                      k, tile.group);
     }
+    using Own = Epilogue<kType, kLayout, Loop>;
+    if constexpr (requires { Own::prefetch(args, tile, step); }) Own::prefetch(args, tile, step);
   }
 
   __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int rows) {
@@ -55,7 +57,7 @@ struct TurnedProduct {
 
     __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile) {
       loop_.begin(tile);
-      epilogue_.begin(tile);
+
       multiply_units(pipeline, ceil_div(tile.rows, kRowUnit));
     }
 

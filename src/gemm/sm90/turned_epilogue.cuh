@@ -20,8 +20,6 @@ class ForwardEpilogue {
   __device__ ForwardEpilogue(const GemmArgs& args, int consumer)
       : all_(args), args_(args.epilogue), batches_(consumer) {}
 
-  __device__ void begin(const Tile& /*tile*/) const {}
-
   __device__ __forceinline__ void store(Sums& sums, const Tile& tile) {
     const int column = batches_.first_column(tile);
     const bool rounded = Loop::kShape.scaled && all_.rounded;
