@@ -119,11 +119,11 @@ struct GemmArgs {
   CUtensorMap out[2];  // For 16 rows, and for a turned tile's batch of them.
 };
 
-// For the two epilogues that only training has.
+// For the two epilogues that only training has. Each uses its own part.
 struct TrainingArgs : GemmArgs {
   Derivative derivative;
-  Matrix kept[2];               // In the order of `views`.
-  CUtensorMap kept_maps[2][2];  // Like `out`. A derivative has those of its gate and up.
+  Matrix kept[2];  // In the order of `views`.
+  CUtensorMap kept_maps[2][2];
 };
 
 // Each pair of rows' type and weights' format is compiled in a file of its own.

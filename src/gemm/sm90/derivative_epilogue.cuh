@@ -2,6 +2,7 @@
 // in shared memory, as if to be stored, and each thread then finishes whole octets from there.
 //
 // The tensor cores stand idle meanwhile, so it has no branches and works out no address twice.
+// Prefetching the first product into L2 gains nothing.
 #pragma once
 
 #include <cuda/std/array>
@@ -57,21 +58,6 @@ class DerivativeEpilogue : TurnedBatches<kType, kLayout, Loop> {
  public:
   __device__ DerivativeEpilogue(const GemmArgs& args, int consumer)
       : Base(consumer), job_(static_cast<const TrainingArgs&>(args).derivative) {}
-
-  // The loader calls it at every step. The first product comes into L2 during a tile's last few, a batch at a
-  // time: any sooner, and it would be gone again before it is read.
-  __device__ static void prefetch(const GemmArgs& args, const Tile& tile, int step) {
-    const auto& training = static_cast<const TrainingArgs&>(args);
-    const int late = step - args.depth_steps + 2 * Base::kMostTileRows / kBatchRows;
-    const int first = late / 2 * kBatchRows;
-    if (late < 0 || late % 2 != 0 || first >= tile.rows) return;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i / 2 == 1 && !training.derivative.up) break;
-      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&training.kept_maps[i / 2][1],
-                                             (tile.column * 2 + i % 2) * kDotColumns, tile.first_row + first);
-    }
-  }
 
   __device__ __forceinline__ void store(const typename Base::Sums& sums, const Tile& tile) {
     if (this->first_column(tile) >= job_.width) return;

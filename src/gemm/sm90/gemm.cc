@@ -217,9 +217,7 @@ bool keeps_product(const GemmProblem& problem) {
 }
 
 bool takes(const GemmProblem& problem, const Derivative& derivative) {
-  const auto in_octets = [](const Matrix& matrix) {
-    return !matrix || (matrix.aligned() && gpu::valid_step(matrix.row_step));
-  };
+  const auto in_octets = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
   return problem.rows.format == Format::kPlain && has_lines(problem.rows.data, 1) &&
          problem.w.format == Format::kPlain && has_lines(problem.w.data, 1) && derivative.width % 8 == 0 &&
          std::ranges::all_of(std::array{derivative.gate, derivative.up, derivative.d_gate, derivative.d_up,
@@ -230,14 +228,6 @@ bool takes(const GemmProblem& problem, const Derivative& derivative) {
 void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Queue& queue,
          const Context& context) {
   TrainingArgs args{turned_args(problem, queue, k16Bit, WeightLayout::kTransposed), derivative};
-  const auto describe = [&](CUtensorMap(&maps)[2], const Matrix& part) {
-    const Tensor& rows = problem.rows.data;
-    Tensor view = Tensor::dense(part.data, {rows.shape[0], derivative.width}, part.dtype, rows.device);
-    view.strides[0] = part.row_step / 2;
-    if (part) set_store_maps(maps, view, k16Bit, false);
-  };
-  describe(args.kept_maps[0], derivative.gate);
-  describe(args.kept_maps[1], derivative.up);
   args.out[0] = args.out[1] = args.rows[0];  // Unused, but the kernel fetches them.
   launch_training(WeightLayout::kTransposed, problem, args, queue, context);
 }

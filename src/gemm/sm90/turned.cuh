@@ -43,8 +43,6 @@ struct TurnedProduct {
         cute::SM90_TMA_LOAD_3D::copy(args.weights, barrier, policy, to + first * kLineBytes, column + first,
                                      k, tile.group);
     }
-    using Own = Epilogue<kType, kLayout, Loop>;
-    if constexpr (requires { Own::prefetch(args, tile, step); }) Own::prefetch(args, tile, step);
   }
 
   __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int rows) {
