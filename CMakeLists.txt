@@ -35,8 +35,11 @@ add_library(tokenyard STATIC
   src/transport/bootstrap.cc
   src/transport/connect.cc
   src/transport/host_window.cc
+  src/transport/hosts.cc
   src/transport/local_group.cc
   src/transport/mailbox.cc
+  src/transport/message_carrier.cc
+  src/transport/roll_call.cc
   src/exchange/arguments.cc
   src/exchange/backend.cc
   src/exchange/exchange.cc
@@ -46,9 +49,12 @@ add_library(tokenyard STATIC
   src/exchange/sequencer.cc
   src/exchange/setup.cc
   src/exchange/cpu/combine.cc
+  src/exchange/cpu/courier.cc
   src/exchange/cpu/dispatch.cc
   src/exchange/cpu/steps.cc
   src/exchange/cpu/timeline.cc
+  src/exchange/relay/relay.cc
+  src/exchange/relay/trip.cc
   src/gemm/gradient_passes.cc
   src/gemm/grouped_gemm.cc
   src/gemm/rows.cc

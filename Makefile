@@ -1,7 +1,7 @@
 # Each target does its own set-up, in .venv and build.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-INSTALL := .venv/bin/uv pip install --python .venv/bin/python
+INSTALL := .venv/bin/uv pip install --compile-bytecode --python .venv/bin/python
 SOURCES = $(shell find include src python/binding -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format sanitize install test-program

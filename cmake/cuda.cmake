@@ -46,8 +46,10 @@ add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines}
   src/exchange/cuda/dispatch_whole.cu
   src/exchange/cuda/dispatch_receive.cu
   src/exchange/cuda/dispatch_send.cu
+  src/exchange/cuda/relay.cu
   src/exchange/cuda/returns.cu
-  src/exchange/cuda/wait.cu)
+  src/exchange/cuda/wait.cu
+  src/transport/cuda/watchdog.cu)
 
 add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}"
   src/gemm/cuda/gradient_passes.cu
@@ -70,6 +72,11 @@ target_include_directories(tokenyard_gemm_kernels SYSTEM PRIVATE "${CUTLASS_DIR}
 target_sources(tokenyard PRIVATE
   src/core/cuda/runtime.cc
   src/transport/cuda/cuda_window.cc
+  src/transport/cuda/nccl.cc
+  src/transport/cuda/nccl_carrier.cc
+  src/transport/nvshmem/carrier.cc
+  src/transport/nvshmem/world.cc
+  src/exchange/cuda/courier.cc
   src/exchange/cuda/steps.cc
   src/exchange/cuda/timeline.cc
   src/gemm/cuda/gemm.cc
@@ -77,4 +84,8 @@ target_sources(tokenyard PRIVATE
   src/gemm/sm90/gemm.cc
   src/gemm/sm90/tensor_map.cc)
 target_compile_definitions(tokenyard PRIVATE TOKENYARD_CUDA)
-target_link_libraries(tokenyard PRIVATE CUDA::cudart_static)
+target_link_libraries(tokenyard PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+# It takes the kernels as objects, and compiles none itself.
+set_target_properties(tokenyard PROPERTIES CUDA_ARCHITECTURES OFF)
+
+include(cmake/nvshmem.cmake)

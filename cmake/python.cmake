@@ -1,7 +1,8 @@
-# The extension module, with OpenBLAS beside it.
+# The extension module, with OpenBLAS and the NVSHMEM plug-in beside it.
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_C STABLE_ABI NB_SUPPRESS_WARNINGS
   python/binding/exchange.cc
+  python/binding/group.cc
   python/binding/module.cc
   python/binding/products.cc
   python/binding/tensors.cc)
@@ -10,6 +11,9 @@ target_link_libraries(_C PRIVATE tokenyard)
 target_link_options(_C PRIVATE -Wl,--exclude-libs,ALL)
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C LIBRARY DESTINATION tokenyard)
+if(TARGET tokenyard_nvshmem)
+  install(TARGETS tokenyard_nvshmem LIBRARY DESTINATION tokenyard/lib)
+endif()
 
 if(openblas_package)
   file(GLOB openblas_files "${openblas_package}/lib/*.so*" "${openblas_package}-*.dist-info/licenses/*")

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import ranks
 from tokenyard import _C
 
 settings.register_profile(
@@ -19,7 +20,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=30,
+    max_examples=6 if ranks.spread_groups else 30,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -36,6 +37,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs CUDA graphs or streams")
     config.addinivalue_line("markers", "portable_too: on a GPU, runs again with the portable kernels")
     config.addinivalue_line("markers", "portable: that second run")
+    config.addinivalue_line("markers", "one_host: left out when test_hosts.py spreads the ranks over hosts")
     config.addinivalue_line(
         "markers", "memcheck: small enough, and free enough of deadlines, for compute-sanitizer"
     )

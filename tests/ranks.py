@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import multiprocessing
 import os
 import pickle
@@ -11,19 +12,58 @@ import traceback
 from concurrent import futures
 from pathlib import Path
 
+import hypothesis
+import pytest
 import torch
 import torch.distributed as dist
 
 import tokenyard as ty
 from tokenyard._threads import in_background
+from tokenyard.group import as_rank_group
+
+# If every test is run by several processes together, the groups of their first one, two and so on.
+spread_groups = []
 
 
-def on_threads(size, device, body, own_streams=True):
+def spread_over(groups):
+    spread_groups[:] = groups
+
+
+def _raise_first_cause(errors):
+    """One rank's failure makes the others time out, so its error is the one to show."""
+    for error in sorted(errors, key=lambda error: isinstance(error, ty.PeerTimeout)):
+        raise error
+
+
+def _on_spread_processes(size, body):
+    """Each process has made the same inputs. It runs one rank, and then gets all ranks' results."""
+    if size > len(spread_groups):
+        if hypothesis.currently_in_test_context():
+            hypothesis.reject()
+        pytest.skip("more ranks than processes")
+    outcome, seed = io.BytesIO(), torch.get_rng_state()
+    if dist.get_rank() < size:
+        try:
+            torch.save(body(as_rank_group(spread_groups[size - 1], 30)), outcome)
+            outcome.seek(0)
+        except (Exception, pytest.fail.Exception) as error:
+            timed_out = isinstance(error, ty.PeerTimeout)
+            outcome = error if timed_out else AssertionError(traceback.format_exc())
+    torch.set_rng_state(seed)
+    outcomes = [None] * len(spread_groups)
+    dist.all_gather_object(outcomes, outcome)
+    _raise_first_cause(outcome for outcome in outcomes if isinstance(outcome, Exception))
+    return [torch.load(outcome, weights_only=False) for outcome in outcomes[:size]]
+
+
+def on_threads(size, device, body, own_streams=True, hosts=None):
     """Returns body(member) of each rank.
 
     On a GPU, a body must launch none of PyTorch's kernels while another rank's call may be waiting for it. The
     first launch of a kernel loads it, which waits for the device to go idle.
     """
+    if spread_groups:
+        return _on_spread_processes(size, body)
     on_gpu = device == "cuda"
     # compute-sanitizer runs one kernel at a time, which the default stream's order allows.
     own_streams = own_streams and "TOKENYARD_TEST_SERIAL" not in os.environ
@@ -37,20 +77,15 @@ def on_threads(size, device, body, own_streams=True):
 
     if on_gpu:
         torch.cuda.synchronize()
-    running = [in_background(functools.partial(run, member)) for member in ty.local_group(size)]
+    running = [in_background(functools.partial(run, member)) for member in ty.local_group(size, hosts=hosts)]
     futures.wait(running)
     if on_gpu:
         torch.cuda.synchronize()
-    # One rank's failure makes the others time out, so its error is the one to show.
-    errors = sorted(
-        filter(None, (rank.exception() for rank in running)), key=lambda e: isinstance(e, ty.PeerTimeout)
-    )
-    if errors:
-        raise errors[0]
+    _raise_first_cause(filter(None, (rank.exception() for rank in running)))
     return [rank.result() for rank in running]
 
 
-def on_exchanges(size, device, body, own_streams=True, **arguments):
+def on_exchanges(size, device, body, own_streams=True, hosts=None, **arguments):
     """Returns body(exchange) of each rank, and checks the exchange afterwards."""
     arguments.setdefault("timeout", 30.0 if device == "cpu" else 10.0)
 
@@ -60,13 +95,14 @@ def on_exchanges(size, device, body, own_streams=True, **arguments):
             exchange.check()
         return result
 
-    return on_threads(size, device, run, own_streams)
+    return on_threads(size, device, run, own_streams, hosts)
 
 
-def _process_main(rank, size, folder, body, args):
+def _process_main(rank, size, folder, hosts, body, args):
+    store = (hosts and hosts.enter(rank)) or f"file://{folder}/store"
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
     dist.barrier()
     try:
         outcome = body(dist.group.WORLD, *args)
@@ -76,13 +112,13 @@ def _process_main(rank, size, folder, body, args):
     (Path(folder) / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def on_processes(size, body, *args, doomed=(), seconds=200):
+def on_processes(size, body, *args, hosts=None, doomed=(), seconds=200):
     """Returns body(group, *args) of each rank that is not `doomed`. Those ranks must then exit cleanly."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "pytest", "tokenyard.integrations.transformers"])
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            context.Process(target=_process_main, args=(rank, size, folder, body, args))
+            context.Process(target=_process_main, args=(rank, size, folder, hosts, body, args))
             for rank in range(size)
         ]
         survivors = [rank for rank in range(size) if rank not in doomed]

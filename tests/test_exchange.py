@@ -11,13 +11,14 @@ from ranks import on_exchanges, on_processes
 from tokenyard.models import MODELS
 
 
-def check_round_trip(batches, experts, device, *, invariant=False, own_streams=True, **options):
+def check_round_trip(batches, experts, device, *, invariant=False, own_streams=True, hosts=None, **options):
     size = len(batches)
     results = on_exchanges(
         size,
         device,
         lambda ex: (ex.local_experts, *round_trip(ex, batches[ex.rank], **options)),
         own_streams,
+        hosts,
         num_experts=experts,
         top_k=batches[0].ids.shape[1],
         hidden=batches[0].x.shape[1],
@@ -40,7 +41,14 @@ def check_round_trip(batches, experts, device, *, invariant=False, own_streams=T
         pytest.param([0, 0, 0], 6, 2, 8, id="no tokens at all"),
         pytest.param([33] * 4, 10, 3, 1032, id="10 experts on 4 ranks", marks=pytest.mark.memcheck),
         pytest.param([17] * 5, 2, 2, 16, id="2 experts on 5 ranks"),
-        pytest.param([300, 41], 16384, 64, 24, id="most experts and slots", marks=pytest.mark.memcheck),
+        pytest.param(
+            [300, 41],
+            16384,
+            64,
+            24,
+            id="most experts and slots",
+            marks=[pytest.mark.memcheck, pytest.mark.one_host],
+        ),
         pytest.param([5, 2, 9], 9, 2, 65536, id="widest rows"),
         pytest.param([50, 7, 1], 12, 5, 1, id="narrowest rows"),
         pytest.param([40, 9], 7, 3, 1031, id="odd width", marks=pytest.mark.memcheck),
@@ -52,6 +60,7 @@ def test_rows_arrive_in_order_and_come_back_summed(tokens, experts, top_k, hidde
     check_round_trip(batches, experts, device, invariant=invariant)
 
 
+@pytest.mark.one_host
 @pytest.mark.parametrize("name", MODELS)
 def test_exchange_takes_every_real_model(name, device):
     model = MODELS[name]
@@ -75,6 +84,7 @@ def test_48_ranks(invariant, device):
     )
 
 
+@pytest.mark.one_host
 @pytest.mark.parametrize("portable", [False, True], ids=["as it comes", "plain loads"])
 def test_every_tail_of_a_copy(portable, device, monkeypatch):
     """Widths on both sides of a lane's, a warp's, a batch's, a piece's and a stage's worth."""
@@ -138,11 +148,12 @@ def test_inputs_may_be_strided(layout, device):
     ys = [restride(got.rows) for got in check_round_trip(batches, 6, device)]
 
     def body(ex):
-        return ex.combine(ys[ex.rank], ex.dispatch(*batches[ex.rank][:2]).route, out=outs[ex.rank])
+        route = ex.dispatch(*batches[ex.rank][:2]).route
+        assert ex.combine(ys[ex.rank], route, out=outs[ex.rank]) is outs[ex.rank]
+        return outs[ex.rank]
 
     results = on_exchanges(2, device, body, num_experts=6, top_k=3, hidden=1040, max_tokens=90)
-    for result, out, batch in zip(results, outs, batches, strict=True):
-        assert result is out
+    for out, batch in zip(results, batches, strict=True):
         assert_same(out, echoed(batch, weighted=False))
 
 
@@ -221,6 +232,7 @@ def test_own_share_is_rounded_like_one_that_travelled(hidden, device):
     assert torch.cat(outs).tolist() == [[256] * hidden] * 2
 
 
+@pytest.mark.one_host
 def test_window_grows_with_neither_experts_nor_ranks_beyond_top_k(device):
     def window(size, experts):
         return on_exchanges(
@@ -238,6 +250,7 @@ def test_window_grows_with_neither_experts_nor_ranks_beyond_top_k(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.one_host
 def test_threads_may_share_the_default_stream(device):
     check_round_trip([exact_batch(60, 8, 2, 128, device) for _ in range(4)], 8, device, own_streams=False)
 
@@ -255,5 +268,6 @@ def _round_trips_in_a_process(group, device):
         return ex.rank, ex.size
 
 
+@pytest.mark.one_host
 def test_ranks_may_be_processes(device):
     assert on_processes(4, _round_trips_in_a_process, device) == [(rank, 4) for rank in range(4)]

@@ -6,10 +6,12 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
 
 import tokenyard as ty
-from ranks import on_threads
+from hosts import Hosts
+from ranks import on_processes, on_threads
 from tokenyard.integrations.transformers import check, shard_experts
 
 RANKS, EXPERTS, TOP_K, HIDDEN, NEW_TOKENS = 16, 896, 16, 3584, 8
@@ -34,40 +36,47 @@ def make_model(device):
         ).eval()
 
 
-class NaiveExperts:
-    """One row per slot travels each way, and the source sums in slot order."""
-
+class ThreadsAllToAll:
     def __init__(self):
         self.posted = [None] * RANKS
         self.together = threading.Barrier(RANKS, timeout=60)
 
-    def all_to_all(self, rank, parts):
+    def __call__(self, rank, parts):
         self.posted[rank] = parts
         self.together.wait()
         arrived = [posted[rank] for posted in self.posted]
         self.together.wait()
         return torch.cat(arrived), [len(part) for part in arrived]
 
-    def __call__(self, rank, module, x, ids, weights):
-        local = EXPERTS // RANKS
-        experts, order = ids.flatten().sort(stable=True)
-        sent = torch.bincount(experts // local, minlength=RANKS).tolist()
-        rows, received = self.all_to_all(rank, x[order // TOP_K].split(sent))
-        groups, by_group = (self.all_to_all(rank, experts.split(sent))[0] % local).sort(stable=True)
-        counts = torch.bincount(groups, minlength=local).int()
-        y = ty.experts(
-            rows[by_group],
-            module.gate_up_proj,
-            module.down_proj,
-            ty.Groups(counts.cumsum(0).int() - counts, counts),
-        )
-        returned = self.all_to_all(rank, y[by_group.argsort()].split(received))[0][order.argsort()].view(
-            -1, TOP_K, HIDDEN
-        )
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for slot in range(TOP_K):
-            out += (returned[:, slot].float() * weights[:, slot, None].float()).bfloat16()
-        return out.bfloat16()
+
+def processes_all_to_all(parts):
+    values, sent = torch.cat(parts), torch.tensor([len(part) for part in parts])
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent)
+    arrived = torch.empty(int(received.sum()), *values.shape[1:], dtype=values.dtype)
+    dist.all_to_all_single(arrived, values.cpu(), received.tolist(), sent.tolist())
+    return arrived.to(values.device), received.tolist()
+
+
+def naive_experts(all_to_all, module, x, ids, weights):
+    """One row per slot travels each way, and the source sums in slot order."""
+    local = EXPERTS // RANKS
+    experts, order = ids.flatten().sort(stable=True)
+    sent = torch.bincount(experts // local, minlength=RANKS).tolist()
+    rows, received = all_to_all(x[order // TOP_K].split(sent))
+    groups, by_group = (all_to_all(experts.split(sent))[0] % local).sort(stable=True)
+    counts = torch.bincount(groups, minlength=local).int()
+    y = ty.experts(
+        rows[by_group],
+        module.gate_up_proj,
+        module.down_proj,
+        ty.Groups(counts.cumsum(0).int() - counts, counts),
+    )
+    returned = all_to_all(y[by_group.argsort()].split(received))[0][order.argsort()].view(-1, TOP_K, HIDDEN)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for slot in range(TOP_K):
+        out += (returned[:, slot].float() * weights[:, slot, None].float()).bfloat16()
+    return out.bfloat16()
 
 
 class Decoder:
@@ -113,35 +122,64 @@ def decode_in_graphs(decoders):
             decoder.record()
 
 
+def decode_naively(model, prompt, all_to_all):
+    for layer in model.model.layers:
+        layer.mlp.experts.forward = functools.partial(naive_experts, all_to_all, layer.mlp.experts)
+    decoder = Decoder(model, prompt)
+    for _ in range(NEW_TOKENS):
+        decoder.step()
+        decoder.record()
+    return torch.cat(decoder.history)
+
+
+def make_prompts(device):
+    return [torch.randint(512, (1, 2 + rank), device=device) for rank in range(RANKS)]
+
+
+def assert_same_logits(ours, naive):
+    ours, naive = torch.stack(ours), torch.stack(naive)
+    tokens = ours.argmax(-1).tolist()
+    assert tokens == naive.argmax(-1).tolist()
+    assert torch.equal(ours, naive)
+    assert len(set(map(tuple, tokens))) == RANKS
+
+
 @pytest.mark.gpu
 def test_sixteen_ranks_in_graphs_match_a_naive_all_to_all(device, monkeypatch):
     # Other libraries' kernels run between the layers, and must find room beside fifteen ranks that wait.
     monkeypatch.delenv("TOKENYARD_HOLD_SMS")
     whole = make_model(device)
     models = [copy.deepcopy(whole) for _ in range(RANKS)]
-    prompts = [torch.randint(512, (1, 2 + rank), device=device) for rank in range(RANKS)]
-    naive_experts = NaiveExperts()
+    prompts = make_prompts(device)
+    all_to_all = ThreadsAllToAll()
 
     def run_prompt(member):
         model = shard_experts(models[member.rank], member, max_tokens=8, invariant=True, timeout=20)
         return Decoder(model, prompts[member.rank])
 
-    def decode_naively(member):
-        for layer in models[member.rank].model.layers:
-            layer.mlp.experts.forward = functools.partial(naive_experts, member.rank, layer.mlp.experts)
-        decoder = Decoder(models[member.rank], prompts[member.rank])
-        for _ in range(NEW_TOKENS):
-            decoder.step()
-            decoder.record()
-        return torch.cat(decoder.history)
+    def run_naively(member):
+        return decode_naively(
+            models[member.rank], prompts[member.rank], functools.partial(all_to_all, member.rank)
+        )
 
     decoders = on_threads(RANKS, device, run_prompt, own_streams=False)
     decode_in_graphs(decoders)
     for model in models:
         check(model)
-    ours = torch.stack([torch.cat(decoder.history) for decoder in decoders])
-    naive = torch.stack(on_threads(RANKS, device, decode_naively, own_streams=False))
-    tokens = ours.argmax(-1).tolist()
-    assert tokens == naive.argmax(-1).tolist()
-    assert torch.equal(ours, naive)
-    assert len(set(map(tuple, tokens))) == RANKS
+    ours = [torch.cat(decoder.history) for decoder in decoders]
+    assert_same_logits(ours, on_threads(RANKS, device, run_naively, own_streams=False))
+
+
+def _decode_both_ways(group, device):
+    model = shard_experts(make_model(device), group, max_tokens=20, invariant=True)
+    prompt = make_prompts(device)[group.rank()]
+    decoder = Decoder(model, prompt)
+    decode_in_graphs([decoder])
+    check(model)
+    return torch.cat(decoder.history).cpu(), decode_naively(model, prompt, processes_all_to_all).cpu()
+
+
+@pytest.mark.gpu
+def test_two_nccl_hosts_of_eight_ranks_in_graphs_match_a_naive_all_to_all(device):
+    hosts = Hosts("a" * 8 + "b" * 8)
+    assert_same_logits(*zip(*on_processes(RANKS, _decode_both_ways, device, hosts=hosts), strict=True))

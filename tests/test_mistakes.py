@@ -1,6 +1,5 @@
 """Bad input gets an error that names the cause, and the exchange works afterwards."""
 
-import os
 import pickle
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 import tokenyard as ty
 from plain import Batch, assert_same, echoed, exact_batch, random_weight, round_trip
-from ranks import on_exchanges, on_processes, on_threads
+from ranks import on_exchanges, on_threads
 
 SHAPE = {"num_experts": 6, "top_k": 2, "hidden": 16, "max_tokens": 8}
 
@@ -197,6 +196,7 @@ def test_bad_id_poisons_its_token_and_is_raised_once_by_check(bad, device, caplo
         if ex.rank == 1:
             with pytest.raises(ty.RoutingError, match=f"rank 1 held {bad}, .* num_experts=6"):
                 ex.check()
+            assert [f"held {bad}" in record.message for record in caplog.records] == [True]
         return out, later
 
     for rank, (out, later) in enumerate(on_exchanges(2, device, body, **SHAPE)):
@@ -205,7 +205,6 @@ def test_bad_id_poisons_its_token_and_is_raised_once_by_check(bad, device, caplo
         if rank == 1:
             expected[5] = torch.nan
         assert_same(out, expected)
-    assert [f"held {bad}" in record.message for record in caplog.records] == [True]
 
 
 @pytest.mark.memcheck
@@ -251,14 +250,3 @@ def test_dropped_slots_count_as_unused(invariant, device):
     kept = Batch(*(tensor.repeat(2, 1) for tensor in batch))
     kept.ids[5:, 0] = kept.ids[14:, 1] = -1
     assert_same(torch.cat(outs), echoed(kept))
-
-
-def test_ranks_on_different_hosts_are_refused():
-    assert all("one host" in message for message in on_processes(2, _on_two_hosts))
-
-
-def _on_two_hosts(group):
-    os.environ["TOKENYARD_HOST_ID"] = f"host {group.rank()}"
-    with pytest.raises(ValueError, match='rank 1 on host "host 1"') as caught:
-        ty.Exchange(group, device="cpu", **SHAPE)
-    return str(caught.value)

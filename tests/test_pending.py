@@ -133,6 +133,7 @@ def test_finish_may_come_on_another_thread_and_stream(device):
     assert_all_exact(calls, on_exchanges(2, device, body, **SHAPE))
 
 
+@pytest.mark.one_host
 def test_start_waits_for_no_peer(device):
     (batches,) = calls = make_calls(1, 2, device)
     started = [threading.Event(), threading.Event()]

@@ -24,6 +24,12 @@ enum class OnOverflow : std::uint8_t {
   kDrop,   // They count as unused.
 };
 
+// What carries rows between GPUs that share no memory.
+enum class GpuLink : std::uint8_t {
+  kNccl,
+  kNvshmem,  // For decoding: real rows alone travel even in a graph, and no call waits on the host.
+};
+
 struct ExchangeConfig {
   std::int64_t num_experts = 0;
   std::int64_t top_k = 0;
@@ -39,6 +45,8 @@ struct ExchangeConfig {
 
   std::function<void()> interrupt;               // Polled while the host waits. Throw to give up.
   std::function<void(const std::string&)> warn;  // If empty, warnings go to stderr.
+
+  std::optional<GpuLink> link{};  // By default, what TOKENYARD_LINK names, or else NCCL.
 };
 
 // Where one dispatch put each slot. It owns its data, so it outlives any number of later calls.
@@ -173,7 +181,9 @@ class Exchange : public AnyExchange {
   int size() const;
   const ExchangeConfig& config() const;
   std::vector<int> local_experts() const;
-  std::int64_t window_bytes() const;
+  std::int64_t window_bytes() const;      // With the mirrors that it holds for ranks of other hosts.
+  const std::vector<int>& hosts() const;  // Each rank's host, numbered from 0. A host's ranks share memory.
+  std::int64_t network_bytes() const;  // That this rank has sent to other hosts, for itself and as a relay.
   void set_sms(std::optional<int> sms);
 
  private:

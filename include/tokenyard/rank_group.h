@@ -1,6 +1,7 @@
 // Ranks find each other through a key-value store. Unlike a collective, a store can tell who is missing.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,6 +15,28 @@ class Store {
   virtual ~Store() = default;
   virtual void set(const std::string& key, const std::string& value) = 0;
   virtual std::optional<std::string> get(const std::string& key) = 0;
+
+  // After a failure, whoever serves the store may be out of reach. From now on a request should throw rather
+  // than take longer than this.
+  virtual void limit_waits(double /*seconds*/) {}
+};
+
+using Message = std::vector<std::byte>;
+
+// Carries one CPU rank's messages to and from the ranks of other hosts. Each exchange has a channel, and uses
+// it from a thread of its own. Between two ranks, a channel's messages keep their order.
+class HostLink {
+ public:
+  virtual ~HostLink() = default;
+
+  // It does not wait, and a peer that has gone is no error.
+  virtual void send(int channel, int peer, Message message) = 0;
+
+  // Nothing if the peer has gone, or takes longer than this.
+  virtual std::optional<Message> receive(int channel, int peer, double seconds) = 0;
+
+  // Waits, for no longer than this, until what was sent no longer depends on this process.
+  virtual void flush(int channel, double seconds) = 0;
 };
 
 // One rank's membership of a group. The default is a rank on its own, which needs no store.
@@ -21,9 +44,15 @@ struct RankGroup {
   int rank = 0;
   int size = 1;
   std::shared_ptr<Store> store;
+  std::shared_ptr<HostLink> link{};   // Only CPU ranks on several hosts need one.
+  std::optional<std::string> host{};  // In place of TOKENYARD_HOST_ID.
 };
 
 // The members of a group of `size` ranks, for the threads of this process.
 std::vector<RankGroup> local_group(int size);
+
+// The same, with each rank behaving as if it were on the host of that name. Their link is this process's
+// memory.
+std::vector<RankGroup> local_hosts(const std::vector<std::string>& hosts);
 
 }  // namespace tokenyard

@@ -11,28 +11,6 @@
 namespace tokenyard::python {
 namespace {
 
-// A Python object with set(key, bytes) and get(key).
-class ForeignStore final : public Store {
- public:
-  explicit ForeignStore(nb::handle store) : store_(store) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    const nb::gil_scoped_acquire gil;
-    store_.attr("set")(key, nb::bytes(value.data(), value.size()));
-  }
-
-  std::optional<std::string> get(const std::string& key) override {
-    const nb::gil_scoped_acquire gil;
-    const nb::object value = store_.attr("get")(key);
-    if (value.is_none()) return std::nullopt;
-    const auto bytes = nb::cast<nb::bytes>(value);
-    return std::string(bytes.c_str(), bytes.size());
-  }
-
- private:
-  nb::handle store_;  // The RankGroup's Python object keeps it alive.
-};
-
 void raise_pending_signals() {
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -63,10 +41,13 @@ Device device_of(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Dev
 
 void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts, std::int64_t top_k,
                std::int64_t hidden, std::int64_t max_tokens, std::optional<int> gpu, double timeout,
-               std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop) {
+               std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop,
+               std::optional<bool> nvshmem) {
+  std::optional<GpuLink> link;
+  if (nvshmem) link = *nvshmem ? GpuLink::kNvshmem : GpuLink::kNccl;
   new (self) Exchange(
       group, {num_experts, top_k, hidden, max_tokens, device_of(gpu), timeout, sms, invariant, in_flight,
-              drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals, log_warning});
+              drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals, log_warning, link});
 }
 
 std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t top_k, std::int64_t hidden,
@@ -135,19 +116,6 @@ nb::tuple call_combine_backward(AnyExchange& self, const nb::capsule& grad, cons
 void bind_exchange(nb::module_& module) {
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
-  nb::class_<RankGroup>(module, "RankGroup")
-      .def(nb::init<>())
-      .def(
-          "__init__",
-          [](RankGroup* self, int rank, int size, nb::handle store) {
-            new (self) RankGroup{rank, size, std::make_shared<ForeignStore>(store)};
-          },
-          nb::keep_alive<1, 4>())
-      .def_ro("rank", &RankGroup::rank)
-      .def_ro("size", &RankGroup::size);
-  module.def("local_group", local_group);
-  module.def("default_experts", default_experts);
-
   nb::class_<Vote>(module, "Vote").def(nb::init<bool>()).def_ro("any", &Vote::any);
   nb::class_<Pending<Dispatched>>(module, "PendingDispatch").def("finish", finish<Dispatched>);
   nb::class_<Pending<Tensor>>(module, "PendingCombine").def("finish", finish<Tensor>);
@@ -170,6 +138,8 @@ void bind_exchange(nb::module_& module) {
       .def("close", &Exchange::close, ReleaseGil())
       .def("set_sms", &Exchange::set_sms, ReleaseGil())
       .def_prop_ro("local_experts", &Exchange::local_experts)
+      .def_prop_ro("hosts", &Exchange::hosts)
+      .def_prop_ro("network_bytes", &Exchange::network_bytes, ReleaseGil())
       .def_prop_ro("window_bytes", &Exchange::window_bytes);
 }
 

@@ -45,6 +45,7 @@ NB_MODULE(_C, module) {
   // Daemon threads may still hold an Exchange at exit.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
+  bind_group(module);
   bind_exchange(module);
   bind_products(module);
   module.def("quantize", call_quantize);

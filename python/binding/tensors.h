@@ -61,6 +61,7 @@ auto without_gil(Body body) {
   return body();
 }
 
+void bind_group(nb::module_& module);
 void bind_exchange(nb::module_& module);
 void bind_products(nb::module_& module);
 

@@ -25,12 +25,13 @@ _Gradients: TypeAlias = tuple[Tensor | None, ...]
 class _Store(Protocol):
     def set(self, key: str, value: bytes) -> None: ...
     def get(self, key: str) -> bytes | None: ...
+    def limit_waits(self, seconds: float) -> None: ...
 
 class RankGroup:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, rank: int, size: int, store: _Store, /) -> None: ...
+    def __init__(self, rank: int, size: int, store: _Store, link: object = None) -> None: ...
     @property
     def rank(self) -> int: ...
     @property
@@ -85,6 +86,8 @@ class AnyExchange:
 class Exchange(AnyExchange):
     local_experts: list[int]
     window_bytes: int
+    hosts: list[int]
+    network_bytes: int
     def __init__(
         self,
         group: RankGroup,
@@ -98,6 +101,7 @@ class Exchange(AnyExchange):
         invariant: bool,
         in_flight: int,
         drop: bool,
+        nvshmem: bool | None,
         /,
     ) -> None: ...
     def start_dispatch(
@@ -183,6 +187,7 @@ class MoeCall:
     ) -> _Gradients: ...
 
 def local_group(size: int, /) -> list[RankGroup]: ...
+def local_hosts(hosts: list[str], /) -> list[RankGroup]: ...
 def local_exchange(
     num_experts: int, top_k: int, hidden: int, tokens: int, gpu: int | None, /
 ) -> AnyExchange: ...

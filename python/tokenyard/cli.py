@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tokenyard import __version__, demo
-from tokenyard.bench import exchange, gemm, train
+from tokenyard.bench import exchange, gemm, hosts, train
 from tokenyard.models import MODELS
 
 
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
-    bench.add_argument("what", choices=("exchange", "gemm", "train"))
+    bench.add_argument("what", choices=("exchange", "gemm", "hosts", "train"))
     bench.add_argument(
         "--output",
         type=Path,
@@ -65,6 +65,8 @@ def _bench(what: str, output: Path) -> bool:
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
     if what == "gemm":
         return gemm.run(output)
+    if what == "hosts":
+        return hosts.run(output)
     if what == "train":
         return train.run(output)
     if importlib.util.find_spec("matplotlib") is None:

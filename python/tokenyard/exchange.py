@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from tokenyard._ops.endpoint import Endpoint
 from tokenyard.group import AnyGroup, as_rank_group
 from tokenyard.quantized import Quantized
 from tokenyard.route import Dispatched, Route
+
+Link: TypeAlias = Literal["nccl", "nvshmem"]
 
 _Result = TypeVar("_Result")
 
@@ -52,7 +54,8 @@ class Exchange:
     `timeout` is the seconds that any one wait for a peer may take. With `invariant`, combine's bits depend neither
     on the number of ranks nor on the rest of the batch. `in_flight` calls of each kind may be pending. With
     `on_overflow="drop"`, slots past a dispatch's capacity count as unused. With `training`, autograd follows
-    every call, even where this rank's own inputs need no gradient.
+    every call, even where this rank's own inputs need no gradient. `link` carries rows between GPUs that share no
+    memory: by default what TOKENYARD_LINK names, or else NCCL.
     """
 
     rank: int
@@ -76,11 +79,14 @@ class Exchange:
         invariant: bool = False,
         on_overflow: Literal["raise", "drop"] = "raise",
         training: bool = False,
+        link: Link | None = None,
     ) -> None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
         if on_overflow not in ("raise", "drop"):
             raise ValueError(f"on_overflow is {on_overflow!r}, but must be 'raise' or 'drop'.")
+        if link not in ("nccl", "nvshmem", None):
+            raise ValueError(f"link is {link!r}, but must be 'nccl', 'nvshmem' or None.")
         members = as_rank_group(group, timeout)
         self.rank = members.rank
         self.size = members.size
@@ -102,8 +108,17 @@ class Exchange:
             bool(invariant),
             _bridge.integer("in_flight", in_flight),
             on_overflow == "drop",
+            link == "nvshmem" if link else None,
         )
-        sizes = (0, self.size, self.num_experts, len(native.local_experts), self.top_k, self.max_tokens)
+        sizes = (
+            0,
+            self.size,
+            self.num_experts,
+            len(native.local_experts),
+            self.top_k,
+            self.max_tokens,
+            max(native.hosts) + 1,
+        )
         self._endpoint = Endpoint(sizes, training=bool(training))
         self._endpoint.connect(native, self.device)
 
@@ -114,8 +129,18 @@ class Exchange:
 
     @property
     def window_bytes(self) -> int:
-        """The size of the memory that this rank shares with its peers."""
+        """The size of the memory that this rank shares with its peers, with what it holds for other hosts."""
         return self._endpoint.native.window_bytes
+
+    @property
+    def hosts(self) -> list[int]:
+        """Each rank's host, numbered from 0. A host's ranks share memory."""
+        return self._endpoint.native.hosts
+
+    @property
+    def network_bytes(self) -> int:
+        """What this rank has sent to other hosts so far, for itself and as their ranks' relay."""
+        return self._endpoint.native.network_bytes
 
     @property
     def sms(self) -> int | None:
@@ -209,7 +234,7 @@ class Exchange:
 
     def close(self) -> None:
         """Frees the exchange once its queued calls have finished. It is not collective."""
-        self._endpoint.close()
+        self._endpoint.native.close()
 
     def __enter__(self) -> "Exchange":
         return self

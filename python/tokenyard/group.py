@@ -1,13 +1,15 @@
 """Groups of ranks. Set-up goes through a key-value store, so it works on any back end and can name who is missing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeAlias, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from tokenyard import _C, _bridge
+from tokenyard._link import GroupLink
 from tokenyard._threads import in_background
 from tokenyard.errors import PeerTimeout
 
@@ -17,9 +19,16 @@ AnyGroup: TypeAlias = dist.ProcessGroup | RankGroup | None
 _T = TypeVar("_T")
 
 
-def local_group(n: int) -> list[RankGroup]:
-    """The members of a group of `n` ranks, for the threads of this process."""
-    return _C.local_group(_bridge.integer("n", n, 32))
+def local_group(n: int, *, hosts: Sequence[object] | None = None) -> list[RankGroup]:
+    """The members of a group of `n` ranks, for the threads of this process.
+
+    With `hosts`, each behaves as if it were on the host of that name, for trying out an exchange that crosses hosts.
+    """
+    if hosts is None:
+        return _C.local_group(_bridge.integer("n", n, 32))
+    if len(hosts) != n:
+        raise ValueError(f"hosts has {len(hosts)} names, but must have one for each of the {n} ranks.")
+    return _C.local_hosts([repr(host) for host in hosts])
 
 
 class _GroupStore:
@@ -35,6 +44,9 @@ class _GroupStore:
 
     def get(self, key: str) -> bytes | None:
         return self._ask(lambda: self._store.get(key) if self._store.check([key]) else None)
+
+    def limit_waits(self, seconds: float) -> None:
+        self._timeout = seconds
 
     def _ask(self, request: Callable[[], _T]) -> _T:
         try:
@@ -52,7 +64,8 @@ def as_rank_group(group: AnyGroup, timeout: float) -> RankGroup:
     if isinstance(group, RankGroup):
         return group
     if isinstance(group, dist.ProcessGroup):
-        return RankGroup(group.rank(), group.size(), _GroupStore(group, timeout))
+        link = GroupLink(group) if torch.device("cpu") in group._device_types else None
+        return RankGroup(group.rank(), group.size(), _GroupStore(group, timeout), link)
     raise TypeError(
         f"group is {group!r}, but must be a torch.distributed process group that this rank is in, "
         "one member of local_group(), or None."

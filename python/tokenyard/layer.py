@@ -66,7 +66,7 @@ def _local_endpoint(x: Tensor, topk_ids: Tensor, down: Weight) -> Endpoint:
     def size(tensor: object, dim: int) -> int:
         return tensor.shape[dim] if isinstance(tensor, (Tensor, Quantized)) and len(tensor.shape) > dim else 0
 
-    return Endpoint((0, 1, size(down, 0), size(down, 0), size(topk_ids, 1), size(x, 0)))
+    return Endpoint((0, 1, size(down, 0), size(down, 0), size(topk_ids, 1), size(x, 0), 1))
 
 
 def experts(

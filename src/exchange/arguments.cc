@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "core/checks.h"
 #include "formats/compression.h"
@@ -71,6 +72,14 @@ Shape checked_shape(const ExchangeConfig& config, int ranks) {
           static_cast<int>(config.max_tokens),
           static_cast<int>(config.in_flight),
           config.invariant};
+}
+
+GpuLink link_of(const ExchangeConfig& config) {
+  const char* chosen = std::getenv("TOKENYARD_LINK");
+  if (config.link || chosen == nullptr) return config.link.value_or(GpuLink::kNccl);
+  const std::string_view name = chosen;
+  if (name == "nccl" || name == "nvshmem") return name == "nccl" ? GpuLink::kNccl : GpuLink::kNvshmem;
+  throw ValueError(text("TOKENYARD_LINK is '", name, "', but must be 'nccl' or 'nvshmem'."));
 }
 
 WindowLayout layout_for(const Shape& shape, Device device) {

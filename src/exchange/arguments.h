@@ -10,6 +10,7 @@
 namespace tokenyard {
 
 Shape checked_shape(const ExchangeConfig& config, int ranks);
+GpuLink link_of(const ExchangeConfig& config);
 WindowLayout layout_for(const Shape& shape, Device device);
 
 // The most rows that one rank can get from `max_tokens` tokens a rank.

@@ -68,6 +68,23 @@ TY_HD int outbox_offset(const RowShape& shape, int plane) {
   return offset;
 }
 
+// Across hosts, a large call moves its rows in several passes, so that the copies within the host overlap the
+// network. By default one pass takes them all.
+struct Pass {
+  static constexpr int kOwnHost = -1;  // What stands for any token of this host's ranks.
+  static constexpr int kEnd = 0x7fffffff;
+
+  const std::int16_t* remote_of = nullptr;  // The table of Depot.
+  int begin = 0, end = kEnd;                // Tokens, as their mirrors number them.
+  bool last = true;                         // Only the last pass raises flags.
+
+  TY_HD bool takes(const Visit& visit) const {
+    if (remote_of == nullptr) return true;
+    const int token = remote_of[visit.source] < 0 ? kOwnHost : visit.token;
+    return token >= begin && token < end;
+  }
+};
+
 struct DispatchCall {
   Endpoint at;
   RouteView route;
@@ -75,6 +92,7 @@ struct DispatchCall {
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
   bool drop = false;           // Whether rows past the capacity are no mistake.
   bool vote = false;
+  bool relayed = false;  // A mirror's: its relay puts the rows in the outbox.
   int tokens = 0;
   int align = 1;
   int capacity = 0;
@@ -86,6 +104,9 @@ struct DispatchCall {
   // The results. Only `receive` needs them.
   Planes rows;
   Matrix row_weights;
+  Pass pass;
+
+  TY_HD bool fills_outbox() const { return !at.local() && !relayed; }
 
   TY_HD Row outbox_row(WindowView window, int token, int plane) const {
     return {window.outbox(token) + outbox_offset(shape, plane), size_of(shape.dtype[plane])};
@@ -111,7 +132,9 @@ struct CombineCall {
   bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
   bool split = false;  // Whether y may be gone by the time of `receive`.
   bool vote = false;
+  bool relayed = false;  // A mirror's: `out` travels on, in `format`.
   Matrix y, weights, out;
+  Pass pass;  // `receive` sums the tokens from its `begin`.
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
   // y is there. With `invariant` it is treated like any other.

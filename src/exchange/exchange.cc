@@ -68,7 +68,7 @@ class DispatchJob {
     return std::move(got_);
   }
 
-  Dispatched finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
+  Dispatched finish(Sequencer& sequencer, Started started, const Context& context) {
     sequencer.finish(call, kBox, started, context, [&] {
       if (!call.count_on_host) return;
       sequencer.drain(context);
@@ -114,7 +114,7 @@ class CombineJob {
     return std::move(result_);
   }
 
-  Tensor finish(Sequencer& sequencer, std::int64_t started, const Context& context) {
+  Tensor finish(Sequencer& sequencer, Started started, const Context& context) {
     sequencer.finish(call, kBox, started, context, [] {});
     return result(sequencer);
   }
@@ -132,7 +132,8 @@ template <class Job>
 auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
   sequencer.require_free_buffer(Job::kBox);
   job.prepare(sequencer, context);
-  if (!job.small()) return job.finish(sequencer, sequencer.start(job.call, Job::kBox, context), context);
+  if (!job.small() || sequencer.connection().relay)
+    return job.finish(sequencer, sequencer.start(job.call, Job::kBox, context), context);
   sequencer.run_small(job.call, Job::kBox, context);
   return job.result(sequencer);
 }
@@ -143,7 +144,7 @@ Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job 
   sequencer->require_free_buffer(Job::kBox);
   const Tensor ticket = context.allocate({sizeof(Ticket)}, DType::kUInt8, sequencer->config().device);
   job.call.at.ticket = ticket.as<Ticket>();
-  const std::int64_t started = sequencer->start(job.call, Job::kBox, context);
+  const Started started = sequencer->start(job.call, Job::kBox, context);
   const auto pending = std::make_shared<std::optional<Job>>(std::move(job));
   return Pending<Result>([sequencer, pending, ticket, started](const Context& later) {
     const auto lock = sequencer->enter(later);
@@ -226,7 +227,9 @@ std::optional<int> Exchange::default_sms() const { return sequencer_->default_sm
 int Exchange::rank() const { return sequencer_->at().rank; }
 int Exchange::size() const { return sequencer_->at().shape().ranks; }
 const ExchangeConfig& Exchange::config() const { return sequencer_->config(); }
-std::int64_t Exchange::window_bytes() const { return ReturnLayout(sequencer_->at().layout).bytes(); }
+std::int64_t Exchange::window_bytes() const { return sequencer_->connection().bytes; }
+const std::vector<int>& Exchange::hosts() const { return sequencer_->connection().hosts; }
+std::int64_t Exchange::network_bytes() const { return sequencer_->network_bytes(); }
 
 std::vector<int> Exchange::local_experts() const {
   std::vector<int> experts(sequencer_->at().groups());

@@ -58,6 +58,25 @@ TEST(Exchange, CallsInAnyOrderWithRandomDelaysAreExact) {
   }
 }
 
+TEST(Exchange, CallsAcrossHostsAreExact) {
+  for (const bool invariant : {false, true})
+    on_members(local_hosts({"a", "b", "a", "c", "a", "b"}),
+               [=](const RankGroup& member) { stress(member, invariant); });
+}
+
+// Rows of 256 KiB, so that a pass has 32 of them.
+TEST(Exchange, PassesAcrossHostsAreExact) {
+  on_members(local_hosts({"a", "b", "a"}), [](const RankGroup& member) {
+    const ExchangeConfig config{.num_experts = 3, .top_k = 2, .hidden = 65536, .max_tokens = 70};
+    Exchange exchange(member, config);
+    std::mt19937 random(member.rank);
+    Batch batch(config, 70 - 30 * member.rank, random);
+    const Dispatched got = exchange.dispatch(batch.x(), batch.topk_ids(), batch.topk_weights());
+    EXPECT_TRUE(values_of(exchange.combine(got.rows.data, got.route, {.weights = got.weights})) ==
+                batch.expected(echo));
+  });
+}
+
 // Each rank finishes its calls in an order of its own, and each round uses another format.
 void overlap(const RankGroup& member) {
   ExchangeConfig config = small();
@@ -97,6 +116,9 @@ void overlap(const RankGroup& member) {
 }
 
 TEST(Exchange, PendingCallsFinishInAnyOrder) { on_threads(5, overlap); }
+TEST(Exchange, PendingCallsAcrossHostsFinishInAnyOrder) {
+  on_members(local_hosts({"a", "b", "c", "d"}), overlap);
+}
 
 TEST(Exchange, OverflowWritesNothingPastTheCapacity) {
   on_threads(3, [](const RankGroup& member) {

@@ -28,8 +28,10 @@ void Findings::throw_if_stopped() {
   for (int rank = 0; rank < at_.shape().ranks; ++rank) {
     if (report.blamed.has(rank)) at_fault.push_back(rank);
   }
-  throw peer_timeout(at_.rank, at_.timeout, at_fault,
-                     text(report.box == kOutbox ? "dispatch " : "combine ", report.call));
+  if (connection_.relay) at_fault = connection_.relay->at_fault();
+  const std::string call = text(report.box == kOutbox ? "dispatch " : "combine ", report.call);
+  stop_ = std::make_exception_ptr(peer_timeout(at_.rank, at_.timeout, at_fault, call));
+  std::rethrow_exception(stop_);
 }
 
 std::string Findings::describe_bad_id(std::int64_t id) const {

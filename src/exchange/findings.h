@@ -3,14 +3,15 @@
 
 #include <exception>
 
-#include "exchange/call.h"
+#include "exchange/setup.h"
 #include "tokenyard/exchange.h"
 
 namespace tokenyard {
 
 class Findings {
  public:
-  Findings(const Endpoint& at, const ExchangeConfig& config) : at_(at), config_(config) {}
+  Findings(const Connection& connection, const ExchangeConfig& config)
+      : connection_(connection), at_(connection.at), config_(config) {}
 
   // For a call that threw half way. The ranks are out of step, so the exchange stops.
   void abandon(const std::exception_ptr& cause);
@@ -26,6 +27,7 @@ class Findings {
  private:
   std::string describe_bad_id(std::int64_t id) const;
 
+  const Connection& connection_;
   const Endpoint& at_;
   const ExchangeConfig& config_;
   std::exception_ptr stop_;

@@ -20,7 +20,7 @@ Sequencer::Sequencer(const RankGroup& group, ExchangeConfig config)
     : id_(next_id()),
       config_(std::move(config)),
       connection_(set_up(group, config_)),
-      findings_(connection_.at, config_) {
+      findings_(connection_, config_) {
   if (at().neighbours > 1) fair_share_ = connection_.timeline->share_of_sms(at().neighbours);
   // On a shared GPU, a late rank's other kernels may need more SMs together than those that wait leave free.
   const bool alone = at().neighbours == 1 && connection_.windows.processes_on_device == 1;
@@ -44,7 +44,12 @@ void Sequencer::require_free_buffer(Box box) const {
 
 void Sequencer::drain(const Context& context) {
   connection_.timeline->mark(context);
-  connection_.timeline->drain(config_.interrupt);
+  // NCCL may never get through what is queued behind a failure.
+  const Interrupt or_stop = [this] {
+    if (config_.interrupt) config_.interrupt();
+    if (connection_.relay) findings_.throw_if_stopped();
+  };
+  connection_.timeline->drain(or_stop);
   findings_.throw_if_stopped();
 }
 
@@ -56,8 +61,14 @@ void Sequencer::check(const Context& context) {
   findings_.throw_mistakes();
 }
 
+std::int64_t Sequencer::network_bytes() {
+  const auto lock = enter({});
+  return connection_.relay ? connection_.relay->bytes_sent() : 0;
+}
+
 void Sequencer::close() {
   const std::scoped_lock lock(mutex_);
+  connection_.relay.reset();
   connection_.timeline.reset();
   connection_.windows = {};
 }

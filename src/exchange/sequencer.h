@@ -12,12 +12,20 @@
 
 namespace tokenyard {
 
+// What the second half of a call needs to know of the first.
+struct Started {
+  std::int64_t call = 0;  // For Lockstep.
+  int berth = 0;          // For the relay.
+};
+
 class Sequencer {
  public:
   Sequencer(const RankGroup& group, ExchangeConfig config);
 
   const Endpoint& at() const { return connection_.at; }
   const ExchangeConfig& config() const { return config_; }
+  const Connection& connection() const { return connection_; }
+  std::int64_t network_bytes();
   std::uint64_t id() const { return id_; }
 
   void check(const Context& context);
@@ -31,16 +39,16 @@ class Sequencer {
   void require_free_buffer(Box box) const;
   bool capturing(const Context& context) const { return connection_.timeline->capturing(context); }
 
-  // Open and send. Returns what `finish` needs to know of this call.
+  // Open and send.
   template <class Call>
-  std::int64_t start(const Call& call, Box box, const Context& context) {
+  Started start(const Call& call, Box box, const Context& context) {
     findings_.warn_of_mistakes();
-    std::int64_t started = 0;
-    run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
+    Started started{.berth = connection_.relay ? connection_.relay->free_berth(box, capturing(context)) : 0};
+    run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
       lockstep.before_start();
       steps.open(call.at, box);
       steps.send(call);
-      started = lockstep.after_start();
+      started.call = lockstep.after_start();
       ++pending_[box];
     });
     return started;
@@ -48,9 +56,9 @@ class Sequencer {
 
   // Meet and receive. `between` may wait for what meet found, and complete `call`.
   template <class Call, class Between>
-  void finish(const Call& call, Box box, std::int64_t started, const Context& context, Between between) {
-    run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
-      lockstep.before_finish(started);
+  void finish(const Call& call, Box box, Started started, const Context& context, Between between) {
+    run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
+      lockstep.before_finish(started.call);
       steps.meet(call);
       between();
       steps.receive(call);
@@ -60,11 +68,11 @@ class Sequencer {
   }
 
   // Both halves of a call that moves so little that launching its steps one by one would take most of its
-  // time.
+  // time. It is for one host alone.
   template <class Call>
   void run_small(const Call& call, Box box, const Context& context) {
     findings_.warn_of_mistakes();
-    run_half(box, context, [&](Steps& steps, const Lockstep& lockstep) {
+    run_half(box, 0, context, [&](Steps& steps, const Lockstep& lockstep) {
       lockstep.before_start();
       const int waiting_sms = connection_.timeline->waiting_sms() / connection_.windows.processes_on_device;
       const bool done = may_hold_sms_ && !lockstep.waits() && steps.whole(call, waiting_sms);
@@ -86,9 +94,11 @@ class Sequencer {
 
  private:
   template <class Body>
-  void run_half(Box box, const Context& given, Body body) {
+  void run_half(Box box, int berth, const Context& given, Body body) {
     const Context context{given.stream, given.sms ? given.sms : chosen_sms(), {}};
-    const auto steps = make_steps(config_.device, context, config_.interrupt);
+    auto steps = make_steps(config_.device, context, config_.interrupt);
+    if (connection_.relay)
+      steps = connection_.relay->around(std::move(steps), berth, context, capturing(context));
     connection_.timeline->follow(context);
     try {
       body(*steps, Lockstep(connection_, config_, box, context));

@@ -87,18 +87,20 @@ struct OutboxFree {
   }
 };
 
-// Failing the condition, stops the exchange and tells the peers and the host why.
+// Stops the exchange, and tells the peers and the host why. Control::blamed is already complete.
+TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call) {
+  Control& control = at.own().control();
+  at.report->box = box;
+  at.report->call = call - kCallZero;
+  at.report->blamed = control.blamed;
+  store_release(control.stopped, 1U);
+  store_release(at.report->stopped, 1U);
+}
+
 template <class Team, class Condition>
 TY_HD bool await_peers(Team& team, const Endpoint& at, Box box, const Condition& condition) {
   if (PeerWait<Team, Condition>(team, at, condition).run()) return true;
-  if (team.lane() == 0) {
-    Control& control = at.own().control();
-    at.report->box = box;
-    at.report->call = condition.call - kCallZero;
-    at.report->blamed = control.blamed;
-    store_release(control.stopped, 1U);
-    store_release(at.report->stopped, 1U);
-  }
+  if (team.lane() == 0) record_stop(at, box, condition.call);
   return false;
 }
 
@@ -153,6 +155,7 @@ TY_HD void announce(const Endpoint& at, Box box, Flag flag, int first, int step)
 inline void reset_signals(std::byte* head, const WindowLayout& layout) {
   Control& control = WindowView(head, layout, 0).control();
   control.calls[kOutbox] = control.calls[kInbox] = control.last_offer = kCallZero;
+  control.progress[kOutbox] = control.progress[kInbox] = std::uint64_t{kCallZero} << 32;
   for (int buffer = 0; buffer < layout.shape.in_flight; ++buffer) {
     const WindowView window(head, layout, buffer);
     control.outbox_calls[buffer] = kCallZero;

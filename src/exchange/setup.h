@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "exchange/backend.h"
+#include "exchange/relay/relay.h"
 #include "tokenyard/exchange.h"
 #include "transport/connect.h"
 
@@ -11,8 +13,12 @@ namespace tokenyard {
 
 struct Connection {
   Endpoint at;
+  std::vector<int> hosts;  // Each rank's.
+  std::int64_t bytes = 0;  // Of this rank's window and depot.
   Windows windows;
-  std::unique_ptr<Timeline> timeline;  // Last, so that it waits for the kernels before the windows go.
+  // These two wait for their work when they go, so they go before the windows.
+  std::unique_ptr<Timeline> timeline;
+  std::unique_ptr<relay::Relay> relay;  // If there are several hosts.
 };
 
 // Checks that the ranks' arguments are valid and agree, then connects their windows.

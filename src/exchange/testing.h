@@ -11,11 +11,16 @@
 namespace tokenyard::testing {
 
 template <class Body>
-void on_threads(int size, Body body) {
+void on_members(const std::vector<RankGroup>& members, Body body) {
   std::vector<std::future<void>> ranks;
-  for (const RankGroup& member : local_group(size))
-    ranks.push_back(std::async(std::launch::async, body, member));
+  ranks.reserve(members.size());
+  for (const RankGroup& member : members) ranks.push_back(std::async(std::launch::async, body, member));
   for (auto& rank : ranks) rank.get();
+}
+
+template <class Body>
+void on_threads(int size, Body body) {
+  on_members(local_group(size), body);
 }
 
 // Small integers, so that sums are exact. One slot in `experts + 1` is unused.

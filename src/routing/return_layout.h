@@ -29,7 +29,7 @@ class ReturnLayout {
   std::int64_t bytes() const { return end_; }
 
   // One entry per peer.
-  bool* votes(WindowView window, Box box) const {
+  TY_HD bool* votes(WindowView window, Box box) const {
     return window.section<bool>(votes_, window.buffer() * kBoxes + box, shape_.ranks);
   }
 

@@ -41,18 +41,20 @@ class RouteView {
  public:
   RouteView() = default;
 
-  RouteView(const Shape& shape, int groups, int tokens) : top_k_(shape.top_k), max_tokens_(shape.max_tokens) {
+  TY_HD RouteView(const Shape& shape, int groups, int tokens)
+      : top_k_(shape.top_k), max_tokens_(shape.max_tokens) {
     const std::int64_t visits = std::int64_t{shape.ranks} * shape.max_tokens;
     counts_ = kStarts + groups;
     arrivals_ = round_up<std::int64_t>(counts_ + groups, 4);
     visits_ = arrivals_ + std::int64_t{tokens} * 4;
     rows_ = visits_ + visits * 4;
-    words_ = rows_ + visits * shape.top_k;
+    words_ = rows_ + (visits + (shape.relayed ? tokens : 0)) * shape.top_k;
   }
 
   // Offsets and sizes, in words.
   static constexpr int kRowsNeeded = 0, kRemoteVisits = 1, kStarts = 4;
   std::int64_t counts_offset() const { return counts_; }
+  std::int64_t visits_offset() const { return visits_; }
   std::int64_t words() const { return words_; }
 
   TY_HD void attach(std::int32_t* base) { base_ = base; }
@@ -67,6 +69,9 @@ class RouteView {
   TY_HD std::int32_t* rows(int source, int token) const {
     return base_ + rows_ + (std::int64_t{source} * max_tokens_ + token) * top_k_;
   }
+
+  // The expert of each slot of one of this rank's own tokens. Only a relayed exchange keeps them.
+  TY_HD std::int32_t* own_experts(const Shape& shape, int token) const { return rows(shape.ranks, token); }
 
  private:
   std::int32_t* base_ = nullptr;

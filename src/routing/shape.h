@@ -14,6 +14,7 @@ struct Shape {
   int max_tokens = 0;
   int in_flight = 1;
   bool invariant = false;
+  bool relayed = false;  // Whether some ranks share no memory.
 
   // The rows that a token has in the inbox.
   TY_HD int places() const {

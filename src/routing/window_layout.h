@@ -35,6 +35,11 @@ struct RankSet {
   TY_HD void add(const RankSet& others) {
     for (int i = 0; i < kMaxRanks / 32; ++i) words[i] |= others.words[i];
   }
+  TY_HD bool empty() const {
+    std::uint32_t all = 0;
+    for (const std::uint32_t word : words) all |= word;
+    return all == 0;
+  }
   TY_HD bool has(int rank) const { return (words[rank / 32] >> (rank % 32) & 1U) != 0; }
 };
 
@@ -54,6 +59,8 @@ struct Control {
   std::uint32_t stopped = 0;
   RankSet blamed;
   Ticket ticket{};  // For a call that is not split.
+  std::uint64_t progress[kBoxes] =
+      {};  // Across hosts: a call's number, and how many of its tokens are ready.
 };
 
 struct alignas(8) SlotRecord {

@@ -30,6 +30,17 @@ PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fa
           at_fault};
 }
 
+std::string write_ranks(const std::vector<int>& ranks) {
+  std::string written;
+  for (const int rank : ranks) written += text(rank, " ");
+  return written;
+}
+
+std::vector<int> read_ranks(const std::string& written) {
+  std::istringstream numbers(written);
+  return {std::istream_iterator<int>(numbers), {}};
+}
+
 Bootstrap::Bootstrap(RankGroup group, double timeout, Interrupt interrupt)
     : group_(std::move(group)), timeout_(timeout), interrupt_(std::move(interrupt)) {
   require_range("the group's size", size(), 1, kMaxRanks);
@@ -37,8 +48,8 @@ Bootstrap::Bootstrap(RankGroup group, double timeout, Interrupt interrupt)
   if (size() == 1) return;
   if (!group_.store) throw ValueError(text("The group has ", size(), " ranks, so it needs a store."));
   const std::string counter = text("tokenyard/setups/", rank());
-  setup_ = text(std::stoll(group_.store->get(counter).value_or("0")) + 1);
-  group_.store->set(counter, setup_);
+  setup_ = std::stoi(group_.store->get(counter).value_or("0")) + 1;
+  group_.store->set(counter, text(setup_));
 }
 
 std::string Bootstrap::key(int rank) const { return text("tokenyard/", setup_, "/", step_, "/", rank); }
@@ -53,9 +64,7 @@ std::vector<std::string> Bootstrap::all_gather(const std::function<std::string()
   try {
     result = step();
   } catch (const PeerTimeout& error) {
-    std::string ranks;
-    for (const int peer : error.ranks) ranks += text(peer, " ");
-    post(kTimedOut, ranks);
+    post(kTimedOut, write_ranks(error.ranks));
     throw;
   } catch (const std::invalid_argument& error) {
     post(kBadArgument, error.what());
@@ -79,10 +88,7 @@ std::vector<std::string> Bootstrap::collect() {
     if (posted->front() == kBadArgument) throw ValueError(text("On rank ", peer, ": ", body));
     if (posted->front() == kFailed)
       throw std::runtime_error(text("Set-up failed on rank ", peer, ": ", body));
-    if (posted->front() == kTimedOut) {
-      std::istringstream ranks(body);
-      throw peer_timeout(rank(), timeout_, {std::istream_iterator<int>(ranks), {}}, "set-up");
-    }
+    if (posted->front() == kTimedOut) throw peer_timeout(rank(), timeout_, read_ranks(body), "set-up");
     return true;
   };
   for (Waiter waiter(interrupt_);; waiter.pause()) {

@@ -15,12 +15,18 @@ namespace tokenyard {
 // "rank 0 gave up on ranks 2, 3 in <what>", and what to check.
 PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fault, std::string_view what);
 
+// Ranks as a store's value.
+std::string write_ranks(const std::vector<int>& ranks);
+std::vector<int> read_ranks(const std::string& written);
+
 class Bootstrap {
  public:
   Bootstrap(RankGroup group, double timeout, Interrupt interrupt);
 
   int rank() const { return group_.rank; }
   int size() const { return group_.size; }
+  const RankGroup& group() const { return group_; }
+  int number() const { return setup_; }
   double timeout() const { return timeout_; }
   const Interrupt& interrupt() const { return interrupt_; }
 
@@ -34,7 +40,7 @@ class Bootstrap {
   RankGroup group_;
   double timeout_;
   Interrupt interrupt_;
-  std::string setup_;  // Counts this rank's set-ups on the group, so that each has its own keys.
+  int setup_ = 0;  // Counts this rank's set-ups on the group, so that each has its own keys.
   int step_ = 0;
 };
 

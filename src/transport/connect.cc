@@ -1,8 +1,5 @@
 #include "transport/connect.h"
 
-#include <algorithm>
-#include <cstdlib>
-#include <fstream>
 #include <iomanip>
 #include <map>
 #include <mutex>
@@ -21,14 +18,6 @@ std::shared_ptr<Window> make_window([[maybe_unused]] Device device, std::int64_t
   if (device.is_cuda()) return make_cuda_window(device, bytes, shared);
 #endif
   return make_host_window(bytes, shared);
-}
-
-// Ranks that run under one kernel share a host, whatever their containers are called.
-std::string host_id() {
-  if (const char* chosen = std::getenv("TOKENYARD_HOST_ID")) return chosen;
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return boot;
 }
 
 // The random part tells containers apart, and the pid tells forks apart.
@@ -63,66 +52,50 @@ class Directory {
 
 // What a rank tells the others about itself.
 struct Card {
-  std::string host;
   std::string process;
   std::string address;
   int device = 0;
   std::string fabric;
-  std::string gpu;
 
-  std::string write() const {
-    return text(std::quoted(host), " ", process, " ", address, " ", device, " ", std::quoted(fabric), " ",
-                std::quoted(gpu));
-  }
+  std::string write() const { return text(process, " ", address, " ", device, " ", std::quoted(fabric)); }
 
   static Card read(const std::string& written) {
     Card card;
-    std::istringstream(written) >> std::quoted(card.host) >> card.process >> card.address >> card.device >>
-        std::quoted(card.fabric) >> std::quoted(card.gpu);
+    std::istringstream(written) >> card.process >> card.address >> card.device >> std::quoted(card.fabric);
     return card;
   }
 };
 
-void require_reachable(const std::vector<Card>& cards) {
-  if (std::ranges::none_of(cards, [](const Card& card) { return card.fabric.empty(); })) return;
-  for (std::size_t rank = 1; rank < cards.size(); ++rank) {
-    if (cards[rank].host == cards[0].host) continue;
-    throw ValueError(text("group has rank 0 on host ", std::quoted(cards[0].host), " and rank ", rank,
-                          " on host ", std::quoted(cards[rank].host),
-                          ", but all ranks must be on one host, or in one NVLink domain."));
-  }
-}
-
 }  // namespace
 
-Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
+Windows connect(Bootstrap& bootstrap, Device device, const std::vector<Whereabouts>& where,
+                const Topology& topology, const std::function<std::int64_t(int)>& bytes,
                 const std::function<void(const Windows&)>& prepare) {
   std::optional<Mailbox> mailbox;
   std::shared_ptr<Window> own;
   std::vector<Card> cards;
   const auto introduce = [&] {
-    own = make_window(device, bytes, nullptr);
+    own = make_window(device, bytes(bootstrap.rank()), nullptr);
     Directory::get().add(mailbox.emplace().address(), own);
-    return Card{host_id(), process_id(), mailbox->address(), device.index, own->fabric_handle(), own->gpu()}
-        .write();
+    return Card{process_id(), mailbox->address(), device.index, own->fabric_handle()}.write();
   };
   for (const std::string& written : bootstrap.all_gather(introduce)) cards.push_back(Card::read(written));
-  require_reachable(cards);
 
   Windows windows;
   windows.by_rank.resize(cards.size());
   std::set<std::string> sharing;
-  for (const Card& card : cards) {
-    if (card.gpu == cards[bootstrap.rank()].gpu) sharing.insert(card.process);
+  for (int rank = 0; rank < bootstrap.size(); ++rank) {
+    if (where[rank].gpu == where[bootstrap.rank()].gpu) sharing.insert(cards[rank].process);
   }
   windows.processes_on_device = static_cast<int>(sharing.size());
   bootstrap.all_gather([&] {
     std::map<int, std::string> strangers;
     for (int rank = 0; rank < bootstrap.size(); ++rank) {
       const Card& card = cards[rank];
+      if (topology.host_of(rank) != topology.host_of(bootstrap.rank())) continue;
 #ifdef TOKENYARD_CUDA
-      if (card.host != cards[bootstrap.rank()].host) {
-        windows.by_rank[rank] = map_fabric_window(device, bytes, card.fabric);
+      if (where[bootstrap.rank()].over_fabric(where[rank])) {
+        windows.by_rank[rank] = map_fabric_window(device, bytes(rank), card.fabric);
         continue;
       }
 #endif
@@ -137,7 +110,7 @@ Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
     }
     if (!strangers.empty()) {
       for (const auto& [rank, shared] : mailbox->trade(bootstrap, strangers, own->share().number())) {
-        windows.by_rank.at(rank) = make_window(device, bytes, &shared);
+        windows.by_rank.at(rank) = make_window(device, bytes(rank), &shared);
       }
     }
     prepare(windows);

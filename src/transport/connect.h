@@ -1,4 +1,4 @@
-// Gives every rank a window, and maps all of them on every rank.
+// Gives every rank a window, and maps on every rank those that it can share.
 #pragma once
 
 #include <cstdint>
@@ -6,19 +6,23 @@
 #include <memory>
 #include <vector>
 
+#include "routing/topology.h"
 #include "transport/bootstrap.h"
+#include "transport/hosts.h"
 #include "transport/window.h"
 
 namespace tokenyard {
 
 struct Windows {
-  std::vector<std::shared_ptr<Window>> by_rank;
+  std::vector<std::shared_ptr<Window>> by_rank;  // Null for the ranks of other hosts.
   std::vector<int> neighbours;  // The ranks of this process on this device, this rank included.
   int processes_on_device = 1;  // That have a rank on this GPU, this one included.
 };
 
-// Collective. `prepare` runs once all windows are mapped here, and no rank returns before it has run on all.
-Windows connect(Bootstrap& bootstrap, Device device, std::int64_t bytes,
+// Collective. bytes(rank) is the size of a rank's window. `prepare` runs once all
+// windows are mapped here, and no rank returns before it has run on all.
+Windows connect(Bootstrap& bootstrap, Device device, const std::vector<Whereabouts>& where,
+                const Topology& topology, const std::function<std::int64_t(int)>& bytes,
                 const std::function<void(const Windows&)>& prepare);
 
 }  // namespace tokenyard

@@ -30,7 +30,9 @@ class HostWindow final : public Window {
     return Descriptor(check_errno(::fcntl(file_.number(), F_DUPFD_CLOEXEC, 0), "Sharing a window"));
   }
   void open_to(Device /*device*/) override {}
-  void initialise(std::span<const std::byte> head) override { std::ranges::copy(head, data()); }
+  void initialise(std::int64_t offset, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, data() + offset);
+  }
 
  private:
   std::int64_t bytes_;

@@ -1,5 +1,10 @@
+#include <chrono>
+#include <condition_variable>
+#include <deque>
 #include <map>
 #include <mutex>
+#include <tuple>
+#include <utility>
 
 #include "core/checks.h"
 #include "tokenyard/limits.h"
@@ -26,6 +31,41 @@ class MemoryStore final : public Store {
   std::map<std::string, std::string> values_;
 };
 
+struct Post {
+  std::mutex mutex;
+  std::condition_variable arrived;
+  std::map<std::tuple<int, int, int>, std::deque<Message>> queues;  // By channel, sender and receiver.
+};
+
+class MemoryLink final : public HostLink {
+ public:
+  MemoryLink(std::shared_ptr<Post> post, int rank) : post_(std::move(post)), rank_(rank) {}
+
+  void send(int channel, int peer, Message message) override {
+    const std::scoped_lock lock(post_->mutex);
+    post_->queues[{channel, rank_, peer}].push_back(std::move(message));
+    post_->arrived.notify_all();
+  }
+
+  std::optional<Message> receive(int channel, int peer, double seconds) override {
+    constexpr double kLongest = 1e9;  // The clock's count must not overflow.
+    std::unique_lock lock(post_->mutex);
+    std::deque<Message>& queue = post_->queues[{channel, peer, rank_}];
+    if (!post_->arrived.wait_for(lock, std::chrono::duration<double>(std::min(seconds, kLongest)),
+                                 [&] { return !queue.empty(); }))
+      return std::nullopt;
+    Message message = std::move(queue.front());
+    queue.pop_front();
+    return message;
+  }
+
+  void flush(int /*channel*/, double /*seconds*/) override {}
+
+ private:
+  std::shared_ptr<Post> post_;
+  int rank_;
+};
+
 }  // namespace
 
 std::vector<RankGroup> local_group(int size) {
@@ -34,6 +74,17 @@ std::vector<RankGroup> local_group(int size) {
   std::vector<RankGroup> members;
   members.reserve(size);
   for (int rank = 0; rank < size; ++rank) members.push_back({rank, size, store});
+  return members;
+}
+
+std::vector<RankGroup> local_hosts(const std::vector<std::string>& hosts) {
+  require_range("the group's size", std::ssize(hosts), 1, kMaxRanks);
+  std::vector<RankGroup> members = local_group(static_cast<int>(hosts.size()));
+  const auto post = std::make_shared<Post>();
+  for (RankGroup& member : members) {
+    member.link = std::make_shared<MemoryLink>(post, member.rank);
+    member.host = hosts[member.rank];
+  }
   return members;
 }
 

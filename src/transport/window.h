@@ -28,14 +28,11 @@ class Window {
   // On GPUs that share an NVLink domain across hosts, a handle that works on all of them. Otherwise empty.
   virtual std::string fabric_handle() const { return {}; }
 
-  // Names the GPU that holds it, in the same way in every process. Empty on the CPU.
-  virtual std::string gpu() const { return {}; }
-
   // Lets another device of this process use the mapping.
   virtual void open_to(Device device) = 0;
 
-  // Overwrites the window's first bytes, and returns when that is done.
-  virtual void initialise(std::span<const std::byte> head) = 0;
+  // Overwrites some of the window, and returns when that is done.
+  virtual void initialise(std::int64_t offset, std::span<const std::byte> bytes) = 0;
 
   // How far the owner's host thread has got. Only ranks of the same process see it.
   struct Progress {

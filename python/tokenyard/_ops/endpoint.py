@@ -10,6 +10,7 @@ a tensor that both changed would fail autograd's version checks.
 
 import functools
 import itertools
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tokenyard import _C, _bridge
 from tokenyard._ops.operator import Arguments, Operator, Results
+from tokenyard._threads import in_background
 
 FORWARD = "SymInt[] exchange, Tensor(a!)? order, Tensor? back, Tensor? anchor, bool vote, SymInt? sms"
 BACKWARD = "SymInt[] exchange, Tensor(a!)? back, SymInt? sms"
@@ -43,10 +45,12 @@ class Sizes(NamedTuple):
     groups: int
     top_k: int
     max_tokens: int
+    hosts: int
 
     def plan_words(self, tokens: int) -> int:
         header = (_STARTS + 2 * self.groups + 3) // 4 * 4
-        return header + 4 * tokens + self.ranks * self.max_tokens * (4 + self.top_k)
+        own = 4 + (self.top_k if self.hosts > 1 else 0)
+        return header + own * tokens + self.ranks * self.max_tokens * (4 + self.top_k)
 
     def groups_in(self, plan: Tensor) -> tuple[Tensor, Tensor]:
         """The starts and the counts."""
@@ -73,6 +77,14 @@ def _order_tensors(device: torch.device) -> tuple[Tensor, Tensor]:
     return order, back
 
 
+def _close_unreachable(native: _C.Exchange) -> None:
+    """The garbage collector may be running on one of the exchange's own threads, which closing waits for."""
+    if any(native.hosts) and threading.current_thread() is not threading.main_thread():
+        in_background(native.close)
+    else:
+        native.close()
+
+
 class Endpoint:
     """With no `native` it is local, and a backward pass concerns no other rank."""
 
@@ -96,7 +108,7 @@ class Endpoint:
             self.order, self.back = _order_tensors(device)
             self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         # The native destructor would wait for queued kernels with the GIL held.
-        self.close = weakref.finalize(self, native.close)
+        weakref.finalize(self, _close_unreachable, native)
         _live[self.sizes[0]] = self
 
     def arguments(
@@ -124,7 +136,7 @@ def endpoint_of(a: Arguments) -> Endpoint | None:
 
 
 def native_exchange(a: Arguments, hidden: int, device: torch.device) -> _C.AnyExchange:
-    handle, _, num_experts, _, top_k, tokens = a.exchange
+    handle, _, num_experts, _, top_k, tokens, _ = a.exchange
     if not handle:
         return _C.local_exchange(num_experts, top_k, hidden, tokens, device.index)
     if (endpoint := endpoint_of(a)) is None:

@@ -36,10 +36,13 @@ class Sum {
     add_compressed(call_.format, row.data, width_, sums_.data());
   }
 
-  void send(const Visit& visit, int place) const {
-    const Row to = call_.inbox_row(visit.source, visit.token, place);
-    if (call_.format == Format::kPlain || call_.own_share(visit.source)) return store(to);
+  void store(Row to, bool travels) const {
+    if (call_.format == Format::kPlain || !travels) return store(to);
     compress(call_.format, sums_.data(), width_, to.data);
+  }
+
+  void send(const Visit& visit, int place) const {
+    store(call_.inbox_row(visit.source, visit.token, place), !call_.own_share(visit.source));
   }
 
   // Rounds the sum as if it had travelled.
@@ -60,7 +63,7 @@ void send(const CombineCall& call, int threads) {
   const Shape& shape = call.at.shape();
   for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
     const Visit& visit = call.route.visits()[index];
-    if (!call.sends_to(visit.source)) return;
+    if (!call.sends_to(visit.source) || !call.pass.takes(visit)) return;
     if (!shape.invariant) {
       const Sum sum(call);
       sum.add_results(visit.source, visit.token);
@@ -79,7 +82,8 @@ void send(const CombineCall& call, int threads) {
 
 void receive(const CombineCall& call, int threads) {
   const Endpoint& at = call.at;
-  for_each_row(call.tokens, at.shape().hidden, threads, [&](int token) {
+  for_each_row(call.tokens - call.pass.begin, at.shape().hidden, threads, [&](int index) {
+    const int token = call.pass.begin + index;
     const Arrival& arrival = call.route.arrivals()[token];
     const Sum sum(call);
     if (arrival.poisoned) Sum::poison();
@@ -92,7 +96,7 @@ void receive(const CombineCall& call, int threads) {
     for (int place = 0; place < at.shape().places(); ++place) {
       if ((arrival.places >> place & 1U) != 0) sum.add_arrival(call.inbox_row(at.rank, token, place));
     }
-    sum.store(call.out.row(token));
+    sum.store(call.out.row(token), call.relayed);
   });
 }
 

@@ -53,7 +53,7 @@ void send(const DispatchCall& call, int threads) {
   const Endpoint& at = call.at;
   if (call.plan) plan(call);
   publish_weights(call, 0, 1);
-  if (at.local()) return;
+  if (!call.fills_outbox()) return;
   for_each_row(call.tokens, at.shape().hidden, threads, [&](int token) {
     if (call.quantize.format != Format::kPlain)
       return quantize_row(call.quantize, token, at.own_box().row(token));
@@ -67,6 +67,7 @@ void receive(const DispatchCall& call, int threads) {
   const Shape& shape = call.at.shape();
   for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
     Visit& visit = call.route.visits()[index];
+    if (!call.pass.takes(visit)) return;
     bool first = call.plan;
     for (int slot = 0; slot < shape.top_k; ++slot) {
       const int row = receive_slot(call, visit, slot, read_slot(call, visit, slot),
@@ -79,7 +80,7 @@ void receive(const DispatchCall& call, int threads) {
       });
     }
   });
-  for (int group = 0; group < call.at.groups(); ++group) {
+  for (int group = 0; call.pass.last && group < call.at.groups(); ++group) {
     const Gap gap = gap_after(call.route, group, call.capacity);
     for (int row = gap.begin; row < gap.end; ++row) clear_row(call, row);
   }

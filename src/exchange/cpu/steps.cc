@@ -8,14 +8,6 @@
 namespace tokenyard::cpu {
 namespace {
 
-// A vote lies in the same buffer as its rank's flag: the sender's outbox, or the receiver's inbox.
-void cast_vote(const Endpoint& at, Box box, bool vote) {
-  if (at.local() || at.stopped()) return;
-  const ReturnLayout layout(at.layout);
-  for (int peer = 0; peer < at.shape().ranks; ++peer)
-    layout.votes(box == kOutbox ? at.notices_for(peer) : at.box_of(peer), box)[at.rank] = vote;
-}
-
 void count_votes(const Endpoint& at, Box box) {
   if (at.local() || at.stopped()) return;
   const ReturnLayout layout(at.layout);
@@ -36,7 +28,7 @@ class HostSteps final : public Steps {
 
   void send(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
-    cast_vote(call.at, kOutbox, call.vote);
+    cast_vote(call.at, ReturnLayout(call.at.layout), kOutbox, call.vote, 0, 1);
     announce(call.at, kOutbox, Flag::kSent, 0, 1);
   }
 
@@ -48,12 +40,13 @@ class HostSteps final : public Steps {
 
   void receive(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
-    announce(call.at, kOutbox, Flag::kOffered, 0, 1);
+    if (call.pass.last) announce(call.at, kOutbox, Flag::kOffered, 0, 1);
   }
 
   void send(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
-    cast_vote(call.at, kInbox, call.vote);
+    if (!call.pass.last) return;
+    cast_vote(call.at, ReturnLayout(call.at.layout), kInbox, call.vote, 0, 1);
     announce(call.at, kInbox, Flag::kSent, 0, 1);
   }
 
@@ -65,7 +58,7 @@ class HostSteps final : public Steps {
 
   void receive(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
-    announce(call.at, kInbox, Flag::kOffered, 0, 1);
+    if (call.pass.last) announce(call.at, kInbox, Flag::kOffered, 0, 1);
   }
 
   void send(const ReturnCall& call) override {

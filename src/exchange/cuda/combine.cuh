@@ -67,7 +67,7 @@ __device__ void send_sums(const CombineArgs& args, Summer& summer) {
   const CombineCall& call = args.call;
   for_each_sum(args, call.route.header().visits, [&](int index, Pieces pieces) {
     const Visit visit = call.route.visits()[index];
-    if (call.sends_to(visit.source)) send_visit(summer, call, visit, pieces);
+    if (call.sends_to(visit.source) && call.pass.takes(visit)) send_visit(summer, call, visit, pieces);
   });
 }
 
@@ -75,7 +75,8 @@ template <class Summer>
 __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopped) {
   const CombineCall& call = args.call;
   const Endpoint& at = call.at;
-  for_each_sum(args, call.tokens, [&](int token, Pieces pieces) {
+  for_each_sum(args, call.tokens - call.pass.begin, [&](int index, Pieces pieces) {
+    const int token = call.pass.begin + index;
     const Arrival arrival = stopped ? Arrival{0, -1, true} : call.route.arrivals()[token];
     if (arrival.poisoned) summer.poison();
     if (arrival.own_place >= 0 && call.split) {
@@ -88,7 +89,7 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
       const int place = first + lane_index();
       summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
     }
-    summer.store(call.out.row(token), false, pieces, call.split ? 2 : call.y.column_step);
+    summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
   });
 }
 
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
   if (args.call.at.stopped()) return;
   RowSummer<kType, kFormat, kTma> summer(args.call, args.plan);
   send_sums(args, summer);
-  announce_when_done(args.call.at, kInbox, Flag::kSent);
+  if (args.call.pass.last) announce_when_done(args.call.at, kInbox, Flag::kSent);
 }
 
 template <DType kType, Format kFormat, bool kTma>
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
   await_previous_kernel();
   RowSummer<kType, kFormat, kTma> summer(args.call, args.plan);
   receive_sums(args, summer, args.call.at.stopped());
-  announce_when_done(args.call.at, kInbox, Flag::kOffered);
+  if (args.call.pass.last) announce_when_done(args.call.at, kInbox, Flag::kOffered);
 }
 
 inline bool moves_vectors(const CombineCall& call, bool sending) {

@@ -33,6 +33,7 @@ __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
   for (std::int64_t index = share.first; index < count; index += share.stride) {
     const Visit visit = next;
     if (index + share.stride < count) next = visits[index + share.stride];
+    if (!call.pass.takes(visit)) continue;
     pull_token(call, args.scales, copier, visit, [&] {
       return find_rows(call, visit, index, [&] { return call.at.own().first_rows(visit.source); });
     });
@@ -46,9 +47,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const WarpShare share(warp_index(), args.copy.warps);
   if (call.at.stopped()) return fill_rows(call, share.first, call.capacity, share.stride, 0xff);
   pull_tokens(args, share);
-  clear_gaps(call, call.route, warp_index(), args.copy.warps);
-  // The peers wait only for the reads.
-  announce_when_done(call.at, kOutbox, Flag::kOffered);
+  if (call.pass.last) {
+    clear_gaps(call, call.route, warp_index(), args.copy.warps);
+    // The peers wait only for the reads.
+    announce_when_done(call.at, kOutbox, Flag::kOffered);
+  }
   if (lane_index() == 0) await_stores_read();
 }
 

@@ -71,9 +71,9 @@ void send(const Queue& queue, const DispatchCall& call) {
   const int plan_bytes = Planner::shared_bytes(shape);
   CopyPlan copy(call.shape, call.x.of[kData].aligned(),
                 queue.hopper && call.quantize.format == Format::kPlain,
-                call.at.local() ? 0 : kWarps - kPlanWarps, queue.shared_bytes - plan_bytes);
+                call.fills_outbox() ? kWarps - kPlanWarps : 0, queue.shared_bytes - plan_bytes);
   copy.loads = Keep::kBriefly;
-  const int blocks = std::clamp(call.at.local() ? ceil_div(call.tokens, 32) : call.tokens, 1, queue.sms);
+  const int blocks = std::clamp(call.fills_outbox() ? call.tokens : ceil_div(call.tokens, 32), 1, queue.sms);
   const Grid grid{blocks, kPlanThreads + copy.warps * kWarp, copy.shared_bytes() + plan_bytes};
   kSend.launch(queue, grid, {call, copy, Planner::run_tokens(call.tokens, blocks)});
 }

@@ -6,7 +6,7 @@
 #include <new>
 #include <vector>
 
-#include "core/cuda/runtime.h"
+#include "core/cuda/handles.h"
 #include "exchange/backend.h"
 
 namespace tokenyard::gpu {
@@ -17,13 +17,7 @@ using Capture = std::optional<unsigned long long>;
 
 // The end of the latest call, either outside a graph or inside one.
 struct Mark {
-  Mark() {
-    cudaEvent_t made = nullptr;
-    check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "cudaEventCreate");
-    event.reset(made);
-  }
-
-  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event{nullptr, cudaEventDestroy};
+  Event event;
   std::optional<void*> stream;
   Capture capture;
 };
@@ -93,9 +87,8 @@ class StreamTimeline final : public Timeline {
   Report& report() override { return *report_; }
   bool capturing(const Context& context) override { return capture_of(context).has_value(); }
   std::optional<int> share_of_sms(int ranks) override { return std::max(sms_ / ranks, 1); }
-  // While all the others wait, one rank's kernels must find two free SMs in one of the GPU's clusters.
   bool launches_early() override { return Queue(device_, {}).hopper; }
-
+  // While all the others wait, one rank's kernels must find two free SMs in one of the GPU's clusters.
   int waiting_sms() override {
     constexpr int kSpare = 10;
     const int open = open_;
@@ -107,25 +100,19 @@ class StreamTimeline final : public Timeline {
     const Capture capture = capture_of(context);
     const Mark& last = capture ? captured_ : eager_;
     if (!last.stream || last.stream == context.stream || last.capture != capture) return;
-    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(context.stream), last.event.get()),
-          "cudaStreamWaitEvent");
+    last.event.hold(context.stream);
   }
 
   void mark(const Context& context) override {
     const OnDevice on(device_);
     const Capture capture = capture_of(context);
     Mark& last = capture ? captured_ : eager_;
-    check(cudaEventRecord(last.event.get(), static_cast<cudaStream_t>(context.stream)), "cudaEventRecord");
+    last.event.record(context.stream);
     last.stream = context.stream;
     last.capture = capture;
   }
 
-  void drain(const Interrupt& interrupt) override {
-    for (Waiter waiter(interrupt);; waiter.pause()) {
-      const cudaError_t status = cudaEventQuery(eager_.event.get());
-      if (status != cudaErrorNotReady) return check(status, "Waiting for the exchange's kernels");
-    }
-  }
+  void drain(const Interrupt& interrupt) override { eager_.event.wait(interrupt); }
 
  private:
   Capture capture_of(const Context& context) const {

@@ -8,6 +8,7 @@
 #include "core/checks.h"
 #include "core/cuda/runtime.h"
 #include "core/portable.h"
+#include "transport/hosts.h"
 #include "transport/window.h"
 
 namespace tokenyard {
@@ -76,13 +77,6 @@ class CudaWindow final : public Window {
     return Descriptor(number);
   }
 
-  std::string gpu() const override {
-    CUuuid id{};
-    gpu::check(TY_DRIVER(cuDeviceGetUuid)(&id, device_.index), "cuDeviceGetUuid");
-    const auto halves = std::bit_cast<std::array<std::uint64_t, 2>>(id);
-    return text(halves[0], "-", halves[1]);
-  }
-
   std::string fabric_handle() const override {
     CUmemFabricHandle handle{};
     if (!on_fabric_ || TY_DRIVER(cuMemExportToShareableHandle)(&handle, mapping_.memory,
@@ -102,9 +96,9 @@ class CudaWindow final : public Window {
           "Mapping a window (the GPUs of all ranks need peer access to each other)");
   }
 
-  void initialise(std::span<const std::byte> head) override {
+  void initialise(std::int64_t offset, std::span<const std::byte> bytes) override {
     const gpu::OnDevice on(device_);
-    check(cudaMemcpy(data(), head.data(), head.size(), cudaMemcpyHostToDevice), "cudaMemcpy");
+    check(cudaMemcpy(data() + offset, bytes.data(), bytes.size(), cudaMemcpyHostToDevice), "cudaMemcpy");
     // A copy from pageable memory may return before it has landed.
     check(cudaStreamSynchronize(nullptr), "cudaStreamSynchronize");
   }
@@ -130,7 +124,27 @@ class CudaWindow final : public Window {
   std::set<int> users_;
 };
 
+std::string name_of(int gpu) {
+  CUuuid id{};
+  check(TY_DRIVER(cuDeviceGetUuid)(&id, gpu), "cuDeviceGetUuid");
+  const auto halves = std::bit_cast<std::array<std::uint64_t, 2>>(id);
+  return text(halves[0], "-", halves[1]);
+}
+
 }  // namespace
+
+void find_gpu(Device device, Whereabouts& where) {
+  where.on_fabric = !make_cuda_window(device, 1, nullptr)->fabric_handle().empty();
+  where.gpu = name_of(device.index);
+  int gpus = 0;
+  check(cudaGetDeviceCount(&gpus), "cudaGetDeviceCount");
+  for (int other = 0; other < gpus; ++other) {
+    int reaches = 1;
+    if (other != device.index)
+      check(cudaDeviceCanAccessPeer(&reaches, device.index, other), "cudaDeviceCanAccessPeer");
+    if (reaches != 0) where.in_reach.insert(name_of(other));
+  }
+}
 
 std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared) {
   std::optional<void*> handle;

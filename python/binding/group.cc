@@ -1,0 +1,107 @@
+// Groups of ranks, whose store and link are Python's.
+#include <nanobind/ndarray.h>
+
+#include <memory>
+#include <utility>
+
+#include "tensors.h"
+
+namespace tokenyard::python {
+namespace {
+
+// A reference that any thread may drop.
+class Held {
+ public:
+  explicit Held(nb::object object) : object_(std::move(object)) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held() {
+    const nb::gil_scoped_acquire gil;
+    object_.reset();
+  }
+
+  auto attr(const char* name) const { return object_.attr(name); }
+
+ private:
+  nb::object object_;
+};
+
+// A Python object with Store's methods. Values are bytes.
+class ForeignStore final : public Store {
+ public:
+  explicit ForeignStore(nb::object store) : store_(std::move(store)) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    const nb::gil_scoped_acquire gil;
+    store_.attr("set")(key, nb::bytes(value.data(), value.size()));
+  }
+
+  std::optional<std::string> get(const std::string& key) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object value = store_.attr("get")(key);
+    if (value.is_none()) return std::nullopt;
+    const auto bytes = nb::cast<nb::bytes>(value);
+    return std::string(bytes.c_str(), bytes.size());
+  }
+
+  void limit_waits(double seconds) override {
+    const nb::gil_scoped_acquire gil;
+    store_.attr("limit_waits")(seconds);
+  }
+
+ private:
+  Held store_;
+};
+
+// A Python object with HostLink's methods. Messages are arrays of bytes.
+class ForeignLink final : public HostLink {
+  using Array = nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>, nb::c_contig>;
+
+ public:
+  explicit ForeignLink(nb::object link) : link_(std::move(link)) {}
+
+  void send(int channel, int peer, Message message) override {
+    const nb::gil_scoped_acquire gil;
+    auto* owned = new Message(std::move(message));
+    const nb::capsule owner(owned, [](void* dropped) noexcept { delete static_cast<Message*>(dropped); });
+    link_.attr("send")(channel, peer, Array(owned->data(), {owned->size()}, owner));
+  }
+
+  std::optional<Message> receive(int channel, int peer, double seconds) override {
+    const nb::gil_scoped_acquire gil;
+    const nb::object got = link_.attr("receive")(channel, peer, seconds);
+    if (got.is_none()) return std::nullopt;
+    const auto array = nb::cast<Array>(got);
+    const auto* first = reinterpret_cast<const std::byte*>(array.data());
+    return without_gil([&] { return Message(first, first + array.size()); });
+  }
+
+  void flush(int channel, double seconds) override {
+    const nb::gil_scoped_acquire gil;
+    link_.attr("flush")(channel, seconds);
+  }
+
+ private:
+  Held link_;
+};
+
+}  // namespace
+
+void bind_group(nb::module_& module) {
+  nb::class_<RankGroup>(module, "RankGroup")
+      .def(nb::init<>())
+      .def(
+          "__init__",
+          [](RankGroup* self, int rank, int size, nb::object store, std::optional<nb::object> link) {
+            new (self) RankGroup{rank, size, std::make_shared<ForeignStore>(std::move(store)),
+                                 link ? std::make_shared<ForeignLink>(*link) : nullptr};
+          },
+          nb::arg("rank"), nb::arg("size"), nb::arg("store"), nb::arg("link").none() = nb::none())
+      .def_ro("rank", &RankGroup::rank)
+      .def_ro("size", &RankGroup::size);
+  module.def("local_group", local_group);
+  module.def("local_hosts", local_hosts);
+  module.def("default_experts", default_experts);
+}
+
+}  // namespace tokenyard::python

@@ -1,0 +1,24 @@
+// A thread that looks at something twenty times a second, for as long as it lives.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace tokenyard {
+
+template <class Look>
+std::jthread start_ticker(Look look) {
+  return std::jthread([look = std::move(look)](const std::stop_token& ending) mutable {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any ended;
+    while (
+        !ended.wait_for(lock, ending, std::chrono::milliseconds(50), [&] { return ending.stop_requested(); }))
+      look();
+  });
+}
+
+}  // namespace tokenyard

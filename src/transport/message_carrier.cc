@@ -1,0 +1,85 @@
+// CPU ranks' shipments, as messages over their group's link. A transfer has one for each peer.
+#include <algorithm>
+#include <map>
+
+#include "core/checks.h"
+#include "transport/carrier.h"
+
+namespace tokenyard {
+namespace {
+
+std::map<int, Shipments> by_peer(const Shipments& all) {
+  std::map<int, Shipments> lists;
+  for (const Shipment& shipment : all) lists[shipment.peer].push_back(shipment);
+  return lists;
+}
+
+std::int64_t bytes_of(const Shipments& list) {
+  std::int64_t bytes = 0;
+  for (const Shipment& shipment : list) bytes += shipment.bytes;
+  return bytes;
+}
+
+class MessageCarrier final : public Carrier {
+ public:
+  MessageCarrier(const Bootstrap& bootstrap, LinkState& state)
+      : link_(bootstrap.group().link),
+        channel_(bootstrap.number()),
+        timeout_(bootstrap.timeout()),
+        state_(state) {}
+
+  // Other ranks may still need what this one has sent.
+  ~MessageCarrier() override { link_->flush(channel_, failed() ? kMoment : timeout_); }
+
+  void transfer(const Shipments& out, const Shipments& in, void* /*stream*/) override {
+    if (failed()) return;
+    for (const auto& [peer, list] : by_peer(out)) send(peer, list);
+    const Interrupt never;
+    const Waiter clock(never);
+    for (const auto& [peer, list] : by_peer(in)) {
+      if (!receive(peer, list, std::max(timeout_ - clock.seconds(), kMoment))) state_.silent.add(peer);
+    }
+    if (!state_.silent.empty()) store_release(state_.broken, 1U);
+  }
+
+ private:
+  // What a peer still gets when an earlier one has used up the time, so that it is not blamed as well.
+  static constexpr double kMoment = 0.05;
+
+  bool failed() const { return state_.broken != 0 || state_.given_up != 0; }
+
+  void send(int peer, const Shipments& list) const {
+    Message message;
+    message.reserve(bytes_of(list));
+    for (const Shipment& part : list) message.insert(message.end(), part.data, part.data + part.bytes);
+    store_release(state_.bytes_sent, state_.bytes_sent + std::ssize(message));
+    link_->send(channel_, peer, std::move(message));
+  }
+
+  bool receive(int peer, const Shipments& list, double seconds) const {
+    const std::optional<Message> message = link_->receive(channel_, peer, seconds);
+    if (!message || std::ssize(*message) != bytes_of(list)) return false;
+    auto next = message->begin();
+    for (const Shipment& part : list) next = std::ranges::copy_n(next, part.bytes, part.data).in;
+    return true;
+  }
+
+  std::shared_ptr<HostLink> link_;
+  int channel_;
+  double timeout_;
+  LinkState& state_;
+};
+
+}  // namespace
+
+std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& state) {
+  bootstrap.all_gather([&] {
+    if (bootstrap.group().link) return std::string();
+    throw ValueError(
+        "group has ranks on several hosts, but cannot send CPU tensors between them. Give it a back end that "
+        "can, such as gloo.");
+  });
+  return std::make_unique<MessageCarrier>(bootstrap, state);
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,119 @@
+#include "transport/nvshmem/world.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/cuda/runtime.h"
+#include "transport/foreign_setup.h"
+#include "transport/mailbox.h"
+
+namespace tokenyard::nvshmem {
+namespace {
+
+struct Block {
+  std::byte* data;
+  std::int64_t bytes;
+  bool taken;
+};
+
+struct World {
+  // Never destroyed, since an Exchange may outlive any static.
+  static World& get() {
+    static auto* const world = new World();
+    return *world;
+  }
+
+  std::mutex mutex;
+  std::string name;  // The same on all its ranks. Empty before it starts.
+  int rank = 0;
+  int size = 0;
+  std::vector<Block> blocks;  // In the same order on every rank.
+};
+
+const Plugin* load() {
+  void* library = ::dlopen("libtokenyard_nvshmem.so", RTLD_NOW);
+  void* entry = library != nullptr ? ::dlsym(library, "tokenyard_nvshmem_plugin") : nullptr;
+  if (entry != nullptr) return reinterpret_cast<decltype(&tokenyard_nvshmem_plugin)>(entry)();
+  throw std::runtime_error(text("link is 'nvshmem', but it did not load: ", ::dlerror(),
+                                ". Install tokenyard[nvshmem], built with CUDA 13."));
+}
+
+void require(int status, const char* what) {
+  if (status != 0) throw std::runtime_error(text(what, " failed with status ", status, "."));
+}
+
+void start(World& world, Bootstrap& bootstrap, Device device) {
+  const std::vector<std::string> names = bootstrap.all_gather([&] {
+    plugin();
+    if (world.name.empty()) return "new " + random_name();
+    return world.rank == bootstrap.rank() && world.size == bootstrap.size() ? world.name : "other";
+  });
+  if (std::ranges::all_of(names, [&](const std::string& name) { return name == world.name; })) return;
+  if (!std::ranges::all_of(names, [](const std::string& name) { return name.starts_with("new "); })) {
+    throw ValueError(
+        "link is 'nvshmem', but some of this group's processes use NVSHMEM with another group, and it serves "
+        "only one. Use link='nccl' for this exchange.");
+  }
+  std::array<char, kIdBytes> id{};
+  share_id(bootstrap, id, [&] {
+    if (bootstrap.rank() == 0) require(plugin().make_id(id.data()), "nvshmemx_get_uniqueid");
+  });
+  start_together(bootstrap, "NVSHMEM", [device, id, rank = bootstrap.rank(), size = bootstrap.size()] {
+    const gpu::OnDevice on(device);
+    require(plugin().start(id.data(), rank, size), "nvshmemx_init_attr");
+    return true;
+  });
+  world.name = names[0].substr(4);
+  world.rank = bootstrap.rank();
+  world.size = bootstrap.size();
+}
+
+}  // namespace
+
+const Plugin& plugin() {
+  static const Plugin* const loaded = load();
+  return *loaded;
+}
+
+std::byte* take_block(Bootstrap& bootstrap, Device device, std::int64_t bytes) {
+  World& world = World::get();
+  std::unique_lock lock(world.mutex, std::defer_lock);
+  // Ranks that are threads of one process would wait for each other here.
+  bootstrap.all_gather([&] {
+    if (lock.try_lock()) return std::string();
+    throw ValueError(
+        "link is 'nvshmem', which needs a process for each rank, making one exchange at a time.");
+  });
+  start(world, bootstrap, device);
+  const std::vector<std::string> in_use = bootstrap.all_gather([&] {
+    std::string marks;
+    for (const Block& block : world.blocks) marks += block.taken ? 'x' : '-';
+    return marks;
+  });
+  for (std::size_t index = 0; index < world.blocks.size(); ++index) {
+    Block& block = world.blocks[index];
+    const auto is_free = [&](const std::string& marks) { return marks.at(index) == '-'; };
+    if (block.bytes < bytes || !std::ranges::all_of(in_use, is_free)) continue;
+    block.taken = true;
+    return block.data;
+  }
+  std::byte* data = start_together(bootstrap, "NVSHMEM", [device, bytes] {
+    const gpu::OnDevice on(device);
+    if (void* memory = plugin().allocate(bytes)) return static_cast<std::byte*>(memory);
+    throw std::runtime_error(text("it has no room for ", bytes, " bytes. Lower max_tokens."));
+  });
+  return world.blocks.emplace_back(Block{data, bytes, true}).data;
+}
+
+void give_back(std::byte* block) {
+  World& world = World::get();
+  const std::scoped_lock lock(world.mutex);
+  std::ranges::find(world.blocks, block, &Block::data)->taken = false;
+}
+
+}  // namespace tokenyard::nvshmem

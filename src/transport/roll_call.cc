@@ -1,0 +1,76 @@
+#include "transport/roll_call.h"
+
+#include <chrono>
+#include <thread>
+
+#include "core/checks.h"
+
+namespace tokenyard {
+namespace {
+
+constexpr double kAnswerSeconds = 1.0;
+constexpr double kStoreSeconds = 0.5;
+
+}  // namespace
+
+RollCall::RollCall(const Bootstrap& bootstrap)
+    : store_(bootstrap.group().store),
+      prefix_(text("tokenyard/", bootstrap.number(), "/stopped/")),
+      rank_(bootstrap.rank()) {}
+
+void RollCall::post(const std::string& name, const std::vector<int>& ranks) const {
+  store_->set(prefix_ + name, write_ranks(ranks));
+}
+
+std::optional<std::vector<int>> RollCall::read(const std::string& name) const {
+  const auto posted = store_->get(prefix_ + name);
+  return posted ? std::optional(read_ranks(*posted)) : std::nullopt;
+}
+
+void RollCall::answer(const std::vector<int>& suspects) {
+  std::call_once(answered_, [&] {
+    try {
+      store_->limit_waits(kStoreSeconds);
+      post(text(rank_), suspects);
+    } catch (const std::exception&) {
+      store_works_ = false;
+    }
+  });
+}
+
+std::set<int> RollCall::silent_among(const std::vector<int>& suspects) const {
+  std::set<int> asked(suspects.begin(), suspects.end());
+  std::set<int> silent = asked;
+  const Interrupt never;
+  for (const Waiter clock(never); !silent.empty() && clock.seconds() < kAnswerSeconds;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    for (std::vector<int> left(silent.begin(), silent.end()); !left.empty();) {
+      const int rank = left.back();
+      left.pop_back();
+      const auto theirs = read(text(rank));
+      if (!theirs) continue;
+      silent.erase(rank);
+      for (const int other : *theirs) {
+        if (asked.insert(other).second) left.push_back(*silent.insert(other).first);
+      }
+    }
+  }
+  return silent;
+}
+
+std::vector<int> RollCall::at_fault(const std::vector<int>& suspects) {
+  answer(suspects);
+  if (!store_works_) return suspects;
+  try {
+    const std::set<int> silent = silent_among(suspects);
+    // A rank that was only late has answered by now, but the others have decided.
+    if (silent.empty()) return read("verdict").value_or(suspects);
+    std::vector<int> verdict(silent.begin(), silent.end());
+    post("verdict", verdict);
+    return verdict;
+  } catch (const std::exception&) {
+    return suspects;
+  }
+}
+
+}  // namespace tokenyard

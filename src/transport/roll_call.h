@@ -1,0 +1,42 @@
+// Finds who is at fault when an exchange across hosts has stopped.
+//
+// A rank knows only whom it was waiting for, and those may have been waiting for someone else. So each rank
+// that stops posts its suspects in the store. A suspect that answers is alive, and its own suspects take its
+// place.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "transport/bootstrap.h"
+
+namespace tokenyard {
+
+class RollCall {
+ public:
+  explicit RollCall(const Bootstrap& bootstrap);
+
+  // From any thread. Only the first answer counts.
+  void answer(const std::vector<int>& suspects);
+
+  // Waits up to a second for answers. If all answer, as when a link is cut, or if the store is out of reach,
+  // the suspects stand.
+  std::vector<int> at_fault(const std::vector<int>& suspects);
+
+ private:
+  void post(const std::string& name, const std::vector<int>& ranks) const;
+  std::optional<std::vector<int>> read(const std::string& name) const;
+  std::set<int> silent_among(const std::vector<int>& suspects) const;
+
+  std::shared_ptr<Store> store_;
+  std::string prefix_;
+  int rank_;
+  std::once_flag answered_;
+  bool store_works_ = true;
+};
+
+}  // namespace tokenyard

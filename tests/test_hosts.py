@@ -1,0 +1,149 @@
+"""The exchange's tests pass with their ranks on several hosts, over every link."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tokenyard as ty
+from hosts import NAMES, Hosts, assert_tests_pass, namespaces
+from plain import assert_same, echoed, exact_batch, random_batch
+from ranks import on_exchanges, on_processes, on_threads
+from test_exchange import check_round_trip
+from tokenyard.bench.network_model import Cluster
+from tokenyard.group import _GroupStore
+from training import WAYS, Case
+
+TESTS = [
+    f"{Path(__file__).parent}/{name}"
+    for name in (
+        "spread.py",
+        "test_exchange.py",
+        "test_pending.py",
+        "test_wire_formats.py",
+        "test_sequencing.py::test_two_exchanges_may_be_alive_at_once",
+        "test_mistakes.py::test_bad_id_poisons_its_token_and_is_raised_once_by_check",
+        "test_mistakes.py::test_overflow_poisons_the_tokens_that_did_not_fit",
+        "test_mistakes.py::test_dropped_slots_count_as_unused",
+        "test_gradients.py::test_ranks_without_tokens_or_experts_take_part_in_backward",
+        "test_gradients.py::test_gradient_of_each_top_k_weight_arrives_bit_for_bit",
+        "test_gradients.py::test_dropped_slots_have_no_gradient",
+        "test_gradients.py::test_pending_calls_go_backward_in_step_whatever_order_they_finish_in",
+        "test_gradients.py::test_gradients_pass_straight_through_the_wire",
+    )
+]
+
+
+@pytest.mark.timeout(600)
+def test_cpu_ranks_in_network_namespaces_pass_the_exchanges_tests():
+    with namespaces(NAMES) as hosts:
+        assert_tests_pass(hosts, "--device=cpu", *TESTS, at_least=120, seconds=590)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("link", ["nccl", "nvshmem"])
+def test_gpu_processes_pass_the_exchanges_tests(link, device):
+    assert_tests_pass(Hosts(NAMES, link), "--device=cuda", *TESTS, at_least=120, seconds=590)
+
+
+@given(
+    ranks=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40)), min_size=2, max_size=9),
+    experts=st.integers(1, 40),
+    top_k=st.integers(1, 64),
+    hidden=st.integers(1, 70),
+    invariant=st.booleans(),
+)
+def test_any_ranks_may_be_on_any_hosts(ranks, experts, top_k, hidden, invariant):
+    hosts, tokens = zip(*ranks, strict=True)
+    batches = [exact_batch(count, experts, top_k, hidden, "cpu") for count in tokens]
+    check_round_trip(batches, experts, "cpu", invariant=invariant, hosts=hosts)
+
+
+@pytest.mark.parametrize("layer", WAYS)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_backward_with_more_ranks_than_slots(layer, invariant):
+    case = Case([9, 0, 30, 4, 17, 8, 1], 11, "cpu", top_k=3)
+    case.assert_right(case.on_ranks(layer, {2: ("x", "down")}, hosts="abbcbab", invariant=invariant))
+
+
+@pytest.mark.parametrize("format", [None, "fp8", "logfmt"])
+def test_invariant_bits_do_not_depend_on_the_hosts(format):
+    batches = [random_batch(20, 12, 4, 264, "cpu") for _ in range(5)]
+
+    def body(ex):
+        got = ex.dispatch(*batches[ex.rank])
+        return ex.combine(got.rows, got.route, weights=got.weights, format=format)
+
+    shape = {"num_experts": 12, "top_k": 4, "hidden": 264, "max_tokens": 20, "invariant": True}
+    one, *others = (
+        torch.cat(on_exchanges(5, "cpu", body, hosts=names, **shape)) for names in ("aaaaa", "abbab", "abcde")
+    )
+    for out in others:
+        assert_same(out, one)
+
+
+@pytest.mark.parametrize("hosts", [2, 4])
+def test_model_of_the_network_predicts_the_bytes_that_are_counted(hosts):
+    cluster, tokens = Cluster(hosts, hidden=512), 128
+    batches = [random_batch(tokens, 256, 8, 512, "cpu") for _ in range(8 * hosts)]
+
+    def body(ex):
+        got = ex.dispatch(*batches[ex.rank], format="fp8")
+        dispatched = ex.network_bytes
+        ex.combine(got.rows.dequantize(torch.bfloat16), got.route)
+        return dispatched, ex.network_bytes - dispatched
+
+    shape = {"num_experts": 256, "top_k": 8, "hidden": 512, "max_tokens": tokens}
+    counted = on_exchanges(8 * hosts, "cpu", body, hosts=[rank // 8 for rank in range(8 * hosts)], **shape)
+    expected = [cluster.network_bytes(tokens, combine) for combine in (False, True)]
+    assert torch.tensor(counted).double().mean(0).tolist() == pytest.approx(expected, rel=0.01)
+
+
+def test_soak_on_three_hosts():
+    pools = [[exact_batch(count, 10, 3, 24, "cpu") for count in (0, 1, 31, 33, 64)] for _ in range(5)]
+
+    def body(ex):
+        chance = random.Random(ex.rank)
+        for _ in range(200):
+            batches = chance.choices(pools[ex.rank], k=2)
+            pending = [ex.start_dispatch(*batch) for batch in batches]
+            got = [call.finish() for call in pending]
+            pending = [ex.start_combine(one.rows, one.route, weights=one.weights) for one in got]
+            for index in chance.sample(range(2), 2):
+                assert_same(pending[index].finish(), echoed(batches[index]))
+
+    on_exchanges(
+        5, "cpu", body, hosts="abcab", num_experts=10, top_k=3, hidden=24, max_tokens=64, in_flight=2
+    )
+
+
+SHAPE = {"num_experts": 4, "top_k": 2, "hidden": 8, "max_tokens": 4, "device": "cpu"}
+
+
+def _without_a_link(group):
+    member = ty.RankGroup(group.rank(), group.size(), _GroupStore(group, 10))
+    with pytest.raises(ValueError, match="cannot send CPU tensors between them"):
+        ty.Exchange(member, **SHAPE)
+    return ty.Exchange(group, **SHAPE).hosts
+
+
+def test_cpu_ranks_need_a_group_that_carries_cpu_tensors():
+    assert on_processes(2, _without_a_link, hosts=Hosts("ab")) == [[0, 1]] * 2
+
+
+def test_bad_links_and_hosts_are_named(monkeypatch):
+    with pytest.raises(ValueError, match="link is 'mpi', but must be"):
+        ty.Exchange(None, link="mpi", **SHAPE)
+    with pytest.raises(ValueError, match="link is 'nccl' on rank 0 and 'nvshmem' on rank 1"):
+        on_threads(
+            2, "cpu", lambda member: ty.Exchange(member, link=("nccl", "nvshmem")[member.rank], **SHAPE)
+        )
+    with pytest.raises(ValueError, match="hosts has 2 names"):
+        ty.local_group(3, hosts="ab")
+    monkeypatch.setenv("TOKENYARD_LINK", "ucx")
+    with pytest.raises(ValueError, match="TOKENYARD_LINK is 'ucx', but must be"):
+        ty.Exchange(None, **SHAPE)

@@ -1,0 +1,117 @@
+"""Across hosts too, nothing hangs and the right rank is named."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tokenyard as ty
+from hosts import Hosts, namespaces
+from plain import assert_same, echoed, exact_batch, round_trip
+from ranks import on_processes, on_threads
+
+SHAPE = {"num_experts": 8, "top_k": 3, "hidden": 64, "max_tokens": 8}
+
+
+def time_out(ex, work):
+    """Returns who was blamed."""
+    start = time.monotonic()
+    with pytest.raises(ty.PeerTimeout) as caught:
+        work(), ex.check()
+    assert time.monotonic() - start < 2 + 2
+    return caught.value.ranks
+
+
+@pytest.mark.parametrize("before", ["dispatch", "combine"])
+@pytest.mark.parametrize(("hosts", "silent"), [("aabb", 3), ("abaa", 1), ("abaca", 4)])
+def test_silent_rank_is_named_and_learns_of_it(hosts, silent, before):
+    batch = exact_batch(8, 8, 3, 64, "cpu")
+    exchanges = on_threads(
+        len(hosts), "cpu", lambda member: ty.Exchange(member, device="cpu", timeout=0.5, **SHAPE), hosts=hosts
+    )
+
+    def rounds(ex):
+        return lambda: [round_trip(ex, batch) for _ in range(3)]
+
+    def body(member):
+        ex = exchanges[member.rank]
+        if ex.rank != silent:
+            return time_out(ex, rounds(ex))
+        round_trip(ex, batch)
+        return ex.dispatch(*batch) if before == "combine" else None
+
+    blamed = on_threads(len(hosts), "cpu", body)
+    got = blamed.pop(silent)
+    assert blamed == [[silent]] * (len(hosts) - 1)
+    late = exchanges[silent]
+    assert time_out(late, lambda: (got and late.combine(got.rows, got.route), rounds(late)())) == [silent]
+
+
+def _lose_rank_3(group, device, how, captured):
+    batch = exact_batch(8, 8, 3, 64, device)
+    ex = ty.Exchange(group, device=device, timeout=2, **SHAPE)
+    out = round_trip(ex, batch)[1]
+    graph = torch.cuda.CUDAGraph() if captured else None
+    if graph:
+        with torch.cuda.graph(graph):
+            out = round_trip(ex, batch)[1]
+        graph.replay()
+    assert_same(out, echoed(batch))
+    dist.barrier()
+    if group.rank() == 3:
+        time.sleep(0.2)
+        os.kill(os.getpid(), how)
+
+    def work():
+        for _ in range(5):
+            graph.replay() if graph else round_trip(ex, batch)
+        # More than a launch queue holds.
+        for _ in range(3000 if device == "cuda" else 0):
+            batch.x.neg_()
+
+    batch.x.neg_()
+    blamed = time_out(ex, work)
+    assert not graph or out.isnan().all()
+    ex.close()
+    return blamed
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_dead_or_stalled_cpu_process_is_named(how):
+    assert (
+        on_processes(4, _lose_rank_3, "cpu", how, False, hosts=Hosts("abab"), doomed=[3], seconds=60)
+        == [[3]] * 3
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("link", ["nccl", "nvshmem"])
+@pytest.mark.parametrize(("how", "captured"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
+def test_dead_or_stalled_gpu_process_is_named(how, captured, link, device):
+    hosts = Hosts("abab", link)
+    assert (
+        on_processes(4, _lose_rank_3, device, how, captured, hosts=hosts, doomed=[3], seconds=60) == [[3]] * 3
+    )
+
+
+def _cut_the_link(group, hosts):
+    batch = exact_batch(8, 8, 3, 64, "cpu")
+    with ty.Exchange(group, device="cpu", timeout=2, **SHAPE) as ex:
+        assert_same(round_trip(ex, batch)[1], echoed(batch))
+        dist.barrier()
+        time.sleep(0.2)
+        if ex.rank == 0:
+            hosts.cut("b")
+        time.sleep(0.3)
+        blamed = time_out(ex, lambda: round_trip(ex, batch))
+    # Rank 0 serves the store.
+    time.sleep(0.5)
+    return blamed
+
+
+def test_cut_link_times_out_and_each_side_names_the_other():
+    with namespaces("aab") as hosts:
+        assert on_processes(3, _cut_the_link, hosts, hosts=hosts, seconds=60) == [[2], [2], [0, 1]]
