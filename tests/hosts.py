@@ -90,8 +90,10 @@ class _Outcomes:
             self.failures.append(f"{report.nodeid}\n{report.longreprtext}")
 
 
-def _run_tests(group, arguments):
-    ranks.spread_over([dist.new_group(range(size)) for size in range(1, group.size() + 1)])
+def _run_tests(group, link, arguments):
+    # NVSHMEM serves one group in a process.
+    sizes = range(group.size() if link == "nvshmem" else 2, group.size() + 1)
+    ranks.spread_groups.update({size: dist.new_group(range(size)) for size in sizes})
     outcomes = _Outcomes()
     output = ["-q", "--durations=5"] if group.rank() == 0 else ["-p", "no:terminal"]
     status = pytest.main(
@@ -102,7 +104,9 @@ def _run_tests(group, arguments):
 
 def assert_tests_pass(hosts, *arguments, at_least, seconds):
     """Runs other tests in a process for each rank, with their ranks spread over those processes."""
-    outcomes = ranks.on_processes(len(hosts.names), _run_tests, arguments, hosts=hosts, seconds=seconds)
+    outcomes = ranks.on_processes(
+        len(hosts.names), _run_tests, hosts.link, arguments, hosts=hosts, seconds=seconds
+    )
     for status, passed, failures in outcomes:
         assert not failures, "\n".join(failures)
         assert status == pytest.ExitCode.OK

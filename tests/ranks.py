@@ -21,12 +21,8 @@ import tokenyard as ty
 from tokenyard._threads import in_background
 from tokenyard.group import as_rank_group
 
-# If every test is run by several processes together, the groups of their first one, two and so on.
-spread_groups = []
-
-
-def spread_over(groups):
-    spread_groups[:] = groups
+# If every test is run by several processes together: groups of the first few, by their size.
+spread_groups = {}
 
 
 def _raise_first_cause(errors):
@@ -37,20 +33,20 @@ def _raise_first_cause(errors):
 
 def _on_spread_processes(size, body):
     """Each process has made the same inputs. It runs one rank, and then gets all ranks' results."""
-    if size > len(spread_groups):
+    if size not in spread_groups:
         if hypothesis.currently_in_test_context():
             hypothesis.reject()
-        pytest.skip("more ranks than processes")
+        pytest.skip("there is no group of this size")
     outcome, seed = io.BytesIO(), torch.get_rng_state()
     if dist.get_rank() < size:
         try:
-            torch.save(body(as_rank_group(spread_groups[size - 1], 30)), outcome)
+            torch.save(body(as_rank_group(spread_groups[size], 30)), outcome)
             outcome.seek(0)
         except (Exception, pytest.fail.Exception) as error:
             timed_out = isinstance(error, ty.PeerTimeout)
             outcome = error if timed_out else AssertionError(traceback.format_exc())
     torch.set_rng_state(seed)
-    outcomes = [None] * len(spread_groups)
+    outcomes = [None] * dist.get_world_size()
     dist.all_gather_object(outcomes, outcome)
     _raise_first_cause(outcome for outcome in outcomes if isinstance(outcome, Exception))
     return [torch.load(outcome, weights_only=False) for outcome in outcomes[:size]]

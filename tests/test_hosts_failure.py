@@ -21,7 +21,8 @@ def time_out(ex, work):
     start = time.monotonic()
     with pytest.raises(ty.PeerTimeout) as caught:
         work(), ex.check()
-    assert time.monotonic() - start < 2 + 2
+    taken = time.monotonic() - start
+    assert taken < 2 + 2, taken
     return caught.value.ranks
 
 

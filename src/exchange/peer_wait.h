@@ -58,9 +58,10 @@ class PeerWait {
   TY_HD bool missing(int peer) const { return condition_.missing(peer); }
   TY_HD std::uint32_t pulse(int peer) const { return load_acquire(at_.peer(peer).control().pulse); }
 
-  // In this order: a peer may set its flag and stop afterwards.
+  // In this order: a peer may set its flag and stop afterwards. Across hosts this wait may follow a mirror's
+  // for the same ranks, which has used up the time.
   TY_HD bool gave_up(int peer) const {
-    return load_acquire(at_.peer(peer).control().stopped) != 0 && missing(peer);
+    return load_acquire(at_.peer(peer).control().stopped) != 0 && (at_.shape().relayed || missing(peer));
   }
 
   TY_HD void sample_pulses() {

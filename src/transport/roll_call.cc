@@ -8,7 +8,7 @@
 namespace tokenyard {
 namespace {
 
-constexpr double kAnswerSeconds = 1.0;
+constexpr std::chrono::seconds kTimeToAnswer{1};
 constexpr double kStoreSeconds = 0.5;
 
 }  // namespace
@@ -29,6 +29,7 @@ std::optional<std::vector<int>> RollCall::read(const std::string& name) const {
 
 void RollCall::answer(const std::vector<int>& suspects) {
   std::call_once(answered_, [&] {
+    deadline_ = Waiter::Clock::now() + kTimeToAnswer;
     try {
       store_->limit_waits(kStoreSeconds);
       post(text(rank_), suspects);
@@ -41,8 +42,7 @@ void RollCall::answer(const std::vector<int>& suspects) {
 std::set<int> RollCall::silent_among(const std::vector<int>& suspects) const {
   std::set<int> asked(suspects.begin(), suspects.end());
   std::set<int> silent = asked;
-  const Interrupt never;
-  for (const Waiter clock(never); !silent.empty() && clock.seconds() < kAnswerSeconds;) {
+  do {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     for (std::vector<int> left(silent.begin(), silent.end()); !left.empty();) {
       const int rank = left.back();
@@ -54,7 +54,7 @@ std::set<int> RollCall::silent_among(const std::vector<int>& suspects) const {
         if (asked.insert(other).second) left.push_back(*silent.insert(other).first);
       }
     }
-  }
+  } while (!silent.empty() && Waiter::Clock::now() < deadline_);
   return silent;
 }
 

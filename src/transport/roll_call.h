@@ -23,8 +23,8 @@ class RollCall {
   // From any thread. Only the first answer counts.
   void answer(const std::vector<int>& suspects);
 
-  // Waits up to a second for answers. If all answer, as when a link is cut, or if the store is out of reach,
-  // the suspects stand.
+  // Waits for answers until a second after this rank's own. If all answer, as when a link is cut, or if the
+  // store is out of reach, the suspects stand.
   std::vector<int> at_fault(const std::vector<int>& suspects);
 
  private:
@@ -36,6 +36,7 @@ class RollCall {
   std::string prefix_;
   int rank_;
   std::once_flag answered_;
+  Waiter::Clock::time_point deadline_;
   bool store_works_ = true;
 };
 

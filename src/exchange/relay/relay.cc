@@ -175,7 +175,8 @@ Relay::Relay(Bootstrap& bootstrap, const Endpoint& at, const Topology& topology,
       ticker_(start_ticker([this] {
         Ledger& ledger = courier_->ledger();
         if (load_acquire(at_.report->stopped) != 0) return roll_call_.answer(suspects(at_.report->blamed));
-        if (load_acquire(ledger.link.given_up) != 0) roll_call_.answer(suspects(ledger.suspects));
+        if (load_acquire(ledger.link.given_up) != 0) return roll_call_.answer(suspects(ledger.suspects));
+        if (load_acquire(ledger.link.broken) != 0) roll_call_.answer(suspects(ledger.link.silent));
       })) {}
 
 int Relay::free_berth(Box box, bool capturing) const {

@@ -35,6 +35,7 @@ void beat(const Queue& queue, LinkState& state, std::int64_t bytes, const std::u
 }
 
 void mark_broken(LinkState& state, const std::vector<int>& peers) {
+  if (state.broken != 0) return;
   for (const int peer : peers) state.silent.add(peer);
   store_release(state.broken, 1U);
 }
