@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import threading
 
 import pytest
@@ -171,6 +172,8 @@ def test_sixteen_ranks_in_graphs_match_a_naive_all_to_all(device, monkeypatch):
 
 
 def _decode_both_ways(group, device):
+    # Sixteen processes share the GPU's hardware queues.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
     model = shard_experts(make_model(device), group, max_tokens=20, invariant=True)
     prompt = make_prompts(device)[group.rank()]
     decoder = Decoder(model, prompt)
