@@ -13,6 +13,8 @@ set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _C LIBRARY DESTINATION tokenyard)
 if(TARGET tokenyard_nvshmem)
   install(TARGETS tokenyard_nvshmem LIBRARY DESTINATION tokenyard/lib)
+  file(GLOB nvshmem_licence "${NVSHMEM_DIR}/License.txt" "${NVSHMEM_DIR}/../../nvidia_nvshmem*.dist-info/licenses/*")
+  install(FILES ${nvshmem_licence} DESTINATION tokenyard/lib/nvshmem)
 endif()
 
 if(openblas_package)

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenyard as ty
 from hosts import NAMES, Hosts, assert_tests_pass, namespaces
-from plain import assert_same, echoed, exact_batch, random_batch
+from plain import assert_same, echoed, exact_batch, random_batch, round_trip
 from ranks import on_exchanges, on_processes, on_threads
 from test_exchange import check_round_trip
 from tokenyard.bench.network_model import Cluster
-from tokenyard.group import _GroupStore
 from training import WAYS, Case
 
 TESTS = [
@@ -124,15 +124,19 @@ def test_soak_on_three_hosts():
 SHAPE = {"num_experts": 4, "top_k": 2, "hidden": 8, "max_tokens": 4, "device": "cpu"}
 
 
-def _without_a_link(group):
-    member = ty.RankGroup(group.rank(), group.size(), _GroupStore(group, 10))
-    with pytest.raises(ValueError, match="cannot send CPU tensors between them"):
-        ty.Exchange(member, **SHAPE)
-    return ty.Exchange(group, **SHAPE).hosts
+def _on_a_group_for_gpus(_group):
+    batch = exact_batch(4, 4, 2, 8, "cpu")
+    group = dist.new_group(backend="cuda:gloo")
+    for _ in range(2):
+        with ty.Exchange(group, **SHAPE) as ex:
+            assert_same(round_trip(ex, batch)[1], echoed(batch))
+            assert ex.network_bytes > 0
+    return ex.hosts
 
 
-def test_cpu_ranks_need_a_group_that_carries_cpu_tensors():
-    assert on_processes(2, _without_a_link, hosts=Hosts("ab")) == [[0, 1]] * 2
+def test_cpu_ranks_cross_hosts_even_if_their_group_takes_only_gpu_tensors():
+    """As a sharded transformers model needs, with NCCL as its only back end."""
+    assert on_processes(3, _on_a_group_for_gpus, hosts=Hosts("aba")) == [[0, 1, 0]] * 3
 
 
 def test_bad_links_and_hosts_are_named(monkeypatch):

@@ -1,7 +1,9 @@
 """Across hosts too, nothing hangs and the right rank is named."""
 
+import gc
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -49,6 +51,63 @@ def test_silent_rank_is_named_and_learns_of_it(hosts, silent, before):
     assert blamed == [[silent]] * (len(hosts) - 1)
     late = exchanges[silent]
     assert time_out(late, lambda: (got and late.combine(got.rows, got.route), rounds(late)())) == [silent]
+
+
+@pytest.mark.parametrize("other", ["kind", "format"])
+def test_hosts_that_make_different_calls_stop(other):
+    batch = exact_batch(8, 8, 3, 64, "cpu")
+
+    def body(member):
+        with ty.Exchange(member, device="cpu", timeout=0.5, **SHAPE) as ex:
+            got = ex.dispatch(*batch)
+            if ex.rank == 0:
+                return time_out(ex, lambda: ex.dispatch(*batch))
+            if other == "format":
+                return time_out(ex, lambda: ex.dispatch(*batch, format="fp8"))
+            return time_out(ex, lambda: ex.combine(got.rows, got.route))
+
+    assert on_threads(2, "cpu", body, hosts="ab") == [[1], [0]]
+
+
+def test_ctrl_c_works_while_a_reply_is_awaited():
+    batch = exact_batch(8, 8, 3, 64, "cpu")
+
+    def start(member):
+        ex = ty.Exchange(member, device="cpu", timeout=2, **SHAPE)
+        return ex, ex.dispatch(*batch)
+
+    (ex, got), _silent = on_threads(2, "cpu", start, hosts="ab")
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        ex.combine(got.rows, got.route)
+    with pytest.raises(RuntimeError, match="interrupted"):
+        ex.dispatch(*batch)
+
+
+def _churn_and_leave(group):
+    """The last exchange is never closed, and rank 0 exits while the others have yet to finish their call."""
+    batch = exact_batch(8, 8, 3, 64, "cpu")
+    in_use = []
+    for index in range(21):
+        ex = ty.Exchange(group, device="cpu", timeout=20, **SHAPE)
+        round_trip(ex, batch)
+        if index % 2:
+            ex.close()
+        del ex
+        if index in (1, 20):
+            gc.collect()
+            time.sleep(0.1)
+            in_use.append((len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))))
+    assert in_use[0] == in_use[1]
+    ex = ty.Exchange(group, device="cpu", timeout=20, **SHAPE)
+    got = ex.dispatch(*batch)
+    pending = ex.start_combine(got.rows, got.route, weights=got.weights)
+    time.sleep(0.5 * ex.rank)
+    return torch.equal(pending.finish(), echoed(batch))
+
+
+def test_exchanges_across_hosts_leave_nothing_behind():
+    assert on_processes(3, _churn_and_leave, hosts=Hosts("aba")) == [True] * 3
 
 
 def _lose_rank_3(group, device, how, captured):

@@ -29,13 +29,17 @@ class HostLink {
  public:
   virtual ~HostLink() = default;
 
+  // Every rank calls this before it uses a channel. It returns within this time.
+  virtual void open(int /*channel*/, double /*seconds*/) {}
+
   // It does not wait, and a peer that has gone is no error.
   virtual void send(int channel, int peer, Message message) = 0;
 
   // Nothing if the peer has gone, or takes longer than this.
   virtual std::optional<Message> receive(int channel, int peer, double seconds) = 0;
 
-  // Waits, for no longer than this, until what was sent no longer depends on this process.
+  // Waits, for no longer than this, until what was sent no longer depends on this process. It is the
+  // last call on a channel.
   virtual void flush(int channel, double seconds) = 0;
 };
 

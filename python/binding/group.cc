@@ -60,6 +60,11 @@ class ForeignLink final : public HostLink {
  public:
   explicit ForeignLink(nb::object link) : link_(std::move(link)) {}
 
+  void open(int channel, double seconds) override {
+    const nb::gil_scoped_acquire gil;
+    link_.attr("open")(channel, seconds);
+  }
+
   void send(int channel, int peer, Message message) override {
     const nb::gil_scoped_acquire gil;
     auto* owned = new Message(std::move(message));

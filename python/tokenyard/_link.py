@@ -4,11 +4,13 @@ import contextlib
 import threading
 from collections import defaultdict
 from concurrent import futures
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch._C._distributed_c10d import PrefixStore
 
 from tokenyard._threads import in_background
 
@@ -24,19 +26,36 @@ class GroupLink:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
+        self._carriers: dict[int, futures.Future[Any]] = {}
         self._leaving: dict[int, list[futures.Future[object]]] = defaultdict(list)
+
+    def open(self, channel: int, seconds: float) -> None:
+        """A group that takes only GPU tensors gets a gloo back end beside it, on its store."""
+        group = self._group
+
+        def connect() -> Any:
+            if torch.device("cpu") in group._device_types:
+                return group
+            store = PrefixStore(f"tokenyard/{channel}/gloo", group.get_group_store())
+            return dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)
+
+        self._carriers[channel] = in_background(connect)
+        # The set-up goes on to name whoever is missing.
+        with contextlib.suppress(futures.TimeoutError):
+            self._carriers[channel].result(min(seconds, threading.TIMEOUT_MAX))
 
     def send(self, channel: int, peer: int, message: NDArray[np.uint8]) -> None:
         parts = (torch.tensor([len(message)], device="cpu"), torch.from_numpy(message))
-        with contextlib.suppress(RuntimeError):
-            works = [self._group.send([part], peer, _FIRST_TAG + channel) for part in parts]
+        with contextlib.suppress(futures.TimeoutError, RuntimeError):
+            carrier = self._carriers[channel].result(0)
+            works = [carrier.send([part], peer, _FIRST_TAG + channel) for part in parts]
             unfinished = [sent for sent in self._leaving[channel] if not sent.done()]
             self._leaving[channel] = [*unfinished, in_background(lambda: [work.wait() for work in works])]
 
     def receive(self, channel: int, peer: int, seconds: float) -> NDArray[np.uint8] | None:
         def take(count: int, dtype: torch.dtype) -> torch.Tensor:
             tensor = torch.empty(count, dtype=dtype, device="cpu")
-            self._group.recv([tensor], peer, _FIRST_TAG + channel).wait()
+            self._carriers[channel].result().recv([tensor], peer, _FIRST_TAG + channel).wait()
             return tensor
 
         arriving = in_background(lambda: take(int(take(1, torch.int64)), torch.uint8).numpy())
@@ -47,3 +66,4 @@ class GroupLink:
 
     def flush(self, channel: int, seconds: float) -> None:
         futures.wait(self._leaving.pop(channel, []), min(seconds, threading.TIMEOUT_MAX))
+        del self._carriers[channel]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TypeAlias, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from tokenyard import _C, _bridge
@@ -64,8 +63,7 @@ def as_rank_group(group: AnyGroup, timeout: float) -> RankGroup:
     if isinstance(group, RankGroup):
         return group
     if isinstance(group, dist.ProcessGroup):
-        link = GroupLink(group) if torch.device("cpu") in group._device_types else None
-        return RankGroup(group.rank(), group.size(), _GroupStore(group, timeout), link)
+        return RankGroup(group.rank(), group.size(), _GroupStore(group, timeout), GroupLink(group))
     raise TypeError(
         f"group is {group!r}, but must be a torch.distributed process group that this rank is in, "
         "one member of local_group(), or None."

@@ -74,10 +74,10 @@ class MessageCarrier final : public Carrier {
 
 std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& state) {
   bootstrap.all_gather([&] {
-    if (bootstrap.group().link) return std::string();
-    throw ValueError(
-        "group has ranks on several hosts, but cannot send CPU tensors between them. Give it a back end that "
-        "can, such as gloo.");
+    const std::shared_ptr<HostLink>& link = bootstrap.group().link;
+    if (!link) throw ValueError("group has CPU ranks on several hosts, so it needs a link.");
+    link->open(bootstrap.number(), bootstrap.timeout());
+    return std::string();
   });
   return std::make_unique<MessageCarrier>(bootstrap, state);
 }
