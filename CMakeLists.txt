@@ -75,6 +75,9 @@ target_link_libraries(tokenyard PRIVATE tokenyard_blas Threads::Threads)
 target_compile_options(tokenyard PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 set_target_properties(tokenyard PROPERTIES COMPILE_WARNING_AS_ERROR ${TOKENYARD_WERROR})
+# Most of a source file's compile time goes on these.
+target_precompile_headers(tokenyard PRIVATE <algorithm> <atomic> <chrono> <cmath> <functional> <future> <map> <memory>
+  <mutex> <optional> <set> <sstream> <string> <thread> <variant> <vector>)
 
 # ThreadSanitizer cannot see the synchronisation inside OpenMP's runtime.
 if(NOT TOKENYARD_SANITIZE MATCHES thread)

@@ -95,7 +95,9 @@ __global__ void __launch_bounds__(kThreads, 1) link_receive(const __grid_constan
   if (static_cast<int>(lanes_read.fetch_add(1, cuda::memory_order_acq_rel)) + 1 < message.lanes) return;
   flags.lanes_read = flags.arrived = 0;
   __threadfence_system();
+#ifdef __CUDA_ARCH__  // The host's pass sees it declared for the host alone.
   nvshmemx_signal_op(&batch.flags[batch.rank].vacant, 1, NVSHMEM_SIGNAL_SET, message.peer);
+#endif
 }
 
 int make_id(char* id) {
