@@ -32,6 +32,7 @@ add_library(tokenyard STATIC
   src/formats/cpu/compression.cc
   src/formats/cpu/dequantize.cc
   src/formats/cpu/quantize.cc
+  src/routing/balance.cc
   src/transport/bootstrap.cc
   src/transport/connect.cc
   src/transport/host_window.cc

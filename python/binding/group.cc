@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tensors.h"
+#include "tokenyard/balance.h"
 
 namespace tokenyard::python {
 namespace {
@@ -107,6 +108,12 @@ void bind_group(nb::module_& module) {
   module.def("local_group", local_group);
   module.def("local_hosts", local_hosts);
   module.def("default_experts", default_experts);
+  module.def(
+      "balance",
+      [](const std::vector<double>& loads, int ranks, std::int64_t spare, const std::vector<int>& hosts) {
+        return balance(loads, ranks, {spare, hosts});
+      },
+      nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace tokenyard::python

@@ -8,6 +8,7 @@ from tokenyard.exchange import Exchange, Pending
 from tokenyard.gemm import Groups, grouped_gemm, grouped_gemm_wgrad
 from tokenyard.group import RankGroup, local_group
 from tokenyard.layer import experts, moe
+from tokenyard.placement import balance
 from tokenyard.quantized import Quantized, quantize
 from tokenyard.route import Dispatched, Route
 
@@ -25,6 +26,7 @@ __all__ = [
     "RankGroup",
     "Route",
     "RoutingError",
+    "balance",
     "experts",
     "grouped_gemm",
     "grouped_gemm_wgrad",

@@ -1,0 +1,37 @@
+"""Plans which ranks hold which experts."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from tokenyard import _C, _bridge
+
+
+def balance(
+    loads: Tensor | ArrayLike, ranks: int, *, spare: int = 0, hosts: Sequence[Hashable] | None = None
+) -> list[list[int]]:
+    """Each rank's experts, chosen so that the ranks have about the same load.
+
+    `loads` has a number for each expert, such as its rows. A rank gets as many experts as it owns by default, and
+    `spare` more. Those places go to replicas of the busiest experts, which share their expert's load evenly and are
+    spread over the `hosts`, one for each rank. The same arguments give the same plan on every rank.
+    """
+    try:
+        values = torch.as_tensor(loads, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise TypeError(f"loads must have a number for each expert: {error}") from error
+    if values.ndim != 1:
+        raise ValueError(f"loads has shape {list(values.shape)}, but must be [experts].")
+    ranks = _bridge.integer("ranks", ranks, 32)
+    numbers: dict[Hashable, int] = {}
+    try:
+        # A tensor's elements hash by identity.
+        names = hosts.tolist() if isinstance(hosts, Tensor) else hosts
+        numbered = [] if names is None else [numbers.setdefault(host, len(numbers)) for host in names]
+    except TypeError:
+        raise TypeError(f"hosts is {hosts!r}, but must have a name or a number for each rank.") from None
+    if hosts is not None and not numbered:
+        raise ValueError(f"hosts is empty, but must have an entry for each of the {ranks} ranks.")
+    return _C.balance(values.tolist(), ranks, _bridge.integer("spare", spare), numbered)
