@@ -28,4 +28,7 @@ enum class Work : std::uint8_t { kExchange, kProducts };
 // Why this build cannot do `work` on `device`, or nothing if it can.
 std::optional<std::string> why_unsupported(Device device, Work work);
 
+// Which kernels a supported device runs, and why, for people to read.
+std::string describe_kernels(Device device);
+
 }  // namespace tokenyard

@@ -184,6 +184,7 @@ class Exchange : public AnyExchange {
   std::int64_t window_bytes() const;      // With the mirrors that it holds for ranks of other hosts.
   const std::vector<int>& hosts() const;  // Each rank's host, numbered from 0. A host's ranks share memory.
   std::int64_t network_bytes() const;  // That this rank has sent to other hosts, for itself and as a relay.
+  const std::string& describe_links() const;  // Why the hosts are these and what joins them, for people.
   void set_sms(std::optional<int> sms);
 
  private:

@@ -49,6 +49,9 @@ NB_MODULE(_C, module) {
   bind_exchange(module);
   bind_products(module);
   module.def("quantize", call_quantize);
+  module.def("describe_kernels", [](std::optional<int> gpu) {
+    return tokenyard::describe_kernels(gpu ? tokenyard::Device::cuda(*gpu) : tokenyard::Device::cpu());
+  });
   module.def("why_unsupported", [](int gpu) {
     return tokenyard::why_unsupported(tokenyard::Device::cuda(gpu), tokenyard::Work::kProducts);
   });

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tokenyard import __version__, demo
+from tokenyard import __version__, demo, doctor
 from tokenyard.bench import exchange, gemm, hosts, train
 from tokenyard.models import MODELS
 
@@ -47,6 +47,23 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--inner", type=_positive, help="an expert's inner width, to fit a large model (default: the model's)"
     )
+    about = (
+        "check the devices, kernels and links, alone or under torchrun, and exit with 1 if anything is wrong"
+    )
+    checkup = commands.add_parser("doctor", help=about, description=about)
+    checkup.add_argument(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="default: cuda if PyTorch sees a GPU",
+    )
+    checkup.add_argument(
+        "--timeout",
+        type=_positive,
+        default=60,
+        metavar="SECONDS",
+        help="for any one wait (default: %(default)s)",
+    )
     about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
     bench.add_argument("what", choices=("exchange", "gemm", "hosts", "train"))
@@ -81,6 +98,8 @@ def main() -> None:
     try:
         if args.command == "demo":
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
+        elif args.command == "doctor":
+            passed = doctor.run(args.device, args.timeout)
         else:
             passed = _bench(args.what, args.output)
     except (ValueError, RuntimeError, OSError) as error:

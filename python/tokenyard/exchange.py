@@ -228,6 +228,10 @@ class Exchange:
         """The sending half of `combine`."""
         return Pending(_calls.combine(self._endpoint, y, route, weights, format, out, sms, split=True))
 
+    def describe_links(self) -> str:
+        """Why the ranks are on these `hosts`, and what joins them, for people to read."""
+        return self._endpoint.native.describe_links()
+
     def check(self) -> None:
         """Waits for this exchange's calls and for the current stream, and raises what the kernels found."""
         self._endpoint.native.check(_bridge.context(self.device, None))

@@ -2,6 +2,8 @@
 
 #include <new>
 
+#include "core/checks.h"
+
 #ifdef TOKENYARD_CUDA
 #include "core/cuda/runtime.h"
 #endif
@@ -30,6 +32,14 @@ std::optional<std::string> why_unsupported(Device device, Work /*work*/) {
 #else
   return "this build of tokenyard has no CUDA back end. Install it again with nvcc on the PATH";
 #endif
+}
+
+std::string describe_kernels(Device device) {
+  require_supported(device);
+#ifdef TOKENYARD_CUDA
+  if (device.is_cuda()) return gpu::describe_kernels(device);
+#endif
+  return "the CPU back end, with OpenBLAS";
 }
 
 }  // namespace tokenyard

@@ -229,6 +229,7 @@ int Exchange::size() const { return sequencer_->at().shape().ranks; }
 const ExchangeConfig& Exchange::config() const { return sequencer_->config(); }
 std::int64_t Exchange::window_bytes() const { return sequencer_->connection().bytes; }
 const std::vector<int>& Exchange::hosts() const { return sequencer_->connection().hosts; }
+const std::string& Exchange::describe_links() const { return sequencer_->connection().links; }
 std::int64_t Exchange::network_bytes() const { return sequencer_->network_bytes(); }
 
 std::vector<int> Exchange::local_experts() const {

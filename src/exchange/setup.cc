@@ -31,6 +31,14 @@ void require_agreement(const std::vector<std::string>& descriptions) {
   }
 }
 
+std::string describe_links(const ExchangeConfig& config, const std::vector<Whereabouts>& where, int hosts) {
+  const std::string why = text(", because ", explain_hosts(where), ".");
+  if (hosts == 1) return "One host, which needs no link" + why;
+  const char* on_gpus = link_of(config) == GpuLink::kNccl ? "NCCL, the default link" : "NVSHMEM, as chosen";
+  return text(hosts, " hosts", why, " They are joined by ", config.device.is_cuda() ? on_gpus : "the group",
+              ".");
+}
+
 Depot depot_of(int rank, const WindowLayout& layout, const Topology& topology) {
   return {layout, topology.hosts() - 1, static_cast<int>(topology.sources_of(rank).size())};
 }
@@ -92,6 +100,7 @@ Connection set_up(const RankGroup& group, const ExchangeConfig& config) {
     connection.timeline = make_timeline(config.device);
   });
   for (int rank = 0; rank < group.size; ++rank) connection.hosts.push_back(topology.host_of(rank));
+  connection.links = describe_links(config, where, topology.hosts());
   connection.bytes = bytes(group.rank);
   at.rank = group.rank;
   at.window = connection.windows.by_rank[group.rank]->data();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "exchange/backend.h"
@@ -14,6 +15,7 @@ namespace tokenyard {
 struct Connection {
   Endpoint at;
   std::vector<int> hosts;  // Each rank's.
+  std::string links;       // For people to read.
   std::int64_t bytes = 0;  // Of this rank's window and depot.
   Windows windows;
   // These two wait for their work when they go, so they go before the windows.

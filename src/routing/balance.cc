@@ -94,7 +94,8 @@ class Table {
     if (std::ssize(open) < demand_->copies[expert]) return false;
     for (int copy = 0; copy < demand_->copies[expert]; ++copy) {
       const auto best = std::ranges::min_element(open, {}, [&](int rank) {
-        return std::tuple(emptiest_first ? -free_[rank] : 0, on_host[hosts_[rank]], load_[rank], -free_[rank]);
+        return std::tuple(emptiest_first ? -free_[rank] : 0, on_host[hosts_[rank]], load_[rank],
+                          -free_[rank]);
       });
       ++on_host[hosts_[*best]];
       put(expert, *best);
@@ -135,7 +136,8 @@ class Table {
       const auto beside = [&](int rank) {
         return std::ranges::count(holders, hosts_[rank], [&](int holder) { return hosts_[holder]; });
       };
-      return std::ranges::count(holders, to) > 0 || (hosts_[from] != hosts_[to] && beside(to) >= beside(from));
+      return std::ranges::count(holders, to) > 0 ||
+             (hosts_[from] != hosts_[to] && beside(to) >= beside(from));
     });
     std::ranges::stable_sort(experts, {}, [&](int expert) { return demand_->share[expert]; });
     return experts;
@@ -177,8 +179,8 @@ void check_balance(std::span<const double> loads, int ranks, const BalanceOption
                 experts - Placement(experts, ranks).most());
   require_range("the number of loads + ranks × spare", experts + ranks * options.spare, 1, kMaxExperts);
   if (!options.hosts.empty() && std::ssize(options.hosts) != ranks) {
-    throw ValueError(
-        text("hosts has ", options.hosts.size(), " entries, but must have one for each of the ", ranks, " ranks."));
+    throw ValueError(text("hosts has ", options.hosts.size(), " entries, but must have one for each of the ",
+                          ranks, " ranks."));
   }
 }
 
@@ -193,7 +195,8 @@ std::vector<std::vector<int>> balance(std::span<const double> loads, int ranks,
   std::map<int, int> first_of_host;
   for (int rank = 0; rank < ranks; ++rank) {
     places[rank] = usual.first(rank + 1) - usual.first(rank) + static_cast<int>(options.spare);
-    if (!options.hosts.empty()) hosts[rank] = first_of_host.try_emplace(options.hosts[rank], rank).first->second;
+    if (!options.hosts.empty())
+      hosts[rank] = first_of_host.try_emplace(options.hosts[rank], rank).first->second;
   }
 
   const Demand demand = replicate(loads, ranks, ranks * options.spare);

@@ -11,6 +11,18 @@
 #include "core/checks.h"
 
 namespace tokenyard {
+namespace {
+
+// The hosts, if all GPUs have peer access.
+std::vector<std::string> name_places(const std::vector<Whereabouts>& ranks) {
+  const bool one_fabric = std::ranges::all_of(ranks, &Whereabouts::on_fabric);
+  std::vector<std::string> names;
+  names.reserve(ranks.size());
+  for (const Whereabouts& rank : ranks) names.push_back(rank.chosen.value_or(one_fabric ? "" : rank.machine));
+  return names;
+}
+
+}  // namespace
 
 // Ranks that run under one kernel share a machine, whatever their containers are called, if they also share a
 // network namespace. Handles pass over its sockets.
@@ -46,10 +58,7 @@ Whereabouts Whereabouts::read(const std::string& written) {
 }
 
 std::vector<std::string> name_hosts(const std::vector<Whereabouts>& ranks) {
-  const bool one_fabric = std::ranges::all_of(ranks, &Whereabouts::on_fabric);
-  std::vector<std::string> names;
-  names.reserve(ranks.size());
-  for (const Whereabouts& rank : ranks) names.push_back(rank.chosen.value_or(one_fabric ? "" : rank.machine));
+  std::vector<std::string> names = name_places(ranks);
 
   // If any two GPUs of a host cannot map each other's memory, each of its GPUs is a host of its own.
   std::set<std::string> split;
@@ -64,6 +73,21 @@ std::vector<std::string> name_hosts(const std::vector<Whereabouts>& ranks) {
     if (split.contains(names[rank])) names[rank] += " " + ranks[rank].gpu;
   }
   return names;
+}
+
+std::string explain_hosts(const std::vector<Whereabouts>& ranks) {
+  if (name_hosts(ranks) != name_places(ranks)) {
+    return "some GPUs of one machine cannot map each other's memory. Let every process see all its machine's "
+           "GPUs, and look for peer access in `nvidia-smi topo -p2p r`";
+  }
+  if (std::ranges::any_of(ranks, [](const Whereabouts& rank) { return rank.chosen.has_value(); }))
+    return "TOKENYARD_HOST_ID or the group names the hosts";
+  if (std::ranges::count(ranks, ranks[0].machine, &Whereabouts::machine) == std::ssize(ranks))
+    return "the ranks share a kernel and a network namespace";
+  return std::ranges::all_of(ranks, &Whereabouts::on_fabric)
+             ? "every GPU has fabric handles. If they are in several NVLink domains, give each a "
+               "TOKENYARD_HOST_ID"
+             : "the ranks are on several machines, or in several network namespaces";
 }
 
 }  // namespace tokenyard

@@ -31,6 +31,9 @@ struct Whereabouts {
 // A name for each rank's host.
 std::vector<std::string> name_hosts(const std::vector<Whereabouts>& ranks);
 
+// Why the ranks are on the hosts that name_hosts() gives them, as a clause.
+std::string explain_hosts(const std::vector<Whereabouts>& ranks);
+
 // Fills in what concerns a GPU.
 void find_gpu(Device device, Whereabouts& where);
 

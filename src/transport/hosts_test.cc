@@ -35,6 +35,17 @@ TEST(Hosts, GpusWithoutPeerAccessAreHostsOfTheirOwn) {
             "abccdd");
 }
 
+TEST(Hosts, AreExplained) {
+  const auto says = [](const char* part, const std::vector<Whereabouts>& ranks) {
+    EXPECT_PRED_FORMAT2(::testing::IsSubstring, part, explain_hosts(ranks));
+  };
+  says("share a kernel", {gpu("m", "0", {"0", "1"}), gpu("m", "1", {"0", "1"})});
+  says("cannot map each other's memory", {gpu("m", "0", {"0"}), gpu("m", "1", {"1"})});
+  says("several machines", {gpu("m", "0", {"0"}), gpu("n", "1", {"1"}, true)});
+  says("fabric handles", {gpu("m", "0", {"0"}, true), gpu("n", "1", {"1"}, true)});
+  says("names the hosts", {{"a", "m"}, {"b", "m"}});
+}
+
 TEST(Hosts, OneFabricIsOneHost) {
   EXPECT_EQ(hosts_of({gpu("m", "0", {"0"}, true), gpu("n", "1", {"1"}, true)}), "aa");
   EXPECT_EQ(hosts_of({gpu("m", "0", {"0"}, true), gpu("n", "1", {"1"}, false)}), "ab");

@@ -58,6 +58,17 @@ std::optional<std::string> why_unsupported(Device device) {
               " and tokenyard needs 8.0 or later");
 }
 
+std::string describe_kernels(Device device) {
+  const OnDevice on(device);
+  const Queue queue(device, {});
+  if (queue.wgmma) return "the tuned GEMMs and the exchange with TMA, because this is a Hopper GPU";
+  if (queue.hopper)
+    return "the exchange with TMA, and the portable GEMMs, because the tuned ones are for Hopper";
+  const bool forced = attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9;
+  return text("the portable GEMMs and the exchange without TMA, because ",
+              forced ? "TOKENYARD_PORTABLE is set" : "this GPU is older than Hopper");
+}
+
 int sm_count(Device device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
 
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, void* stream) {

@@ -32,6 +32,7 @@ void* driver_function(const char* name);
   }())
 
 std::optional<std::string> why_unsupported(Device device);
+std::string describe_kernels(Device device);
 int sm_count(Device device);
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, void* stream);
 
