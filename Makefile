@@ -31,7 +31,7 @@ sanitize-%: .venv/has-build
 	.venv/bin/cmake -S . -B 'build/$@' -G Ninja --log-level=WARNING -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python' \
 	  -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
 	.venv/bin/cmake --build 'build/$@' --target tokenyard_tests
-	'build/$@/tokenyard_tests' --gtest_brief=1
+	ASAN_OPTIONS=hard_rss_limit_mb=3072:max_allocation_size_mb=1024 'build/$@/tokenyard_tests' --gtest_brief=1
 
 # An editable install. The build is incremental, so it is quick when nothing has changed.
 install: .venv/has-build

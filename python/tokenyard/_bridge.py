@@ -1,7 +1,7 @@
 """Turns PyTorch's tensors, streams and allocator into what the native module takes, and results back."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,6 +10,17 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 # In the order of the native DType.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
+
+
+class WrapperError(TypeError):
+    """A tensor only wraps others, as a DTensor does. PyTorch's dispatcher may be able to unwrap it."""
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    intercepts = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return (
+        intercepts and tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+    )
 
 
 def require_tensor(name: str, tensor: object) -> None:
@@ -28,11 +39,23 @@ def view(name: str, tensor: Tensor) -> Any:
         raise ValueError(
             f"{name} is {tensor.layout} on {tensor.device}, but must be dense, on the CPU or a CUDA GPU."
         )
+    if type(tensor) is not Tensor and _is_wrapper(tensor):
+        raise WrapperError(
+            f"{name} is a {type(tensor).__name__}, which has no memory of its own. "
+            "Pass the tensor that it wraps, as to_local() or wait() gives it."
+        )
+    if not tensor.data_ptr() and tensor.numel():
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but its memory has been freed.")
     return to_dlpack(tensor)
 
 
 def optional_view(name: str, tensor: Tensor | None) -> Any:
     return None if tensor is None else view(name, tensor)
+
+
+def require_choice(name: str, value: object, allowed: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in allowed:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, allowed))}.")
 
 
 def integer(name: str, value: int, bits: int = 64) -> int:

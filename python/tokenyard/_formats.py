@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from tokenyard._bridge import require_choice
+
 # In the order of the native Format.
 FORMATS = (None, "fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "logfmt")
 
@@ -36,12 +38,10 @@ LAYOUTS: dict[str | None, Layout] = {
 
 
 def native_format(format: str | None) -> int:
-    if format not in FORMATS:
-        raise ValueError(f"format is {format!r}, but must be one of {', '.join(map(repr, FORMATS))}.")
+    require_choice("format", format, FORMATS)
     return FORMATS.index(format)
 
 
 def layout_of(format: str) -> Layout:
-    if format not in LAYOUTS:
-        raise ValueError(f"format is {format!r}, but must be one of {', '.join(map(repr, LAYOUTS))}.")
+    require_choice("format", format, LAYOUTS)
     return LAYOUTS[format]

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tokenyard._bridge import require_choice
+
 # In the order of the native Activation::Kind.
 _NATIVE_KINDS = ("swiglu", "geglu", "geglu_tanh", "situ", "relu", "relu2", "gelu")
 _KINDS = (*_NATIVE_KINDS, "gpt_oss")
@@ -24,8 +26,7 @@ class Activation:
     interleaved: bool = False
 
     def __post_init__(self) -> None:
-        if self.kind not in _KINDS:
-            raise ValueError(f"activation is {self.kind!r}, but must be one of {', '.join(_KINDS)}.")
+        require_choice("activation", self.kind, _KINDS)
         if self.alpha is not None and self.kind not in ("swiglu", "situ", "gpt_oss"):
             raise ValueError(f"alpha is {self.alpha}, but {self.kind!r} has no sigmoid to scale.")
         if not self.gated and (self.limit is not None or self.up_offset is not None or self.interleaved):

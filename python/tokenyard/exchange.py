@@ -1,6 +1,7 @@
 """Dispatch sends tokens to the ranks that own their experts. Combine brings the weighted results back."""
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -83,10 +84,10 @@ class Exchange:
     ) -> None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
-        if on_overflow not in ("raise", "drop"):
-            raise ValueError(f"on_overflow is {on_overflow!r}, but must be 'raise' or 'drop'.")
-        if link not in ("nccl", "nvshmem", None):
-            raise ValueError(f"link is {link!r}, but must be 'nccl', 'nvshmem' or None.")
+        if isinstance(timeout, int) and abs(timeout) > sys.float_info.max:
+            raise ValueError(f"timeout is {timeout}, which is far past its limit.")
+        _bridge.require_choice("on_overflow", on_overflow, ("raise", "drop"))
+        _bridge.require_choice("link", link, ("nccl", "nvshmem", None))
         members = as_rank_group(group, timeout)
         self.rank = members.rank
         self.size = members.size

@@ -97,7 +97,7 @@ def experts(
     named.update(weights=weights, out=out, dtype=None, keep=False, sms=sms)
     if callable(activation) and _may_be_followed():
         if not torch.compiler.is_compiling():
-            experts_operators.experts.check(Arguments(**named))
+            experts_operators.experts.check_early(Arguments(**named))
         dtype = rows.dtype if isinstance(rows, Tensor) else torch.bfloat16 if out is None else out.dtype
         return _unfused.experts(rows, stacks, biases, groups, activation, weights, format, out, dtype, sms)
     clear = not isinstance(groups, DispatchedGroups) and tracked(
@@ -152,7 +152,7 @@ def moe(
         return result
 
     if not torch.compiler.is_compiling():
-        moe_operators.moe.check(Arguments(**named))
+        moe_operators.moe.check_early(Arguments(**named))
     travels_as = FORMATS[moe_operators.first_format(named["format"], named["weight_formats"][0])]
     bounds: dict[str, Any] = {} if exchange is None else {"max_tokens": max_tokens, "capacity": capacity}
     got = _calls.dispatch(

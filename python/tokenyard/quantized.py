@@ -17,6 +17,8 @@ _AS_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 def _typed(name: str, tensor: Tensor, dtype: torch.dtype, format: str) -> Tensor:
     _bridge.require_tensor(name, tensor)
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} is {tensor.layout}, but must be dense.")
     if tensor.dtype in _AS_BYTES and dtype == torch.uint8:
         return tensor.view(dtype)
     if tensor.dtype != dtype:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
+#include <span>
 
 namespace tokenyard {
 namespace {
@@ -40,8 +41,20 @@ void require_range(std::string_view name, std::int64_t value, std::int64_t least
   if (value > most) throw ValueError(text(name, " is ", value, ", but the limit is ", most, "."));
 }
 
+void require_well_formed(std::string_view name, const Tensor& tensor) {
+  if (tensor.ndim < 0 || tensor.ndim > Tensor::kMaxDims)
+    throw ValueError(
+        text(name, " has ", tensor.ndim, " dimensions, but must have 0 to ", Tensor::kMaxDims, "."));
+  const auto sizes = std::span(tensor.shape).first(tensor.ndim);
+  if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; }))
+    throw ValueError(text(name, " has shape ", shape_of(tensor), ", but no size may be negative."));
+  if (tensor.data == nullptr && tensor.ndim > 0 && std::ranges::count(sizes, 0) == 0)
+    throw ValueError(text(name, " has shape ", shape_of(tensor), ", but no memory: its address is null."));
+}
+
 void require_tensor(std::string_view name, const Tensor& tensor, Device device,
                     std::initializer_list<Dim> dims) {
+  require_well_formed(name, tensor);
   if (tensor.device != device) {
     throw ValueError(
         text(name, " is on ", to_string(tensor.device), ", but must be on ", to_string(device), "."));

@@ -28,6 +28,7 @@ struct Dim {
 };
 
 void require_range(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t most);
+void require_well_formed(std::string_view name, const Tensor& tensor);
 void require_tensor(std::string_view name, const Tensor& tensor, Device device,
                     std::initializer_list<Dim> dims);
 void require_dtype(std::string_view name, const Tensor& tensor, std::initializer_list<DType> allowed);

@@ -39,7 +39,8 @@ std::int64_t Tensor::elements() const {
 
 std::string to_string(DType dtype) {
   constexpr std::array kNames{"bfloat16", "float16", "float32", "int32", "int64", "8-bit"};
-  return kNames.at(static_cast<int>(dtype));
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < kNames.size() ? kNames[index] : text("of the unknown type ", index);
 }
 
 std::string to_string(Device device) { return device.is_cuda() ? text("cuda:", device.index) : "cpu"; }

@@ -18,6 +18,16 @@ RouteView view_of(const Endpoint& at, const Route& route) {
   return view;
 }
 
+void check_route(const Endpoint& at, Device device, const Tensor& plan, std::int64_t tokens,
+                 std::int64_t capacity) {
+  require_range("the route's tokens", tokens, 0, at.shape().max_tokens);
+  require_range("the route's capacity", capacity, 0, kMaxRows);
+  const RouteView view(at.shape(), at.groups(), static_cast<int>(tokens));
+  require_tensor("the route's plan", plan, device, {{"words", view.words()}});
+  require_dtype("the route's plan", plan, {DType::kInt32});
+  require_range("the stride of the route's plan", plan.strides[0], 1, 1);
+}
+
 void check_tokens(const Shape& shape, Device device, const Values& x, const Dim& tokens,
                   const DispatchOptions& options) {
   if (x.format == Format::kPlain) {
@@ -100,6 +110,7 @@ std::int64_t worst_case_rows(const Endpoint& at, std::int64_t max_tokens, std::i
 void check_dispatch(const Endpoint& at, Device device, const Values& x, const Routing& routing,
                     const std::optional<Tensor>& weights, const DispatchOptions& options) {
   const auto* earlier = std::get_if<Route>(&routing);
+  if (earlier != nullptr) check_route(at, device, earlier->plan, earlier->tokens, earlier->capacity);
   check_tokens(at.shape(), device, x,
                earlier != nullptr ? Dim{"the route's tokens", earlier->tokens} : Dim{"tokens"}, options);
   const std::initializer_list<Dim> slots{{"tokens", x.data.shape[0]}, {"top_k", at.shape().top_k}};
@@ -125,12 +136,8 @@ Route allocate_route(const Endpoint& at, std::int64_t tokens, Device device, con
 
 Route route_over(const Endpoint& at, Device device, const Tensor& plan, std::int64_t tokens,
                  std::int64_t capacity) {
-  require_range("the route's tokens", tokens, 0, at.shape().max_tokens);
-  require_range("the route's capacity", capacity, 0, kMaxRows);
+  check_route(at, device, plan, tokens, capacity);
   const RouteView view(at.shape(), at.groups(), static_cast<int>(tokens));
-  require_tensor("the route's plan", plan, device, {{"words", view.words()}});
-  require_dtype("the route's plan", plan, {DType::kInt32});
-  require_range("the stride of the route's plan", plan.strides[0], 1, 1);
   Route route;
   route.plan = plan;
   route.groups.starts = route.plan.slice(0, RouteView::kStarts, at.groups());
@@ -191,8 +198,10 @@ Dispatched allocate_rows(DispatchCall& call, const Route& route, bool weighted,
   return got;
 }
 
-void check_combine(const Shape& shape, Device device, const Tensor& y, const Route& route,
+void check_combine(const Endpoint& at, Device device, const Tensor& y, const Route& route,
                    const CombineOptions& options) {
+  const Shape& shape = at.shape();
+  check_route(at, device, route.plan, route.tokens, route.capacity);
   require_tensor("y", y, device, {{"capacity", route.capacity}, {"hidden", shape.hidden}});
   require_values("y", y);
   if (const auto& weights = options.weights) {
@@ -231,6 +240,7 @@ Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const R
 
 ReturnCall make_return(const Endpoint& at, Device device, const Tensor& grad_rows,
                        const std::optional<Tensor>& grad_weights, const Route& route) {
+  check_route(at, device, route.plan, route.tokens, route.capacity);
   require_tensor("grad_rows", grad_rows, device,
                  {{"capacity", route.capacity}, {"hidden", at.shape().hidden}});
   require_values("grad_rows", grad_rows);

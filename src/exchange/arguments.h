@@ -34,7 +34,7 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
 Dispatched allocate_rows(DispatchCall& call, const Route& route, bool weighted,
                          const DispatchOptions& options, const Context& context);
 
-void check_combine(const Shape& shape, Device device, const Tensor& y, const Route& route,
+void check_combine(const Endpoint& at, Device device, const Tensor& y, const Route& route,
                    const CombineOptions& options);
 CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route,
                          const CombineOptions& options);

@@ -96,7 +96,7 @@ class CombineJob {
              bool split)
       : route_(route), out_(options.out), vote_(options.vote) {
     require_own(sequencer, route);
-    check_combine(sequencer.at().shape(), sequencer.config().device, y, route, options);
+    check_combine(sequencer.at(), sequencer.config().device, y, route, options);
     call = make_combine(sequencer.at(), y, route, options);
     call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
     call.split = split;

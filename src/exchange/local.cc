@@ -37,7 +37,7 @@ class LocalExchange final : public AnyExchange {
 
   Tensor combine(const Tensor& y, const Route& route, const CombineOptions& options,
                  const Context& context) override {
-    check_combine(at_.shape(), device_, y, route, options);
+    check_combine(at_, device_, y, route, options);
     CombineCall call = make_combine(at_, y, route, options);
     Tensor out = allocate_out(call, options.out, route, context);
     make_steps(device_, context, no_interrupt_)->receive(call);

@@ -8,11 +8,12 @@ namespace tokenyard {
 
 std::string to_string(Format format) {
   constexpr std::array kNames{"None", "'fp8'", "'fp8_block'", "'mxfp8'", "'mxfp4'", "'nvfp4'", "'logfmt'"};
-  return kNames.at(static_cast<int>(format));
+  const auto index = static_cast<std::size_t>(format);
+  return index < kNames.size() ? kNames[index] : text("the unknown format ", index);
 }
 
 void require_row_format(Format format, std::string_view name, std::int64_t width) {
-  if (format == Format::kFp8Block || format == Format::kLogfmt) {
+  if (format == Format::kFp8Block || format >= Format::kLogfmt) {
     throw ValueError(
         text("format is ", to_string(format), ", but rows must be 'fp8', 'mxfp8', 'mxfp4' or 'nvfp4'."));
   }

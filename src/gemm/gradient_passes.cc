@@ -17,6 +17,7 @@ std::unique_ptr<GradientPasses> make_passes(const Groups& groups, std::int64_t c
 void clear_unused_rows(const Tensor& rows, const Groups& groups, const Context& context) {
   require_sms(context.sms);
   require_supported(rows.device);
+  require_well_formed("rows", rows);
   if (rows.ndim != 1) require_tensor("rows", rows, rows.device, {{"capacity"}, {"width"}});
   require_dtype("rows", rows, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
   const std::int64_t width = rows.ndim == 1 ? 1 : rows.shape[1];

@@ -43,8 +43,8 @@ void check_weights(std::string_view name, const Values& weights, const Values& r
     if (rows.format == Format::kPlain) return require_dtype(name, weights.data, {rows.data.dtype});
     return require_values(name, weights.data);
   }
-  if (weights.format == Format::kLogfmt)
-    throw ValueError(text(name, " is 'logfmt', but that is only for the wire, in combine."));
+  if (weights.format >= Format::kLogfmt)
+    throw ValueError(text(name, " is ", to_string(weights.format), ", but that is no format for weights."));
   Tensor values = weights.data;
   if (has_4_bits(weights.format)) values.shape[2] *= 2;
   require_tensor(name, values, device, {groups, n, k});

@@ -1,11 +1,14 @@
 """Registers an operator with its kernel, its shapes and its derivative, and decides when a call needs all that."""
 
+import contextlib
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+
+from tokenyard._bridge import WrapperError
 
 Arguments: TypeAlias = SimpleNamespace
 Results: TypeAlias = tuple[Any, ...]
@@ -82,6 +85,19 @@ class Operator:
         """Raises for a bad argument, where the dispatcher's own error would be less clear."""
         return None
 
+    def check_early(self, a: Arguments) -> None:
+        """`check`, for arguments that will go through the dispatcher."""
+        with contextlib.suppress(WrapperError):
+            self.check(a)
+        # The kernel gets a dense copy of `out`, so it cannot tell.
+        out = getattr(a, "out", None)
+        if isinstance(out, Tensor) and out.numel() > 0:
+            for dim, (size, stride) in enumerate(zip(out.shape, out.stride(), strict=True)):
+                if size > 1 and stride == 0:
+                    raise ValueError(
+                        f"out has stride 0 in dimension {dim}, but each element needs its own memory."
+                    )
+
     def run(self, a: Arguments) -> Results:
         raise NotImplementedError
 
@@ -105,7 +121,7 @@ class Operator:
                     return results
                 torch.autograd.graph.increment_version(out)
                 return out, *results[1:]
-            self.check(a)
+            self.check_early(a)
         results = _several(self.op(**named))
         if named.get("out") is None:
             return results
