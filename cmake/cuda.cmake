@@ -32,7 +32,8 @@ function(add_kernels name architectures)
     CUDA_STANDARD 20
     CUDA_VISIBILITY_PRESET hidden)
   target_include_directories(${name} PRIVATE include src)
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr
+    $<IF:$<BOOL:${TOKENYARD_UNOPTIMISED_KERNELS}>,--Ofast-compile=max,-Xptxas=--warn-on-spills>)
   target_sources(tokenyard PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
