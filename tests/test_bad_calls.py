@@ -77,3 +77,10 @@ def test_tensor_that_only_wraps_another_is_refused_unless_autograd_unwraps_it(fi
     with pytest.raises(TypeError, match="x is a AsyncCollectiveTensor, which has no memory of its own"):
         ty.moe(AsyncCollectiveTensor(x), *rest)
     assert torch.equal(ty.moe(AsyncCollectiveTensor(x.detach().requires_grad_()), *rest), ty.moe(x, *rest))
+
+
+def test_view_into_freed_memory_is_refused(device):
+    x, ids, _ = (tensor[1:] for tensor in exact_batch(TOKENS, EXPERTS, TOP_K, HIDDEN, device))
+    x.untyped_storage().resize_(0)
+    with ty.Exchange(None, device=device, **SHAPE) as ex, pytest.raises(ValueError, match="has been freed"):
+        ex.dispatch(x, ids)

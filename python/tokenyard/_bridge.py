@@ -16,13 +16,6 @@ class WrapperError(TypeError):
     """A tensor only wraps others, as a DTensor does. PyTorch's dispatcher may be able to unwrap it."""
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    intercepts = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return (
-        intercepts and tensor.numel() > 0 and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
-    )
-
-
 def require_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
@@ -39,12 +32,13 @@ def view(name: str, tensor: Tensor) -> Any:
         raise ValueError(
             f"{name} is {tensor.layout} on {tensor.device}, but must be dense, on the CPU or a CUDA GPU."
         )
-    if type(tensor) is not Tensor and _is_wrapper(tensor):
-        raise WrapperError(
-            f"{name} is a {type(tensor).__name__}, which has no memory of its own. "
-            "Pass the tensor that it wraps, as to_local() or wait() gives it."
-        )
-    if not tensor.data_ptr() and tensor.numel():
+    # Its storage's address is null.
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise WrapperError(
+                f"{name} is a {type(tensor).__name__}, which has no memory of its own. "
+                "Pass the tensor that it wraps, as to_local() or wait() gives it."
+            )
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but its memory has been freed.")
     return to_dlpack(tensor)
 
