@@ -103,13 +103,13 @@ def quantized_like(good):
 
 
 def good_calls(ex, batch, got, foreign_route, training):
-    """Each call's function and arguments. An optional argument that is good as None is left out until spoiled."""
+    """Each call's function and arguments."""
 
     def values(*shape):
         return torch.zeros(shape, dtype=batch.x.dtype, device=batch.x.device, requires_grad=training)
 
-    def optional(good, **options):
-        return Argument(None, tensor(good, optional=True, **options).spoil)
+    def optional(good):
+        return Argument(None, tensor(good, optional=True).spoil)
 
     local, capacity = len(ex.local_experts), len(got.rows)
     sms, route = number(None, 1, 2**31 - 1), one_of(got.route, foreign_route, got, 3)
@@ -203,7 +203,7 @@ def good_calls(ex, batch, got, foreign_route, training):
 
 
 def bad_call(calls, random):
-    """Returns the function, its arguments, and the names of those that are bad. A bad value may be a function that
+    """Returns the function, its good arguments, and bad values for some. A bad value may be a function that
     makes it, because making it may be what fails."""
     function, arguments = random.choice(calls)
     # Two bad sizes could agree with each other.

@@ -6,6 +6,8 @@ import io
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -135,3 +137,13 @@ def on_processes(size, body, *args, hosts=None, doomed=(), seconds=200):
         if isinstance(outcome, Exception):
             raise outcome
     return outcomes
+
+
+def torchrun(size, *command):
+    """Returns what the ranks print. They must exit cleanly."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    result = subprocess.run(
+        [*launch, "--nproc-per-node", str(size), *command], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

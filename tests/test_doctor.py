@@ -4,15 +4,13 @@ import contextlib
 import io
 import os
 import socket
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import tokenyard as ty
-from ranks import on_processes
+from ranks import on_processes, torchrun
 from tokenyard import _C, doctor
 
 
@@ -32,11 +30,8 @@ def test_doctor_says_when_the_portable_kernels_take_over(device, capsys, monkeyp
 
 
 def test_doctor_runs_under_torchrun():
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launch, "--nproc-per-node", "2", "-m", "tokenyard", "doctor", "--device", "cpu"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("ranks 0-1: host 0") == result.stdout.count("No problem found") == 1
+    said = torchrun(2, "-m", "tokenyard", "doctor", "--device", "cpu")
+    assert said.count("ranks 0-1: host 0") == said.count("No problem found") == 1
 
 
 def free_port():

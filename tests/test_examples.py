@@ -1,28 +1,20 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
 
+from ranks import torchrun
 
-def torchrun(ranks, example, *args):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    path = Path(__file__).parents[1] / "examples" / example
-    result = subprocess.run(
-        [*launch, "--nproc-per-node", str(ranks), path, *args], capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_overlap():
-    assert torchrun(2, "overlap.py").count("have the bits of one batch after the other") == 2
+    assert torchrun(2, EXAMPLES / "overlap.py").count("have the bits of one batch after the other") == 2
 
 
 def test_training_follows_plain_pytorch_and_repeats_its_bits(device, tmp_path):
     def train(*options):
-        print(torchrun(4, "train.py", "--device", device, "--output", tmp_path, *options))
+        print(torchrun(4, EXAMPLES / "train.py", "--device", device, "--output", tmp_path, *options))
         return json.loads((tmp_path / "loss.json").read_text())
 
     first = train()

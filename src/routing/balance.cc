@@ -194,7 +194,7 @@ std::vector<std::vector<int>> balance(std::span<const double> loads, int ranks,
   std::vector<int> hosts(ranks);
   std::map<int, int> first_of_host;
   for (int rank = 0; rank < ranks; ++rank) {
-    places[rank] = usual.first(rank + 1) - usual.first(rank) + static_cast<int>(options.spare);
+    places[rank] = usual.count(rank) + static_cast<int>(options.spare);
     if (!options.hosts.empty())
       hosts[rank] = first_of_host.try_emplace(options.hosts[rank], rank).first->second;
   }
