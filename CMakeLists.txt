@@ -5,7 +5,7 @@ project(tokenyard LANGUAGES CXX)
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
 set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile for")
 set(TOKENYARD_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as thread or address,undefined")
-option(TOKENYARD_UNOPTIMISED_KERNELS "Compile slow kernels in half the time, to check that they compile" OFF)
+option(TOKENYARD_UNOPTIMISED_KERNELS "Leave the kernels unoptimised, to check sooner that they compile" OFF)
 option(TOKENYARD_TESTS "Build the C++ tests" OFF)
 option(TOKENYARD_WERROR "Treat warnings as errors" OFF)
 
