@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 
 template <bool kSending>
-__global__ void __launch_bounds__(kThreads) move_returns(const __grid_constant__ ReturnCall call) {
+__global__ void __launch_bounds__(kThreads, 1) move_returns(const __grid_constant__ ReturnCall call) {
   await_previous_kernel();
   const auto lane = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   const auto lanes = static_cast<int>(gridDim.x * kThreads);
