@@ -29,11 +29,13 @@ add_library(tokenyard STATIC
   src/core/context.cc
   src/core/cpu.cc
   src/core/tensor.cc
+  src/core/trace.cc
   src/formats/values.cc
   src/formats/cpu/compression.cc
   src/formats/cpu/dequantize.cc
   src/formats/cpu/quantize.cc
   src/routing/balance.cc
+  src/routing/roster.cc
   src/transport/bootstrap.cc
   src/transport/connect.cc
   src/transport/host_window.cc
@@ -44,10 +46,13 @@ add_library(tokenyard STATIC
   src/transport/roll_call.cc
   src/exchange/arguments.cc
   src/exchange/backend.cc
+  src/exchange/counters.cc
+  src/exchange/dispute.cc
   src/exchange/exchange.cc
   src/exchange/findings.cc
   src/exchange/local.cc
   src/exchange/lockstep.cc
+  src/exchange/regroup.cc
   src/exchange/sequencer.cc
   src/exchange/setup.cc
   src/exchange/cpu/combine.cc

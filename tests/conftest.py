@@ -31,6 +31,7 @@ def pytest_addoption(parser):
         "--device", choices=("cpu", "cuda"), help="test only this back end (default: all that can run)"
     )
     parser.addoption("--soak-rounds", type=int, default=1000, help="rounds of the soak test")
+    parser.addoption("--trials", type=int, default=24, help="ranks to lose in the failure trials")
 
 
 def pytest_configure(config):

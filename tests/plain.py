@@ -93,6 +93,33 @@ def round_trip(exchange, batch, **options):
     return got, exchange.combine(got.rows, got.route, weights=got.weights)
 
 
+def scaled_round_trip(exchange, batch, **options):
+    """Each expert multiplies by one of 1, -1 and 0.5, so that a row that reaches the wrong one shows."""
+    got = exchange.dispatch(*batch, **options)
+    groups, scales = got.route.groups, expert_scales(exchange.local_experts)
+    weights = got.weights.cpu()
+    for span, scale in zip(spans(groups), scales, strict=True):
+        weights[span] *= scale
+    return exchange.combine(got.rows, got.route, weights=weights.to(exchange.device))
+
+
+def expert_scales(ids):
+    return torch.tensor([1, -1, 0.5])[torch.as_tensor(ids, dtype=torch.int64) % 3]
+
+
+def scaled(batch, placement):
+    """What that gives for an exact batch of top-3 at most. An expert that no rank holds counts as unused."""
+    x, ids, weights = (tensor.cpu() for tensor in batch)
+    held = torch.isin(ids, torch.tensor([expert for own in placement for expert in own], dtype=ids.dtype))
+    return echoed(Batch(x, ids.masked_fill(~held, -1), weights * expert_scales(ids)))
+
+
+def small_batch(tokens, experts, top_k, hidden, device):
+    """An exact batch whose sums stay exact with expert_scales."""
+    x, ids, weights = exact_batch(tokens, experts, top_k, hidden, device)
+    return Batch(x.clamp(-8, 8), ids, weights)
+
+
 def planes_of(values):
     """A Quantized's tensors, as bytes on the CPU."""
     outer = [] if values.outer_scale is None else [values.outer_scale[..., None]]

@@ -55,19 +55,6 @@ def test_calls_queued_behind_a_timeout_give_nan_at_once(device):
         assert not got.route.groups.counts.any()
 
 
-def test_ranks_that_make_different_calls_time_out(device):
-    batch = exact_batch(8, 6, 2, 64, device)
-
-    def body(member):
-        with ty.Exchange(member, device=device, timeout=1, **SHAPE) as ex:
-            got = ex.dispatch(*batch)
-            with pytest.raises(ty.PeerTimeout, match="same calls") as caught:
-                ex.dispatch(*batch) if ex.rank else ex.combine(got.rows, got.route), ex.check()
-            return caught.value.ranks
-
-    assert all(on_threads(2, device, body))
-
-
 def _lose_rank_1(group, device, how, step):
     """Rank 1 signals itself before its `step`th write to the store, or before a named call."""
     batch = exact_batch(8, 6, 2, 64, device)

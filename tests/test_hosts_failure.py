@@ -53,22 +53,6 @@ def test_silent_rank_is_named_and_learns_of_it(hosts, silent, before):
     assert time_out(late, lambda: (got and late.combine(got.rows, got.route), rounds(late)())) == [silent]
 
 
-@pytest.mark.parametrize("other", ["kind", "format"])
-def test_hosts_that_make_different_calls_stop(other):
-    batch = exact_batch(8, 8, 3, 64, "cpu")
-
-    def body(member):
-        with ty.Exchange(member, device="cpu", timeout=0.5, **SHAPE) as ex:
-            got = ex.dispatch(*batch)
-            if ex.rank == 0:
-                return time_out(ex, lambda: ex.dispatch(*batch))
-            if other == "format":
-                return time_out(ex, lambda: ex.dispatch(*batch, format="fp8"))
-            return time_out(ex, lambda: ex.combine(got.rows, got.route))
-
-    assert on_threads(2, "cpu", body, hosts="ab") == [[1], [0]]
-
-
 def test_ctrl_c_works_while_a_reply_is_awaited():
     batch = exact_batch(8, 8, 3, 64, "cpu")
 

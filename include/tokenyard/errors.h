@@ -31,6 +31,11 @@ struct CapacityError : std::runtime_error {
   std::int64_t rows_needed;
 };
 
+// Ranks made different calls, and the exchange has stopped.
+struct MismatchError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // Peers missed the deadline, and the exchange has stopped.
 struct PeerTimeout : std::runtime_error {
   PeerTimeout(const std::string& message, std::vector<int> at_fault)

@@ -30,6 +30,9 @@ enum class GpuLink : std::uint8_t {
   kNvshmem,  // For decoding: real rows alone travel even in a graph, and no call waits on the host.
 };
 
+// The ids of each rank's experts, in the order of its groups. An expert on several ranks is replicated.
+using ExpertsByRank = std::vector<std::vector<int>>;
+
 struct ExchangeConfig {
   std::int64_t num_experts = 0;
   std::int64_t top_k = 0;
@@ -47,6 +50,23 @@ struct ExchangeConfig {
   std::function<void(const std::string&)> warn;  // If empty, warnings go to stderr.
 
   std::optional<GpuLink> link{};  // By default, what TOKENYARD_LINK names, or else NCCL.
+
+  std::optional<ExpertsByRank> placement{};  // By default, as default_experts() gives them.
+  bool counters = true;                      // Without them, stats() has only zeros.
+};
+
+// What one rank has counted. It counts nothing for itself as a peer.
+struct Stats {
+  std::vector<std::int64_t> rows;           // By expert: those that were routed to it on this rank.
+  std::vector<std::int64_t> bytes_read;     // By peer: its tokens, in dispatches.
+  std::vector<std::int64_t> bytes_written;  // By peer: sums for its tokens, in combines.
+  std::vector<double> seconds_waited;       // By peer. A wait for several peers counts for each.
+};
+
+// How the weights get to their new ranks in a rebalance.
+struct WeightMove {
+  std::int64_t bytes_per_expert = 0;  // The ranks must agree on it.
+  std::function<void()> run;  // Once they have agreed, and before the switch. It may call send_to_ranks.
 };
 
 // Where one dispatch put each slot. It owns its data, so it outlives any number of later calls.
@@ -174,6 +194,26 @@ class Exchange : public AnyExchange {
   // Waits for this exchange's calls and for the context's stream, and throws what the kernels found.
   void check(const Context& context = {});
 
+  // Kernels will set `status`, an int32 [1] on the device that is now zero, when they find what check()
+  // throws. Call it before capturing a graph. The memory must last until the exchange closes.
+  void set_status(const Tensor& status);
+
+  // Waits like check(), and works on a stopped exchange too. `reset` starts the counts again.
+  Stats stats(bool reset = false, const Context& context = {});
+
+  // Collective among the other ranks, which go on without `ranks` and without any that a peer names. It voids
+  // pending calls and routes. Graphs stay valid if there is one host.
+  void exclude(const std::vector<int>& ranks, const Context& context = {});
+
+  // Collective, with no call pending. It voids routes. Graphs stay valid if each rank keeps its number of
+  // experts.
+  void rebalance(const ExpertsByRank& placement, const WeightMove& move = {}, const Context& context = {});
+
+  // A dispatch whose ids name ranks, for moving weights. Returns [capacity, hidden], by source rank and
+  // token.
+  Tensor send_to_ranks(const Tensor& x, const Tensor& ranks, std::int64_t capacity,
+                       const Context& context = {});
+
   // Waits for this rank's queued calls and frees its window. Peers that still read the window keep it alive.
   void close();
 
@@ -181,8 +221,10 @@ class Exchange : public AnyExchange {
   int size() const;
   const ExchangeConfig& config() const;
   std::vector<int> local_experts() const;
+  const ExpertsByRank& placement() const;  // An excluded rank has no experts.
+  const std::vector<int>& excluded() const;
   std::int64_t window_bytes() const;      // With the mirrors that it holds for ranks of other hosts.
-  const std::vector<int>& hosts() const;  // Each rank's host, numbered from 0. A host's ranks share memory.
+  const std::vector<int>& hosts() const;  // Each rank's, numbered from 0, or -1 if it is excluded.
   std::int64_t network_bytes() const;  // That this rank has sent to other hosts, for itself and as a relay.
   const std::string& describe_links() const;  // Why the hosts are these and what joins them, for people.
   void set_sms(std::optional<int> sms);

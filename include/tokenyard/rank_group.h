@@ -16,8 +16,8 @@ class Store {
   virtual void set(const std::string& key, const std::string& value) = 0;
   virtual std::optional<std::string> get(const std::string& key) = 0;
 
-  // After a failure, whoever serves the store may be out of reach. From now on a request should throw rather
-  // than take longer than this.
+  // After a failure, whoever serves the store may be out of reach. Until the next call of this, a request
+  // should throw rather than take longer.
   virtual void limit_waits(double /*seconds*/) {}
 };
 
@@ -31,6 +31,11 @@ class HostLink {
 
   // Every rank calls this before it uses a channel. It returns within this time.
   virtual void open(int /*channel*/, double /*seconds*/) {}
+
+  // In place of `open` once ranks have been excluded. Only those that are `present` call it.
+  virtual void open_among(int channel, double seconds, const std::vector<int>& /*present*/) {
+    open(channel, seconds);
+  }
 
   // It does not wait, and a peer that has gone is no error.
   virtual void send(int channel, int peer, Message message) = 0;

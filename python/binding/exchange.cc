@@ -42,12 +42,12 @@ Device device_of(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Dev
 void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts, std::int64_t top_k,
                std::int64_t hidden, std::int64_t max_tokens, std::optional<int> gpu, double timeout,
                std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop,
-               std::optional<bool> nvshmem) {
+               std::optional<bool> nvshmem, const std::optional<ExpertsByRank>& placement, bool counters) {
   std::optional<GpuLink> link;
   if (nvshmem) link = *nvshmem ? GpuLink::kNvshmem : GpuLink::kNccl;
-  new (self) Exchange(
-      group, {num_experts, top_k, hidden, max_tokens, device_of(gpu), timeout, sms, invariant, in_flight,
-              drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals, log_warning, link});
+  new (self) Exchange(group, {num_experts, top_k, hidden, max_tokens, device_of(gpu), timeout, sms, invariant,
+                              in_flight, drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals,
+                              log_warning, link, placement, counters});
 }
 
 std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t top_k, std::int64_t hidden,
@@ -111,6 +111,32 @@ nb::tuple call_combine_backward(AnyExchange& self, const nb::capsule& grad, cons
   return nb::make_tuple(to_python(found.rows), to_python(found.weights));
 }
 
+nb::tuple call_stats(Exchange& self, bool reset, const ContextTuple& where) {
+  const Stats stats = without_gil([&] { return self.stats(reset, to_context(where)); });
+  return nb::make_tuple(stats.rows, stats.bytes_read, stats.bytes_written, stats.seconds_waited);
+}
+
+void call_rebalance(Exchange& self, const ExpertsByRank& placement, std::int64_t bytes_per_expert,
+                    const nb::callable& move, const ContextTuple& where) {
+  const auto run = [&] {
+    const nb::gil_scoped_acquire gil;
+    move();
+  };
+  without_gil([&] { self.rebalance(placement, {bytes_per_expert, run}, to_context(where)); });
+}
+
+nb::object call_send_to_ranks(Exchange& self, const nb::capsule& x, const nb::capsule& ranks,
+                              std::int64_t capacity, const ContextTuple& where) {
+  const Tensor rows = to_tensor("x", x), to = to_tensor("ranks", ranks);
+  return to_python(without_gil([&] { return self.send_to_ranks(rows, to, capacity, to_context(where)); }));
+}
+
+void set_status(Exchange& self, const nb::capsule& capsule, nb::object owner) {
+  Tensor status = to_tensor("status", capsule);
+  set_owner(status, std::move(owner));
+  without_gil([&] { self.set_status(status); });
+}
+
 }  // namespace
 
 void bind_exchange(nb::module_& module) {
@@ -135,6 +161,18 @@ void bind_exchange(nb::module_& module) {
       .def(
           "check", [](Exchange& self, const ContextTuple& where) { self.check(to_context(where)); },
           ReleaseGil())
+      .def(
+          "exclude",
+          [](Exchange& self, const std::vector<int>& ranks, const ContextTuple& where) {
+            self.exclude(ranks, to_context(where));
+          },
+          ReleaseGil())
+      .def("rebalance", call_rebalance)
+      .def("send_to_ranks", call_send_to_ranks)
+      .def("stats", call_stats)
+      .def("set_status", set_status)
+      .def_prop_ro("placement", &Exchange::placement)
+      .def_prop_ro("excluded", &Exchange::excluded)
       .def("close", &Exchange::close, ReleaseGil())
       .def("set_sms", &Exchange::set_sms, ReleaseGil())
       .def_prop_ro("local_experts", &Exchange::local_experts)

@@ -66,6 +66,11 @@ class ForeignLink final : public HostLink {
     link_.attr("open")(channel, seconds);
   }
 
+  void open_among(int channel, double seconds, const std::vector<int>& present) override {
+    const nb::gil_scoped_acquire gil;
+    link_.attr("open")(channel, seconds, present);
+  }
+
   void send(int channel, int peer, Message message) override {
     const nb::gil_scoped_acquire gil;
     auto* owned = new Message(std::move(message));

@@ -32,6 +32,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("RoutingError", error.what());
   } catch (const CapacityError& error) {
     raise("CapacityError", error.what(), error.rows_needed);
+  } catch (const MismatchError& error) {
+    raise("MismatchError", error.what());
   } catch (const PeerTimeout& error) {
     raise("PeerTimeout", error.what(), error.ranks);
   }

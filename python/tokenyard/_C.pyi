@@ -86,6 +86,8 @@ class AnyExchange:
 class Exchange(AnyExchange):
     local_experts: list[int]
     window_bytes: int
+    placement: list[list[int]]
+    excluded: list[int]
     hosts: list[int]
     network_bytes: int
     def __init__(
@@ -102,6 +104,8 @@ class Exchange(AnyExchange):
         in_flight: int,
         drop: bool,
         nvshmem: bool | None,
+        placement: list[list[int]] | None,
+        counters: bool,
         /,
     ) -> None: ...
     def start_dispatch(
@@ -126,6 +130,20 @@ class Exchange(AnyExchange):
         /,
     ) -> PendingCombine: ...
     def check(self, context: _Context, /) -> None: ...
+    def set_status(self, status: _Capsule, owner: Tensor, /) -> None: ...
+    def stats(
+        self, reset: bool, context: _Context, /
+    ) -> tuple[list[int], list[int], list[int], list[float]]: ...
+    def exclude(self, ranks: list[int], context: _Context, /) -> None: ...
+    def rebalance(
+        self,
+        placement: list[list[int]],
+        bytes_per_expert: int,
+        move: Callable[[], None],
+        context: _Context,
+        /,
+    ) -> None: ...
+    def send_to_ranks(self, x: _Capsule, ranks: _Capsule, capacity: int, context: _Context, /) -> Tensor: ...
     def describe_links(self) -> str: ...
     def close(self) -> None: ...
     def set_sms(self, sms: int | None, /) -> None: ...

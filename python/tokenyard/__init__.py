@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from tokenyard.activation import Activation
-from tokenyard.errors import CapacityError, PeerTimeout, RoutingError
+from tokenyard.errors import CapacityError, MismatchError, PeerTimeout, RoutingError
 from tokenyard.exchange import Exchange, Pending
 from tokenyard.gemm import Groups, grouped_gemm, grouped_gemm_wgrad
 from tokenyard.group import RankGroup, local_group
@@ -11,6 +11,7 @@ from tokenyard.layer import experts, moe
 from tokenyard.placement import balance
 from tokenyard.quantized import Quantized, quantize
 from tokenyard.route import Dispatched, Route
+from tokenyard.stats import Stats
 
 __version__ = version("tokenyard")
 
@@ -20,12 +21,14 @@ __all__ = [
     "Dispatched",
     "Exchange",
     "Groups",
+    "MismatchError",
     "PeerTimeout",
     "Pending",
     "Quantized",
     "RankGroup",
     "Route",
     "RoutingError",
+    "Stats",
     "balance",
     "experts",
     "grouped_gemm",

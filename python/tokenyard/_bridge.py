@@ -1,7 +1,7 @@
 """Turns PyTorch's tensors, streams and allocator into what the native module takes, and results back."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -21,13 +21,7 @@ def require_tensor(name: str, tensor: object) -> None:
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
 
 
-def view(name: str, tensor: Tensor) -> Any:
-    """A DLPack capsule of `tensor`, which must stay alive for the call."""
-    require_tensor(name, tensor)
-    if tensor.dtype not in _DTYPES:
-        raise TypeError(
-            f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
-        )
+def require_memory(name: str, tensor: Tensor) -> None:
     if not (tensor.is_cuda or tensor.is_cpu) or tensor.layout != torch.strided:
         raise ValueError(
             f"{name} is {tensor.layout} on {tensor.device}, but must be dense, on the CPU or a CUDA GPU."
@@ -40,6 +34,16 @@ def view(name: str, tensor: Tensor) -> Any:
                 "Pass the tensor that it wraps, as to_local() or wait() gives it."
             )
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but its memory has been freed.")
+
+
+def view(name: str, tensor: Tensor) -> Any:
+    """A DLPack capsule of `tensor`, which must stay alive for the call."""
+    require_tensor(name, tensor)
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(
+            f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
+        )
+    require_memory(name, tensor)
     return to_dlpack(tensor)
 
 
@@ -65,6 +69,14 @@ def integer(name: str, value: int, bits: int = 64) -> int:
 
 def optional_integer(name: str, value: int | None, bits: int = 64) -> int | None:
     return None if value is None else integer(name, value, bits)
+
+
+def integers(name: str, values: Iterable[int]) -> list[int]:
+    try:
+        listed = list(values)
+    except TypeError:
+        raise TypeError(f"{name} is {values!r}, but must be a list of integers.") from None
+    return [integer(f"an entry of {name}", value, 32) for value in listed]
 
 
 def context(

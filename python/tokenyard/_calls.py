@@ -21,7 +21,10 @@ def _along(endpoint: Endpoint, route: Route) -> dict[str, Any]:
     if not isinstance(route, Route):
         raise TypeError(f"route is a {type(route).__name__}, but must be the route of a dispatch.")
     if route._exchange[0] != endpoint.sizes[0]:
-        raise ValueError("route comes from another Exchange, but must come from this one.")
+        raise ValueError(
+            "route comes from another Exchange, or from before exclude() or rebalance(), "
+            "but must be one of this one's present routes."
+        )
     return {"plan": route._plan, "route": route._numbers}
 
 

@@ -27,17 +27,25 @@ class GroupLink:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self._carriers: dict[int, futures.Future[Any]] = {}
+        self._members: dict[int, list[int]] = {}
         self._leaving: dict[int, list[futures.Future[object]]] = defaultdict(list)
 
-    def open(self, channel: int, seconds: float) -> None:
-        """A group that takes only GPU tensors gets a gloo back end beside it, on its store."""
+    def open(self, channel: int, seconds: float, present: list[int] | None = None) -> None:
+        """A group that takes only GPU tensors gets a gloo back end beside it, on its store.
+
+        So do the ranks that are `present` after a failure. A wait for a lost rank is still running on the last back
+        end, and will break it when it times out.
+        """
         group = self._group
+        members = self._members[channel] = present or list(range(group.size()))
 
         def connect() -> Any:
-            if torch.device("cpu") in group._device_types:
+            if present is None and torch.device("cpu") in group._device_types:
                 return group
             store = PrefixStore(f"tokenyard/{channel}/gloo", group.get_group_store())
-            return dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)
+            return dist.ProcessGroupGloo(
+                store, members.index(group.rank()), len(members), dist.default_pg_timeout
+            )
 
         self._carriers[channel] = in_background(connect)
         # The set-up goes on to name whoever is missing.
@@ -48,14 +56,19 @@ class GroupLink:
         parts = (torch.tensor([len(message)], device="cpu"), torch.from_numpy(message))
         with contextlib.suppress(futures.TimeoutError, RuntimeError):
             carrier = self._carriers[channel].result(0)
-            works = [carrier.send([part], peer, _FIRST_TAG + channel) for part in parts]
+            works = [
+                carrier.send([part], self._members[channel].index(peer), _FIRST_TAG + channel)
+                for part in parts
+            ]
             unfinished = [sent for sent in self._leaving[channel] if not sent.done()]
             self._leaving[channel] = [*unfinished, in_background(lambda: [work.wait() for work in works])]
 
     def receive(self, channel: int, peer: int, seconds: float) -> NDArray[np.uint8] | None:
+        carrier, member = self._carriers[channel], self._members[channel].index(peer)
+
         def take(count: int, dtype: torch.dtype) -> torch.Tensor:
             tensor = torch.empty(count, dtype=dtype, device="cpu")
-            self._carriers[channel].result().recv([tensor], peer, _FIRST_TAG + channel).wait()
+            carrier.result().recv([tensor], member, _FIRST_TAG + channel).wait()
             return tensor
 
         arriving = in_background(lambda: take(int(take(1, torch.int64)), torch.uint8).numpy())
@@ -66,4 +79,4 @@ class GroupLink:
 
     def flush(self, channel: int, seconds: float) -> None:
         futures.wait(self._leaving.pop(channel, []), min(seconds, threading.TIMEOUT_MAX))
-        del self._carriers[channel]
+        del self._carriers[channel], self._members[channel]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tokenyard import __version__, demo, doctor
+from tokenyard import __version__, demo, doctor, report
 from tokenyard.bench import exchange, gemm, hosts, train
 from tokenyard.models import MODELS
 
@@ -64,6 +64,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="for any one wait (default: %(default)s)",
     )
+    about = "draw the ranks' saved stats: the load per expert and rank, and who waits for whom"
+    draw = commands.add_parser("report", help=about, description=about)
+    draw.add_argument(
+        "files", type=Path, nargs="+", metavar="FILE", help="from ex.stats().save(path), on each rank"
+    )
+    draw.add_argument(
+        "--output",
+        type=Path,
+        default=Path("report.png"),
+        help="a .png, .svg or .pdf file (default: %(default)s)",
+    )
     about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
     bench.add_argument("what", choices=("exchange", "gemm", "hosts", "train"))
@@ -77,6 +88,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _require_matplotlib() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise RuntimeError("its plot needs matplotlib. Run `pip install matplotlib`.")
+
+
 def _bench(what: str, output: Path) -> bool:
     if not torch.cuda.is_available():
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
@@ -86,8 +102,7 @@ def _bench(what: str, output: Path) -> bool:
         return hosts.run(output)
     if what == "train":
         return train.run(output)
-    if importlib.util.find_spec("matplotlib") is None:
-        raise RuntimeError("its plot needs matplotlib. Run `pip install matplotlib`.")
+    _require_matplotlib()
     return exchange.run(output)
 
 
@@ -100,6 +115,10 @@ def main() -> None:
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
         elif args.command == "doctor":
             passed = doctor.run(args.device, args.timeout)
+        elif args.command == "report":
+            _require_matplotlib()
+            report.run(args.files, args.output)
+            passed = True
         else:
             passed = _bench(args.what, args.output)
     except (ValueError, RuntimeError, OSError) as error:

@@ -15,6 +15,10 @@ class CapacityError(RuntimeError):
         self.rows_needed = rows_needed
 
 
+class MismatchError(RuntimeError):
+    """Ranks made calls of another kind, type, format or route, and the exchange has stopped."""
+
+
 class PeerTimeout(RuntimeError):
     """The peers in `ranks` missed the deadline, and the exchange has stopped."""
 

@@ -2,17 +2,20 @@
 
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from tokenyard import _C, _bridge, _calls
-from tokenyard._ops.endpoint import Endpoint
+from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._weights import Mover
 from tokenyard.group import AnyGroup, as_rank_group
+from tokenyard.placement import Placement, as_lists
 from tokenyard.quantized import Quantized
 from tokenyard.route import Dispatched, Route
+from tokenyard.stats import Stats
 
 Link: TypeAlias = Literal["nccl", "nvshmem"]
 
@@ -56,12 +59,16 @@ class Exchange:
     on the number of ranks nor on the rest of the batch. `in_flight` calls of each kind may be pending. With
     `on_overflow="drop"`, slots past a dispatch's capacity count as unused. With `training`, autograd follows
     every call, even where this rank's own inputs need no gradient. `link` carries rows between GPUs that share no
-    memory: by default what TOKENYARD_LINK names, or else NCCL.
+    memory: by default what TOKENYARD_LINK names, or else NCCL. `placement` lists each rank's experts, and an expert
+    on several ranks is replicated. Without `counters`, `stats()` has only zeros.
+
+    `status` is a tensor on the device, which becomes non-zero once kernels find something that `check()` would raise.
     """
 
     rank: int
     size: int
     device: torch.device
+    status: Tensor
     _sms: int | None
     _endpoint: Endpoint
 
@@ -78,9 +85,11 @@ class Exchange:
         in_flight: int = 1,
         sms: int | None = None,
         invariant: bool = False,
+        placement: Placement | None = None,
         on_overflow: Literal["raise", "drop"] = "raise",
         training: bool = False,
         link: Link | None = None,
+        counters: bool = True,
     ) -> None:
         if not isinstance(timeout, numbers.Real):
             raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
@@ -110,16 +119,13 @@ class Exchange:
             _bridge.integer("in_flight", in_flight),
             on_overflow == "drop",
             link == "nvshmem" if link else None,
+            None if placement is None else as_lists(placement),
+            bool(counters),
         )
-        sizes = (
-            0,
-            self.size,
-            self.num_experts,
-            len(native.local_experts),
-            self.top_k,
-            self.max_tokens,
-            max(native.hosts) + 1,
-        )
+        with torch.inference_mode(False):
+            self.status = torch.zeros((), dtype=torch.int32, device=self.device)
+        native.set_status(_bridge.view("status", self.status[None]), self.status.detach())
+        sizes = Sizes(0, self.size, 0, 0, self.top_k, self.max_tokens, 1)
         self._endpoint = Endpoint(sizes, training=bool(training))
         self._endpoint.connect(native, self.device)
 
@@ -129,13 +135,22 @@ class Exchange:
         return self._endpoint.native.local_experts
 
     @property
+    def placement(self) -> list[list[int]]:
+        """Each rank's `local_experts`. An excluded rank has none."""
+        return self._endpoint.native.placement
+
+    @property
+    def excluded(self) -> list[int]:
+        return self._endpoint.native.excluded
+
+    @property
     def window_bytes(self) -> int:
         """The size of the memory that this rank shares with its peers, with what it holds for other hosts."""
         return self._endpoint.native.window_bytes
 
     @property
     def hosts(self) -> list[int]:
-        """Each rank's host, numbered from 0. A host's ranks share memory."""
+        """Each rank's host, numbered from 0, or -1 if it is excluded. A host's ranks share memory."""
         return self._endpoint.native.hosts
 
     @property
@@ -236,6 +251,37 @@ class Exchange:
     def check(self) -> None:
         """Waits for this exchange's calls and for the current stream, and raises what the kernels found."""
         self._endpoint.native.check(_bridge.context(self.device, None))
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """What this rank has counted. It waits like `check()`, and works on a stopped exchange too."""
+        return Stats(self.rank, *self._endpoint.native.stats(bool(reset), _bridge.context(self.device, None)))
+
+    def exclude(self, ranks: Iterable[int]) -> None:
+        """Goes on without `ranks`, and any that a peer names. All the other ranks call it.
+
+        A lost expert's slots go to a replica, or else count as unused. Pending calls and routes are void. CUDA graphs
+        stay valid if there is one host.
+        """
+        self._endpoint.native.exclude(_bridge.integers("ranks", ranks), _bridge.context(self.device, None))
+        self._endpoint.renew()
+
+    def rebalance(self, placement: Placement, weights: Any = None) -> Any:
+        """Moves `weights` to `placement`, switches to it, and returns them. Every rank calls it, between steps.
+
+        `weights` are tensors or `Quantized` that start with this rank's experts, in any lists, tuples or dicts. They
+        change in place if it keeps its number of experts, and CUDA graphs stay valid if every rank does. Routes are
+        void.
+        """
+        return Mover(self._endpoint, self.rank, self.hidden, "weights", weights).rebalance(
+            as_lists(placement)
+        )
+
+    def sum_replicas(self, gradients: Any) -> None:
+        """Replaces each replica's `gradients`, in place, by their sum over its expert's replicas. Every rank calls it.
+
+        They are tensors that start with this rank's experts, in any lists, tuples or dicts.
+        """
+        Mover(self._endpoint, self.rank, self.hidden, "gradients", gradients).sum_replicas()
 
     def close(self) -> None:
         """Frees the exchange once its queued calls have finished. It is not collective."""

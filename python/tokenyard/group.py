@@ -45,7 +45,7 @@ class _GroupStore:
         return self._ask(lambda: self._store.get(key) if self._store.check([key]) else None)
 
     def limit_waits(self, seconds: float) -> None:
-        self._timeout = seconds
+        self._timeout = min(seconds, threading.TIMEOUT_MAX)
 
     def _ask(self, request: Callable[[], _T]) -> _T:
         try:

@@ -1,12 +1,21 @@
 """Plans which ranks hold which experts."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeAlias
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tokenyard import _C, _bridge
+
+Placement: TypeAlias = Iterable[Iterable[int]]
+
+
+def as_lists(placement: Placement) -> list[list[int]]:
+    if not isinstance(placement, Iterable):
+        raise TypeError(f"placement is {placement!r}, but must have a list of experts for each rank.")
+    return [_bridge.integers(f"placement[{rank}]", own) for rank, own in enumerate(placement)]
 
 
 def balance(

@@ -12,6 +12,12 @@
 #define TY_HD inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define TY_NO_UNROLL _Pragma("unroll 1")
+#else
+#define TY_NO_UNROLL
+#endif
+
 namespace tokenyard {
 
 template <class T>
@@ -42,6 +48,25 @@ TY_HD void store_release(T& place, T value) {
   cuda::atomic_ref<T, cuda::thread_scope_system>(place).store(value, cuda::memory_order_release);
 #else
   std::atomic_ref<T>(place).store(value, std::memory_order_release);
+#endif
+}
+
+// The same, for a value whose readers need only what earlier kernels wrote. On a GPU that saves a fence.
+template <class T>
+TY_HD void store_unfenced(T& place, T value) {
+#ifdef __CUDA_ARCH__
+  cuda::atomic_ref<T, cuda::thread_scope_system>(place).store(value, cuda::memory_order_relaxed);
+#else
+  store_release(place, value);
+#endif
+}
+
+// On a GPU nothing waits for it.
+TY_HD void add_to(std::uint64_t& counter, std::uint64_t amount) {
+#ifdef __CUDA_ARCH__
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&counter), "l"(amount));
+#else
+  std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
 #endif
 }
 

@@ -166,9 +166,15 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
   call.vote = options.vote != nullptr && options.vote->own;
   call.tokens = static_cast<int>(x.data.shape[0]);
   call.align = static_cast<int>(options.align);
-  call.shape =
-      RowShape(x.format != Format::kPlain ? x.format : options.format, x.data.dtype, at.shape().hidden);
+  const Format format = x.format != Format::kPlain ? x.format : options.format;
+  call.shape = RowShape(format, x.data.dtype, at.shape().hidden);
   call.x = Planes(x);
+  for (int plane = 0; plane < kPlanes; ++plane) call.wire_bytes += call.shape.bytes(plane);
+  const CallKind kind = !call.plan ? CallKind::kAlongRoute
+                        : at.by_id ? CallKind::kDispatch
+                                   : CallKind::kToRanks;
+  const SignatureFields fields{kind, format, format == Format::kPlain ? x.data.dtype : DType{}};
+  call.intent = {kOutbox, fields.pack(), call.plan ? nullptr : &call.route.header()};
   if (call.plan) call.ids = Matrix(*ids);
   call.weights = Matrix(weights);
   if (x.format != Format::kPlain || options.format == Format::kPlain) return call;
@@ -221,13 +227,19 @@ void check_combine(const Endpoint& at, Device device, const Tensor& y, const Rou
 
 CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route,
                          const CombineOptions& options) {
-  return {.at = at,
-          .route = view_of(at, route),
-          .tokens = static_cast<int>(route.tokens),
-          .format = options.format,
-          .vote = options.vote != nullptr && options.vote->own,
-          .y = Matrix(y),
-          .weights = Matrix(options.weights)};
+  const RouteView view = view_of(at, route);
+  const int hidden = at.shape().hidden;
+  return {
+      .at = at,
+      .route = view,
+      .intent = {kInbox, SignatureFields{CallKind::kCombine, options.format, y.dtype}.pack(), &view.header()},
+      .tokens = static_cast<int>(route.tokens),
+      .wire_bytes = options.format == Format::kPlain ? hidden * size_of(y.dtype)
+                                                     : compressed_bytes(options.format, hidden),
+      .format = options.format,
+      .vote = options.vote != nullptr && options.vote->own,
+      .y = Matrix(y),
+      .weights = Matrix(options.weights)};
 }
 
 Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const Route& route,
@@ -248,7 +260,9 @@ ReturnCall make_return(const Endpoint& at, Device device, const Tensor& grad_row
     require_tensor("grad_weights", *grad_weights, device, {{"capacity", route.capacity}});
     require_dtype("grad_weights", *grad_weights, {DType::kFloat32});
   }
-  return {make_combine(at, grad_rows, route, {}), ReturnLayout(at.layout), Matrix(grad_weights), {}};
+  ReturnCall call{make_combine(at, grad_rows, route, {}), ReturnLayout(at.layout), Matrix(grad_weights), {}};
+  call.intent.without_route = SignatureFields{CallKind::kReturn, Format::kPlain, grad_rows.dtype}.pack();
+  return call;
 }
 
 DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context) {

@@ -13,7 +13,7 @@ namespace tokenyard {
 class Steps {
  public:
   virtual ~Steps() = default;
-  virtual void open(const Endpoint& at, Box box) = 0;
+  virtual void open(const Endpoint& at, const Intent& intent) = 0;
   virtual void send(const DispatchCall& call) = 0;
   virtual void meet(const DispatchCall& call) = 0;
   virtual void receive(const DispatchCall& call) = 0;
@@ -22,6 +22,9 @@ class Steps {
   virtual void receive(const CombineCall& call) = 0;
   virtual void send(const ReturnCall& call) = 0;
   virtual void receive(const ReturnCall& call) = 0;
+
+  // Stops the exchange, unless it has stopped already.
+  virtual void stop(const Endpoint& at, const Fault& fault) = 0;
 
   // All four steps at once, which may hold up to `waiting_sms` while it waits. Peers need not do the same.
   // Returns false, having done nothing, if the steps must run one by one.
@@ -51,6 +54,12 @@ class Timeline {
 
   // Waits on the host for the last mark outside a graph.
   virtual void drain(const Interrupt& interrupt) = 0;
+
+  // Waits for the replays of graphs too, which may be on any stream.
+  virtual void drain_graphs() = 0;
+
+  // Between the host and the device, either way, after what the context has queued. It waits for the copy.
+  virtual void copy(void* to, const void* from, std::size_t bytes, const Context& context) = 0;
 };
 
 std::unique_ptr<Steps> make_steps(Device device, const Context& context, const Interrupt& interrupt);

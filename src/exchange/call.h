@@ -6,9 +6,10 @@
 
 #include "core/matrix.h"
 #include "core/portable.h"
+#include "exchange/signature.h"
 #include "formats/scaling.h"
 #include "routing/route_layout.h"
-#include "routing/window_layout.h"
+#include "routing/seating.h"
 
 namespace tokenyard {
 
@@ -23,7 +24,7 @@ struct Report {
   std::uint32_t stopped = 0;  // Once set, the fields below say where and why.
   Box box = kOutbox;
   CallNumber call = 0;
-  RankSet blamed;
+  Fault fault;
 
   bool any_vote = false;  // In the latest call. Only the CPU finds it.
 };
@@ -35,16 +36,31 @@ struct Endpoint {
   std::byte* window = nullptr;
   Report* report = nullptr;
   Ticket* ticket = nullptr;
+  std::int32_t* status = nullptr;  // The caller's, on the device. It may be null.
   double timeout = 0;
+  int local_experts = 0;
+  bool by_id = false;    // Whether a dispatch is given ids, rather than seats.
+  bool counted = false;  // Whether calls add to the window's counters.
 
   int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
 
   TY_HD const Shape& shape() const { return layout.shape; }
-  TY_HD int groups() const { return layout.placement.count(rank); }
+  TY_HD int groups() const { return local_experts; }
 
   // A LocalExchange has no peers, no report and no ticket, and its window has no control section or boxes.
   TY_HD bool local() const { return layout.row_bytes == 0; }
   TY_HD bool stopped() const { return !local() && own().control().stopped != 0; }
+  TY_HD bool gone(int other) const { return load_acquire(own().sent(kOutbox)[other]) == kGone; }
+  TY_HD Seating seating() const {
+    return {window, layout, rank, by_id && own().control().terms.looks_up != 0};
+  }
+
+  TY_HD void raise_status() const {
+    if (status != nullptr) store_unfenced(*status, 1);
+  }
+  TY_HD void count(PeerCounter counter, int other, std::uint64_t amount) const {
+    if (counted && other != rank) add_to(own().counters(counter)[other], amount);
+  }
 
   TY_HD int buffer_of(int other) const { return shape().in_flight == 1 ? 0 : ticket->buffer_of[other]; }
   TY_HD WindowView own(int buffer = 0) const { return {window, layout, buffer}; }
@@ -88,6 +104,7 @@ struct Pass {
 struct DispatchCall {
   Endpoint at;
   RouteView route;
+  Intent intent;
   bool plan = false;           // Whether the route is new. If not, there are no ids.
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
   bool drop = false;           // Whether rows past the capacity are no mistake.
@@ -96,7 +113,8 @@ struct DispatchCall {
   int tokens = 0;
   int align = 1;
   int capacity = 0;
-  RowShape shape;  // Of the rows in the outbox, and of the result.
+  int wire_bytes = 0;  // Of a token.
+  RowShape shape;      // Of the rows in the outbox, and of the result.
   Planes x;
   QuantizeJob quantize;  // From x to the outbox. If it has no format, x is copied.
   Matrix ids, weights;
@@ -127,7 +145,9 @@ struct Term {
 struct CombineCall {
   Endpoint at;
   RouteView route;
+  Intent intent;
   int tokens = 0;
+  int wire_bytes = 0;  // Of a sum.
   Format format = Format::kPlain;
   bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
   bool split = false;  // Whether y may be gone by the time of `receive`.

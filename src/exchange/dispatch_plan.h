@@ -11,10 +11,13 @@
 namespace tokenyard {
 
 // Send: writes one slot's expert into the window, and returns it.
-TY_HD std::int16_t publish_expert(const DispatchCall& call, int token, int slot) {
+TY_HD std::int16_t publish_expert(const DispatchCall& call, const Seating& seating, int token, int slot) {
   const std::int64_t id = call.ids.integer(token, slot);
-  const std::int16_t expert = expert_of(id, call.at.shape());
-  if (expert == kBadId && !call.at.local()) call.at.report->bad_id = id;
+  const std::int16_t expert = seating.seat(id, token * call.at.shape().top_k + slot);
+  if (expert == kBadId && !call.at.local()) {
+    call.at.report->bad_id = id;
+    call.at.raise_status();
+  }
   call.at.own_box().experts(token)[slot] = expert;
   return expert;
 }
@@ -31,9 +34,11 @@ TY_HD void publish_weights(const DispatchCall& call, int lane, int lanes) {
 
 // Send: records in a new route what combine will bring for each token. No peer waits for this.
 TY_HD void plan_arrivals(const DispatchCall& call, int lane, int lanes) {
+  const Seating seating = call.at.seating();
   for (std::int64_t token = lane; call.plan && token < call.tokens; token += lanes) {
+    const int first_slot = static_cast<int>(token) * call.at.shape().top_k;
     call.route.arrivals()[token] = plan_token(call.at.layout, call.at.rank, [&](int slot) {
-      return expert_of(call.ids.integer(token, slot), call.at.shape());
+      return seating.seat(call.ids.integer(token, slot), first_slot + slot);
     });
   }
 }
@@ -43,7 +48,7 @@ TY_HD void publish_counts(const DispatchCall& call, const int* rows_per_expert, 
   const Endpoint& at = call.at;
   for (int peer = lane; peer < at.shape().ranks; peer += lanes)
     at.notices_for(peer).tokens()[at.rank] = call.tokens;
-  for (int expert = lane; expert < at.shape().experts; expert += lanes) {
+  for (int expert = lane; expert < at.shape().seats; expert += lanes) {
     const int owner = at.layout.placement.owner(expert);
     at.notices_for(owner).counts(at.rank)[at.layout.placement.group(expert, owner)] = rows_per_expert[expert];
   }
@@ -57,15 +62,25 @@ TY_HD void plan_nothing(Team& team, const DispatchCall& call) {
     call.route.starts()[group] = call.route.counts()[group] = 0;
 }
 
-// Meet: tells the host what it needs to know of the route's rows. One lane calls it.
-TY_HD void report_rows(const DispatchCall& call) {
+// Meet: stamps a new route with its call's number, and tells the host what it needs to know. One lane calls
+// it.
+TY_HD void report_route(const DispatchCall& call, CallNumber number) {
   const Endpoint& at = call.at;
-  const int needed = call.route.header().rows_needed;
+  RouteHeader& header = call.route.header();
+  const int needed = header.rows_needed;
+  // A rank on its own has nobody to disagree with, so the same ids give it the same route.
+  header.dispatch = at.shape().ranks > 1 ? number - kCallZero : 0;
+  header.epoch = at.own().control().terms.epoch;
   if (call.count_on_host) at.report->rows_needed = needed;
   if (needed > call.capacity && !call.drop && needed > at.report->overflow_needed) {
     at.report->overflow_capacity = call.capacity;
+    at.raise_status();
     store_release(at.report->overflow_needed, needed);
   }
+}
+
+TY_HD std::uint64_t* row_counters(const Endpoint& at) {
+  return at.counted ? at.own().row_counters() : nullptr;
 }
 
 // Meet: turns the peers' notices into groups and visits.
@@ -76,9 +91,9 @@ TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
   if (!met) return plan_nothing(team, call);
   const auto notices = [&](int source) { return at.notices_from(source); };
   plan_groups(team, at.layout, notices, at.groups(), call.align, call.capacity, call.route,
-              at.own().first_rows(0));
+              at.own().first_rows(0), row_counters(at));
   plan_visits(team, at.layout, notices, at.rank, call.route);
-  if (team.lane() == 0 && !at.local()) report_rows(call);
+  if (team.lane() == 0 && !at.local()) report_route(call, at.ticket->call);
 }
 
 // What the source says of one slot of a visiting token.

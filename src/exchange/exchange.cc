@@ -1,6 +1,5 @@
 #include "tokenyard/exchange.h"
 
-#include <numeric>
 #include <utility>
 
 #include "core/checks.h"
@@ -22,7 +21,9 @@ bool is_small(const Route& route, std::int64_t row_bytes) {
 
 void require_own(const Sequencer& sequencer, const Route& route) {
   if (route.exchange != sequencer.id())
-    throw ValueError("route comes from another Exchange, but must come from this one.");
+    throw ValueError(
+        "route comes from another Exchange, or from before exclude() or rebalance(), but must be one of this "
+        "one's present routes.");
 }
 
 void count(Vote* vote, const Sequencer& sequencer) {
@@ -34,10 +35,9 @@ class DispatchJob {
  public:
   static constexpr Box kBox = kOutbox;
 
-  DispatchJob(const Sequencer& sequencer, const Values& x, const Routing& routing,
+  DispatchJob(const Sequencer& sequencer, const Endpoint& at, const Values& x, const Routing& routing,
               const std::optional<Tensor>& weights, const DispatchOptions& options, const Context& context)
       : options_(options), weighted_(weights.has_value()) {
-    const Endpoint& at = sequencer.at();
     const Device device = sequencer.config().device;
     if (const auto* earlier = std::get_if<Route>(&routing)) require_own(sequencer, *earlier);
     check_dispatch(at, device, x, routing, weights, options);
@@ -146,8 +146,10 @@ Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job 
   job.call.at.ticket = ticket.as<Ticket>();
   const Started started = sequencer->start(job.call, Job::kBox, context);
   const auto pending = std::make_shared<std::optional<Job>>(std::move(job));
-  return Pending<Result>([sequencer, pending, ticket, started](const Context& later) {
+  return Pending<Result>([sequencer, pending, ticket, started, id = sequencer->id()](const Context& later) {
     const auto lock = sequencer->enter(later);
+    if (id != sequencer->id())
+      throw ValueError("This call was started before exclude(), which made it void. Make it again.");
     std::optional<Job>& unfinished = *pending;
     if (!unfinished) throw ValueError("This call has already finished.");
     unfinished->prepare(*sequencer, later);
@@ -176,7 +178,8 @@ Dispatched Exchange::dispatch(const Values& x, const Routing& routing,
                               const std::optional<Tensor>& topk_weights, const DispatchOptions& options,
                               const Context& context) {
   const auto lock = sequencer_->enter(context);
-  return run_whole(*sequencer_, DispatchJob(*sequencer_, x, routing, topk_weights, options, context),
+  return run_whole(*sequencer_,
+                   DispatchJob(*sequencer_, sequencer_->at(), x, routing, topk_weights, options, context),
                    context);
 }
 
@@ -191,7 +194,8 @@ Pending<Dispatched> Exchange::start_dispatch(const Values& x, const Routing& rou
                                              const DispatchOptions& options, const Context& context) {
   const auto lock = sequencer_->enter(context);
   return run_first_half<Dispatched>(
-      sequencer_, DispatchJob(*sequencer_, x, routing, topk_weights, options, context), context);
+      sequencer_, DispatchJob(*sequencer_, sequencer_->at(), x, routing, topk_weights, options, context),
+      context);
 }
 
 Pending<Tensor> Exchange::start_combine(const Tensor& y, const Route& route, const CombineOptions& options,
@@ -213,6 +217,19 @@ DispatchGradients Exchange::dispatch_backward(const Tensor& grad_rows,
   return gradients;
 }
 
+Tensor Exchange::send_to_ranks(const Tensor& x, const Tensor& ranks, std::int64_t capacity,
+                               const Context& context) {
+  const auto lock = sequencer_->enter(context);
+  // For this call each rank has one seat.
+  Endpoint at = sequencer_->at();
+  at.layout.shape.seats = size();
+  at.layout.placement = Placement(size(), size());
+  at.local_experts = 1;
+  at.by_id = at.counted = false;
+  const DispatchJob job(*sequencer_, at, x, ranks, std::nullopt, {.capacity = capacity}, context);
+  return run_whole(*sequencer_, job, context).rows.data;
+}
+
 Route Exchange::restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const {
   Route route = route_over(sequencer_->at(), config().device, plan, tokens, capacity);
   route.exchange = sequencer_->id();
@@ -220,6 +237,14 @@ Route Exchange::restore_route(const Tensor& plan, std::int64_t tokens, std::int6
 }
 
 void Exchange::check(const Context& context) { sequencer_->check(context); }
+void Exchange::set_status(const Tensor& status) { sequencer_->set_status(status); }
+Stats Exchange::stats(bool reset, const Context& context) { return sequencer_->stats(reset, context); }
+void Exchange::exclude(const std::vector<int>& ranks, const Context& context) {
+  sequencer_->exclude(ranks, context);
+}
+void Exchange::rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context) {
+  sequencer_->rebalance(placement, move, context);
+}
 void Exchange::close() { sequencer_->close(); }
 void Exchange::set_sms(std::optional<int> sms) { sequencer_->set_sms(sms); }
 std::optional<int> Exchange::default_sms() const { return sequencer_->default_sms(); }
@@ -231,11 +256,8 @@ std::int64_t Exchange::window_bytes() const { return sequencer_->connection().by
 const std::vector<int>& Exchange::hosts() const { return sequencer_->connection().hosts; }
 const std::string& Exchange::describe_links() const { return sequencer_->connection().links; }
 std::int64_t Exchange::network_bytes() const { return sequencer_->network_bytes(); }
-
-std::vector<int> Exchange::local_experts() const {
-  std::vector<int> experts(sequencer_->at().groups());
-  std::iota(experts.begin(), experts.end(), sequencer_->at().layout.placement.first(rank()));
-  return experts;
-}
+const ExpertsByRank& Exchange::placement() const { return sequencer_->connection().roster.placement(); }
+const std::vector<int>& Exchange::excluded() const { return sequencer_->connection().roster.excluded(); }
+std::vector<int> Exchange::local_experts() const { return placement()[rank()]; }
 
 }  // namespace tokenyard

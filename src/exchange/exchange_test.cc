@@ -144,7 +144,9 @@ TEST(Exchange, RankThatIsItselfWaitingIsNotBlamed) {
     config.timeout = member.rank == 0 ? 1 : 5;
     if (member.rank == 3) {
       const Connection connection = set_up(member, config);
-      make_steps(config.device, {}, config.interrupt)->open(connection.at, kOutbox);
+      make_steps(config.device, {}, config.interrupt)
+          ->open(connection.at,
+                 {kOutbox, SignatureFields{CallKind::kDispatch, Format::kPlain, DType::kFloat32}.pack()});
       return announce(connection.at, kOutbox, Flag::kSent, 0, 2);
     }
     Exchange exchange(member, config);

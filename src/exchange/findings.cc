@@ -4,19 +4,24 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "exchange/dispute.h"
 #include "transport/bootstrap.h"
 
 namespace tokenyard {
 
-void Findings::abandon(const std::exception_ptr& cause) {
+void Findings::abandon(const std::exception_ptr& cause, const Context& context) {
   try {
     std::rethrow_exception(cause);
   } catch (const PeerTimeout&) {
     stop_ = cause;
+    update_status(context);
+  } catch (const MismatchError&) {
+    stop_ = cause;
+    update_status(context);
   } catch (...) {
-    stop_ = std::make_exception_ptr(std::runtime_error(
-        "This Exchange has stopped, because an earlier call was interrupted or failed half way. Close it on "
-        "every rank and make a new one."));
+    stop_ = std::make_exception_ptr(
+        std::runtime_error("This Exchange has stopped, because an earlier call was interrupted or failed "
+                           "half way. Call exclude() on every rank, or close it."));
   }
 }
 
@@ -24,14 +29,35 @@ void Findings::throw_if_stopped() {
   if (stop_) std::rethrow_exception(stop_);
   Report& report = *at_.report;
   if (load_acquire(report.stopped) == 0) return;
+  try {
+    throw_fault(report);
+  } catch (const std::runtime_error&) {
+    stop_ = std::current_exception();
+    throw;
+  }
+}
+
+void Findings::throw_fault(const Report& report) const {
+  if (connection_.relay) connection_.relay->answer_roll_call();
+  if (report.fault.dispute) throw MismatchError(describe(report.fault.dispute));
   std::vector<int> at_fault;
   for (int rank = 0; rank < at_.shape().ranks; ++rank) {
-    if (report.blamed.has(rank)) at_fault.push_back(rank);
+    if (report.fault.blamed.has(rank)) at_fault.push_back(rank);
   }
   if (connection_.relay) at_fault = connection_.relay->at_fault();
-  const std::string call = text(report.box == kOutbox ? "dispatch " : "combine ", report.call);
-  stop_ = std::make_exception_ptr(peer_timeout(at_.rank, at_.timeout, at_fault, call));
-  std::rethrow_exception(stop_);
+  throw peer_timeout(at_.rank, at_.timeout, at_fault,
+                     text(report.box == kOutbox ? "dispatch " : "combine ", report.call));
+}
+
+void Findings::resume(const Context& context) {
+  stop_ = nullptr;
+  update_status(context);
+}
+
+void Findings::update_status(const Context& context) const {
+  if (at_.status == nullptr) return;
+  const std::int32_t status = stop_ || at_.report->bad_id != 0 || at_.report->overflow_needed != 0 ? 1 : 0;
+  connection_.timeline->copy(at_.status, &status, sizeof(status), context);
 }
 
 std::string Findings::describe_bad_id(std::int64_t id) const {
@@ -55,14 +81,16 @@ void Findings::warn_of_mistakes() {
   }
 }
 
-void Findings::throw_mistakes() {
+void Findings::throw_mistakes(const Context& context) {
   Report& report = *at_.report;
   if (const auto id = std::exchange(report.bad_id, 0); id != 0) {
     warned_of_id_ = false;
+    update_status(context);
     throw RoutingError(describe_bad_id(id));
   }
   if (const auto needed = std::exchange(report.overflow_needed, 0); needed != 0) {
     warned_of_overflow_ = false;
+    update_status(context);
     throw CapacityError(
         text("capacity was ", report.overflow_capacity, " on rank ", at_.rank, ", but ", needed,
              " rows were needed. The tokens that did not fit came back as NaN. Raise capacity or leave it "

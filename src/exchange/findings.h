@@ -14,18 +14,23 @@ class Findings {
       : connection_(connection), at_(connection.at), config_(config) {}
 
   // For a call that threw half way. The ranks are out of step, so the exchange stops.
-  void abandon(const std::exception_ptr& cause);
+  void abandon(const std::exception_ptr& cause, const Context& context);
 
   void throw_if_stopped();
+
+  // Forgets why the exchange had stopped, once it has fresh windows.
+  void resume(const Context& context);
 
   // Only check() may throw these: a call that threw on one rank alone would put the ranks out of step.
   void warn_of_mistakes();
 
   // Throws each mistake once. No kernel may be running.
-  void throw_mistakes();
+  void throw_mistakes(const Context& context);
 
  private:
   std::string describe_bad_id(std::int64_t id) const;
+  [[noreturn]] void throw_fault(const Report& report) const;
+  void update_status(const Context& context) const;
 
   const Connection& connection_;
   const Endpoint& at_;

@@ -9,7 +9,8 @@ namespace {
 class LocalExchange final : public AnyExchange {
  public:
   explicit LocalExchange(const ExchangeConfig& config)
-      : device_(config.device), at_{.layout = {checked_shape(config, 1), 0}} {}
+      : device_(config.device),
+        at_{.layout = {checked_shape(config, 1), 0}, .local_experts = static_cast<int>(config.num_experts)} {}
 
   Dispatched dispatch(const Values& given, const Routing& routing, const std::optional<Tensor>& weights,
                       const DispatchOptions& options, const Context& context) override {

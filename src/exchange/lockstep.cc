@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "exchange/dispute.h"
+
 namespace tokenyard {
 namespace {
 
@@ -23,6 +25,19 @@ Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, B
                        !connection.timeline->launches_early());
 }
 
+// As in PeerWait.
+void Lockstep::require_same_order(int other) const {
+  const int own = connection_.at.rank;
+  const auto lead = [&](Box box) { return progress(other).started[box] - progress(own).started[box]; };
+  const auto differ = [](int dispatching, int combining) {
+    return MismatchError(
+        describe({Dispute::About::kOrder,
+                  {static_cast<std::int16_t>(dispatching), static_cast<std::int16_t>(combining)}}));
+  };
+  if (lead(kInbox) > 0 && lead(kOutbox) < 0) throw differ(own, other);
+  if (lead(kOutbox) > 0 && lead(kInbox) < 0) throw differ(other, own);
+}
+
 template <class Reached>
 void Lockstep::await_neighbours(Reached reached) const {
   if (!waits_) return;
@@ -30,6 +45,7 @@ void Lockstep::await_neighbours(Reached reached) const {
   for (Waiter waiter(config_.interrupt);; waiter.pause()) {
     std::erase_if(behind, [&](int rank) { return reached(progress(rank)); });
     if (behind.empty()) return;
+    for (const int rank : behind) require_same_order(rank);
     if (waiter.seconds() > config_.timeout)
       throw peer_timeout(connection_.at.rank, config_.timeout, behind, "a call on a shared GPU");
   }

@@ -25,6 +25,8 @@ class Lockstep {
  private:
   Window::Progress& progress(int rank) const { return connection_.windows.by_rank[rank]->progress; }
 
+  void require_same_order(int other) const;
+
   template <class Reached>
   void await_neighbours(Reached reached) const;
 

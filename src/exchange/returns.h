@@ -25,11 +25,10 @@ struct ReturnCall : CombineCall {
 
 // Before `announce`, with the same peers. A vote lies in the same buffer as its rank's flag: the sender's
 // outbox, or the receiver's inbox.
-TY_HD void cast_vote(const Endpoint& at, const ReturnLayout& layout, Box box, bool vote, int first,
-                     int step) {
+TY_HD void cast_vote(const Endpoint& at, Box box, bool vote, int first, int step) {
   if (at.local() || at.stopped()) return;
   for (int peer = first; peer < at.shape().ranks; peer += step)
-    layout.votes(box == kOutbox ? at.notices_for(peer) : at.box_of(peer), box)[at.rank] = vote;
+    (box == kOutbox ? at.notices_for(peer) : at.box_of(peer)).votes(box)[at.rank] = vote;
 }
 
 // Before the combine's own send, whose flag covers these writes too.

@@ -16,20 +16,36 @@ std::uint64_t next_id() {
 
 }  // namespace
 
-Sequencer::Sequencer(const RankGroup& group, ExchangeConfig config)
-    : id_(next_id()),
+Sequencer::Sequencer(RankGroup group, ExchangeConfig config)
+    : group_(std::move(group)),
       config_(std::move(config)),
-      connection_(set_up(group, config_)),
-      findings_(connection_, config_) {
-  if (at().neighbours > 1) fair_share_ = connection_.timeline->share_of_sms(at().neighbours);
+      connection_(set_up(group_, config_)),
+      findings_(connection_, config_),
+      counters_(at().shape()) {
+  begin_epoch();
+}
+
+void Sequencer::begin_epoch() {
+  id_ = next_id();
+  pending_ = {};
+  fair_share_ = at().neighbours > 1 ? connection_.timeline->share_of_sms(at().neighbours) : std::nullopt;
   // On a shared GPU, a late rank's other kernels may need more SMs together than those that wait leave free.
   const bool alone = at().neighbours == 1 && connection_.windows.processes_on_device == 1;
   may_hold_sms_ = alone || std::getenv("TOKENYARD_HOLD_SMS") != nullptr;
 }
 
-std::unique_lock<std::mutex> Sequencer::enter(const Context& context) {
+std::unique_lock<std::mutex> Sequencer::lock_open() {
   std::unique_lock lock(mutex_);
   if (!connection_.timeline) throw ValueError("This Exchange is closed.");
+  return lock;
+}
+
+void Sequencer::refuse_capture(const char* call, const Context& context) const {
+  if (capturing(context)) throw ValueError(text(call, " waits for the GPU, so a graph cannot capture it."));
+}
+
+std::unique_lock<std::mutex> Sequencer::enter(const Context& context) {
+  auto lock = lock_open();
   findings_.throw_if_stopped();
   require_sms(context.sms);
   return lock;
@@ -55,10 +71,30 @@ void Sequencer::drain(const Context& context) {
 
 void Sequencer::check(const Context& context) {
   const auto lock = enter(context);
-  if (capturing(context)) throw ValueError("check() waits for the GPU, so a graph cannot capture it.");
+  refuse_capture("check()", context);
   connection_.timeline->follow(context);
   drain(context);
-  findings_.throw_mistakes();
+  findings_.throw_mistakes(context);
+}
+
+void Sequencer::set_status(const Tensor& status) {
+  const auto lock = lock_open();
+  require_tensor("status", status, config_.device, {{"entries", 1}});
+  require_dtype("status", status, {DType::kInt32});
+  status_ = status;
+  connection_.at.status = status.as<std::int32_t>();
+}
+
+Stats Sequencer::stats(bool reset, const Context& context) {
+  const auto lock = lock_open();
+  refuse_capture("stats()", context);
+  connection_.timeline->follow(context);
+  connection_.timeline->mark(context);
+  connection_.timeline->drain(config_.interrupt);
+  counters_.collect(connection_, context);
+  Stats totals = counters_.totals();
+  if (reset) counters_ = Counters(at().shape());
+  return totals;
 }
 
 std::int64_t Sequencer::network_bytes() {
@@ -71,6 +107,7 @@ void Sequencer::close() {
   connection_.relay.reset();
   connection_.timeline.reset();
   connection_.windows = {};
+  group_ = {};
 }
 
 void Sequencer::set_sms(std::optional<int> sms) {

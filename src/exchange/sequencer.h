@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "exchange/counters.h"
 #include "exchange/findings.h"
 #include "exchange/lockstep.h"
 #include "exchange/setup.h"
@@ -20,18 +21,26 @@ struct Started {
 
 class Sequencer {
  public:
-  Sequencer(const RankGroup& group, ExchangeConfig config);
+  Sequencer(RankGroup group, ExchangeConfig config);
 
   const Endpoint& at() const { return connection_.at; }
   const ExchangeConfig& config() const { return config_; }
   const Connection& connection() const { return connection_; }
   std::int64_t network_bytes();
+
+  // It changes whenever routes and pending calls become void.
   std::uint64_t id() const { return id_; }
 
   void check(const Context& context);
   void close();
   void set_sms(std::optional<int> sms);
   std::optional<int> default_sms();
+  void set_status(const Tensor& status);
+  Stats stats(bool reset, const Context& context);
+
+  // These two are in regroup.cc.
+  void exclude(const std::vector<int>& ranks, const Context& context);
+  void rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context);
 
   // Serialises calls, and refuses them once the exchange has closed or stopped. All below needs this lock.
   std::unique_lock<std::mutex> enter(const Context& context);
@@ -46,7 +55,7 @@ class Sequencer {
     Started started{.berth = connection_.relay ? connection_.relay->free_berth(box, capturing(context)) : 0};
     run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
       lockstep.before_start();
-      steps.open(call.at, box);
+      steps.open(call.at, call.intent);
       steps.send(call);
       started.call = lockstep.after_start();
       ++pending_[box];
@@ -77,7 +86,7 @@ class Sequencer {
       const int waiting_sms = connection_.timeline->waiting_sms() / connection_.windows.processes_on_device;
       const bool done = may_hold_sms_ && !lockstep.waits() && steps.whole(call, waiting_sms);
       if (!done) {
-        steps.open(call.at, box);
+        steps.open(call.at, call.intent);
         steps.send(call);
       }
       lockstep.before_finish(lockstep.after_start());
@@ -103,8 +112,8 @@ class Sequencer {
     try {
       body(*steps, Lockstep(connection_, config_, box, context));
     } catch (...) {
-      findings_.abandon(std::current_exception());
       connection_.timeline->mark(context);
+      findings_.abandon(std::current_exception(), context);
       throw;
     }
     connection_.timeline->mark(context);
@@ -113,10 +122,21 @@ class Sequencer {
 
   std::optional<int> chosen_sms() const { return config_.sms ? config_.sms : fair_share_; }
 
-  std::uint64_t id_;
+  std::unique_lock<std::mutex> lock_open();
+  void refuse_capture(const char* call, const Context& context) const;
+  void begin_epoch();
+  void wait_for_all_calls(const Context& context);
+  void reconnect(Bootstrap& bootstrap, const Roster& roster, const Context& context);
+
+  std::uint64_t id_ = 0;
+  std::uint32_t epoch_ = kFirstEpoch;
+  RankGroup group_;
   ExchangeConfig config_;
   Connection connection_;
   Findings findings_;
+  Counters counters_;
+  Tensor status_;
+  std::vector<int> being_excluded_;  // By an attempt that timed out.
   std::optional<int> fair_share_;
   bool may_hold_sms_ = false;  // While it waits for peers.
   std::array<int, kBoxes> pending_{};

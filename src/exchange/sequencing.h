@@ -12,10 +12,12 @@
 // offered back. A receiver offers each buffer of its inbox, as it comes free, to the next call that has none.
 //
 // Call numbers live in the window, so that a graph's replays advance them. Flags are compared for equality
-// and every buffer is used in turn, so the numbers may wrap around.
+// and every buffer is used in turn, so the numbers may wrap around. A flag that says "sent" also has the
+// call's signature, so a peer that has made another call is never met.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "exchange/peer_wait.h"
 
@@ -26,29 +28,24 @@ inline constexpr CallNumber kCallZero = 0xfffffff0U;
 
 enum class Flag : std::uint8_t { kSent, kOffered };
 
-TY_HD CallNumber* flags_of(WindowView window, Box box, Flag flag) {
+TY_HD Signal* flags_of(WindowView window, Box box, Flag flag) {
   return flag == Flag::kSent ? window.sent(box) : window.offered(box);
 }
 
-// Every peer has flagged some buffer with this call's number. The ticket gets which.
+// Every peer has flagged some buffer with this signal. The ticket gets which.
 struct AllFlagged {
   const Endpoint& at;
   Box box;
   Flag flag;
-  CallNumber call;
+  Signal signal;
 
   TY_HD bool missing(int peer) const {
     for (int buffer = 0; buffer < at.shape().in_flight; ++buffer) {
-      if (load_acquire(flags_of(at.own(buffer), box, flag)[peer]) != call) continue;
+      if (!satisfies(load_acquire(flags_of(at.own(buffer), box, flag)[peer]), signal)) continue;
       at.ticket->buffer_of[peer] = static_cast<std::uint8_t>(buffer);
       return false;
     }
     return true;
-  }
-
-  template <class Team>
-  TY_HD bool met(Team& team) const {
-    return !any_peer(team, at, [this](int peer) { return missing(peer); });
   }
 };
 
@@ -58,7 +55,8 @@ struct OutboxFree {
   CallNumber call;
 
   TY_HD bool holds(int peer, int buffer) const {
-    return load_acquire(at.own(buffer).offered(kOutbox)[peer]) != at.own().control().outbox_calls[buffer];
+    return !satisfies(load_acquire(at.own(buffer).offered(kOutbox)[peer]),
+                      signal_of(at.own().control().outbox_calls[buffer]));
   }
 
   // A peer is in the way if it holds a buffer that this rank has finished with.
@@ -87,34 +85,62 @@ struct OutboxFree {
   }
 };
 
-// Stops the exchange, and tells the peers and the host why. Control::blamed is already complete.
+// Stops the exchange, and tells the peers and the host why. Control::fault is already complete.
 TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call) {
   Control& control = at.own().control();
   at.report->box = box;
   at.report->call = call - kCallZero;
-  at.report->blamed = control.blamed;
+  at.report->fault = control.fault;
+  at.raise_status();
   store_release(control.stopped, 1U);
   store_release(at.report->stopped, 1U);
 }
 
+// For a fault that no wait has found. One lane calls it.
+TY_HD void stop(const Endpoint& at, Box box, const Fault& fault) {
+  if (at.stopped()) return;
+  at.own().control().fault = fault;
+  record_stop(at, box, at.own().control().calls[box] + 1);
+}
+
+TY_HD void stop_on_void_route(const Endpoint& at, Box box) {
+  at.own().control().fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
+  record_stop(at, box, at.own().control().calls[box] + 1);
+}
+
+// `own` is what this rank sends in the call.
 template <class Team, class Condition>
-TY_HD bool await_peers(Team& team, const Endpoint& at, Box box, const Condition& condition) {
-  if (PeerWait<Team, Condition>(team, at, condition).run()) return true;
-  if (team.lane() == 0) record_stop(at, box, condition.call);
+TY_HD bool await_peers(Team& team, const Endpoint& at, Box box, Signal own, const Condition& condition) {
+  if (PeerWait<Team, Condition>(team, at, box, own, condition).run()) return true;
+  if (team.lane() == 0) record_stop(at, box, call_in(own));
   return false;
 }
 
+TY_HD Signal own_signal(const Endpoint& at) { return signal_of(at.ticket->call, at.ticket->signature); }
+
 template <class Team>
-TY_HD void open_buffer(Team& team, const Endpoint& at, Box box) {
-  CallNumber& calls = at.own().control().calls[box];
-  const CallNumber call = calls + 1;
+TY_HD void open_buffer(Team& team, const Endpoint& at, const Intent& intent) {
+  const Box box = intent.box;
+  Control& control = at.own().control();
+  const CallNumber call = control.calls[box] + 1;
+  const Signature signature = intent.signature();
+  const bool is_void = intent.is_void(control.terms);
   if (at.stopped()) return;
   team.sync();
-  if (team.lane() == 0) at.ticket->call = calls = call;
+  if (is_void) {
+    if (team.lane() == 0) stop_on_void_route(at, box);
+    return;
+  }
+  if (team.lane() == 0) {
+    at.ticket->call = control.calls[box] = call;
+    at.ticket->signature = signature;
+    store_unfenced(control.started[box], call);
+  }
   if (box == kOutbox) {
-    await_peers(team, at, box, OutboxFree{at, call});
+    await_peers(team, at, box, signal_of(call, signature), OutboxFree{at, call});
   } else {
-    await_peers(team, at, box, AllFlagged{at, box, Flag::kOffered, call});
+    await_peers(team, at, box, signal_of(call, signature),
+                AllFlagged{at, box, Flag::kOffered, signal_of(call)});
   }
 }
 
@@ -122,20 +148,21 @@ TY_HD void open_buffer(Team& team, const Endpoint& at, Box box) {
 template <class Team>
 TY_HD bool meet_peers(Team& team, const Endpoint& at, Box box) {
   if (at.local()) return true;
-  const CallNumber call = at.ticket->call;
+  const Signal own = own_signal(at);
   if (at.stopped()) return false;
   if (box == kInbox && team.lane() == 0) at.ticket->offer = ++at.own().control().last_offer;
-  return await_peers(team, at, box, AllFlagged{at, box, Flag::kSent, call});
+  return await_peers(team, at, box, own, AllFlagged{at, box, Flag::kSent, own});
 }
 
 // This rank's flag on one peer. It can be worked out before it is time to raise it.
 struct Announcement {
-  CallNumber* flag = nullptr;
-  CallNumber call = 0;
+  Signal* flag = nullptr;
+  Signal signal = 0;
 
   Announcement() = default;
   TY_HD Announcement(const Endpoint& at, Box box, Flag kind, int peer)
-      : call(box == kInbox && kind == Flag::kOffered ? at.ticket->offer : at.ticket->call) {
+      : signal(kind == Flag::kSent ? own_signal(at)
+                                   : signal_of(box == kInbox ? at.ticket->offer : at.ticket->call)) {
     // An outbox is sent, and an inbox is offered, by its owner.
     const bool own_buffer = (box == kOutbox) == (kind == Flag::kSent);
     flag = flags_of(at.peer(peer, at.buffer_of(own_buffer ? at.rank : peer)), box, kind) + at.rank;
@@ -147,23 +174,29 @@ TY_HD void announce(const Endpoint& at, Box box, Flag flag, int first, int step)
   if (at.local() || at.stopped()) return;
   for (int peer = first; peer < at.shape().ranks; peer += step) {
     const Announcement news(at, box, flag, peer);
-    store_release(*news.flag, news.call);
+    store_release(*news.flag, news.signal);
   }
 }
 
 // A window's control section and flags, as they are before the first call.
-inline void reset_signals(std::byte* head, const WindowLayout& layout) {
+inline void reset_signals(std::byte* head, const WindowLayout& layout, std::span<const int> excluded) {
   Control& control = WindowView(head, layout, 0).control();
-  control.calls[kOutbox] = control.calls[kInbox] = control.last_offer = kCallZero;
-  control.progress[kOutbox] = control.progress[kInbox] = std::uint64_t{kCallZero} << 32;
+  for (const Box box : {kOutbox, kInbox}) {
+    control.calls[box] = control.started[box] = kCallZero;
+    control.progress[box] = std::uint64_t{kCallZero} << 32;
+  }
+  control.last_offer = kCallZero;
   for (int buffer = 0; buffer < layout.shape.in_flight; ++buffer) {
     const WindowView window(head, layout, buffer);
     control.outbox_calls[buffer] = kCallZero;
+    const auto set = [&](int peer, Signal last, Signal next) {
+      window.sent(kOutbox)[peer] = window.sent(kInbox)[peer] = window.offered(kOutbox)[peer] = last;
+      window.offered(kInbox)[peer] = next;
+    };
     ++control.last_offer;
-    for (int peer = 0; peer < layout.shape.ranks; ++peer) {
-      window.sent(kOutbox)[peer] = window.sent(kInbox)[peer] = window.offered(kOutbox)[peer] = kCallZero;
-      window.offered(kInbox)[peer] = control.last_offer;
-    }
+    for (int peer = 0; peer < layout.shape.ranks; ++peer)
+      set(peer, signal_of(kCallZero), signal_of(control.last_offer));
+    for (const int peer : excluded) set(peer, kGone, kGone);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/trace.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -78,6 +79,7 @@ void run_quantize(const QuantizeJob& job, const Tiles128& tiles, [[maybe_unused]
 }
 
 Values quantize(const Tensor& x, Format format, const QuantizeOptions& options, const Context& context) {
+  const Traced range("tokenyard quantize");
   require_sms(context.sms);
   require_supported(x.device);
   require_tensor("x", x, x.device, {{"n"}, {"k"}});

@@ -1,3 +1,4 @@
+#include "core/trace.h"
 #include "formats/values.h"
 #include "gemm/gradient_passes.h"
 #include "gemm/problem.h"
@@ -77,6 +78,7 @@ void run_through(DType dtype, const GemmProblem& problem, const Context& context
 
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                     const Context& context) {
+  const Traced range("tokenyard grouped_gemm");
   check_gemm(rows, w, groups, options, context);
   const Dim n{"n", w.data.shape[1]};
   Tensor out = gemm_output(rows, n, options.out, context);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/trace.h"
 #include "gemm/gradient_passes.h"
 #include "gemm/rows.h"
 #include "tokenyard/limits.h"
@@ -40,6 +41,7 @@ void run(WgradProblem problem, Format format, const Context& context) {
 
 Tensor grouped_gemm_wgrad(const Tensor& grad, const Values& rows, const Groups& groups,
                           const WgradOptions& options, const Context& context) {
+  const Traced range("tokenyard grouped_gemm_wgrad");
   check_rows(rows, groups, context);
   const Device device = rows.data.device;
   require_tensor("grad", grad, device, {{"capacity", rows.data.shape[0]}, {"n"}});

@@ -1,6 +1,7 @@
 // The backward passes of grouped_gemm and of the experts.
 #include "tokenyard/backward.h"
 
+#include "core/trace.h"
 #include "gemm/gradient_passes.h"
 #include "gemm/problem.h"
 #include "gemm/wgrad.h"
@@ -194,6 +195,7 @@ class ExpertsBackward {
 
 Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Values& w, const Groups& groups,
                                 const GemmOptions& options, const Wanted& wanted, const Context& context) {
+  const Traced range("tokenyard grouped_gemm backward");
   check_gemm(rows, w, groups, options, context);
   check_grad(grad, rows, {"n", w.data.shape[1]});
   const Weights weights(w);
@@ -210,6 +212,7 @@ Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Va
 Gradients experts_backward(const Tensor& grad, const Values& rows, const Experts& weights,
                            const Groups& groups, const ExpertsOptions& options, const Wanted& wanted,
                            const Context& context) {
+  const Traced range("tokenyard experts backward");
   require_named_activation(weights);
   check_inputs(rows, weights, groups, options, grad.dtype, context);
   check_grad(grad, rows, {"hidden", width_of(rows)});

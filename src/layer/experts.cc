@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/trace.h"
 #include "formats/values.h"
 #include "gemm/problem.h"
 #include "tokenyard/limits.h"
@@ -169,6 +170,7 @@ Format first_format(const Experts& weights, Format format) {
 
 Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options, const Context& context) {
+  const Traced range("tokenyard experts");
   check_experts(rows, weights, groups, options, context);
   // `out` may be `rows`: the first product has finished with them before the second writes.
   Tensor out = gemm_output(rows, {"hidden", width_of(rows)}, options.out, context);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "core/trace.h"
 #include "gemm/gradient_passes.h"
 #include "layer/experts.h"
 #include "tokenyard/backward.h"
@@ -61,6 +62,7 @@ void check_moe(const Tensor& x, const Tensor& topk_ids, const Experts& weights, 
 
 Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
            const MoeOptions& options, const Context& context) {
+  const Traced range("tokenyard moe");
   check_moe(x, topk_ids, weights, options);
   const Layer layer(x, topk_ids.shape[1], weights, options, context);
   const Dispatched got = layer.exchange().dispatch(
@@ -85,6 +87,7 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
 
 Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& saved, const Experts& weights,
                        const MoeOptions& options, const Wanted& wanted, const Context& context) {
+  const Traced range("tokenyard moe backward");
   // As in moe, all is checked while nothing has been sent.
   check_tokens(x, weights, options);
   require_named_activation(weights);
@@ -117,6 +120,7 @@ Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& save
 Gradients combine_backward(AnyExchange& exchange, const Tensor& grad, const Route& route,
                            const std::optional<Tensor>& weights, const std::optional<Tensor>& y,
                            const Context& given) {
+  const Traced range("tokenyard combine backward");
   if (weights) {
     require_tensor("weights", *weights, grad.device, {{"capacity", route.capacity}});
     if (weights->dtype != grad.dtype) require_dtype("weights", *weights, {DType::kFloat32, grad.dtype});

@@ -31,7 +31,7 @@ struct alignas(16) ParcelHeader {
   bool vote = false;
   std::int32_t tokens = 0;
   std::int32_t rows = 0;
-  std::int32_t row_bytes = 0;  // A multiple of 16.
+  Signature signature = 0;
 };
 
 // A token in a parcel.

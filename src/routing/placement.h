@@ -1,4 +1,4 @@
-// Which rank owns which expert.
+// Which rank owns which expert, as the kernels number them. seating.h has those numbers.
 #pragma once
 
 #include <cstdint>

@@ -10,18 +10,9 @@
 
 #include "core/portable.h"
 #include "routing/route_layout.h"
-#include "routing/window_layout.h"
+#include "routing/seating.h"
 
 namespace tokenyard {
-
-// In place of a slot's expert.
-inline constexpr std::int16_t kUnused = -1;
-inline constexpr std::int16_t kBadId = -2;
-
-TY_HD std::int16_t expert_of(std::int64_t id, const Shape& shape) {
-  if (id < 0) return kUnused;
-  return id < shape.experts ? static_cast<std::int16_t>(id) : kBadId;
-}
 
 // At the source: what combine will bring for the token whose slots have `expert(slot)`.
 template <class Expert>
@@ -51,11 +42,12 @@ TY_HD Arrival plan_token(const WindowLayout& layout, int rank, Expert expert) {
 }
 
 // At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each,
-// for `first_rows`, which has a line of Placement::most() for each source.
+// for `first_rows`, which has a line of `most_groups` for each source. It adds their rows to any `counters`.
 // `notices(source)` is this rank's window, seen at the buffer that `source` chose.
 template <class Team, class Notices>
 TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, int groups, int align,
-                       int capacity, const RouteView& route, std::int32_t* first_rows) {
+                       int capacity, const RouteView& route, std::int32_t* first_rows,
+                       std::uint64_t* counters) {
   RouteHeader& header = route.header();
   if (team.lane() == 0) {
     header.rows_needed = 0;
@@ -75,6 +67,7 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, 
     const int start = packed + before;
     packed += total;
     if (group >= groups) continue;
+    if (counters != nullptr) add_to(counters[group], count);
     if (count > 0 && before + padded == total) header.rows_needed = start + count;
     const int clamped = start < capacity ? start : capacity;
     route.starts()[group] = clamped;
@@ -82,7 +75,7 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, 
     int row = start;
     for (int source = 0; source < layout.shape.ranks; ++source) {
       const int rows = notices(source).counts(source)[group];
-      first_rows[source * layout.placement.most() + group] = row;
+      first_rows[source * layout.most_groups + group] = row;
       row += rows;
     }
   }

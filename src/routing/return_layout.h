@@ -1,11 +1,10 @@
 // What a window has past its WindowLayout, for training. Peers write it, and the owner reads it.
 //
 //   section   holds
-//   votes     for each box and buffer, whether each peer's inputs need gradients
 //   values    each slot's gradient, from the one rank that owns the slot
 //   masks     for each inbox place, the slots whose values its rank has written
 //
-// Values and masks belong to a buffer of the inbox.
+// Both belong to a buffer of the inbox.
 #pragma once
 
 #include <cstdint>
@@ -18,20 +17,14 @@ class ReturnLayout {
  public:
   ReturnLayout() = default;
 
-  explicit ReturnLayout(const WindowLayout& window) : shape_(window.shape), votes_(window.bytes) {
+  explicit ReturnLayout(const WindowLayout& window) : shape_(window.shape), masks_(window.bytes) {
     const std::int64_t tokens = std::int64_t{shape_.max_tokens} * shape_.in_flight;
-    masks_ = votes_ + round_up(kBoxes * shape_.in_flight * shape_.ranks, 128);
     values_ = masks_ + tokens * shape_.places() * 8;
     end_ = values_ + tokens * shape_.top_k * 4;
   }
 
   // Of the whole window.
   std::int64_t bytes() const { return end_; }
-
-  // One entry per peer.
-  TY_HD bool* votes(WindowView window, Box box) const {
-    return window.section<bool>(votes_, window.buffer() * kBoxes + box, shape_.ranks);
-  }
 
   // One entry per place, and one per slot.
   TY_HD std::uint64_t* masks(WindowView window, int token) const {
@@ -43,7 +36,7 @@ class ReturnLayout {
 
  private:
   Shape shape_;
-  std::int64_t votes_ = 0, masks_ = 0, values_ = 0, end_ = 0;
+  std::int64_t masks_ = 0, values_ = 0, end_ = 0;
 };
 
 }  // namespace tokenyard

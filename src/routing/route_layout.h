@@ -35,6 +35,9 @@ struct RouteHeader {
   std::int32_t remote_visits;
   std::int32_t visits;
   std::int32_t align;
+  std::uint32_t dispatch;  // The number of the call that made it.
+  std::uint32_t epoch;     // As in Terms.
+  std::uint32_t padding[2];
 };
 
 class RouteView {
@@ -52,7 +55,7 @@ class RouteView {
   }
 
   // Offsets and sizes, in words.
-  static constexpr int kRowsNeeded = 0, kRemoteVisits = 1, kStarts = 4;
+  static constexpr int kRowsNeeded = 0, kRemoteVisits = 1, kStarts = 8;
   std::int64_t counts_offset() const { return counts_; }
   std::int64_t visits_offset() const { return visits_; }
   std::int64_t words() const { return words_; }
@@ -80,6 +83,7 @@ class RouteView {
   std::int64_t counts_ = 0, arrivals_ = 0, visits_ = 0, rows_ = 0, words_ = 0;
 };
 
-static_assert(sizeof(Visit) == 16 && sizeof(Arrival) == 16 && sizeof(RouteHeader) == 16);
+static_assert(sizeof(Visit) == 16 && sizeof(Arrival) == 16 &&
+              sizeof(RouteHeader) == 4UL * RouteView::kStarts);
 
 }  // namespace tokenyard

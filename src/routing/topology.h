@@ -12,17 +12,19 @@ namespace tokenyard {
 // Hosts are numbered in the order of their first ranks. They may have any ranks, and any number of them.
 class Topology {
  public:
+  static constexpr int kNowhere = -1;  // The host of an excluded rank.
+
   Topology() = default;
 
-  // From each rank's name for its host.
-  explicit Topology(const std::vector<std::string>& names) {
+  // From the name of the host of each rank that is `present`, of `size` in all.
+  Topology(const std::vector<std::string>& names, const std::vector<int>& present, int size)
+      : host_of_(size, kNowhere), index_of_(size) {
     std::map<std::string, int> numbers;
-    for (const std::string& name : names) {
-      const int host = numbers.try_emplace(name, hosts()).first->second;
+    for (auto name = names.begin(); const int rank : present) {
+      const int host = host_of_[rank] = numbers.try_emplace(*name++, hosts()).first->second;
       if (host == hosts()) ranks_of_.emplace_back();
-      index_of_.push_back(static_cast<int>(ranks_of_[host].size()));
-      ranks_of_[host].push_back(static_cast<int>(host_of_.size()));
-      host_of_.push_back(host);
+      index_of_[rank] = static_cast<int>(ranks_of_[host].size());
+      ranks_of_[host].push_back(rank);
     }
   }
 
@@ -47,7 +49,8 @@ class Topology {
   std::vector<int> sources_of(int rank) const {
     std::vector<int> sources;
     for (int source = 0; hosts() > 1 && source < std::ssize(host_of_); ++source) {
-      if (source != rank && relay(source, host_of(rank)) == rank) sources.push_back(source);
+      if (source != rank && host_of(source) != kNowhere && relay(source, host_of(rank)) == rank)
+        sources.push_back(source);
     }
     return sources;
   }

@@ -4,64 +4,30 @@
 //   control    the owner    all         call numbers, and whether and why the rank has stopped
 //   flags      each peer    the owner   for each buffer, what the peer last offered and sent
 //   peers      the owner    the owner   where this rank has mapped each window
+//   counters   the owner    the owner   rows for each local expert, and bytes and waiting for each peer
+//   votes      each peer    the owner   whether the peer's inputs need gradients
 //   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which to read
+//   seats      the owner    the owner   the table of seating.h
+//   sink       the owner    nobody      stands in for the window of an excluded rank, as far as its notices
 //   slots      the owner    all         each slot's expert, weight, and index among this rank's rows for it
 //   outbox     the owner    all         the tokens of a dispatch
 //   inbox      each peer    the owner   the sums of a combine
 //
-// The last four hold `in_flight` buffers each. return_layout.h has what follows them.
+// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h has what follows.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/portable.h"
+#include "routing/control.h"
 #include "routing/placement.h"
 #include "routing/shape.h"
-#include "tokenyard/limits.h"
 
 namespace tokenyard {
 
-// Dispatch uses the outbox, with its slots and notices, and combine uses the inbox.
-enum Box : std::uint8_t { kOutbox, kInbox };
-inline constexpr int kBoxes = 2;
-
-using CallNumber = std::uint32_t;
-
-struct RankSet {
-  std::uint32_t words[kMaxRanks / 32] = {};
-
-  TY_HD void add(int rank) { words[rank / 32] |= 1U << (rank % 32); }
-  TY_HD void add(const RankSet& others) {
-    for (int i = 0; i < kMaxRanks / 32; ++i) words[i] |= others.words[i];
-  }
-  TY_HD bool empty() const {
-    std::uint32_t all = 0;
-    for (const std::uint32_t word : words) all |= word;
-    return all == 0;
-  }
-  TY_HD bool has(int rank) const { return (words[rank / 32] >> (rank % 32) & 1U) != 0; }
-};
-
-// What the two halves of one call share on the device.
-struct Ticket {
-  CallNumber call;
-  CallNumber offer;                   // Combine: the later call that may have this one's buffer.
-  std::uint8_t buffer_of[kMaxRanks];  // The buffer that each rank has for this call.
-};
-
-struct Control {
-  CallNumber calls[kBoxes] = {};
-  CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
-  CallNumber last_offer = 0;
-  std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
-  std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
-  std::uint32_t stopped = 0;
-  RankSet blamed;
-  Ticket ticket{};  // For a call that is not split.
-  std::uint64_t progress[kBoxes] =
-      {};  // Across hosts: a call's number, and how many of its tokens are ready.
-};
+enum PeerCounter : std::uint8_t { kBytesRead, kBytesWritten, kNanosecondsWaited };
+inline constexpr int kPeerCounters = 3;
 
 struct alignas(8) SlotRecord {
   std::int32_t index;
@@ -71,10 +37,11 @@ struct alignas(8) SlotRecord {
 struct WindowLayout {
   Shape shape;
   Placement placement;
+  int most_groups = 0;         // That there is room for.
   int token_words = 0;         // 32-bit words in a bitmap of tokens.
   std::int64_t row_bytes = 0;  // Room for a row in any format. 0 if there is no outbox or inbox.
-  std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0;
-  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0;
+  std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0, counters = 0, votes = 0;
+  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, seats = 0, sink = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
   std::int64_t bytes = 0;
 
@@ -82,7 +49,8 @@ struct WindowLayout {
 
   WindowLayout(const Shape& of, int bytes_per_row)
       : shape(of),
-        placement(of.experts, of.ranks),
+        placement(of.seats, of.ranks),
+        most_groups(placement.most()),
         token_words(ceil_div(of.max_tokens, 32)),
         row_bytes(bytes_per_row) {
     const auto take = [this](std::int64_t size) {
@@ -94,14 +62,18 @@ struct WindowLayout {
     const std::int64_t all_ranks = ranks * shape.in_flight;
     const std::int64_t all_tokens = std::int64_t{shape.max_tokens} * shape.in_flight;
     take(sizeof(Control));
-    sent = take(kBoxes * all_ranks * 4);
-    offered = take(kBoxes * all_ranks * 4);
+    sent = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
+    offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
     pulses = take(ranks * 4);
     peers = take(ranks * 8);
+    counters = take((kPeerCounters * ranks + most_groups) * 8);
+    votes = take(kBoxes * all_ranks);
     tokens = take(all_ranks * 4);
-    counts = take(all_ranks * placement.most() * 4);
+    counts = take(all_ranks * most_groups * 4);
     wanted = take(all_ranks * token_words * 4);
-    first_rows = take(ranks * placement.most() * 4);
+    first_rows = take(ranks * most_groups * 4);
+    seats = take(shape.experts * 4 + shape.seats * 2);
+    sink = take(first_rows);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
     outbox = take(all_tokens * row_bytes);
@@ -118,22 +90,29 @@ class WindowView {
   TY_HD Control& control() const { return *section<Control>(0); }
 
   // One entry per peer.
-  TY_HD CallNumber* sent(Box box) const {
-    return section<CallNumber>(layout_.sent, buffer_ * kBoxes + box, ranks());
-  }
-  TY_HD CallNumber* offered(Box box) const {
-    return section<CallNumber>(layout_.offered, buffer_ * kBoxes + box, ranks());
+  TY_HD Signal* sent(Box box) const { return section<Signal>(layout_.sent, buffer_ * kBoxes + box, ranks()); }
+  TY_HD Signal* offered(Box box) const {
+    return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
   TY_HD std::uint32_t* pulses_seen() const { return section<std::uint32_t>(layout_.pulses); }
   TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
   TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens, buffer_, ranks()); }
+  TY_HD std::uint64_t* counters(PeerCounter counter) const {
+    return section<std::uint64_t>(layout_.counters, counter, ranks());
+  }
+  TY_HD bool* votes(Box box) const { return section<bool>(layout_.votes, buffer_ * kBoxes + box, ranks()); }
+
+  // One entry per local expert.
+  TY_HD std::uint64_t* row_counters() const {
+    return section<std::uint64_t>(layout_.counters, kPeerCounters, ranks());
+  }
 
   // One entry per local expert: how many rows `source` has for it, and where the owner puts the first.
   TY_HD std::int32_t* counts(int source) const {
-    return section<std::int32_t>(layout_.counts, notice(source), layout_.placement.most());
+    return section<std::int32_t>(layout_.counts, notice(source), layout_.most_groups);
   }
   TY_HD std::int32_t* first_rows(int source) const {
-    return section<std::int32_t>(layout_.first_rows, source, layout_.placement.most());
+    return section<std::int32_t>(layout_.first_rows, source, layout_.most_groups);
   }
 
   // One bit per token of `source`, set if it has a slot on the owner.

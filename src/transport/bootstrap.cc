@@ -1,5 +1,6 @@
 #include "transport/bootstrap.h"
 
+#include <algorithm>
 #include <iterator>
 #include <numeric>
 #include <sstream>
@@ -12,10 +13,13 @@ namespace tokenyard {
 namespace {
 
 // The first character of what a rank posts.
-constexpr char kDone = '+', kBadArgument = '?', kTimedOut = '@', kFailed = '!';
+constexpr char kDone = '+', kBadArgument = '?', kTimedOut = '@', kFailed = '!', kExcluding = '-';
 
 // A peer may be inside a step, waiting out its own deadline. This gives it time to post whom it blames.
 constexpr double kGraceSeconds = 0.5;
+
+// The survivors of a failure may find it this far apart.
+constexpr double kLeewaySeconds = 2.0;
 
 }  // namespace
 
@@ -41,10 +45,13 @@ std::vector<int> read_ranks(const std::string& written) {
   return {std::istream_iterator<int>(numbers), {}};
 }
 
-Bootstrap::Bootstrap(RankGroup group, double timeout, Interrupt interrupt)
+Bootstrap::Bootstrap(RankGroup group, double timeout, Interrupt interrupt, const std::vector<int>& excluded)
     : group_(std::move(group)), timeout_(timeout), interrupt_(std::move(interrupt)) {
   require_range("the group's size", size(), 1, kMaxRanks);
   require_range("the rank", rank(), 0, size() - 1);
+  present_.resize(size());
+  std::iota(present_.begin(), present_.end(), 0);
+  drop(excluded);
   if (size() == 1) return;
   if (!group_.store) throw ValueError(text("The group has ", size(), " ranks, so it needs a store."));
   const std::string counter = text("tokenyard/setups/", rank());
@@ -54,12 +61,40 @@ Bootstrap::Bootstrap(RankGroup group, double timeout, Interrupt interrupt)
 
 std::string Bootstrap::key(int rank) const { return text("tokenyard/", setup_, "/", step_, "/", rank); }
 
+void Bootstrap::post(char kind, const std::string& body) const {
+  group_.store->set(key(rank()), kind + body);
+}
+
+std::vector<int> Bootstrap::excluded() const {
+  std::vector<int> ranks;
+  for (int other = 0; other < size(); ++other) {
+    if (!std::ranges::binary_search(present_, other)) ranks.push_back(other);
+  }
+  return ranks;
+}
+
+void Bootstrap::drop(const std::vector<int>& ranks) {
+  for (const int other : ranks) {
+    if (other == rank()) throw peer_timeout(rank(), timeout_, {rank()}, "exclude");
+    std::erase(present_, other);
+  }
+}
+
+void Bootstrap::exclude(const std::vector<int>& ranks, int last_setup) {
+  if (size() == 1) return;
+  const auto notice = [&](int other) { return text("tokenyard/", last_setup, "/excluded/", other); };
+  if (group_.store->get(notice(rank()))) drop({rank()});
+  drop(ranks);
+  leeway_ = kLeewaySeconds;
+  ++step_;
+  post(kExcluding, write_ranks(excluded()));
+  collect();
+  for (const int other : excluded()) group_.store->set(notice(other), "yes");
+}
+
 std::vector<std::string> Bootstrap::all_gather(const std::function<std::string()>& step) {
   if (size() == 1) return {step()};
   ++step_;
-  const auto post = [this](char kind, const std::string& body) {
-    group_.store->set(key(rank()), kind + body);
-  };
   std::string result;
   try {
     result = step();
@@ -79,9 +114,9 @@ std::vector<std::string> Bootstrap::all_gather(const std::function<std::string()
 
 std::vector<std::string> Bootstrap::collect() {
   std::vector<std::string> results(size());
-  std::vector<int> missing(size());
-  std::iota(missing.begin(), missing.end(), 0);
+  std::vector<int> missing = present_;
   const auto arrived = [&](int peer) {
+    if (!std::ranges::binary_search(present_, peer)) return true;
     const auto posted = group_.store->get(key(peer));
     if (!posted) return false;
     const std::string& body = results[peer] = posted->substr(1);
@@ -89,10 +124,11 @@ std::vector<std::string> Bootstrap::collect() {
     if (posted->front() == kFailed)
       throw std::runtime_error(text("Set-up failed on rank ", peer, ": ", body));
     if (posted->front() == kTimedOut) throw peer_timeout(rank(), timeout_, read_ranks(body), "set-up");
+    if (posted->front() == kExcluding) drop(read_ranks(body));
     return true;
   };
   for (Waiter waiter(interrupt_);; waiter.pause()) {
-    const bool late = waiter.seconds() > timeout_ + (step_ > 1 ? kGraceSeconds : 0);
+    const bool late = waiter.seconds() > patience() + (step_ > 1 ? kGraceSeconds : 0);
     std::erase_if(missing, arrived);
     if (missing.empty()) return results;
     if (late) throw peer_timeout(rank(), timeout_, missing, "set-up");

@@ -84,13 +84,13 @@ Windows connect(Bootstrap& bootstrap, Device device, const std::vector<Whereabou
   Windows windows;
   windows.by_rank.resize(cards.size());
   std::set<std::string> sharing;
-  for (int rank = 0; rank < bootstrap.size(); ++rank) {
+  for (const int rank : bootstrap.present()) {
     if (where[rank].gpu == where[bootstrap.rank()].gpu) sharing.insert(cards[rank].process);
   }
   windows.processes_on_device = static_cast<int>(sharing.size());
   bootstrap.all_gather([&] {
     std::map<int, std::string> strangers;
-    for (int rank = 0; rank < bootstrap.size(); ++rank) {
+    for (const int rank : bootstrap.present()) {
       const Card& card = cards[rank];
       if (topology.host_of(rank) != topology.host_of(bootstrap.rank())) continue;
 #ifdef TOKENYARD_CUDA

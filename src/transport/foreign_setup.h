@@ -16,15 +16,16 @@
 
 namespace tokenyard {
 
-// Every rank runs `prepare`, and then gets the `id` of rank 0.
+// Every rank runs `prepare`, and then gets the `id` of the first that is present.
 inline void share_id(Bootstrap& bootstrap, std::span<char> id, const std::function<void()>& prepare) {
+  const int first = bootstrap.present()[0];
   const auto post = [&] {
     prepare();
     std::string numbers;
-    for (const char byte : id.first(bootstrap.rank() == 0 ? id.size() : 0)) numbers += text(+byte, " ");
+    for (const char byte : id.first(bootstrap.rank() == first ? id.size() : 0)) numbers += text(+byte, " ");
     return numbers;
   };
-  std::istringstream numbers(bootstrap.all_gather(post)[0]);
+  std::istringstream numbers(bootstrap.all_gather(post)[first]);
   std::generate(id.begin(), id.end(),
                 [&] { return static_cast<char>(*std::istream_iterator<int>(numbers)); });
 }

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "routing/topology.h"
 
 namespace tokenyard {
@@ -12,7 +14,9 @@ std::string hosts_of(const std::vector<Whereabouts>& ranks) {
   std::vector<Whereabouts> received;
   received.reserve(ranks.size());
   for (const Whereabouts& rank : ranks) received.push_back(Whereabouts::read(rank.write()));
-  const Topology topology(name_hosts(received));
+  std::vector<int> all(received.size());
+  std::iota(all.begin(), all.end(), 0);
+  const Topology topology(name_hosts(received), all, static_cast<int>(all.size()));
   std::string letters;
   for (int rank = 0; rank < std::ssize(ranks); ++rank)
     letters += static_cast<char>('a' + topology.host_of(rank));

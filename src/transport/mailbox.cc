@@ -89,7 +89,7 @@ std::map<int, Descriptor> Mailbox::trade(const Bootstrap& bootstrap,
   std::map<int, std::string> unsent = addresses;
   std::map<int, Descriptor> received;
   for (Waiter waiter(bootstrap.interrupt());; waiter.pause()) {
-    const bool late = waiter.seconds() > bootstrap.timeout();
+    const bool late = waiter.seconds() > bootstrap.patience();
     std::erase_if(unsent, [&](const auto& peer) { return try_send(peer.second, bootstrap.rank(), own); });
     while (try_receive(received)) {
     }

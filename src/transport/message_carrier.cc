@@ -76,7 +76,11 @@ std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& s
   bootstrap.all_gather([&] {
     const std::shared_ptr<HostLink>& link = bootstrap.group().link;
     if (!link) throw ValueError("group has CPU ranks on several hosts, so it needs a link.");
-    link->open(bootstrap.number(), bootstrap.timeout());
+    if (bootstrap.excluded().empty()) {
+      link->open(bootstrap.number(), bootstrap.patience());
+    } else {
+      link->open_among(bootstrap.number(), bootstrap.patience(), bootstrap.present());
+    }
     return std::string();
   });
   return std::make_unique<MessageCarrier>(bootstrap, state);

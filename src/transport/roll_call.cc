@@ -27,16 +27,22 @@ std::optional<std::vector<int>> RollCall::read(const std::string& name) const {
   return posted ? std::optional(read_ranks(*posted)) : std::nullopt;
 }
 
-void RollCall::answer(const std::vector<int>& suspects) {
+void RollCall::answer(const std::vector<int>& suspects, const std::string& mismatch) {
   std::call_once(answered_, [&] {
     deadline_ = Waiter::Clock::now() + kTimeToAnswer;
     try {
       store_->limit_waits(kStoreSeconds);
+      if (!mismatch.empty()) store_->set(prefix_ + "mismatch", mismatch);
       post(text(rank_), suspects);
     } catch (const std::exception&) {
       store_works_ = false;
     }
   });
+}
+
+void RollCall::convict(const std::vector<int>& ranks) {
+  answer(ranks);
+  if (store_works_) post("verdict", ranks);
 }
 
 std::set<int> RollCall::silent_among(const std::vector<int>& suspects) const {
@@ -63,11 +69,14 @@ std::vector<int> RollCall::at_fault(const std::vector<int>& suspects) {
   if (!store_works_) return suspects;
   try {
     const std::set<int> silent = silent_among(suspects);
+    if (const auto mismatch = store_->get(prefix_ + "mismatch")) throw MismatchError(*mismatch);
     // A rank that was only late has answered by now, but the others have decided.
     if (silent.empty()) return read("verdict").value_or(suspects);
     std::vector<int> verdict(silent.begin(), silent.end());
     post("verdict", verdict);
     return verdict;
+  } catch (const MismatchError&) {
+    throw;
   } catch (const std::exception&) {
     return suspects;
   }

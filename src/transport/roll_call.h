@@ -20,11 +20,15 @@ class RollCall {
  public:
   explicit RollCall(const Bootstrap& bootstrap);
 
-  // From any thread. Only the first answer counts.
-  void answer(const std::vector<int>& suspects);
+  // From any thread. Only the first answer counts. `mismatch` says how the ranks' calls differed, if they
+  // did.
+  void answer(const std::vector<int>& suspects, const std::string& mismatch = {});
+
+  // For ranks that are being excluded, so that they learn of it if they wake.
+  void convict(const std::vector<int>& ranks);
 
   // Waits for answers until a second after this rank's own. If all answer, as when a link is cut, or if the
-  // store is out of reach, the suspects stand.
+  // store is out of reach, the suspects stand. If any rank has found a mismatch, it throws MismatchError.
   std::vector<int> at_fault(const std::vector<int>& suspects);
 
  private:

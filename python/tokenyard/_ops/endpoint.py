@@ -30,7 +30,7 @@ BACKWARD = "SymInt[] exchange, Tensor(a!)? back, SymInt? sms"
 ROUTE = "Tensor plan, SymInt[] route"
 
 # Words of a plan, as in src/routing/route_layout.h.
-ROWS_NEEDED, REMOTE_TOKENS, _STARTS = 0, 1, 4
+ROWS_NEEDED, REMOTE_TOKENS, _STARTS = 0, 1, 8
 
 _handles = itertools.count(1)
 _live: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
 
     handle: int
     ranks: int
-    num_experts: int
+    seats: int  # Ranks × the most experts on one.
     groups: int
     top_k: int
     max_tokens: int
@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
 
     def worst_case(self, max_tokens: int | None, align: int) -> int:
         rows = self.ranks * (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
-        most_groups = (self.num_experts + self.ranks - 1) // self.ranks
+        most_groups = self.seats // self.ranks
         return rows if align == 1 else (rows + min(most_groups, rows) * (align - 1)) // align * align
 
     def route(self, tokens: int, capacity: int, max_tokens: int | None) -> tuple[int, int, int]:
@@ -79,7 +79,7 @@ def _order_tensors(device: torch.device) -> tuple[Tensor, Tensor]:
 
 def _close_unreachable(native: _C.Exchange) -> None:
     """The garbage collector may be running on one of the exchange's own threads, which closing waits for."""
-    if any(native.hosts) and threading.current_thread() is not threading.main_thread():
+    if max(native.hosts) > 0 and threading.current_thread() is not threading.main_thread():
         in_background(native.close)
     else:
         native.close()
@@ -100,8 +100,7 @@ class Endpoint:
     def connect(self, native: _C.Exchange, device: torch.device) -> None:
         self.native = native
         self.device = device
-        self.sizes = (next(_handles), *self.sizes[1:])
-        self.sms = native.default_sms
+        self.renew()
         # CPU ranks wait for each other in every call, so they can find out whether any needs gradients.
         self.polls = device.type == "cpu" and self.sizes[1] > 1
         with torch.inference_mode(False):
@@ -109,7 +108,18 @@ class Endpoint:
             self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         # The native destructor would wait for queued kernels with the GIL held.
         weakref.finalize(self, _close_unreachable, native)
-        _live[self.sizes[0]] = self
+
+    def renew(self) -> None:
+        """Takes the present placement and hosts, under a new handle. What has the last one is void."""
+        last, native = Sizes(*self.sizes), self.native
+        _live.pop(last.handle, None)
+        seats = last.ranks * max(map(len, native.placement))
+        now = last._replace(
+            handle=next(_handles), seats=seats, groups=len(native.local_experts), hosts=max(native.hosts) + 1
+        )
+        self.sizes = tuple(now)
+        self.sms = native.default_sms
+        _live[now.handle] = self
 
     def arguments(
         self, own: bool, sms: int | None, anchor: Tensor | None = None, needed: bool = False
@@ -141,7 +151,8 @@ def native_exchange(a: Arguments, hidden: int, device: torch.device) -> _C.AnyEx
         return _C.local_exchange(num_experts, top_k, hidden, tokens, device.index)
     if (endpoint := endpoint_of(a)) is None:
         raise ValueError(
-            "This Exchange is closed: it was freed before a compiled graph had finished with it."
+            "This Exchange is closed, or has had exclude() or rebalance() called, since this graph was made. "
+            "Run the forward pass again."
         )
     return endpoint.native
 

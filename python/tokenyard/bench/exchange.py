@@ -6,6 +6,7 @@ One GPU's memory is not NVLink, so the bytes that crossed between ranks are prin
 
 import functools
 import itertools
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -167,6 +168,20 @@ def _other_cases(results: Results) -> None:
     results.judge("ten times the tokens: × the time", growth, at_most=10)
 
 
+def _cost_of_counters(results: Results) -> None:
+    """Times move by about 1% with where the tensors lie, so each side is the median of several set-ups."""
+    for case in (Case(8), Case(128), Case(4096)):
+        totals: dict[bool, list[float]] = {False: [], True: []}
+        for seed, counters in itertools.product(range(5), totals):
+            torch.manual_seed(seed)
+            ranks = Ranks(case, counters)
+            totals[counters].append(sum(ranks.time(STEPS, calls=_calls(case), sms=SMS).values()))
+            ranks.check()
+            ranks.close()
+        cost = statistics.median(on / off for off, on in zip(*totals.values(), strict=True)) - 1
+        results.judge(f"counters, {case.tokens} tokens: % more time", 100 * cost, at_most=1)
+
+
 def _print_rest(results: Results) -> None:
     print("\nHidden 7168, 256 experts, top-8. Times in µs.")
     rest = (row for row in results.times if row["section"] != "DeepEP V2")
@@ -191,6 +206,7 @@ def run(output: Path) -> bool:
     )
     _against_deep_ep(results)
     _other_cases(results)
+    _cost_of_counters(results)
     _print_rest(results)
     results.write(output / "exchange.json")
     draw(results.device, results.times, output / "exchange.png")

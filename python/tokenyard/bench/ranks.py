@@ -83,7 +83,7 @@ Step = Callable[[Rank], None]
 
 
 class Ranks:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, counters: bool = True) -> None:
         self.case = case
         make = functools.partial(
             ty.Exchange,
@@ -93,6 +93,7 @@ class Ranks:
             max_tokens=case.tokens,
             device="cuda",
             timeout=5,
+            counters=counters,
         )
         # Each rank's SMs stand for a GPU of its own, and nothing else runs on them.
         with mock.patch.dict(os.environ, TOKENYARD_HOLD_SMS="1"):

@@ -42,6 +42,7 @@ class Sum {
   }
 
   void send(const Visit& visit, int place) const {
+    call_.at.count(kBytesWritten, visit.source, call_.wire_bytes);
     store(call_.inbox_row(visit.source, visit.token, place), !call_.own_share(visit.source));
   }
 

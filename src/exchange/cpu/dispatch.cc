@@ -14,13 +14,14 @@ namespace {
 void plan(const DispatchCall& call) {
   const Endpoint& at = call.at;
   const Shape& shape = at.shape();
-  std::vector<int> rows_per_expert(shape.experts);
+  std::vector<int> rows_per_expert(shape.seats);
+  const Seating seating = at.seating();
   for (int peer = 0; peer < shape.ranks; ++peer) {
     std::fill_n(at.notices_for(peer).wanted(at.rank), ceil_div(call.tokens, 32), 0U);
   }
   for (int token = 0; token < call.tokens; ++token) {
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int expert = publish_expert(call, token, slot);
+      const int expert = publish_expert(call, seating, token, slot);
       if (expert < 0) continue;
       at.own_box().records(token)[slot].index = rows_per_expert[expert]++;
       at.notices_for(at.layout.placement.owner(expert)).wanted(at.rank)[token / 32] |= 1U << (token % 32);
@@ -68,6 +69,7 @@ void receive(const DispatchCall& call, int threads) {
   for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
     Visit& visit = call.route.visits()[index];
     if (!call.pass.takes(visit)) return;
+    call.at.count(kBytesRead, visit.source, call.wire_bytes);
     bool first = call.plan;
     for (int slot = 0; slot < shape.top_k; ++slot) {
       const int row = receive_slot(call, visit, slot, read_slot(call, visit, slot),

@@ -10,10 +10,9 @@ namespace {
 
 void count_votes(const Endpoint& at, Box box) {
   if (at.local() || at.stopped()) return;
-  const ReturnLayout layout(at.layout);
   at.report->any_vote = false;
   for (int peer = 0; peer < at.shape().ranks; ++peer)
-    at.report->any_vote |= layout.votes(box == kOutbox ? at.notices_from(peer) : at.own_box(), box)[peer];
+    at.report->any_vote |= (box == kOutbox ? at.notices_from(peer) : at.own_box()).votes(box)[peer];
 }
 
 class HostSteps final : public Steps {
@@ -21,14 +20,16 @@ class HostSteps final : public Steps {
   HostSteps(const Context& context, const Interrupt& interrupt)
       : threads_(threads(context)), interrupt_(interrupt) {}
 
-  void open(const Endpoint& at, Box box) override {
+  void open(const Endpoint& at, const Intent& intent) override {
     SoloTeam team(interrupt_);
-    open_buffer(team, at, box);
+    open_buffer(team, at, intent);
   }
+
+  void stop(const Endpoint& at, const Fault& fault) override { tokenyard::stop(at, kOutbox, fault); }
 
   void send(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
-    cast_vote(call.at, ReturnLayout(call.at.layout), kOutbox, call.vote, 0, 1);
+    cast_vote(call.at, kOutbox, call.vote, 0, 1);
     announce(call.at, kOutbox, Flag::kSent, 0, 1);
   }
 
@@ -46,7 +47,7 @@ class HostSteps final : public Steps {
   void send(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
     if (!call.pass.last) return;
-    cast_vote(call.at, ReturnLayout(call.at.layout), kInbox, call.vote, 0, 1);
+    cast_vote(call.at, kInbox, call.vote, 0, 1);
     announce(call.at, kInbox, Flag::kSent, 0, 1);
   }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <utility>
+
 #include "core/portable.h"
 #include "core/waiter.h"
 
@@ -22,6 +25,14 @@ class SoloTeam : public Waiter {
     total = value;
     return 0;
   }
+
+  std::int64_t lap() {
+    const auto now = static_cast<std::int64_t>(seconds() * 1e9);
+    return now - std::exchange(last_lap_, now);
+  }
+
+ private:
+  std::int64_t last_lap_ = 0;
 };
 
 }  // namespace tokenyard::cpu

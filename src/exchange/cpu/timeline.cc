@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "core/cpu.h"
 #include "exchange/backend.h"
 
@@ -15,6 +17,10 @@ class HostTimeline final : public Timeline {
   void follow(const Context& /*context*/) override {}
   void mark(const Context& /*context*/) override {}
   void drain(const Interrupt& /*interrupt*/) override {}
+  void drain_graphs() override {}
+  void copy(void* to, const void* from, std::size_t bytes, const Context& /*context*/) override {
+    std::memcpy(to, from, bytes);
+  }
 
  private:
   Report report_;

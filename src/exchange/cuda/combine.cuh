@@ -54,6 +54,7 @@ __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit&
     const int first = __ffsll(static_cast<long long>(left)) - 1;
     const std::uint64_t taken = each_slot ? std::uint64_t{1} << first : left;
     left &= ~taken;
+    if (pieces.begin == 0 && lane_index() == 0) call.at.count(kBytesWritten, visit.source, call.wire_bytes);
     const Row out = call.inbox_row(visit.source, visit.token, each_slot ? first : visit.place);
     summer.add_result((taken >> lane_index() & 1U) != 0 ? rows[0] : kElsewhere);
     if (taken >> kWarp != 0)

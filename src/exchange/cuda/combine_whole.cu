@@ -11,8 +11,7 @@ template <DType kType>
 __global__ void __launch_bounds__(kWarps* kWarp, 1) combine_whole(const __grid_constant__ CombineArgs args) {
   RowSummer<kType, Format::kPlain, true> summer(args.call, args.plan);
   await_previous_kernel();
-  WholeCall steps(args.call.at, kInbox);
-  prefetch(&args.call.route.header());
+  WholeCall steps(args.call.at, kInbox, args.call.intent);
   if (steps.open()) send_sums(args, summer);
   steps.announce_sent();
   receive_sums(args, summer, !steps.meet());

@@ -53,6 +53,7 @@ __device__ LaneRows find_rows(const DispatchCall& call, Visit visit, std::int64_
   }
   visit.place = shape.place(call.at.rank, __reduce_min_sync(kAllLanes, first_slot));
   if (call.plan && lane_index() == 0) call.route.visits()[index] = visit;
+  if (lane_index() == 0) call.at.count(kBytesRead, visit.source, call.wire_bytes);
   return rows;
 }
 

@@ -66,17 +66,17 @@ struct BlockPlan {
   }
 };
 
-__device__ void plan_block(const WholeArgs& args, const BlockPlan& plan) {
+__device__ void plan_block(const WholeArgs& args, const BlockPlan& plan, CallNumber number) {
   const DispatchCall& call = args.call;
   const Endpoint& at = call.at;
   BlockTeam<kPlanThreads> team;
   if (call.plan) {
     plan_groups(
         team, at.layout, [&](int /*source*/) { return at.own(); }, at.groups(), call.align, call.capacity,
-        plan.route, plan.first_rows);
+        plan.route, plan.first_rows, blockIdx.x == 0 ? row_counters(at) : nullptr);
   }
   arrive_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
-  if (call.plan && blockIdx.x == 0 && threadIdx.x == 0) report_rows(call);
+  if (call.plan && blockIdx.x == 0 && threadIdx.x == 0) report_route(call, number);
   clear_gaps(call, plan.route, warp_index(), kPlanWarps);
 }
 
@@ -96,7 +96,7 @@ __device__ void pull_tokens(const WholeArgs& args, const BlockPlan& plan, RowCop
     pull_token(call, args.scales, copier, visit, [&] {
       return find_rows(call, visit, index, [&] {
         await_plan();
-        return plan.first_rows + visit.source * call.at.layout.placement.most();
+        return plan.first_rows + visit.source * call.at.layout.most_groups;
       });
     });
   }
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   const int warp = warp_index() - kPlanWarps;
   std::byte* plan_memory = shared_memory() + round_up(args.copy.shared_bytes(), 16);
   await_previous_kernel();
-  WholeCall steps(call.at, kOutbox);
+  WholeCall steps(call.at, kOutbox, call.intent);
   if (call.plan && warp < 0) {
     const int token = static_cast<int>(threadIdx.x);
     if (token < call.tokens) prefetch(call.ids.row(token).data);
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   }
   const BlockPlan plan(args, plan_memory);
   if (warp < 0) {
-    plan_block(args, plan);
+    plan_block(args, plan, steps.number());
   } else if (warp < args.copy.warps) {
     RowCopier copier(args.copy, warp);
     pull_tokens(args, plan, copier, WarpShare(warp, args.copy.warps));
@@ -159,8 +159,8 @@ const Kernel kWhole(dispatch_whole);
 bool whole(const Queue& queue, const DispatchCall& call, int blocks) {
   const Shape& shape = call.at.shape();
   const int route_words = static_cast<int>(call.route.counts_offset()) + call.at.groups();
-  const int plan_bytes = std::max(Planner::shared_bytes(shape),
-                                  (route_words + shape.ranks * call.at.layout.placement.most()) * 4);
+  const int plan_bytes =
+      std::max(Planner::shared_bytes(shape), (route_words + shape.ranks * call.at.layout.most_groups) * 4);
   const bool aligned =
       call.rows.of[kData].aligned() && (call.quantize.format != Format::kPlain || call.x.of[kData].aligned());
   CopyPlan copy(call.shape, aligned, true, kCopyWarps, queue.shared_bytes - kMostPlanBytes - 2048);

@@ -7,7 +7,8 @@
 
 namespace tokenyard::gpu {
 
-void open(const Queue& queue, const Endpoint& at, Box box);
+void open(const Queue& queue, const Endpoint& at, const Intent& intent);
+void stop(const Queue& queue, const Endpoint& at, const Fault& fault);
 void send(const Queue& queue, const DispatchCall& call);
 void meet(const Queue& queue, const DispatchCall& call);
 void receive(const Queue& queue, const DispatchCall& call);

@@ -10,7 +10,7 @@
 
 namespace tokenyard::gpu {
 
-using SharedFlag = cuda::atomic_ref<CallNumber, cuda::thread_scope_system>;
+using SharedFlag = cuda::atomic_ref<Signal, cuda::thread_scope_system>;
 
 // Every thread of the kernel calls this. The last block to do so raises `news(peer)` on each peer.
 template <class News>
@@ -30,7 +30,7 @@ __device__ void announce_from_last_block(const Endpoint& at, Flag flag, News new
   if (sending) cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_system);
   for (int peer = lane_index(); peer < ranks; peer += kWarp) {
     if (peer >= kWarp) next = news(peer);
-    SharedFlag(*next.flag).store(next.call, cuda::memory_order_relaxed);
+    SharedFlag(*next.flag).store(next.signal, cuda::memory_order_relaxed);
   }
 }
 
@@ -51,21 +51,32 @@ __device__ void prefetch(const T* address) {
 // for all.
 class WholeCall {
  public:
-  __device__ WholeCall(const Endpoint& at, Box box)
-      : at_(at), box_(box), call_(at.own().control().calls[box] + 1), going_(!at.stopped()) {
+  __device__ WholeCall(const Endpoint& at, Box box, const Intent& intent)
+      : at_(at),
+        box_(box),
+        call_(at.own().control().calls[box] + 1),
+        signature_(intent.signature()),
+        going_(!at.stopped()) {
     prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
+    const bool is_void = intent.is_void(at.own().control().terms);
+    if (going_ && blockIdx.x == 0 && threadIdx.x == 0) {
+      is_void ? stop_on_void_route(at, box) : store_unfenced(at.own().control().started[box], call_);
+    }
+    going_ = going_ && !is_void;
   }
 
+  __device__ CallNumber number() const { return call_; }
+
   // This and `meet` return false once the exchange has stopped.
-  __device__ bool open() { return await<Flag::kOffered>(box_ == kOutbox ? call_ - 1 : call_); }
+  __device__ bool open() { return await<Flag::kOffered>(signal_of(box_ == kOutbox ? call_ - 1 : call_)); }
 
   // Only the first warp takes long over it.
   __device__ void announce_sent() const {
-    if (going_) announce(Flag::kSent, call_);
+    if (going_) announce(Flag::kSent, own());
   }
 
   __device__ bool meet() {
-    if (!await<Flag::kSent>(call_)) return false;
+    if (!await<Flag::kSent>(own())) return false;
     prefetch(at_.own().peers() + threadIdx.x % at_.shape().ranks);
     fence_before_bulk_loads();
     // Nothing from here on waits, so the next kernel may take SMs.
@@ -80,7 +91,7 @@ class WholeCall {
   }
 
   __device__ void finish() const {
-    if (going_) announce(Flag::kOffered, offer());
+    if (going_) announce(Flag::kOffered, signal_of(offer()));
   }
 
  private:
@@ -88,35 +99,30 @@ class WholeCall {
   // it.
   template <Flag kFlag>
   struct AllEqual {
-    const Endpoint& at;
-    CallNumber* flags;
-    CallNumber expected;
-    CallNumber call;
+    Signal* flags;
+    Signal expected;
 
     __device__ bool missing(int peer) const {
-      return SharedFlag(flags[peer])
-                 .load(kFlag == Flag::kSent ? cuda::memory_order_acquire : cuda::memory_order_relaxed) !=
-             expected;
-    }
-    __device__ bool met(BlockTeam<kWarp>& team) const {
-      return !any_peer(team, at, [this](int peer) { return missing(peer); });
+      constexpr auto kOrder = kFlag == Flag::kSent ? cuda::memory_order_acquire : cuda::memory_order_relaxed;
+      return !satisfies(SharedFlag(flags[peer]).load(kOrder), expected);
     }
   };
 
+  __device__ Signal own() const { return signal_of(call_, signature_); }
   __device__ CallNumber offer() const { return box_ == kOutbox ? call_ : call_ + 1; }
 
-  __device__ void announce(Flag flag, CallNumber number) const {
+  __device__ void announce(Flag flag, Signal signal) const {
     announce_from_last_block(at_, flag, [&](int peer) {
       Announcement news;
       news.flag = flags_of(at_.peer(peer), box_, flag) + at_.rank;
-      news.call = number;
+      news.signal = signal;
       return news;
     });
   }
 
   template <Flag kFlag>
-  __device__ bool await(CallNumber expected) {
-    const AllEqual<kFlag> condition{at_, flags_of(at_.own(), box_, kFlag), expected, call_};
+  __device__ bool await(Signal expected) {
+    const AllEqual<kFlag> condition{flags_of(at_.own(), box_, kFlag), expected};
     going_ = __syncthreads_and(going_ && (threadIdx.x >= kWarp || poll(condition))) != 0;
     return going_;
   }
@@ -124,23 +130,23 @@ class WholeCall {
   template <class Condition>
   __device__ bool poll(const Condition& condition) const {
     constexpr int kQuickTries = 256;  // Which read nothing but the flags.
+    BlockTeam<kWarp> team;
+    std::int64_t lap = 0;
 #pragma unroll 1
     for (int tries = 0; tries < kQuickTries; ++tries) {
-      bool missing = false;
-#pragma unroll 1
-      for (int peer = lane_index(); peer < at_.shape().ranks; peer += kWarp)
-        missing |= condition.missing(peer);
-      if (!__any_sync(kAllLanes, missing)) return true;
+      if (!any_missing(team, at_, condition, lap)) return true;
+      if (at_.counted && blockIdx.x == 0) lap = team.lap();
     }
-    return wait_long(condition, box_);
+    return wait_long(at_, box_, own(), condition);
   }
 
   template <class Condition>
-  __device__ __noinline__ static bool wait_long(Condition condition, Box box) {
+  __device__ __noinline__ static bool wait_long(const Endpoint& at, Box box, Signal own,
+                                                Condition condition) {
     BlockTeam<kWarp> team;
-    if (blockIdx.x == 0) return await_peers(team, condition.at, box, condition);
-    for (; !condition.met(team); team.pause()) {
-      if (team.any(load_acquire(condition.at.own().control().stopped) != 0)) return false;
+    if (blockIdx.x == 0) return await_peers(team, at, box, own, condition);
+    for (; any_missing(team, at, condition, 0); team.pause()) {
+      if (team.any(load_acquire(at.own().control().stopped) != 0)) return false;
     }
     return true;
   }
@@ -148,6 +154,7 @@ class WholeCall {
   const Endpoint& at_;
   Box box_;
   CallNumber call_;
+  Signature signature_;
   bool going_;
 };
 

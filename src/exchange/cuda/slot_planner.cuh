@@ -19,7 +19,7 @@ class SlotPlanner {
   static constexpr int kPlanThreads = kPlanWarps * kWarp;
 
   static int shared_bytes(const Shape& shape) {
-    return round_up(shape.experts * 4 + shape.ranks * kBatchWords * 4 + kBatchTokens * shape.top_k * 2, 16);
+    return round_up(shape.seats * 4 + shape.ranks * kBatchWords * 4 + kBatchTokens * shape.top_k * 2, 16);
   }
 
   // A multiple of 8, so that no two blocks share a byte of a bitmap.
@@ -28,8 +28,9 @@ class SlotPlanner {
   __device__ SlotPlanner(const DispatchCall& call, std::byte* shared)
       : call_(call),
         shape_(call.at.shape()),
+        seating_(call.at.seating()),
         counts_(reinterpret_cast<int*>(shared)),
-        wanted_(reinterpret_cast<std::uint32_t*>(counts_ + shape_.experts)),
+        wanted_(reinterpret_cast<std::uint32_t*>(counts_ + shape_.seats)),
         experts_(reinterpret_cast<std::int16_t*>(wanted_ + shape_.ranks * kBatchWords)) {}
 
   __device__ void plan_run(int run_tokens) {
@@ -37,7 +38,7 @@ class SlotPlanner {
     if (!call_.plan || (start >= call_.tokens && blockIdx.x > 0)) return;
     const int begin = static_cast<int>(start);
     const int end = begin + min(run_tokens, call_.tokens - begin);
-    for (int expert = thread_; expert < shape_.experts; expert += kPlanThreads) counts_[expert] = 0;
+    for (int expert = thread_; expert < shape_.seats; expert += kPlanThreads) counts_[expert] = 0;
     for (int word = thread_; word < shape_.ranks * kBatchWords; word += kPlanThreads) wanted_[word] = 0;
     sync();
     if (begin > 0) count_slots(begin * shape_.top_k);
@@ -75,8 +76,9 @@ class SlotPlanner {
         ids[i] = slot < slots ? load(static_cast<int>(slot)) : -1;
       }
 #pragma unroll
-      for (const std::int64_t id : ids) {
-        if (const int expert = expert_of(id, shape_); expert >= 0) atomicAdd(&counts_[expert], 1);
+      for (int i = 0; i < kInFlight; ++i) {
+        const int expert = seating_.seat(ids[i], static_cast<int>(first + i * kPlanThreads));
+        if (expert >= 0) atomicAdd(&counts_[expert], 1);
       }
     }
   }
@@ -86,7 +88,8 @@ class SlotPlanner {
     const int top_k = shape_.top_k;
     for (int slot = thread_; slot < tokens * top_k; slot += kPlanThreads) {
       const int token = slot / top_k;
-      const std::int16_t expert = experts_[slot] = publish_expert(call_, first + token, slot - token * top_k);
+      const std::int16_t expert = experts_[slot] =
+          publish_expert(call_, seating_, first + token, slot - token * top_k);
       if (expert >= 0)
         atomicOr(&wanted_[at.layout.placement.owner(expert) * kBatchWords + token / 32], 1U << token % 32);
     }
@@ -131,6 +134,7 @@ class SlotPlanner {
 
   const DispatchCall& call_;
   const Shape& shape_;
+  Seating seating_;
   int* counts_;
   std::uint32_t* wanted_;
   std::int16_t* experts_;

@@ -10,7 +10,8 @@ class KernelSteps final : public Steps {
  public:
   KernelSteps(Device device, const Context& context) : queue_(device, context) {}
 
-  void open(const Endpoint& at, Box box) override { gpu::open(queue_, at, box); }
+  void open(const Endpoint& at, const Intent& intent) override { gpu::open(queue_, at, intent); }
+  void stop(const Endpoint& at, const Fault& fault) override { gpu::stop(queue_, at, fault); }
   void send(const DispatchCall& call) override { gpu::send(queue_, call); }
   void meet(const DispatchCall& call) override { gpu::meet(queue_, call); }
   void receive(const DispatchCall& call) override { gpu::receive(queue_, call); }

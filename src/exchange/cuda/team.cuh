@@ -16,6 +16,11 @@ class BlockTeam {
   __device__ void pause() const { __nanosleep(20); }
   __device__ double seconds() const { return 1e-9 * static_cast<double>(now() - start_); }
 
+  __device__ std::int64_t lap() {
+    const std::int64_t before = last_lap_;
+    return (last_lap_ = now()) - before;
+  }
+
   __device__ static void sync() {
     if constexpr (kThreads == kWarp) {
       __syncwarp();
@@ -72,6 +77,7 @@ class BlockTeam {
   }
 
   std::int64_t start_ = now();
+  std::int64_t last_lap_ = start_;
 };
 
 }  // namespace tokenyard::gpu

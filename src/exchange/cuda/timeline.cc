@@ -74,11 +74,8 @@ class StreamTimeline final : public Timeline {
   ~StreamTimeline() override {
     cudaEventSynchronize(eager_.event.get());
     --open_;
-    if (!captured_.stream) return;
-    // A replay may be running on any stream.
     try {
-      const OnDevice on(device_);
-      cudaDeviceSynchronize();
+      drain_graphs();
     } catch (const std::runtime_error&) {
       return;  // CUDA has shut down, so nothing runs.
     }
@@ -113,6 +110,19 @@ class StreamTimeline final : public Timeline {
   }
 
   void drain(const Interrupt& interrupt) override { eager_.event.wait(interrupt); }
+
+  void drain_graphs() override {
+    if (!captured_.stream) return;
+    const OnDevice on(device_);
+    check(cudaDeviceSynchronize(), "Waiting for the exchange's graphs");
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, const Context& context) override {
+    const OnDevice on(device_);
+    auto* stream = static_cast<cudaStream_t>(context.stream);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "cudaMemcpyAsync");
+    check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+  }
 
  private:
   Capture capture_of(const Context& context) const {

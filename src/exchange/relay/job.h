@@ -16,7 +16,7 @@ namespace tokenyard::relay {
 // What the relay's steps tell the host. It lives in host memory.
 struct Ledger {
   LinkState link;
-  RankSet suspects;  // Complete once the link has been given up.
+  Fault fault;  // Complete once the link has been given up.
 
   // Of the latest call, if it is sized on the host. By remote, and by mirror.
   ParcelHeader sent[kMaxRanks], arrived[kMaxRanks];
@@ -52,6 +52,8 @@ struct Job {
     end.window = at.window + depot.mirror(mirror);
     end.report = at.own().section<Report>(depot.spare);
     end.ticket = &end.own().control().ticket;
+    end.status = nullptr;
+    end.by_id = end.counted = false;
     return end;
   }
   TY_HD Endpoint mirror_end(int mirror) const { return mirror_end(mirror, table(depot.sources)[mirror]); }
@@ -73,7 +75,7 @@ TY_HD void for_each_slot(std::uint64_t slots, Body body) {
 template <class Team, class SlotsOf, class Body>
 TY_HD ParcelHeader list_passengers(Team& team, const Job& job, Parcel parcel, int tokens, SlotsOf slots_of,
                                    Body body) {
-  ParcelHeader header{job.errand, job.vote, 0, 0, job.row_bytes};
+  ParcelHeader header{job.errand, job.vote};
   for (std::int64_t first = 0; first < tokens; first += team.size()) {
     const auto token = static_cast<int>(first + team.lane());
     const std::uint64_t slots = first + team.lane() < tokens ? slots_of(token) : 0;

@@ -10,13 +10,13 @@
 
 namespace tokenyard::relay {
 
-// The relay gives up. Ranks that wait for its mirrors then stop at once, with the same suspects.
-TY_HD void give_up(const Job& job, const RankSet& suspects) {
-  job.ledger->suspects = suspects;
+// The relay gives up. Ranks that wait for its mirrors then stop at once, for the same reason.
+TY_HD void give_up(const Job& job, const Fault& fault) {
+  job.ledger->fault = fault;
   for (int mirror = 0; mirror < job.depot.mirrors; ++mirror) {
     Control& control = *job.at.own().section<Control>(job.depot.mirror(mirror));
     if (control.stopped != 0) continue;
-    control.blamed = suspects;
+    control.fault = fault;
     store_release(control.stopped, 1U);
   }
   store_release(job.ledger->link.given_up, 1U);
@@ -25,30 +25,37 @@ TY_HD void give_up(const Job& job, const RankSet& suspects) {
 // Gives up if the link has broken or a mirror has stopped. Returns whether the relay goes on.
 TY_HD bool check_mirrors(const Job& job) {
   if (job.given_up()) return false;
-  RankSet suspects;
-  if (load_acquire(job.ledger->link.broken) != 0) suspects = job.ledger->link.silent;
+  Fault fault;
+  if (load_acquire(job.ledger->link.broken) != 0) fault.blamed = job.ledger->link.silent;
   for (int mirror = 0; mirror < job.depot.mirrors; ++mirror) {
     const Control& control = *job.at.own().section<Control>(job.depot.mirror(mirror));
-    if (control.stopped != 0) suspects.add(control.blamed);
+    if (control.stopped != 0) fault.add(control.fault);
   }
-  if (!suspects.empty()) give_up(job, suspects);
-  return suspects.empty();
+  if (fault) give_up(job, fault);
+  return !fault;
 }
 
 // After a transfer, and before anything trusts what it brought.
 TY_HD void admit_parcels(const Job& job) {
   if (!check_mirrors(job)) return;
-  if (job.outgoing(0).header()->errand == Errand::kStop) return give_up(job, job.at.own().control().blamed);
-  RankSet misfits;
+  const ParcelHeader own = *job.outgoing(0).header();
+  if (own.errand == Errand::kStop) return give_up(job, job.at.own().control().fault);
+  Fault fault;
   for (int mirror = 0; mirror < job.depot.mirrors; ++mirror) {
     const ParcelHeader header = *job.incoming(mirror).header();
-    if (header.errand != job.errand || header.row_bytes != job.row_bytes)
-      misfits.add(job.table(job.depot.sources)[mirror]);
+    const std::int16_t source = job.table(job.depot.sources)[mirror];
+    if (header.errand == Errand::kStop) {
+      fault.blamed.add(source);
+    } else if (header.signature != own.signature) {
+      fault.dispute = {Dispute::About::kSignature,
+                       {static_cast<std::int16_t>(job.at.rank), source},
+                       {own.signature, header.signature}};
+    }
     if (job.sized_on_host) job.ledger->arrived[mirror] = header;
   }
   for (int remote = 0; job.sized_on_host && remote < job.depot.remotes; ++remote)
     job.ledger->sent[remote] = *job.outgoing(remote).header();
-  if (!misfits.empty()) give_up(job, misfits);
+  if (fault) give_up(job, fault);
 }
 
 // Before replies leave.
@@ -75,7 +82,7 @@ TY_HD void plan_combine(Team& team, const Job& job, const Endpoint& at, Parcel p
     return slots;
   };
   list_passengers(team, job, parcel, header.tokens, slots_of, [](int, const Passenger&) {});
-  cast_vote(at, job.returns, kInbox, header.vote, team.lane(), team.size());
+  cast_vote(at, kInbox, header.vote, team.lane(), team.size());
   announce(at, kInbox, Flag::kSent, team.lane(), team.size());
 }
 
@@ -83,10 +90,10 @@ TY_HD void plan_combine(Team& team, const Job& job, const Endpoint& at, Parcel p
 template <class Team>
 TY_HD void open_mirror(Team& team, const Job& job, int mirror) {
   const Endpoint at = job.mirror_end(mirror);
-  open_buffer(team, at, job.box());
+  const Parcel parcel = job.incoming(mirror);
+  open_buffer(team, at, {job.box(), parcel.header()->signature});
   team.sync();
   if (at.stopped()) return;
-  const Parcel parcel = job.incoming(mirror);
   const std::int64_t tokens = parcel.header()->tokens;
   const int planned = job.sized_on_host ? parcel.header()->tokens : at.shape().max_tokens;
   if (job.box() == kInbox) return plan_combine(team, job, at, parcel, planned);

@@ -23,19 +23,13 @@ TY_HD void publish_progress(const Endpoint& at, Box box, int tokens) {
 struct AllReached {
   const Job& job;
   const Endpoint& at;
-  CallNumber call;
   std::uint64_t wanted;
 
   TY_HD bool missing(int peer) const {
     const bool publishes = (job.table(job.depot.remote_of)[peer] >= 0) == (job.box() == kOutbox);
     // The difference survives the wrap of the call's number.
-    return publishes &&
+    return publishes && !at.gone(peer) &&
            static_cast<std::int64_t>(load_acquire(at.peer(peer).control().progress[job.box()]) - wanted) < 0;
-  }
-
-  template <class Team>
-  TY_HD bool met(Team& team) const {
-    return !any_peer(team, at, [this](int peer) { return missing(peer); });
   }
 };
 
@@ -43,7 +37,7 @@ struct AllReached {
 template <class Team>
 TY_HD void await_progress(Team& team, const Job& job, const Endpoint& at) {
   if (at.stopped()) return;
-  await_peers(team, at, job.box(), AllReached{job, at, at.ticket->call, progress_of(at, job.pass.end)});
+  await_peers(team, at, job.box(), own_signal(at), AllReached{job, at, progress_of(at, job.pass.end)});
 }
 
 }  // namespace tokenyard::relay

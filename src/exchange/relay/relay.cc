@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/ticker.h"
-#include "formats/compression.h"
+#include "exchange/dispute.h"
 
 namespace tokenyard::relay {
 namespace {
@@ -22,12 +22,6 @@ std::unique_ptr<Courier> make_courier(Bootstrap& bootstrap, const ExchangeConfig
   return cpu::make_courier(bootstrap, config);
 }
 
-int reply_row_bytes(const CombineCall& call) {
-  const int hidden = call.at.shape().hidden;
-  const bool plain = call.format == Format::kPlain;
-  return round_up(plain ? hidden * size_of(call.y.dtype) : compressed_bytes(call.format, hidden), 16);
-}
-
 }  // namespace
 
 // A graph's branches need not run side by side. So unless a call is sized on the host, which no captured one
@@ -42,7 +36,8 @@ class Relay::RelayedSteps final : public Steps {
         context_(context),
         capturing_(capturing) {}
 
-  void open(const Endpoint& at, Box box) override { host_->open(at, box); }
+  void open(const Endpoint& at, const Intent& intent) override { host_->open(at, intent); }
+  void stop(const Endpoint& at, const Fault& fault) override { host_->stop(at, fault); }
 
   void send(const DispatchCall& call) override {
     host_->send(call);
@@ -132,7 +127,7 @@ class Relay::RelayedSteps final : public Steps {
   // The other hosts' sums first, so that they travel while this host's are made.
   template <class Call>
   void send_sums(Call call, Errand errand) {
-    Job job = take_berth(call, errand, reply_row_bytes(call));
+    Job job = take_berth(call, errand, round_up(call.wire_bytes, 16));
     const auto trip = [format = call.format, dtype = call.y.dtype](Trip& made) {
       made.combine(format, dtype);
     };
@@ -172,12 +167,19 @@ Relay::Relay(Bootstrap& bootstrap, const Endpoint& at, const Topology& topology,
       berths_{std::vector<Berth>(depot_.berths), std::vector<Berth>(depot_.berths)},
       roll_call_(bootstrap),
       courier_(make_courier(bootstrap, config, partners_, depot_.parcel)),
-      ticker_(start_ticker([this] {
-        Ledger& ledger = courier_->ledger();
-        if (load_acquire(at_.report->stopped) != 0) return roll_call_.answer(suspects(at_.report->blamed));
-        if (load_acquire(ledger.link.given_up) != 0) return roll_call_.answer(suspects(ledger.suspects));
-        if (load_acquire(ledger.link.broken) != 0) roll_call_.answer(suspects(ledger.link.silent));
-      })) {}
+      ticker_(start_ticker([this] { answer_roll_call(); })) {}
+
+void Relay::answer_roll_call() {
+  const auto answer = [this](const Fault& fault) {
+    roll_call_.answer(suspects(fault.blamed), describe(fault.dispute));
+  };
+  Ledger& ledger = courier_->ledger();
+  if (load_acquire(at_.report->stopped) != 0) return answer(at_.report->fault);
+  if (load_acquire(ledger.link.given_up) != 0) return answer(ledger.fault);
+  if (load_acquire(ledger.link.broken) != 0) answer({.blamed = ledger.link.silent});
+}
+
+std::vector<int> Relay::at_fault() { return roll_call_.at_fault(suspects(at_.report->fault.blamed)); }
 
 int Relay::free_berth(Box box, bool capturing) const {
   int berth = capturing ? depot_.berths / 2 : 0;

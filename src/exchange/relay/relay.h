@@ -30,8 +30,12 @@ class Relay {
 
   std::int64_t bytes_sent() const { return load_acquire(courier_->ledger().link.bytes_sent); }
 
-  // Once this rank has stopped. It may take a second.
-  std::vector<int> at_fault() { return roll_call_.at_fault(suspects(at_.report->blamed)); }
+  // Once this rank has stopped. These two are as in RollCall.
+  std::vector<int> at_fault();
+  void convict(const std::vector<int>& ranks) { roll_call_.convict(ranks); }
+
+  // Tells the other hosts why this rank has stopped, or why its link has, if either has.
+  void answer_roll_call();
 
  private:
   class RelayedSteps;

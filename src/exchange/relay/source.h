@@ -61,8 +61,8 @@ TY_HD void address_parcel(Team& team, const Job& job, int remote) {
         parcel.values(index)[slot] = job.at.own_box().records(passenger.token)[slot].weight;
     }
   };
-  const ParcelHeader header =
-      list_passengers(team, job, parcel, stopped ? 0 : job.tokens, slots_of, describe);
+  ParcelHeader header = list_passengers(team, job, parcel, stopped ? 0 : job.tokens, slots_of, describe);
+  header.signature = job.at.ticket->signature;
   if (team.lane() == 0) *parcel.header() = stopped ? ParcelHeader() : header;
 }
 
@@ -86,17 +86,17 @@ TY_HD void pack_rows(const Mover& mover, const Job& job, int remote) {
 // Stops this rank unless every reply has come.
 TY_HD void check_replies(const Job& job) {
   if (job.at.stopped()) return;
-  RankSet& blamed = job.at.own().control().blamed;
+  Fault& fault = job.at.own().control().fault;
   if (job.given_up()) {
-    blamed = job.ledger->suspects;
+    fault = job.ledger->fault;
   } else if (load_acquire(job.ledger->link.broken) != 0) {
-    blamed = job.ledger->link.silent;
+    fault.blamed = job.ledger->link.silent;
   } else {
     for (int remote = 0; remote < job.depot.remotes; ++remote) {
       if (job.outgoing(remote).header()->errand != Errand::kReply)
-        blamed.add(job.table(job.depot.relays)[remote]);
+        fault.blamed.add(job.table(job.depot.relays)[remote]);
     }
-    if (blamed.empty()) return;
+    if (!fault) return;
   }
   record_stop(job.at, kInbox, job.at.ticket->call);
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/trace.h"
+
 namespace tokenyard::relay {
 namespace {
 
@@ -104,6 +106,7 @@ RouteView Trip::route_of(int mirror) const {
 }
 
 void Trip::dispatch(const RowShape& shape) {
+  const Traced range("tokenyard dispatch: relay");
   if (!learn_sizes()) return;
   const bool plan = job_.errand == Errand::kNewRoute;
   const std::int64_t slots_step = std::int64_t{job_.at.shape().top_k} * 4;
@@ -145,6 +148,7 @@ void Trip::sum(int mirror, Format format, DType dtype) {
 }
 
 void Trip::combine(Format format, DType dtype) {
+  const Traced range("tokenyard combine: relay");
   if (!learn_sizes()) return;
   deliver({.experts = true, .header = !job_.sized_on_host});
   run(Chore::kOpen);

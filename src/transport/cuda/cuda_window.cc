@@ -4,6 +4,7 @@
 #include <iterator>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "core/checks.h"
 #include "core/cuda/runtime.h"
@@ -18,31 +19,62 @@ using gpu::check;
 
 constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-// The three things to give back. As a member, it does so even if the window's constructor throws.
-struct Mapping {
-  Mapping() = default;
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() {
-    if (mapped) unmap(address, bytes);
-    if (address != 0) free_address(address, bytes);
-    if (memory != 0) release(memory);
+// These two are members, so that they are given back even if the window's constructor throws.
+struct Memory {
+  Memory() = default;
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory() {
+    if (handle != 0) release(handle);
   }
 
-  decltype(&cuMemUnmap) unmap = TY_DRIVER(cuMemUnmap);
-  decltype(&cuMemAddressFree) free_address = TY_DRIVER(cuMemAddressFree);
   decltype(&cuMemRelease) release = TY_DRIVER(cuMemRelease);
-  CUmemGenericAllocationHandle memory = 0;
-  CUdeviceptr address = 0;
-  std::size_t bytes = 0;
-  bool mapped = false;
+  CUmemGenericAllocationHandle handle = 0;
+};
+
+class Addresses {
+ public:
+  Addresses(std::size_t bytes, std::size_t page) : bytes_(bytes) {
+    check(TY_DRIVER(cuMemAddressReserve)(&first_, bytes, page, 0, 0), "cuMemAddressReserve");
+  }
+  Addresses(const Addresses&) = delete;
+  Addresses& operator=(const Addresses&) = delete;
+  ~Addresses() {
+    if (mapped_) unmap_(first_, bytes_);
+    free_(first_, bytes_);
+  }
+
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
+  std::byte* data() const { return reinterpret_cast<std::byte*>(first_); }
+
+  // In place of whatever was there.
+  void map(const Memory& memory, Device device) {
+    if (std::exchange(mapped_, false)) check(unmap_(first_, bytes_), "cuMemUnmap");
+    check(TY_DRIVER(cuMemMap)(first_, bytes_, 0, memory.handle, 0), "cuMemMap");
+    mapped_ = true;
+    open_to(device);
+  }
+
+  void open_to(Device device) const {
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device.index},
+                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check(TY_DRIVER(cuMemSetAccess)(first_, bytes_, &access, 1),
+          "Mapping a window (the GPUs of all ranks need peer access to each other)");
+  }
+
+ private:
+  decltype(&cuMemUnmap) unmap_ = TY_DRIVER(cuMemUnmap);
+  decltype(&cuMemAddressFree) free_ = TY_DRIVER(cuMemAddressFree);
+  CUdeviceptr first_ = 0;
+  std::size_t bytes_;
+  bool mapped_ = false;
 };
 
 class CudaWindow final : public Window {
  public:
   // Maps the window with this `handle`, or makes a new one if there is none.
   CudaWindow(Device device, std::int64_t bytes, std::optional<void*> handle, CUmemAllocationHandleType type)
-      : device_(device) {
+      : device_(device), users_{device.index} {
     const gpu::OnDevice on(device);
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -51,35 +83,41 @@ class CudaWindow final : public Window {
     std::size_t page = 0;
     check(TY_DRIVER(cuMemGetAllocationGranularity)(&page, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
-    mapping_.bytes = round_up<std::size_t>(bytes, page);
+    const auto size = round_up<std::size_t>(bytes, page);
     if (handle) {
-      check(TY_DRIVER(cuMemImportFromShareableHandle)(&mapping_.memory, *handle, type),
+      check(TY_DRIVER(cuMemImportFromShareableHandle)(&memory_.handle, *handle, type),
             "Opening a peer's window (all ranks' GPUs must be visible on their host, and in one NVLink "
             "domain across hosts)");
-    } else if (!create_on_fabric(properties)) {
-      check(TY_DRIVER(cuMemCreate)(&mapping_.memory, mapping_.bytes, &properties, 0),
+    } else if (!create_on_fabric(properties, size)) {
+      check(TY_DRIVER(cuMemCreate)(&memory_.handle, size, &properties, 0),
             text("Making a window of ", bytes, " bytes (lower max_tokens to shrink it)").c_str());
     }
-    check(TY_DRIVER(cuMemAddressReserve)(&mapping_.address, mapping_.bytes, page, 0, 0),
-          "cuMemAddressReserve");
-    check(TY_DRIVER(cuMemMap)(mapping_.address, mapping_.bytes, 0, mapping_.memory, 0), "cuMemMap");
-    mapping_.mapped = true;
-    open_to(device);
+    shared_ = std::make_unique<Addresses>(size, page);
+    shared_->map(memory_, device);
+    if (handle) return;
+    home_ = std::make_unique<Addresses>(size, page);
+    home_->map(memory_, device);
   }
 
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers.
-  std::byte* data() const override { return reinterpret_cast<std::byte*>(mapping_.address); }
+  std::byte* data() const override { return shared_->data(); }
+  std::byte* home() const override { return home_->data(); }
+
+  void move_into(Window& last) override {
+    const gpu::OnDevice on(device_);
+    home_ = std::move(dynamic_cast<CudaWindow&>(last).home_);
+    home_->map(memory_, device_);
+  }
 
   Descriptor share() const override {
     int number = -1;
-    check(TY_DRIVER(cuMemExportToShareableHandle)(&number, mapping_.memory, kHandleType, 0),
+    check(TY_DRIVER(cuMemExportToShareableHandle)(&number, memory_.handle, kHandleType, 0),
           "Sharing a window");
     return Descriptor(number);
   }
 
   std::string fabric_handle() const override {
     CUmemFabricHandle handle{};
-    if (!on_fabric_ || TY_DRIVER(cuMemExportToShareableHandle)(&handle, mapping_.memory,
+    if (!on_fabric_ || TY_DRIVER(cuMemExportToShareableHandle)(&handle, memory_.handle,
                                                                CU_MEM_HANDLE_TYPE_FABRIC, 0) != CUDA_SUCCESS)
       return {};
     std::string numbers;
@@ -89,11 +127,7 @@ class CudaWindow final : public Window {
 
   void open_to(Device device) override {
     const std::scoped_lock lock(mutex_);
-    if (!users_.insert(device.index).second) return;
-    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device.index},
-                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check(TY_DRIVER(cuMemSetAccess)(mapping_.address, mapping_.bytes, &access, 1),
-          "Mapping a window (the GPUs of all ranks need peer access to each other)");
+    if (users_.insert(device.index).second) shared_->open_to(device);
   }
 
   void initialise(std::int64_t offset, std::span<const std::byte> bytes) override {
@@ -105,21 +139,22 @@ class CudaWindow final : public Window {
 
  private:
   // A GPU may support fabric handles and still refuse them, if the host runs no IMEX service.
-  bool create_on_fabric(CUmemAllocationProp properties) {
+  bool create_on_fabric(CUmemAllocationProp properties, std::size_t size) {
     int supported = 0;
     TY_DRIVER(cuDeviceGetAttribute)(&supported, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
                                     device_.index);
     // NOLINTNEXTLINE(bugprone-*): the field is a set of bits.
     properties.requestedHandleTypes =
         static_cast<CUmemAllocationHandleType>(kHandleType | CU_MEM_HANDLE_TYPE_FABRIC);
-    on_fabric_ = supported != 0 &&
-                 TY_DRIVER(cuMemCreate)(&mapping_.memory, mapping_.bytes, &properties, 0) == CUDA_SUCCESS;
+    on_fabric_ =
+        supported != 0 && TY_DRIVER(cuMemCreate)(&memory_.handle, size, &properties, 0) == CUDA_SUCCESS;
     return on_fabric_;
   }
 
   bool on_fabric_ = false;
   Device device_;
-  Mapping mapping_;
+  Memory memory_;
+  std::unique_ptr<Addresses> shared_, home_;
   std::mutex mutex_;
   std::set<int> users_;
 };

@@ -1,4 +1,5 @@
 // GPU ranks' shipments, as NCCL's sends and receives.
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -15,10 +16,16 @@ using gpu::Nccl;
 
 constexpr double kClosingSeconds = 1.0;
 
+// NCCL numbers only the ranks that are present.
+int nccl_rank(const std::vector<int>& present, int rank) {
+  return static_cast<int>(std::ranges::lower_bound(present, rank) - present.begin());
+}
+
 // Neighbours in memory travel as one. Both ends have the same neighbours.
-Shipments merged(const Shipments& list) {
+Shipments for_nccl(const Shipments& list, const std::vector<int>& present) {
   Shipments fewer;
-  for (const Shipment& next : list) {
+  for (Shipment next : list) {
+    next.peer = nccl_rank(present, next.peer);
     if (!fewer.empty() && fewer.back().peer == next.peer &&
         fewer.back().data + fewer.back().bytes == next.data) {
       fewer.back().bytes += next.bytes;
@@ -42,12 +49,14 @@ int send_and_receive(Nccl::Comm comm, const Shipments& out, const Shipments& in,
 }
 
 // NCCL connects to a peer in its first transfer, and blocks the host for it. So that one is made here.
-Nccl::Comm open_comm(Device device, Nccl::Id id, int rank, int size, const std::vector<int>& peers) {
+Nccl::Comm open_comm(Device device, Nccl::Id id, int rank, const std::vector<int>& present,
+                     const std::vector<int>& peers) {
   constexpr int kBytes = 16;
   const Nccl& nccl = Nccl::get();
   const gpu::OnDevice on(device);
   Nccl::Comm comm = nullptr;
-  nccl.check(nccl.init(&comm, size, id, rank), "ncclCommInitRank");
+  nccl.check(nccl.init(&comm, static_cast<int>(present.size()), id, nccl_rank(present, rank)),
+             "ncclCommInitRank");
   const gpu::UrgentStream stream;
   const auto scratch = gpu::allocate((std::ssize(peers) + 1) * kBytes, device, stream.get());
   auto* next = static_cast<std::byte*>(scratch.get());
@@ -56,19 +65,22 @@ Nccl::Comm open_comm(Device device, Nccl::Id id, int rank, int size, const std::
     out.push_back({peer, static_cast<std::byte*>(scratch.get()), kBytes});
     in.push_back({peer, next += kBytes, kBytes});
   }
-  nccl.check(send_and_receive(comm, out, in, stream.get()), "NCCL's first transfer");
+  nccl.check(send_and_receive(comm, for_nccl(out, present), for_nccl(in, present), stream.get()),
+             "NCCL's first transfer");
   gpu::check(cudaStreamSynchronize(stream.get()), "NCCL's first transfer");
   return comm;
 }
 
 class NcclCarrier final : public Carrier {
  public:
-  NcclCarrier(Nccl::Comm comm, LinkState& state, Device device, std::vector<int> peers, double timeout)
+  NcclCarrier(Nccl::Comm comm, LinkState& state, Device device, std::vector<int> peers,
+              const Bootstrap& bootstrap)
       : comm_(comm),
         state_(state),
         device_(device),
         peers_(std::move(peers)),
-        watchdog_(gpu::start_watchdog(state, timeout, [this] {
+        present_(bootstrap.present()),
+        watchdog_(gpu::start_watchdog(state, bootstrap.timeout(), [this] {
           const std::scoped_lock lock(mutex_);
           if (comm_ != nullptr) break_link();
         })) {}
@@ -89,7 +101,7 @@ class NcclCarrier final : public Carrier {
     std::int64_t bytes = 0;
     for (const Shipment& part : out) bytes += part.bytes;
     gpu::beat(queue, state_);
-    const int result = send_and_receive(comm_, merged(out), merged(in), queue.stream);
+    const int result = send_and_receive(comm_, for_nccl(out, present_), for_nccl(in, present_), queue.stream);
     gpu::beat(queue, state_, bytes);
     if (result == Nccl::kSystemError || result == Nccl::kRemoteError) return break_link();
     Nccl::get().check(result, "A transfer over NCCL");
@@ -105,6 +117,7 @@ class NcclCarrier final : public Carrier {
   LinkState& state_;
   Device device_;
   std::vector<int> peers_;
+  std::vector<int> present_;
   bool captured_ = false;
   std::mutex mutex_;
   std::jthread watchdog_;
@@ -117,13 +130,13 @@ std::unique_ptr<Carrier> make_nccl_carrier(Bootstrap& bootstrap, LinkState& stat
   Nccl::Id id{};
   share_id(bootstrap, id.bytes, [&] {
     const Nccl& nccl = Nccl::get();
-    if (bootstrap.rank() == 0) nccl.check(nccl.make_id(&id), "ncclGetUniqueId");
+    if (bootstrap.rank() == bootstrap.present()[0]) nccl.check(nccl.make_id(&id), "ncclGetUniqueId");
   });
-  Nccl::Comm comm = start_together(bootstrap, "NCCL",
-                                   [device, id, rank = bootstrap.rank(), size = bootstrap.size(), peers] {
-                                     return open_comm(device, id, rank, size, peers);
-                                   });
-  return std::make_unique<NcclCarrier>(comm, state, device, peers, bootstrap.timeout());
+  Nccl::Comm comm = start_together(
+      bootstrap, "NCCL", [device, id, rank = bootstrap.rank(), present = bootstrap.present(), peers] {
+        return open_comm(device, id, rank, present, peers);
+      });
+  return std::make_unique<NcclCarrier>(comm, state, device, peers, bootstrap);
 }
 
 }  // namespace tokenyard

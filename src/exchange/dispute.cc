@@ -1,0 +1,36 @@
+#include "exchange/dispute.h"
+
+#include "core/checks.h"
+#include "exchange/signature.h"
+
+namespace tokenyard {
+namespace {
+
+std::string describe_call(Signature signature) {
+  const auto [kind, format, dtype, route] = SignatureFields::unpack(signature);
+  const std::string rows = format == Format::kPlain ? to_string(dtype) : to_string(format);
+  const std::string along = text(" along the route of dispatch ", route);
+  if (kind == CallKind::kToRanks) return "a transfer of weights";
+  if (kind == CallKind::kReturn) return text("a dispatch's backward call in ", rows, along);
+  if (kind == CallKind::kCombine)
+    return text("a combine of ", to_string(dtype), format == Format::kPlain ? "" : " as " + rows, along);
+  return text("a dispatch of ", rows, kind == CallKind::kAlongRoute ? along : "");
+}
+
+}  // namespace
+
+std::string describe(const Dispute& dispute) {
+  if (!dispute) return {};
+  const auto [one, other] = dispute.ranks;
+  if (dispute.about == Dispute::About::kVoidRoute) {
+    return text(
+        "rank ", one,
+        " used a route from before exclude() or rebalance(). Capture its graph again, with a new route.");
+  }
+  const bool order = dispute.about == Dispute::About::kOrder;
+  return text("rank ", one, " made ", order ? "a dispatch" : describe_call(dispute.signatures[0]),
+              " where rank ", other, " made ", order ? "a combine" : describe_call(dispute.signatures[1]),
+              ". Every rank must make the same calls in the same order.");
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,13 @@
+// Says how two ranks' calls differed.
+#pragma once
+
+#include <string>
+
+#include "routing/control.h"
+
+namespace tokenyard {
+
+// The message of a MismatchError. It is empty if there is no dispute.
+std::string describe(const Dispute& dispute);
+
+}  // namespace tokenyard
