@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from concurrent import futures
@@ -28,8 +29,10 @@ spread_groups = {}
 
 
 def _raise_first_cause(errors):
-    """One rank's failure makes the others time out, so its error is the one to show."""
-    for error in sorted(errors, key=lambda error: isinstance(error, ty.PeerTimeout)):
+    """One rank's failure makes the others give up waiting, so its error is the one to show."""
+    for error in sorted(
+        errors, key=lambda error: isinstance(error, ty.PeerTimeout | threading.BrokenBarrierError)
+    ):
         raise error
 
 
@@ -113,7 +116,9 @@ def _process_main(rank, size, folder, hosts, body, args):
 def on_processes(size, body, *args, hosts=None, doomed=(), seconds=200):
     """Returns body(group, *args) of each rank that is not `doomed`. Those ranks must then exit cleanly."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "pytest", "tokenyard.integrations.transformers"])
+    context.set_forkserver_preload(
+        ["torch", "pytest", "hypothesis.strategies", "tokenyard.integrations.transformers"]
+    )
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             context.Process(target=_process_main, args=(rank, size, folder, hosts, body, args))

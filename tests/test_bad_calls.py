@@ -49,8 +49,10 @@ def test_random_bad_calls_are_refused_and_send_nothing(device):
             try:
                 if ex.rank == turn % 2:
                     refuse(ex, batch, got, training=turn % 4 > 1)
-            finally:
-                between.wait()
+            except BaseException:
+                between.abort()
+                raise
+            between.wait()
             outs.append(ex.combine(got.rows, got.route, weights=got.weights))
         return outs
 

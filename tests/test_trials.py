@@ -103,6 +103,8 @@ def _windows():
 
 def _take_part(group, run, folder):
     """Returns the seconds that this rank took to name each lost one."""
+    # Or not all the processes could start CUDA.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
     torch.manual_seed(run.seed * SIZE + group.rank())
     shape = {"num_experts": EXPERTS, "top_k": 3, "hidden": 512, "max_tokens": 24, "device": run.device}
     # So that every kernel is loaded before a deadline runs.

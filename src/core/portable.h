@@ -8,8 +8,10 @@
 #ifdef __CUDACC__
 #include <cuda/atomic>
 #define TY_HD __host__ __device__ __forceinline__
+#define TY_HD_COLD inline __host__ __device__ __noinline__
 #else
 #define TY_HD inline
+#define TY_HD_COLD inline
 #endif
 
 #ifdef __CUDA_ARCH__

@@ -33,8 +33,7 @@ TY_HD void publish_weights(const DispatchCall& call, int lane, int lanes) {
 }
 
 // Send: records in a new route what combine will bring for each token. No peer waits for this.
-TY_HD void plan_arrivals(const DispatchCall& call, int lane, int lanes) {
-  const Seating seating = call.at.seating();
+TY_HD void plan_arrivals(const DispatchCall& call, const Seating& seating, int lane, int lanes) {
   for (std::int64_t token = lane; call.plan && token < call.tokens; token += lanes) {
     const int first_slot = static_cast<int>(token) * call.at.shape().top_k;
     call.route.arrivals()[token] = plan_token(call.at.layout, call.at.rank, [&](int slot) {

@@ -21,32 +21,34 @@ struct alignas(4) Replicas {
   std::int16_t count;
 };
 
+// Out of line, because a small call's time grows with the code that it has to fetch.
+TY_HD_COLD std::int16_t look_up_seat(const Replicas* table, const Shape& shape, int rank, int expert,
+                                     int slot) {
+  const Replicas replicas = table[expert];
+  if (replicas.count < 2) return replicas.first;
+  // Multiples of the golden ratio fill [0, 1) evenly, and so does every second or every n-th of them.
+  const std::uint32_t fraction = (static_cast<std::uint32_t>(slot / shape.top_k) + rank) * 0x9e3779b9U;
+  const auto* list = reinterpret_cast<const std::int16_t*>(table + shape.experts);
+  return list[replicas.first + (std::uint64_t{fraction} * replicas.count >> 32)];
+}
+
 class Seating {
  public:
-  TY_HD Seating(std::byte* window, const WindowLayout& layout, int rank, bool looks_up)
+  TY_HD Seating(const std::byte* window, const WindowLayout& layout, int rank, bool looks_up)
       : window_(window), layout_(layout), rank_(rank), looks_up_(looks_up) {}
 
   // `slot` counts all the rank's slots in a call.
   TY_HD std::int16_t seat(std::int64_t id, int slot) const {
     const Shape& shape = layout_.shape;
     if (id < 0) return kUnused;
-    if (!looks_up_) return id < shape.seats ? static_cast<std::int16_t>(id) : kBadId;
-    if (id >= shape.experts) return kBadId;
-    const auto* table = reinterpret_cast<const Replicas*>(window_ + layout_.seats);
-    const Replicas replicas = table[id];
-    if (replicas.count < 2) return replicas.first;
-    const auto* list = reinterpret_cast<const std::int16_t*>(table + shape.experts);
-    return list[replicas.first + turn(slot / shape.top_k, replicas.count)];
+    if (id >= (looks_up_ ? shape.experts : shape.seats)) return kBadId;
+    if (!looks_up_) return static_cast<std::int16_t>(id);
+    return look_up_seat(reinterpret_cast<const Replicas*>(window_ + layout_.seats), shape, rank_,
+                        static_cast<int>(id), slot);
   }
 
  private:
-  // Multiples of the golden ratio fill [0, 1) evenly, and so does every second or every n-th of them.
-  TY_HD int turn(int token, int replicas) const {
-    const std::uint32_t fraction = (static_cast<std::uint32_t>(token) + rank_) * 0x9e3779b9U;
-    return static_cast<int>(std::uint64_t{fraction} * replicas >> 32);
-  }
-
-  std::byte* window_;
+  const std::byte* window_;
   const WindowLayout& layout_;
   int rank_;
   bool looks_up_;

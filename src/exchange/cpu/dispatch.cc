@@ -27,7 +27,7 @@ void plan(const DispatchCall& call) {
       at.notices_for(at.layout.placement.owner(expert)).wanted(at.rank)[token / 32] |= 1U << (token % 32);
     }
   }
-  plan_arrivals(call, 0, 1);
+  plan_arrivals(call, seating, 0, 1);
   publish_counts(call, rows_per_expert.data(), 0, 1);
 }
 

@@ -24,13 +24,14 @@ struct SendArgs {
 __device__ void plan(const SendArgs& args) {
   const DispatchCall& call = args.call;
   const int block = static_cast<int>(blockIdx.x);
-  Planner(call, shared_memory() + args.copy.shared_bytes()).plan_run(args.run_tokens);
+  const Seating seating = call.at.seating();
+  Planner(call, seating, shared_memory() + args.copy.shared_bytes()).plan_run(args.run_tokens);
   // From the last block backwards, since with few tokens those have no run.
   const int blocks = static_cast<int>(gridDim.x);
   publish_weights(call, (blocks - 1 - block) * kPlanThreads + static_cast<int>(threadIdx.x),
                   blocks * kPlanThreads);
   const WarpShare share(warp_index(), kPlanWarps);
-  plan_arrivals(call, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
+  plan_arrivals(call, seating, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
 }
 
 __device__ void fill_outbox(const SendArgs& args, int warp) {

@@ -112,6 +112,8 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   const int warp = warp_index() - kPlanWarps;
   std::byte* plan_memory = shared_memory() + round_up(args.copy.shared_bytes(), 16);
   await_previous_kernel();
+  // Here its read goes out with those of the call's number.
+  const Seating seating = call.at.seating();
   WholeCall steps(call.at, kOutbox, call.intent);
   if (call.plan && warp < 0) {
     const int token = static_cast<int>(threadIdx.x);
@@ -120,7 +122,7 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   const bool open = steps.open();
   if (open) {
     if (warp < 0) {
-      Planner(call, plan_memory).plan_run(args.run_tokens);
+      Planner(call, seating, plan_memory).plan_run(args.run_tokens);
     } else {
       // The first warps have the rows, so the weights go to the last.
       const WarpShare last(kCopyWarps - 1 - warp, kCopyWarps);
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   steps.announce_sent();
   if (warp >= 0) {
     const WarpShare share(warp, kCopyWarps);
-    plan_arrivals(call, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
+    plan_arrivals(call, seating, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
   }
   const bool met = steps.meet();
   if (!met) {

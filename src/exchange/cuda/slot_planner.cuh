@@ -25,10 +25,10 @@ class SlotPlanner {
   // A multiple of 8, so that no two blocks share a byte of a bitmap.
   static int run_tokens(int tokens, int blocks) { return round_up(ceil_div(tokens, blocks), 8); }
 
-  __device__ SlotPlanner(const DispatchCall& call, std::byte* shared)
+  __device__ SlotPlanner(const DispatchCall& call, const Seating& seating, std::byte* shared)
       : call_(call),
         shape_(call.at.shape()),
-        seating_(call.at.seating()),
+        seating_(seating),
         counts_(reinterpret_cast<int*>(shared)),
         wanted_(reinterpret_cast<std::uint32_t*>(counts_ + shape_.seats)),
         experts_(reinterpret_cast<std::int16_t*>(wanted_ + shape_.ranks * kBatchWords)) {}
