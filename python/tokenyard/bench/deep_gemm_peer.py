@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import deep_gemm
+import deep_gemm as _imported
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +12,9 @@ import tokenyard as ty
 from tokenyard.bench.measure import Work
 from tokenyard.bench.products import Batch
 from tokenyard.layer import Weight
+
+# Never tokenyard's stand-in: if that was imported, the real library behind it, or None.
+deep_gemm: Any = getattr(_imported, "real_deep_gemm", lambda: _imported)()
 
 _ROWS_A_PROGRAM = 16
 
@@ -130,4 +133,4 @@ class Layout:
 
 
 def layouts(batch: Batch) -> list[Layout]:
-    return [Layout(batch, masked) for masked in (False, True)]
+    return [] if deep_gemm is None else [Layout(batch, masked) for masked in (False, True)]

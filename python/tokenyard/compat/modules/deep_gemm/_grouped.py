@@ -1,0 +1,144 @@
+"""The products whose groups are runs of rows: `d[rows of g] = a[rows of g] @ b[g].T`.
+
+`compiled_dims`, `disable_ue8m0_cast` and `max_block_n` choose among DeepGEMM's kernels, and have no effect here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tokenyard as ty
+from deep_gemm import _groups, _settings
+from deep_gemm._checks import require, require_layout, require_shape
+from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, turned, turned_tensor
+
+
+@torch.no_grad()
+def _contiguous(
+    a: Operand, b: Operand, d: Tensor, layout: Tensor, psum: bool, zero_padding: bool, expected_m: int | None
+) -> None:
+    require_shape("a", a.shape, m=None, k=None)
+    m, k = a.shape
+    require_shape("b", b.shape, groups=None, n=None, k=k)
+    count, n, _ = b.shape
+    require("d", d, [torch.bfloat16], m=m, n=n)
+    require_layout("grouped_layout", layout, d, **({"groups": count} if psum else {"m": m}))
+    if expected_m is not None and not psum:
+        raise ValueError("expected_m_for_psum_layout is given, but use_psum_layout is not set.")
+    if m == 0 or count == 0:
+        return
+    if psum:
+        groups, flags = _groups.from_ends(layout, m, zero_padding, expected_m), None
+    else:
+        groups, flags = _groups.from_indices(layout, count)
+    ty.grouped_gemm(*native(a, b), groups, out=d, sms=_settings.sms())
+    if flags is None:
+        return
+    if not d.is_cpu:
+        # Raising would take a wait. Nor may the kernel trap: vLLM warms up on such a layout, and ignores the result.
+        d.index_add_(0, groups.starts, flags[:, None].expand(count, n))
+    elif len(split := flags.isnan().nonzero()):
+        raise ValueError(f"grouped_layout has group {int(split[0])} in several places, but it must have one.")
+
+
+def _one_after_another(a: Operand) -> Operand:
+    """The rows of all the masked layout's groups. Scales that lie column by column within each group are copied."""
+    if isinstance(a, Tensor):
+        return a.flatten(0, 1)
+    if a.packed_dim == -2:
+        raise ValueError("a is 4-bit and transposed, but the masked layout needs it contiguous along k.")
+    a = a.by_row()
+    return a._replace(data=a.data.flatten(0, 1), scales=a.scales.permute(2, 0, 1).flatten(1).T)
+
+
+@torch.no_grad()
+def _masked(a: Operand, b: Operand, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
+    require_shape("a", a.shape, groups=None, m=None, k=None)
+    count, m, k = a.shape
+    require_shape("b", b.shape, groups=count, n=None, k=k)
+    require("d", d, [torch.bfloat16], groups=count, m=m, n=b.shape[1])
+    require_layout("masked_m", masked_m, d, groups=count)
+    if d.numel() == 0:
+        return
+    if count > 1 and m > 1 and d.stride(0) != m * d.stride(1):
+        raise ValueError(
+            f"d has strides {list(d.stride())}, but its groups must follow one another without gaps."
+        )
+    groups = _groups.from_mask(masked_m, m, expected_m)
+    ty.grouped_gemm(*native(_one_after_another(a), b), groups, out=d.flatten(0, 1), sms=_settings.sms())
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """`grouped_layout` has each row's group, or -1. With `use_psum_layout` it has each group's end."""
+    operands = scaled(a, b, recipe, recipe_a, recipe_b)
+    _contiguous(
+        *operands, d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    )
+
+
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    _contiguous(
+        *plain(a, b), d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    )
+
+
+def m_grouped_fp8_gemm_nn_contiguous(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
+    m_grouped_fp8_gemm_nt_contiguous(a, turned("b", b), *args, **kwargs)
+
+
+def m_grouped_bf16_gemm_nn_contiguous(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
+    m_grouped_bf16_gemm_nt_contiguous(a, turned_tensor("b", b), *args, **kwargs)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    *,
+    enable_overlap: bool = False,
+    max_block_n: int = 256,
+    signal: Tensor | None = None,
+) -> None:
+    """Group `g` is the first `masked_m[g]` rows of `a[g]`. The last three arguments are from SGLang's DeepGEMM."""
+    if enable_overlap or signal is not None:
+        raise NotImplementedError(
+            "enable_overlap or signal is given, but tokenyard's GEMM does not signal finished tiles. "
+            "Turn off SGLang's single-batch overlap."
+        )
+    _masked(*scaled(a, b, recipe, recipe_a, recipe_b), d, masked_m, expected_m)
+
+
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+) -> None:
+    _masked(*plain(a, b), d, masked_m, expected_m)
