@@ -126,6 +126,7 @@ def good_calls(ex, batch, got, foreign_route, training):
         "x": quantized_like(values(TOKENS, HIDDEN)),
         "format": format,
         "align": number(1, 1, 2**31 - 1),
+        "group_stride": number(None, 1, 2**31 - 1),
         "sms": sms,
     }
     combine = {

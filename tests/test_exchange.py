@@ -6,7 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenyard as ty
-from plain import Batch, assert_dispatched, assert_same, echoed, exact_batch, owned, round_trip, value_types
+from plain import (
+    Batch,
+    assert_dispatched,
+    assert_same,
+    echoed,
+    exact_batch,
+    owned,
+    round_trip,
+    spans,
+    value_types,
+)
 from ranks import on_exchanges, on_processes
 from tokenyard.models import MODELS
 
@@ -110,6 +120,27 @@ def test_any_shape_makes_the_round_trip(tokens, experts, top_k, hidden, align, s
     dtype = data.draw(st.sampled_from(value_types(device)))
     batches = [exact_batch(count, experts, top_k, hidden, device, dtype) for count in tokens]
     check_round_trip(batches, experts, device, invariant=invariant, align=align, sms=sms)
+
+
+@pytest.mark.parametrize(("tokens", "stride"), [(9, 40), (600, 900), (9, 5)])
+def test_groups_may_start_at_a_fixed_stride(tokens, stride, device):
+    batches = [exact_batch(count, 7, 2, 64, device) for count in (tokens, 0, tokens)]
+
+    def body(ex):
+        return round_trip(ex, batches[ex.rank], group_stride=stride)
+
+    shape = {"num_experts": 7, "top_k": 2, "hidden": 64, "max_tokens": tokens, "on_overflow": "drop"}
+    found = on_exchanges(3, device, body, **shape)
+    x, ids, weights = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    for rank, (got, _) in enumerate(found):
+        slots = [torch.where(ids == expert) for expert in owned(7, rank, 3)]
+        assert got.route.groups.starts.tolist() == list(range(0, len(got.rows), stride))
+        assert got.route.groups.counts.tolist() == [min(len(rows), stride) for rows, _ in slots]
+        assert got.route.rows_needed.item() == sum(max(len(rows), stride) for rows, _ in slots)
+        for span, (rows, columns) in zip(spans(got.route.groups), slots, strict=True):
+            assert_same(got.rows[span], x[rows[:stride]])
+            ids[rows[stride:], columns[stride:]] = -1
+    assert_same(torch.cat([out for _, out in found]), echoed(Batch(x, ids, weights)))
 
 
 def test_every_slot_may_name_one_expert(device):

@@ -134,7 +134,8 @@ def _take_part(group, run, folder):
         ex.exclude([loss.rank])
         rounds.placement[loss.rank] = []
         if run.device == "cpu":
-            assert _windows() == ex.hosts.count(ex.hosts[ex.rank])
+            # And one that stands in for those of the lost ranks.
+            assert _windows() == ex.hosts.count(ex.hosts[ex.rank]) + 1
         if loss.how == signal.SIGSTOP and ex.rank == ex.hosts.index(0):
             os.kill(int(pid), signal.SIGCONT)
     ex.close()

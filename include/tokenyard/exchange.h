@@ -97,6 +97,10 @@ struct DispatchOptions {
   bool round_scale = false;
   bool column_scales = false;  // Makes each block's scales contiguous down the rows.
   Vote* vote = nullptr;
+
+  // Group g starts at g × this, and has room for no more. The gaps hold anything. It replaces align and
+  // capacity.
+  std::optional<std::int64_t> group_stride{};
 };
 
 // A new route, from int32 or int64 [tokens, top_k] ids, or the route of an earlier dispatch.

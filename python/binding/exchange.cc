@@ -56,8 +56,8 @@ std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t t
 }
 
 // In the order of DispatchOptions.
-using DispatchTuple =
-    std::tuple<std::int64_t, std::optional<std::int64_t>, std::optional<std::int64_t>, int, bool, bool>;
+using DispatchTuple = std::tuple<std::int64_t, std::optional<std::int64_t>, std::optional<std::int64_t>, int,
+                                 bool, bool, std::optional<std::int64_t>>;
 
 // `kMethod` is the whole call or its first half. `routing` is a RouteTuple or a capsule of ids.
 template <class Self, auto kMethod>
@@ -68,14 +68,15 @@ nb::object dispatch(Self& self, const ValuesTuple& x, nb::handle routing, const 
                          ? Routing(to_route(self, nb::cast<RouteTuple>(routing)))
                          : Routing(to_tensor("topk_ids", nb::cast<nb::capsule>(routing)));
   const auto topk_weights = to_tensor("topk_weights", weights);
-  const auto& [align, max_tokens, capacity, format, round_scale, column_scales] = given;
+  const auto& [align, max_tokens, capacity, format, round_scale, column_scales, group_stride] = given;
   const DispatchOptions options{align,
                                 max_tokens,
                                 capacity,
                                 static_cast<Format>(format),
                                 round_scale,
                                 column_scales,
-                                vote.value_or(nullptr)};
+                                vote.value_or(nullptr),
+                                group_stride};
   return convert(
       without_gil([&] { return (self.*kMethod)(tokens, by, topk_weights, options, to_context(where)); }));
 }

@@ -16,7 +16,7 @@ _Experts: TypeAlias = tuple[
     tuple[int, float, float, float, bool],
     Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
 ]
-_DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool]
+_DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool, int | None]
 _Route: TypeAlias = tuple[_Capsule, int, int, int]
 _Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Tensor | None]
 _Wanted: TypeAlias = tuple[bool, ...]

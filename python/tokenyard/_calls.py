@@ -50,6 +50,7 @@ def dispatch(
     max_tokens: int | None = None,
     capacity: int | None = None,
     sms: int | None = None,
+    group_stride: int | None = None,
     *,
     split: bool = False,
     needed: bool = False,
@@ -61,6 +62,8 @@ def dispatch(
         raise ValueError("route fixes topk_ids, so give only one of them.")
     x, topk_weights = for_the_wire(x, topk_weights)
     operand, x_format = to_operand(x, as_rows=True)
+    if route is None and group_stride is None:
+        capacity = compiled_capacity(endpoint, capacity, max_tokens, align)
     named = {
         "x": operand,
         "x_format": x_format,
@@ -72,7 +75,8 @@ def dispatch(
         "column_scales": bool(column_scales),
         "align": align,
         "max_tokens": max_tokens,
-        "capacity": compiled_capacity(endpoint, capacity, max_tokens, align) if route is None else capacity,
+        "capacity": capacity,
+        "group_stride": group_stride,
         **endpoint.arguments(tracked(operand, topk_weights), sms, needed=needed),
     }
     receive = _begin(exchange.dispatch, halves.start_dispatch, endpoint, named, split)

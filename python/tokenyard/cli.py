@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tokenyard import __version__, demo, doctor, report
+from tokenyard import __version__, compat, demo, doctor, report
 from tokenyard.bench import exchange, gemm, hosts, train
 from tokenyard.models import MODELS
 
@@ -75,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
         default=Path("report.png"),
         help="a .png, .svg or .pdf file (default: %(default)s)",
     )
+    about = "print the folder that holds the stand-ins for deep_ep and deep_gemm, for PYTHONPATH"
+    commands.add_parser("compat-path", help=about, description=about)
     about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
     bench.add_argument("what", choices=("exchange", "gemm", "hosts", "train"))
@@ -115,6 +117,9 @@ def main() -> None:
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
         elif args.command == "doctor":
             passed = doctor.run(args.device, args.timeout)
+        elif args.command == "compat-path":
+            print(compat.path())
+            passed = True
         elif args.command == "report":
             _require_matplotlib()
             report.run(args.files, args.output)

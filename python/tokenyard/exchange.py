@@ -183,15 +183,17 @@ class Exchange:
         align: int = 1,
         max_tokens: int | None = None,
         capacity: int | None = None,
+        group_stride: int | None = None,
         sms: int | None = None,
     ) -> Dispatched[Any]:
         """Sends each token to its experts' ranks, and returns one row for each slot that was routed here.
 
         Give `topk_ids`, or the `route` of an earlier dispatch. `format` quantises on the way, and the rows are then a
         `Quantized`, as they are if `x` is one. Each group starts at a multiple of `align`. `max_tokens` bounds this
-        call's tokens on every rank. With `capacity`, the host never waits for the counts.
+        call's tokens on every rank. With `capacity`, the host never waits for the counts. `group_stride` puts
+        group `g` at row `g × group_stride`, in place of `align` and `capacity`.
         """
-        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms)
+        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms, group_stride)
         return _calls.dispatch(self._endpoint, x, topk_ids, topk_weights, route, *options)()
 
     def combine(
@@ -223,10 +225,11 @@ class Exchange:
         align: int = 1,
         max_tokens: int | None = None,
         capacity: int | None = None,
+        group_stride: int | None = None,
         sms: int | None = None,
     ) -> Pending[Dispatched[Any]]:
         """The sending half of `dispatch`."""
-        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms)
+        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms, group_stride)
         return Pending(
             _calls.dispatch(self._endpoint, x, topk_ids, topk_weights, route, *options, split=True)
         )

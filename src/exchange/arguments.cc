@@ -54,6 +54,12 @@ void check_options(const Endpoint& at, std::int64_t tokens, const DispatchOption
                           ". Raise max_tokens or split the batch."));
   }
   if (options.capacity) require_range("capacity", *options.capacity, 0, kMaxRows);
+  if (options.group_stride) {
+    if (options.align != 1 || options.capacity)
+      throw ValueError("group_stride fixes align and capacity, so give it without them.");
+    const std::int64_t spare = kMaxRows - worst_case_rows(at, most, 1);
+    require_range("group_stride", *options.group_stride, 1, spare / at.layout.most_groups);
+  }
   require_range("align", options.align, 1, kMaxRows);
   require_range("the most rows on one rank, with this align,", worst_case_rows(at, most, options.align), 0,
                 kMaxRows);
@@ -118,8 +124,8 @@ void check_dispatch(const Endpoint& at, Device device, const Values& x, const Ro
     require_tensor("topk_ids", std::get<Tensor>(routing), device, slots);
     require_dtype("topk_ids", std::get<Tensor>(routing), {DType::kInt32, DType::kInt64});
     check_options(at, x.data.shape[0], options);
-  } else if (options.align != 1 || options.max_tokens || options.capacity) {
-    throw ValueError("route fixes align, max_tokens and capacity, so give it without them.");
+  } else if (options.align != 1 || options.max_tokens || options.capacity || options.group_stride) {
+    throw ValueError("route fixes align, max_tokens, capacity and group_stride, so give it without them.");
   }
   if (!weights) return;
   require_tensor("topk_weights", *weights, device, slots);
@@ -165,7 +171,7 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
   call.plan = ids != nullptr;
   call.vote = options.vote != nullptr && options.vote->own;
   call.tokens = static_cast<int>(x.data.shape[0]);
-  call.align = static_cast<int>(options.align);
+  call.packing = {static_cast<int>(options.align), static_cast<int>(options.group_stride.value_or(0))};
   const Format format = x.format != Format::kPlain ? x.format : options.format;
   call.shape = RowShape(format, x.data.dtype, at.shape().hidden);
   call.x = Planes(x);

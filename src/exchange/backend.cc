@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/checks.h"
 #include "core/trace.h"
 
 namespace tokenyard {
@@ -48,6 +49,7 @@ class TracedSteps final : public Steps {
 
 std::unique_ptr<Steps> make_steps([[maybe_unused]] Device device, const Context& context,
                                   const Interrupt& interrupt) {
+  require_sms(context.sms);
 #ifdef TOKENYARD_CUDA
   if (device.is_cuda()) return std::make_unique<TracedSteps>(gpu::make_steps(device, context));
 #endif

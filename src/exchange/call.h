@@ -8,8 +8,7 @@
 #include "core/portable.h"
 #include "exchange/signature.h"
 #include "formats/scaling.h"
-#include "routing/route_layout.h"
-#include "routing/seating.h"
+#include "routing/plan.h"
 
 namespace tokenyard {
 
@@ -111,7 +110,7 @@ struct DispatchCall {
   bool vote = false;
   bool relayed = false;  // A mirror's: its relay puts the rows in the outbox.
   int tokens = 0;
-  int align = 1;
+  Packing packing;
   int capacity = 0;
   int wire_bytes = 0;  // Of a token.
   RowShape shape;      // Of the rows in the outbox, and of the result.

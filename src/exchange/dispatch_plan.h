@@ -89,7 +89,7 @@ TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
   if (!call.plan) return;
   if (!met) return plan_nothing(team, call);
   const auto notices = [&](int source) { return at.notices_from(source); };
-  plan_groups(team, at.layout, notices, at.groups(), call.align, call.capacity, call.route,
+  plan_groups(team, at.layout, notices, at.groups(), call.packing, call.capacity, call.route,
               at.own().first_rows(0), row_counters(at));
   plan_visits(team, at.layout, notices, at.rank, call.route);
   if (team.lane() == 0 && !at.local()) report_route(call, at.ticket->call);
@@ -116,7 +116,8 @@ TY_HD int receive_slot(const DispatchCall& call, const Visit& visit, int slot, c
   int row = read.where;
   if (call.plan) {
     row = read.where < 0 ? kElsewhere : first_rows[read.where] + read.record.index;
-    if (row >= call.capacity) row = kDropped;
+    const int stride = call.packing.stride;
+    if (read.where >= 0 && row >= (stride != 0 ? (read.where + 1) * stride : call.capacity)) row = kDropped;
     call.route.rows(visit.source, visit.token)[slot] = row;
   }
   if (row >= 0 && call.row_weights) call.row_weights.row(row).at<float>(0) = read.record.weight;

@@ -47,6 +47,7 @@ class DispatchJob {
     call = make_dispatch(at, x, ids, weights, options, route_);
     call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
     if (x.format != Format::kPlain) options_.format = x.format;
+    if (options.group_stride) options_.capacity = *options.group_stride * at.groups();
   }
 
   void prepare(const Sequencer& sequencer, const Context& context) {

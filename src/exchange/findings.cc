@@ -93,8 +93,8 @@ void Findings::throw_mistakes(const Context& context) {
     update_status(context);
     throw CapacityError(
         text("capacity was ", report.overflow_capacity, " on rank ", at_.rank, ", but ", needed,
-             " rows were needed. The tokens that did not fit came back as NaN. Raise capacity or leave it "
-             "out."),
+             " rows were needed. The tokens that did not fit came back as NaN. Raise capacity or "
+             "group_stride, or leave them out."),
         needed);
   }
 }

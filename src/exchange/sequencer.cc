@@ -107,6 +107,7 @@ void Sequencer::close() {
   connection_.relay.reset();
   connection_.timeline.reset();
   connection_.windows = {};
+  connection_.sink.reset();
   group_ = {};
 }
 

@@ -42,13 +42,13 @@ Depot depot_of(int rank, const WindowLayout& layout, const Topology& topology) {
 
 // Sets up the window and the mirrors of `rank` as they are before the first call.
 void initialise_windows(const Windows& windows, int rank, const WindowLayout& layout,
-                        const Topology& topology, const std::vector<int>& excluded) {
+                        const Topology& topology, const std::vector<int>& excluded, Window* sink) {
   const Depot depot = depot_of(rank, layout, topology);
   std::vector<std::byte> head(layout.wanted);
-  windows.by_rank[rank]->initialise(layout.sink, std::span(head).first(sizeof(Control)));
+  if (sink != nullptr) sink->initialise(0, head);
   reset_signals(head.data(), layout, excluded);
   std::byte** peers = WindowView(head.data(), layout, 0).peers();
-  for (const int other : excluded) peers[other] = windows.by_rank[rank]->data() + layout.sink;
+  for (const int other : excluded) peers[other] = sink->data();
   for (int holder = 0; holder < layout.shape.ranks; ++holder) {
     if (!windows.by_rank[holder]) continue;
     peers[holder] = windows.by_rank[holder]->data();
@@ -101,7 +101,9 @@ Connection connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
 
   const auto bytes = [&](int other) { return depot_of(other, at.layout, topology).bytes; };
   connection.windows = connect(bootstrap, config.device, where, topology, bytes, [&](const Windows& windows) {
-    initialise_windows(windows, rank, at.layout, topology, roster.excluded());
+    if (!roster.excluded().empty())
+      connection.sink = make_window(config.device, at.layout.first_rows, nullptr);
+    initialise_windows(windows, rank, at.layout, topology, roster.excluded(), connection.sink.get());
     write_terms(*windows.by_rank[rank], at.layout, roster, epoch);
     if (relayed) initialise_tables(*windows.by_rank[rank], rank, at.layout, topology);
     if (!connection.timeline) connection.timeline = make_timeline(config.device);

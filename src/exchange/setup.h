@@ -29,6 +29,7 @@ struct Connection {
   std::string links;       // For people to read.
   std::int64_t bytes = 0;  // Of this rank's window and depot.
   Windows windows;
+  std::shared_ptr<Window> sink;  // Takes the flags and notices for excluded ranks, if there are any.
   // These two wait for their work when they go, so they go before the windows.
   std::shared_ptr<Timeline> timeline;
   std::unique_ptr<relay::Relay> relay;  // If there are several hosts.

@@ -41,17 +41,23 @@ TY_HD Arrival plan_token(const WindowLayout& layout, int rank, Expert expert) {
   return arrival;
 }
 
+// Groups follow each other at multiples of `align`, or with a `stride` each has that many rows of room.
+struct Packing {
+  int align = 1;
+  int stride = 0;
+};
+
 // At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each,
 // for `first_rows`, which has a line of `most_groups` for each source. It adds their rows to any `counters`.
 // `notices(source)` is this rank's window, seen at the buffer that `source` chose.
 template <class Team, class Notices>
-TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, int groups, int align,
+TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, int groups, Packing packing,
                        int capacity, const RouteView& route, std::int32_t* first_rows,
                        std::uint64_t* counters) {
   RouteHeader& header = route.header();
   if (team.lane() == 0) {
     header.rows_needed = 0;
-    header.align = align;
+    header.align = packing.align;
   }
   int packed = 0;
   for (int first = 0; first < groups; first += team.size()) {
@@ -61,17 +67,21 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, 
       for (int source = 0; source < layout.shape.ranks; ++source)
         count += notices(source).counts(source)[group];
     }
-    const int padded = round_up(count, align);
+    // With a stride, the sum comes to the capacity plus the rows that do not fit.
+    const int taken = group < groups && count < packing.stride ? packing.stride : count;
+    const int padded = round_up(taken, packing.align);
     int total = 0;
     const int before = team.exclusive_sum(padded, total);
-    const int start = packed + before;
+    const int after_others = packed + before;
     packed += total;
     if (group >= groups) continue;
+    if (taken > 0 && before + padded == total) header.rows_needed = after_others + taken;
+    const int start = packing.stride != 0 ? group * packing.stride : after_others;
     if (counters != nullptr) add_to(counters[group], count);
-    if (count > 0 && before + padded == total) header.rows_needed = start + count;
     const int clamped = start < capacity ? start : capacity;
     route.starts()[group] = clamped;
-    route.counts()[group] = count < capacity - clamped ? count : capacity - clamped;
+    const int room = packing.stride != 0 ? packing.stride : capacity - clamped;
+    route.counts()[group] = count < room ? count : room;
     int row = start;
     for (int source = 0; source < layout.shape.ranks; ++source) {
       const int rows = notices(source).counts(source)[group];

@@ -8,7 +8,6 @@
 //   votes      each peer    the owner   whether the peer's inputs need gradients
 //   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which to read
 //   seats      the owner    the owner   the table of seating.h
-//   sink       the owner    nobody      stands in for the window of an excluded rank, as far as its notices
 //   slots      the owner    all         each slot's expert, weight, and index among this rank's rows for it
 //   outbox     the owner    all         the tokens of a dispatch
 //   inbox      each peer    the owner   the sums of a combine
@@ -41,7 +40,7 @@ struct WindowLayout {
   int token_words = 0;         // 32-bit words in a bitmap of tokens.
   std::int64_t row_bytes = 0;  // Room for a row in any format. 0 if there is no outbox or inbox.
   std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0, counters = 0, votes = 0;
-  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, seats = 0, sink = 0;
+  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, seats = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
   std::int64_t bytes = 0;
 
@@ -73,7 +72,6 @@ struct WindowLayout {
     wanted = take(all_ranks * token_words * 4);
     first_rows = take(ranks * most_groups * 4);
     seats = take(shape.experts * 4 + shape.seats * 2);
-    sink = take(first_rows);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
     outbox = take(all_tokens * row_bytes);

@@ -12,14 +12,6 @@
 namespace tokenyard {
 namespace {
 
-std::shared_ptr<Window> make_window([[maybe_unused]] Device device, std::int64_t bytes,
-                                    const Descriptor* shared) {
-#ifdef TOKENYARD_CUDA
-  if (device.is_cuda()) return make_cuda_window(device, bytes, shared);
-#endif
-  return make_host_window(bytes, shared);
-}
-
 // The random part tells containers apart, and the pid tells forks apart.
 std::string process_id() {
   static const std::string name = random_name();
@@ -67,6 +59,14 @@ struct Card {
 };
 
 }  // namespace
+
+std::shared_ptr<Window> make_window([[maybe_unused]] Device device, std::int64_t bytes,
+                                    const Descriptor* shared) {
+#ifdef TOKENYARD_CUDA
+  if (device.is_cuda()) return make_cuda_window(device, bytes, shared);
+#endif
+  return make_host_window(bytes, shared);
+}
 
 Windows connect(Bootstrap& bootstrap, Device device, const std::vector<Whereabouts>& where,
                 const Topology& topology, const std::function<std::int64_t(int)>& bytes,

@@ -50,6 +50,7 @@ class Window {
 };
 
 // Maps `shared`, or makes a new window if that is null.
+std::shared_ptr<Window> make_window(Device device, std::int64_t bytes, const Descriptor* shared);
 std::shared_ptr<Window> make_host_window(std::int64_t bytes, const Descriptor* shared);
 std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared);
 std::shared_ptr<Window> map_fabric_window(Device device, std::int64_t bytes, const std::string& handle);

@@ -49,7 +49,7 @@ class Dispatch(Collective):
     schema = (
         "dispatch(Tensor?[] x, int x_format, Tensor? topk_ids, Tensor? topk_weights, Tensor? plan, SymInt[] route, "
         "int format, bool round_scale, bool column_scales, SymInt align, SymInt? max_tokens, SymInt? capacity, "
-        f"{FORWARD}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+        f"{FORWARD}, SymInt? group_stride=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     inputs = ("x", "topk_weights", "anchor")
     outputs = 3
@@ -64,6 +64,7 @@ class Dispatch(Collective):
             a.format,
             a.round_scale,
             a.column_scales,
+            _bridge.optional_integer("group_stride", a.group_stride),
         )
         return (
             native_values("x", a.x, a.x_format),
@@ -94,6 +95,8 @@ class Dispatch(Collective):
         plan = None if a.plan is not None else x.empty(sizes.plan_words(x.shape[0]), dtype=torch.int32)
         if a.plan is not None:
             capacity = a.route[1]
+        elif a.group_stride is not None:
+            capacity = sizes.groups * a.group_stride
         else:
             capacity = sizes.worst_case(a.max_tokens, a.align) if a.capacity is None else a.capacity
         values = Like((capacity, x.shape[1]), x.dtype, x.tensor)

@@ -77,6 +77,7 @@ class Moe(Collective):
             "round_scale": False,
             "column_scales": False,
             "align": 1,
+            "group_stride": None,
         }
         if not sizes.handle:
             a.max_tokens = a.capacity = None

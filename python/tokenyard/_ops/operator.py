@@ -1,6 +1,7 @@
 """Registers an operator with its kernel, its shapes and its derivative, and decides when a call needs all that."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeAlias
 
@@ -143,7 +144,8 @@ class Operator:
             return self.op(*values)
 
     def _arguments(self, values: Results) -> Arguments:
-        return Arguments(**dict(zip(self._names, values, strict=True)), recorded=True)
+        """The dispatcher leaves out the last ones if they have their default, which is always None."""
+        return Arguments(**dict(itertools.zip_longest(self._names, values)), recorded=True)
 
     def _kernel(self, *values: Any) -> Any:
         a = self._arguments(values)

@@ -72,7 +72,7 @@ __device__ void plan_block(const WholeArgs& args, const BlockPlan& plan, CallNum
   BlockTeam<kPlanThreads> team;
   if (call.plan) {
     plan_groups(
-        team, at.layout, [&](int /*source*/) { return at.own(); }, at.groups(), call.align, call.capacity,
+        team, at.layout, [&](int /*source*/) { return at.own(); }, at.groups(), call.packing, call.capacity,
         plan.route, plan.first_rows, blockIdx.x == 0 ? row_counters(at) : nullptr);
   }
   arrive_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
