@@ -1,0 +1,252 @@
+"""`Buffer`'s low-latency calls."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+import tokenyard as ty
+from deep_ep._arguments import (
+    FLOAT32,
+    FP8_BLOCK,
+    IDS,
+    INT32,
+    VALUES,
+    Payload,
+    Rows,
+    experts_per_rank,
+    require,
+    require_handle,
+    require_room,
+    require_slots,
+)
+from deep_ep._base import BufferBase
+from deep_ep._config import bytes_per_token
+from deep_ep._exchanges import Shape
+from deep_ep._low_latency_layout import SCALES_PER_WORD, LowLatencyHandle, point_at
+from deep_ep.utils.event import EventOverlap
+
+Hook: TypeAlias = Callable[[], None] | None
+
+# Engines overlap two batches.
+_IN_FLIGHT = 2
+_NARROWEST = 8
+
+
+def _require_one_way_to_wait(async_finish: bool, return_recv_hook: bool) -> None:
+    if async_finish and return_recv_hook:
+        raise ValueError("async_finish and return_recv_hook are both set, but a call can have only one.")
+
+
+def _as_hook(receive: Callable[[], object]) -> Hook:
+    """The hook writes to the call's tensors, so it runs in the call's mode, on whatever thread."""
+    inference = torch.is_inference_mode_enabled()
+
+    def hook() -> None:
+        with torch.inference_mode(inference), torch.no_grad():
+            receive()
+
+    return hook
+
+
+@contextlib.contextmanager
+def _counting_waits(exchange: ty.Exchange, totals: Tensor | None) -> Iterator[None]:
+    """Adds the nanoseconds that the block waits for each peer, to this rank's row if `totals` has rows."""
+    if totals is None:
+        yield
+        return
+    exchange.stats(reset=True)
+    yield
+    waited = [round(seconds * 1e9) for seconds in exchange.stats().seconds_waited]
+    (totals[exchange.rank] if totals.ndim == 2 else totals).add_(totals.new_tensor(waited))
+
+
+class LowLatencyCalls(BufferBase):
+    # On the device, so that a captured query sees later changes.
+    _mask: Tensor | None = None
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """About what the calls will allocate. They do not depend on it."""
+        return _IN_FLIGHT * num_max_dispatch_tokens_per_rank * bytes_per_token(2 * hidden, num_ranks)
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """The normal calls have memory of their own, so there is nothing to clean."""
+
+    def _require_wait_totals(self, name: str, totals: Tensor | None, device: torch.device) -> None:
+        if totals is None:
+            return
+        dimensions = 2 if isinstance(totals, Tensor) and totals.ndim == 2 else 1
+        require(name, totals, [self._exchanges.size] * dimensions, (torch.int64,), device)
+        if totals.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{name} is read through the host, which a CUDA graph cannot capture. Leave it out."
+            )
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
+        """Gives `[local experts, ranks × max tokens, hidden]` rows and their counts. Take no view before the hook."""
+        payload, max_tokens = Payload(require("x", x, (None, None), VALUES)), num_max_dispatch_tokens_per_rank
+        totals, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        require_slots(payload, topk_idx, None)
+        require_room(len(x), max_tokens)
+        local_experts = experts_per_rank(num_experts, self._exchanges.size)
+        if totals is not None:
+            require("cumulative_local_expert_recv_stats", totals, (local_experts,), INT32, x.device)
+        self._require_wait_totals("dispatch_wait_recv_cost_stats", waits, x.device)
+        _require_one_way_to_wait(async_finish, return_recv_hook)
+        packed = use_fp8 and use_ue8m0
+        if packed and (not round_scale or payload.hidden % (FP8_BLOCK * SCALES_PER_WORD)):
+            raise ValueError(
+                f"use_ue8m0 needs round_scale and a hidden size that is a multiple of {FP8_BLOCK * SCALES_PER_WORD}, "
+                f"but they are {round_scale} and {payload.hidden}."
+            )
+
+        shape = Shape(
+            "low-latency rows", num_experts, topk_idx.shape[1], payload.hidden, x.device, _IN_FLIGHT
+        )
+        wide = self._exchanges.get(shape, max_tokens)
+        narrow = self._exchanges.get(
+            Shape("low-latency weights", *shape[1:3], _NARROWEST, x.device), max_tokens
+        )
+        if self._mask is None:
+            with torch.inference_mode(False):
+                self._mask = torch.zeros(wide.size, dtype=torch.int32, device=x.device)
+
+        with self._streams.call(x.device, async_finish, [x, topk_idx, totals, waits]) as call:
+            handle = LowLatencyHandle(wide, narrow, topk_idx.clone(), max_tokens)
+            options: dict[str, Any] = {"group_stride": handle.shape[1], "max_tokens": max_tokens}
+            if use_fp8:
+                options |= {"format": "fp8", "round_scale": round_scale, "column_scales": True}
+
+            def receive(finish: Callable[[], ty.Dispatched[Any]]) -> list[Tensor]:
+                with _counting_waits(wide, waits):
+                    arrived = handle.results(finish(), packed)
+                if totals is not None:
+                    totals.add_(arrived[0])
+                return arrived
+
+            if return_recv_hook:
+                pending = wide.start_dispatch(x, topk_idx, **options)
+                results = handle.stand_ins(x.dtype, use_fp8, packed)
+                hook = _as_hook(lambda: point_at(results, receive(pending.finish)))
+            else:
+                results, hook = receive(functools.partial(wide.dispatch, x, topk_idx, **options)), None
+            call.share(results, handle.topk_idx)
+        return (results[1], results[2]) if use_fp8 else results[1], results[0], handle, call.event, hook
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: LowLatencyHandle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        """Gives each token's weighted sum. `topk_idx` is the dispatch's, and a slot set to -1 since gets no weight."""
+        require_handle(handle, LowLatencyHandle, "low_latency_dispatch")
+        wide, route, ids, waits = handle.wide, handle.route, handle.topk_idx, combine_wait_recv_cost_stats
+        if zero_copy and handle.staged is None:
+            raise ValueError(
+                "zero_copy is set, but get_next_low_latency_combine_buffer has not had this handle."
+            )
+        y = require("x", handle.staged if zero_copy else x, handle.shape, VALUES, wide.device)
+        require("topk_idx", topk_idx, ids.shape, IDS, y.device)
+        require("topk_weights", topk_weights, ids.shape, FLOAT32, y.device)
+        if out is not None:
+            require("out", out, (len(ids), wide.hidden), (y.dtype,), y.device)
+        self._require_wait_totals("combine_wait_recv_cost_stats", waits, y.device)
+        _require_one_way_to_wait(async_finish, return_recv_hook)
+
+        with self._streams.call(y.device, async_finish, [y, ids, topk_idx, topk_weights, waits]) as call:
+            # The exchange weights a row where it lies, so the weights go there first, by the rows' routing.
+            weights = handle.narrow.dispatch(
+                y.new_empty(len(ids), _NARROWEST, dtype=torch.bfloat16),
+                ids,
+                topk_weights.where(topk_idx >= 0, 0),
+                group_stride=handle.shape[1],
+                max_tokens=handle.max_tokens,
+            ).weights
+            out = y.new_empty(len(ids), wide.hidden) if out is None else out
+            options: dict[str, Any] = {
+                "weights": weights,
+                "format": "logfmt" if use_logfmt else None,
+                "out": out,
+            }
+
+            def receive(finish: Callable[[], Tensor]) -> None:
+                with _counting_waits(wide, waits):
+                    finish()
+
+            hook = None
+            if return_recv_hook:
+                pending = wide.start_combine(y.flatten(0, 1), route, **options)
+                hook = _as_hook(lambda: receive(pending.finish))
+            else:
+                receive(functools.partial(wide.combine, y.flatten(0, 1), route, **options))
+            call.share(out)
+        return out, call.event, hook
+
+    def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
+        """What a `zero_copy` combine of `handle` reads in place of `x`. No combine copies its input."""
+        require_handle(handle, LowLatencyHandle, "low_latency_dispatch")
+        if handle.staged is None:
+            handle.staged = torch.empty(handle.shape, dtype=torch.bfloat16, device=handle.wide.device)
+        return handle.staged
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Masking is collective among the other ranks. It voids handles, and cannot be undone."""
+        exchanges = self._exchanges
+        if not 0 <= rank_to_mask < exchanges.size:
+            raise ValueError(f"rank_to_mask is {rank_to_mask}, but must be from 0 to {exchanges.size - 1}.")
+        if bool(mask) == (rank_to_mask in exchanges.masked):
+            return
+        if not mask:
+            raise NotImplementedError(
+                f"tokenyard's deep_ep cannot unmask rank {rank_to_mask}. Make a new Buffer on every rank."
+            )
+        if self._mask is None:
+            raise RuntimeError(
+                "A rank can be masked only after a first low_latency_dispatch with every rank."
+            )
+        for exchange in exchanges.all():
+            exchange.exclude([rank_to_mask, *exchanges.masked])
+            exchanges.masked.update(exchange.excluded)
+        for rank in exchanges.masked:
+            self._mask[rank].fill_(1)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Writes 1 for each masked rank, and 0 for the others."""
+        require("mask_status", mask_status, (self._exchanges.size,), INT32)
+        if self._mask is None:
+            mask_status.zero_()
+        else:
+            mask_status.copy_(self._mask)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        for rank in self._exchanges.masked:
+            self.low_latency_update_mask_buffer(rank, False)

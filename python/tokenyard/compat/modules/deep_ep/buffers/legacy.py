@@ -1,0 +1,203 @@
+"""`Buffer` and its normal calls."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deep_ep._arguments import (
+    IDS,
+    Bias,
+    Payload,
+    Rows,
+    absent,
+    device_of,
+    experts_per_rank,
+    require,
+    require_handle,
+    require_positive,
+    require_slots,
+)
+from deep_ep._by_rank import ByRank, rows_shape
+from deep_ep._config import Config, tokens_in
+from deep_ep._counts import histogram, ranks_of, trade_counts
+from deep_ep._exchanges import Group
+from deep_ep._low_latency import LowLatencyCalls
+from deep_ep._streams import AnyEvent
+from deep_ep.utils.event import EventHandle, EventOverlap
+
+_TIMEOUT = 100.0
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    """Of DeepEP's tuple it has item 0, the running sums of the tokens from each rank to each rank."""
+
+    by_rank: ByRank
+    between_ranks: Tensor | None
+
+    def __getitem__(self, index: int) -> Tensor:
+        if index != 0 or self.between_ranks is None:
+            raise NotImplementedError(
+                f"tokenyard's deep_ep has no handle[{index}] here. It has only handle[0], without num_worst_tokens."
+            )
+        return self.between_ranks.cumsum(0, dtype=torch.int32)
+
+
+class Buffer(LowLatencyCalls):
+    """The byte counts set how many tokens the normal calls start with room for. The network options have no effect."""
+
+    num_sms = 20
+
+    def __init__(
+        self,
+        group: Group,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: object = None,
+    ) -> None:
+        if group is None and comm is not None:
+            raise NotImplementedError("tokenyard's deep_ep takes no MPI comm. Pass a process group.")
+        super().__init__(group, _TIMEOUT, explicitly_destroy)
+        self.rank, self.group_size = self._exchanges.rank, self._exchanges.size
+        self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
+        self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
+        if enable_shrink:
+            warnings.warn(
+                "tokenyard's deep_ep does not mask a late rank by itself. Calls raise tokenyard.PeerTimeout until "
+                "the other ranks call low_latency_update_mask_buffer(rank, True).",
+                stacklevel=2,
+            )
+
+    get_local_buffer_tensor = absent("get_local_buffer_tensor", "an exchange's window is private")
+    internode_dispatch = absent("internode_dispatch", "dispatch crosses hosts too")
+    internode_combine = absent("internode_combine", "combine crosses hosts too")
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Callers ask this before they send FP8, which works on every device."""
+        return True
+
+    @staticmethod
+    def set_num_sms(new_num_sms: int) -> None:
+        Buffer.num_sms = Config(new_num_sms).num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    get_combine_config = get_dispatch_config
+
+    def get_dispatch_layout(
+        self,
+        topk_idx: Tensor,
+        num_experts: int,
+        previous_event: AnyEvent = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
+        """The tokens for each rank, `None`, the slots for each expert, and which ranks each token goes to."""
+        require("topk_idx", topk_idx, (None, None), IDS)
+        with self._streams.call(topk_idx.device, async_finish, [topk_idx], previous_event) as call:
+            in_rank = ranks_of(topk_idx, num_experts, self.group_size)
+            per_rank, per_expert = in_rank.sum(0, dtype=torch.int32), histogram(topk_idx, num_experts)
+            call.share(per_rank, per_expert, in_rank)
+        return per_rank, None, per_expert, in_rank, call.event
+
+    def dispatch(
+        self,
+        x: Rows,
+        handle: Handle | None = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: AnyEvent = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
+        """Gives a row for each token that has a slot here, its local ids and weights, and each expert's count.
+
+        With `handle` or `num_worst_tokens` it does not wait on the host.
+        """
+        device, sms, exchanges = device_of(x), _sms(config), self._exchanges
+        inputs = [x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights]
+        with self._streams.call(device, async_finish, inputs, previous_event) as call:
+            payload = Payload(x)
+            if handle is not None:
+                require_handle(handle, Handle, "Buffer.dispatch")
+                if topk_idx is not None or topk_weights is not None:
+                    raise ValueError("handle fixes the routing, so topk_idx and topk_weights must be None.")
+                rows = handle.by_rank.dispatch_again(payload, sms)
+                call.share(rows)
+                return rows, None, None, None, None, call.event
+
+            wanted = (payload.tokens, self.group_size)
+            in_rank = require("is_token_in_rank", is_token_in_rank, wanted, (torch.bool,), device)
+            per_expert = require("num_tokens_per_expert", num_tokens_per_expert, (None,), IDS, device)
+            local_experts = experts_per_rank(len(per_expert), self.group_size)
+            require_positive("expert_alignment", expert_alignment)
+            if topk_idx is not None or topk_weights is not None:
+                require_slots(payload, topk_idx, topk_weights)
+
+            shape = rows_shape(exchanges, payload, topk_idx)
+            room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
+            if num_worst_tokens:
+                capacity, counts = require_positive("num_worst_tokens", num_worst_tokens), None
+                max_tokens = max(room, exchanges.most_tokens(shape))
+                if payload.tokens > max_tokens:
+                    raise ValueError(
+                        f"x has {payload.tokens} tokens, but this Buffer has room for {max_tokens}, and cannot grow "
+                        "in a call with num_worst_tokens. Dispatch the largest batch once without that."
+                    )
+            else:
+                counts = trade_counts(exchanges, in_rank, per_expert, expert_alignment)
+                capacity, max_tokens = counts.tokens, counts.most_tokens
+
+            by_rank = ByRank(exchanges, shape, in_rank, capacity, max_tokens, room)
+            rows, ids, weights = by_rank.dispatch(payload, sms), None, None
+            if topk_idx is not None:
+                ids, all_weights = by_rank.dispatch_slots(topk_idx, topk_weights, local_experts, sms)
+                weights = None if topk_weights is None else all_weights.masked_fill_(ids < 0, 0)
+            handle = Handle(by_rank, counts.between_ranks if counts else None)
+            call.share(rows, ids, weights, by_rank.ranks, handle.between_ranks)
+        return rows, ids, weights, counts.per_expert if counts else [], handle, call.event
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: Handle,
+        topk_weights: Tensor | None = None,
+        bias: Bias = None,
+        config: Config | None = None,
+        previous_event: AnyEvent = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Gives the plain sums of each token's rows of `x` and of `topk_weights`. The weights do not scale `x`."""
+        require_handle(handle, Handle, "Buffer.dispatch")
+        inputs = [x, topk_weights, bias, handle.by_rank.ranks]
+        with self._streams.call(device_of(x), async_finish, inputs, previous_event) as call:
+            out, weights = handle.by_rank.combine(x, topk_weights, bias, _sms(config))
+            call.share(out, weights)
+        return out, weights, call.event
+
+
+def _sms(config: Config | None) -> int | None:
+    return (Buffer.num_sms if config is None else config.num_sms) or None

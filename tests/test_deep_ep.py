@@ -1,0 +1,281 @@
+"""The stand-in for DeepEP: `Buffer`'s normal calls, and what the tests of its other calls share."""
+
+import contextlib
+import itertools
+from typing import NamedTuple
+
+import deep_ep
+import pytest
+import torch
+
+import tokenyard as ty
+from ranks import on_processes, on_threads
+
+LOCAL, TOP_K, HIDDEN, TOKENS = 2, 3, 512, (37, 0, 9, 40)
+
+
+class Tokens(NamedTuple):
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+
+
+def make_tokens(count, size, seed):
+    """Small integers and quarters, so that sums are exact. A token's experts differ, and some slots are unused."""
+    rng = torch.Generator().manual_seed(seed)
+    ids = torch.rand(count, max(size * LOCAL, TOP_K), generator=rng).argsort(1)[:, :TOP_K]
+    ids = ids.where((ids < size * LOCAL) & (torch.rand(count, TOP_K, generator=rng) < 0.8), -1)
+    x = torch.randint(-3, 4, (count, HIDDEN), generator=rng).bfloat16()
+    return Tokens(x, ids, torch.randint(1, 5, (count, TOP_K), generator=rng) / 4)
+
+
+class World:
+    """One rank's view of every rank's tokens, with what it should receive. All but `own` is on the CPU."""
+
+    def __init__(self, group, device, counts=TOKENS, seed=0):
+        self.rank, self.size = (n() if callable(n) else n for n in (group.rank, group.size))
+        self.experts = self.size * LOCAL
+        self.each = [make_tokens(counts[rank], self.size, seed * 8 + rank) for rank in range(self.size)]
+        self.mine = self.each[self.rank]
+        self.own = Tokens(*(tensor.to(device) for tensor in self.mine))
+        self.all = Tokens(*map(torch.cat, zip(*self.each, strict=True)))
+        self.sources = torch.cat([torch.full((len(t.x),), rank) for rank, t in enumerate(self.each)])
+        self.numbers = torch.cat([torch.arange(len(t.x)) for t in self.each])
+        here = self.all.ids // LOCAL == self.rank
+        self.visits = here.any(1)
+        self.local_ids = (self.all.ids % LOCAL).where(here, -1)[self.visits]
+        self.slots = [(self.all.ids == self.rank * LOCAL + g).nonzero(as_tuple=True) for g in range(LOCAL)]
+        self.counts = [len(tokens) for tokens, _ in self.slots]
+        self.in_rank = (self.mine.ids[:, :, None] // LOCAL == torch.arange(self.size)).any(1)
+
+    def layer(self, weighted=True, lost=()):
+        """Where expert `e` multiplies by `e % 3 + 1`."""
+        ids = self.mine.ids
+        used = (ids >= 0) & ~torch.isin(ids // LOCAL, torch.tensor(lost, dtype=torch.int64))
+        factors = ((ids % 3 + 1) * used * (self.mine.weights if weighted else 1)).sum(1, keepdim=True)
+        return (self.mine.x * factors).bfloat16()
+
+    def experts_by_rank(self, rows, ids, weights):
+        factors = (((ids + self.rank * LOCAL) % 3 + 1) * weights).where(ids >= 0, 0)
+        return (rows * factors.sum(1, keepdim=True)).bfloat16()
+
+
+def on_ranks(size, device, body, *args):
+    """GPU ranks are processes: these calls launch PyTorch's kernels, whose loading would stall a waiting thread."""
+    if device == "cuda":
+        return on_processes(size, body, device, *args)
+    return on_threads(size, device, lambda member: body(member, device, *args))
+
+
+def same(got, expected):
+    got = got.cpu()
+    if got.dtype == torch.float8_e4m3fn:
+        got, expected = got.float(), expected.float()
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def closing(buffer):
+    stack = contextlib.ExitStack()
+    stack.callback(buffer.destroy)
+    return stack
+
+
+def dispatch(buffer, world, x=None, slots=True, **options):
+    waits = {name: options[name] for name in ("async_finish",) if name in options}
+    per_rank, _, per_expert, in_rank, event = buffer.get_dispatch_layout(
+        world.own.ids, world.experts, **waits
+    )
+    if slots:
+        options |= {"topk_idx": world.own.ids, "topk_weights": world.own.weights}
+    *got, event = buffer.dispatch(
+        world.own.x if x is None else x,
+        num_tokens_per_rank=per_rank,
+        is_token_in_rank=in_rank,
+        num_tokens_per_expert=per_expert,
+        previous_event=event,
+        **options,
+    )
+    assert (event.event is not None) == options.get("async_finish", False)
+    event.current_stream_wait()
+    return got
+
+
+def check_layer(buffer, world, asynchronous, worst):
+    rows, ids, weights, counts, handle = dispatch(
+        buffer, world, expert_alignment=4, num_worst_tokens=worst, async_finish=asynchronous
+    )
+    count = len(world.local_ids)
+    assert len(rows) == len(ids) == len(weights) == (worst or count)
+    assert counts == ([] if worst else [-(-n // 4) * 4 for n in world.counts])
+    same(rows[:count], world.all.x[world.visits])
+    same(ids[:count], world.local_ids)
+    same(weights[:count], world.all.weights[world.visits] * (world.local_ids >= 0))
+    assert (ids[count:] == -1).all()
+    if not worst:
+        same(
+            handle[0][:, world.rank].long(),
+            world.sources[world.visits].bincount(minlength=world.size).cumsum(0),
+        )
+
+    y = world.experts_by_rank(rows, ids, weights)
+    out, none, event = buffer.combine(y, handle, async_finish=asynchronous, previous_event=buffer.capture())
+    with event:
+        assert none is None
+    same(out, world.layer())
+
+    again, *nothing, event = buffer.dispatch(-world.own.x, handle, async_finish=asynchronous)
+    event.current_stream_wait()
+    assert nothing == [None] * 4
+    same(again[:count], -world.all.x[world.visits])
+
+
+def layers(group, device):
+    world, buffer = World(group, device), deep_ep.Buffer(group)
+    with closing(buffer):
+        per_rank, per_host, per_expert, in_rank, _ = buffer.get_dispatch_layout(world.own.ids, world.experts)
+        assert per_host is None
+        same(in_rank, world.in_rank)
+        same(per_rank, world.in_rank.sum(0).int())
+        same(per_expert, world.mine.ids[world.mine.ids >= 0].bincount(minlength=world.experts).int())
+        for asynchronous, worst in itertools.product((False, True), (0, sum(TOKENS))):
+            check_layer(buffer, world, asynchronous, worst)
+
+        rows, ids, weights, counts, _ = dispatch(buffer, world, slots=False)
+        assert (ids, weights, counts) == (None, None, world.counts)
+        same(rows, world.all.x[world.visits])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_layer_matches_the_reference(size, device):
+    on_ranks(size, device, layers)
+
+
+def test_ranks_may_be_processes():
+    on_processes(2, layers, "cpu")
+
+
+def test_ranks_may_be_on_several_hosts():
+    on_threads(4, "cpu", lambda member: layers(member, "cpu"), hosts="aabb")
+
+
+def scales_weights_and_biases(group, device):
+    world, buffer = World(group, device), deep_ep.Buffer(group)
+    with closing(buffer):
+        rng, own = torch.Generator().manual_seed(1), world.sources == world.rank
+        data = world.all.x.to(torch.float8_e4m3fn)
+        words = torch.randint(-(2**31), 2**31, (len(data), HIDDEN // 128), generator=rng).int()
+        floats = torch.rand(words.shape, generator=rng)
+        for scales in (floats, floats[:, 0], words, words[:, :1]):
+            x = (data[own].to(device), scales[own].to(device).t().contiguous().t())
+            rows, ids, _, _, handle = dispatch(buffer, world, x)
+            for got in (rows, buffer.dispatch(x, handle)[0]):
+                same(got[0], data[world.visits])
+                same(got[1], scales[world.visits])
+
+        # All 32 bits come back, and entries that several ranks fill are summed.
+        precise = torch.randn(len(data), TOP_K, generator=rng) * 1e-20
+        sent = precise[world.visits].to(device).where(ids >= 0, 0)
+        y, x = world.all.x[world.visits].to(device), world.own.x
+        copies = world.in_rank.sum(1, keepdim=True)
+        out, weights, _ = buffer.combine(y, handle, sent, bias=x)
+        same(weights, precise[own] * (world.mine.ids >= 0))
+        same(out, (world.mine.x * (copies + 1)).bfloat16())
+        out, weights, _ = buffer.combine(y, handle, torch.full_like(sent, 1001.5), bias=(x, 2 * x))
+        same(weights, (copies * 1001.5).expand(-1, TOP_K))
+        same(out, (world.mine.x * (copies + 3)).bfloat16())
+
+
+def test_scales_and_weights_keep_their_bits_and_biases_are_added(device):
+    on_ranks(4, device, scales_weights_and_biases)
+
+
+def outgrow(group, device):
+    small, large = World(group, device), World(group, device, (3, 300))
+    buffer = deep_ep.Buffer(group)
+    with closing(buffer):
+        rows, ids, weights, _, handle = dispatch(buffer, small)
+        if small.rank == 1:
+            with pytest.raises(ValueError, match="300 tokens, but this Buffer has room for 128"):
+                dispatch(buffer, large, num_worst_tokens=303)
+        check_layer(buffer, large, False, 0)
+        check_layer(buffer, large, False, 303)
+        same(buffer.combine(small.experts_by_rank(rows, ids, weights), handle)[0], small.layer())
+        check_layer(buffer, World(group, device, (0, 0)), False, 0)
+
+
+def test_buffer_grows_for_one_rank_and_earlier_handles_stay_valid(device):
+    on_ranks(2, device, outgrow)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_graph_replays_with_new_routing(asynchronous, device):
+    (group,) = ty.local_group(1)
+    world, buffer = World(group, device), deep_ep.Buffer(group)
+
+    def layer():
+        rows, ids, weights, _, handle = dispatch(
+            buffer, world, num_worst_tokens=40, async_finish=asynchronous
+        )
+        out, _, event = buffer.combine(
+            world.experts_by_rank(rows, ids, weights), handle, async_finish=asynchronous
+        )
+        event.current_stream_wait()
+        return out
+
+    with closing(buffer):
+        check_replays(group, world, layer)
+
+
+def check_replays(group, world, layer):
+    layer()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer()
+    for seed in (1, 2):
+        other = World(group, "cuda", seed=seed)
+        for tensor, new in zip(world.own, other.own, strict=True):
+            tensor.copy_(new)
+        graph.replay()
+        same(out, other.layer())
+    same(layer(), other.layer())
+
+
+def test_bad_calls_name_their_cause_and_change_nothing():
+    (group,) = ty.local_group(1)
+    world, buffer = World(group, "cpu"), deep_ep.Buffer(group)
+    x, ids, weights = world.own
+    rows, _, _, _, handle = dispatch(buffer, world)
+    fp8 = x.to(torch.float8_e4m3fn)
+    for error, message, call in [
+        (TypeError, "group is None", lambda: deep_ep.Buffer(None)),
+        (NotImplementedError, "MPI", lambda: deep_ep.Buffer(None, comm=object())),
+        (ValueError, "num_experts is 0", lambda: buffer.get_dispatch_layout(ids, 0)),
+        (TypeError, "is_token_in_rank is None", lambda: buffer.dispatch(x)),
+        (TypeError, "x is a list", lambda: buffer.dispatch([x])),
+        (TypeError, "x is torch.float32", lambda: dispatch(buffer, world, x.float())),
+        (ValueError, "16 scales", lambda: dispatch(buffer, world, (fp8, torch.ones(len(x), 16)))),
+        (TypeError, "topk_idx is None", lambda: dispatch(buffer, world, slots=False, topk_weights=weights)),
+        (ValueError, "handle fixes", lambda: buffer.dispatch(x, handle, topk_idx=ids)),
+        (TypeError, "handle is a tuple", lambda: buffer.combine(rows, ())),
+        (ValueError, "x has shape", lambda: buffer.combine(rows[1:], handle)),
+        (ValueError, "bias has shape", lambda: buffer.combine(rows, handle, bias=x[1:])),
+        (TypeError, "previous_event", lambda: buffer.combine(rows, handle, previous_event=3)),
+        (NotImplementedError, r"handle\[3\]", lambda: handle[3]),
+        (NotImplementedError, "get_local_buffer_tensor", lambda: buffer.get_local_buffer_tensor(torch.int8)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    check_layer(buffer, world, False, 0)
+    buffer.destroy()
+    with pytest.raises(ValueError, match="destroyed"):
+        dispatch(buffer, world)
+
+
+def test_event_runs_its_hook_once_and_can_be_released():
+    event, runs = deep_ep.Buffer.capture(), []
+    event.register_hook_after_wait(lambda: runs.append(1))
+    event.current_stream_wait()
+    with event(release_handle=True):
+        assert isinstance(event.event, deep_ep.utils.EventHandle)
+    assert (runs, event.event) == ([1], None)
