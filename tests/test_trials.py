@@ -71,7 +71,8 @@ class Rounds:
 
     def capture(self):
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
+        # With the last graph gone, another thread frees what NCCL had kept for it.
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
             self.out = self.trip()
 
     def play(self):
