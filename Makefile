@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install --compile-bytecode --python .venv/bin/python
 SOURCES = $(shell find include src python/binding -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format sanitize install test-program
+.PHONY: demo test lint format sanitize sanitized-programs install test-program
 
 demo: install
 	.venv/bin/tokenyard demo $(ARGS)
@@ -27,11 +27,15 @@ format: .venv/has-lint
 
 sanitize: sanitize-thread sanitize-address,undefined
 
-sanitize-%: .venv/has-build
-	.venv/bin/cmake -S . -B 'build/$@' -G Ninja --log-level=WARNING -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python' \
-	  -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
-	.venv/bin/cmake --build 'build/$@' --target tokenyard_tests
+sanitized-programs: program-thread program-address,undefined
+
+sanitize-%: program-%
 	ASAN_OPTIONS=hard_rss_limit_mb=3072:max_allocation_size_mb=1024 'build/$@/tokenyard_tests' --gtest_brief=1
+
+program-%: .venv/has-build
+	.venv/bin/cmake -S . -B 'build/sanitize-$*' -G Ninja --log-level=WARNING -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python' \
+	  -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
+	.venv/bin/cmake --build 'build/sanitize-$*' --target tokenyard_tests
 
 # An editable install. The build is incremental, so it is quick when nothing has changed.
 install: .venv/has-build

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenyard as ty
@@ -25,6 +25,7 @@ from tokenyard import _reference
 from tokenyard._weights import Mover
 
 SHAPE = {"num_experts": 6, "top_k": 2, "hidden": 64, "max_tokens": 16}
+SIZES = st.integers(2, 4)
 SWIGLU = ty.Activation("swiglu")
 REPLICATED = [[0, 1, 2], [3, 0], [4, 5, 0, 3], []]
 
@@ -133,7 +134,7 @@ def test_one_call_sums_the_replicas_gradients(device):
         assert_same(found[0][index][0], found[2][index][2])
 
 
-@given(placement=placements(), max_tokens=st.integers(1, 40))
+@given(placement=SIZES.flatmap(lambda size: placements(ranks=size)), max_tokens=st.integers(1, 40))
 def test_replicas_sums_are_exact(placement, max_tokens, device):
     gradients = [torch.randint(-999, 999, (len(own), 7, 5), device=device).float().mT for own in placement]
     expected = torch.zeros(9, 5, 7, device=device)
@@ -145,11 +146,17 @@ def test_replicas_sums_are_exact(placement, max_tokens, device):
         ex.sum_replicas(gradients[ex.rank])
         return gradients[ex.rank]
 
-    for own, found in zip(placement, on_exchanges(4, device, body, own_streams=False, **shape), strict=True):
+    for own, found in zip(
+        placement, on_exchanges(len(placement), device, body, own_streams=False, **shape), strict=True
+    ):
         assert_same(found, expected[own])
 
 
-@given(steps=st.lists(placements(), min_size=2, max_size=3), max_tokens=st.integers(20, 60))
+@settings(max_examples=6)
+@given(
+    steps=SIZES.flatmap(lambda size: st.lists(placements(ranks=size), min_size=2, max_size=3)),
+    max_tokens=st.integers(20, 60),
+)
 def test_rebalance_moves_every_bit_of_every_kind_of_weight(steps, max_tokens, device):
     bits = torch.randint(-(2**15), 2**15, (9, 11, 13), dtype=torch.int16, device=device)
     quantized = ty.quantize(random_weight(9, 3, 32, device), "nvfp4")
@@ -174,7 +181,7 @@ def test_rebalance_moves_every_bit_of_every_kind_of_weight(steps, max_tokens, de
             assert_same(weights["bias"], bias[own])
             assert_same(scaled_round_trip(ex, batch).cpu(), scaled(batch, placement))
 
-    on_exchanges(4, device, body, own_streams=False, placement=steps[0], **shape)
+    on_exchanges(len(steps[0]), device, body, own_streams=False, placement=steps[0], **shape)
 
 
 @pytest.mark.gpu

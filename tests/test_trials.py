@@ -159,13 +159,17 @@ def _run(seed, device):
 def test_survivors_name_the_lost_rank_in_time_and_go_on(device, request):
     seeds = range(-(-request.config.getoption("--trials") // LOSSES))
     before = set(Path("/dev/shm").iterdir())
-    with futures.ThreadPoolExecutor(3 if device == "cpu" else 2) as pool:
+    with futures.ThreadPoolExecutor(3) as pool:
         late = list(pool.map(functools.partial(_run, device=device), seeds))
     print(
         f"{len(late) * LOSSES} trials. Past the timeout: {max(late[::2]):.2f} s on one host, {max(late):.2f} s at most"
     )
     assert max(late) < 2, late
-    assert set(Path("/dev/shm").iterdir()) <= before
+    # NVSHMEM leaves these if its processes share a GPU.
+    foreign = ("cuda.shm.", "mps_shm_") if device == "cuda" else ()
+    assert not [
+        path for path in set(Path("/dev/shm").iterdir()) - before if not path.name.startswith(foreign)
+    ]
 
 
 def _outlive_a_peer(group):

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from tokenyard.bench.measure import copy_speed
-from tokenyard.bench.ranks import Case, Rank, Ranks, Step
+from tokenyard.bench.ranks import ONE_EXPERT, Case, Rank, Ranks, Step
 from tokenyard.bench.results import Results
 
 SMS = 16
+SKEWS = {0.0: "uniform", 1.0: "Zipf", ONE_EXPERT: "one expert"}
 STEPS: dict[str, Step] = {
     "dispatch FP8": Rank.dispatch_fp8,
     "dispatch BF16": Rank.dispatch_bf16,
@@ -157,8 +158,10 @@ def _other_cases(results: Results) -> None:
     }
     for case in (Case(128, ranks=4), Case(128, ranks=48), Case(768, ranks=48)):
         _measure(results, "halves", case, halves)
-    for skew in (0.0, 1.0):
-        _measure(results, "skew", Case(4096, skew=skew), STEPS, sms=SMS)
+    uniform, _, on_one = (_measure(results, "skew", Case(4096, skew=skew), STEPS, sms=SMS) for skew in SKEWS)
+    # That expert's rank gets the rows of all eight.
+    slowest = max(on_one[step] / 8 / uniform[step] for step in STEPS)
+    results.judge("every slot on one expert: × the time for a row of its rank", slowest, at_most=1)
 
     sizes = [Case(tokens) for tokens in (1, 16, 160, 1600, 16000)]
     scaling = [_measure(results, "scaling", case, STEPS, calls=_calls(case), sms=SMS) for case in sizes]
@@ -189,7 +192,7 @@ def _print_rest(results: Results) -> None:
         rest, lambda row: (row["section"], row["ranks"], row["tokens"], row["skew"])
     ):
         steps = ", ".join(f"{row['step']} {row['us']:.1f}" for row in rows)
-        print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {'Zipf   ' if skew else 'uniform'}  {steps}")
+        print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {SKEWS[skew]:<10}  {steps}")
     results.print_targets()
 
 

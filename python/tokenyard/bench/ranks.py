@@ -14,6 +14,8 @@ from tokenyard._threads import in_background
 from tokenyard.bench.measure import capture, require_close, time_graphs
 from tokenyard.group import default_experts
 
+ONE_EXPERT = -1.0  # As a skew: every slot names the same expert.
+
 
 class Case(NamedTuple):
     tokens: int
@@ -40,6 +42,8 @@ class Rank:
         self.fp8 = ty.quantize(self.x, "fp8")
         gumbel = -torch.empty(case.tokens, case.experts, device="cuda").exponential_().log()
         self.ids = (gumbel + popularity).topk(case.top_k).indices
+        if case.skew == ONE_EXPERT:
+            self.ids.zero_()
         self.weights = torch.randn(self.ids.shape, device="cuda").softmax(-1)
         self.capacity = 0
 
