@@ -44,7 +44,7 @@ class Stats:
             raise ValueError(f"its format is not {FORMAT!r}.")
         if saved.get("version") != VERSION:
             raise ValueError(
-                f"its version is {saved.get('version')!r}, and this tokenyard reads {VERSION}. Upgrade it."
+                f"its version is {saved.get('version')!r}, but this tokenyard reads only {VERSION}."
             )
         stats = cls(*(saved.get(field.name) for field in dataclasses.fields(cls)))  # type: ignore[arg-type]
         for name in ("rows", "bytes_read", "bytes_written", "seconds_waited"):

@@ -122,7 +122,7 @@ std::string Roster::digest() const {
   std::string written;
   for (const std::vector<int>& own : placement_) {
     for (const int expert : own) written += std::to_string(expert) + ",";
-    written += ";";
+    written += ';';
   }
   return text("#", std::hex, std::hash<std::string>()(written));
 }
