@@ -5,6 +5,7 @@ import itertools
 import deep_ep
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import tokenyard as ty
 from ranks import on_threads
@@ -16,6 +17,8 @@ WAYS_TO_WAIT = ({}, {"async_finish": True}, {"return_recv_hook": True})
 
 def finished(*results):
     *results, event, hook = results
+    # Views that are taken before the hook see what it writes.
+    results = tree_map_only(torch.Tensor, lambda tensor: tensor[:], results)
     hook() if hook else event.current_stream_wait()
     return results
 

@@ -133,6 +133,37 @@ def test_finish_may_come_on_another_thread_and_stream(device):
     assert_all_exact(calls, on_exchanges(2, device, body, **SHAPE))
 
 
+def test_results_may_be_reserved_before_they_are_filled(device):
+    batch = exact_batch(9, 4, 2, 64, device)
+
+    def body(ex):
+        pending = ex.start_dispatch(*batch)
+        got = pending.reserve()
+        rows = got.rows[:]
+        assert pending.reserve().rows.data_ptr() == pending.finish().rows.data_ptr() == rows.data_ptr()
+        pending = ex.start_combine(rows, got.route, weights=got.weights)
+        out = pending.reserve()
+        pending.finish()
+        pending = ex.start_dispatch(batch.x.detach().requires_grad_(), batch.ids)
+        with pytest.raises(ValueError, match="need no gradient"):
+            pending.reserve()
+        pending.finish()
+        return out
+
+    for out in on_exchanges(2, device, body, num_experts=4, top_k=2, hidden=64, max_tokens=9):
+        assert_same(out, echoed(batch))
+
+
+@pytest.mark.one_host
+def test_dispatch_of_unknown_size_cannot_be_reserved(device):
+    batch = exact_batch(9, 4, 8, 4096, device, unused=0)
+    with ty.Exchange(None, num_experts=4, top_k=8, hidden=4096, max_tokens=4096, device=device) as ex:
+        pending = ex.start_dispatch(*batch)
+        with pytest.raises(ValueError, match="Give this dispatch a capacity"):
+            pending.reserve()
+        assert len(pending.finish().rows) == 72
+
+
 @pytest.mark.one_host
 def test_start_waits_for_no_peer(device):
     (batches,) = calls = make_calls(1, 2, device)

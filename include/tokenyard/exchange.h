@@ -128,13 +128,19 @@ struct DispatchGradients {
 template <class Result>
 class Pending {
  public:
-  explicit Pending(std::function<Result(const Context&)> receive) : receive_(std::move(receive)) {}
+  using Step = std::function<Result(const Context&)>;
+
+  explicit Pending(Step receive, Step reserve = {})
+      : receive_(std::move(receive)), reserve_(std::move(reserve)) {}
+
+  // Allocates the results now. They hold anything until `finish`, which returns the same tensors.
+  Result reserve(const Context& context = {}) const { return reserve_(context); }
 
   // Call it once, in any order, from any thread and on any stream.
   Result finish(const Context& context = {}) const { return receive_(context); }
 
  private:
-  std::function<Result(const Context&)> receive_;
+  Step receive_, reserve_;
 };
 
 // The experts that `rank` of `size` owns: from the first number up to the second. Ranks own consecutive

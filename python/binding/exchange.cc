@@ -37,6 +37,11 @@ nb::object finish(const Pending<Result>& self, const ContextTuple& where) {
   return convert(without_gil([&] { return self.finish(to_context(where)); }));
 }
 
+template <class Result>
+nb::object reserve(const Pending<Result>& self, const ContextTuple& where) {
+  return convert(without_gil([&] { return self.reserve(to_context(where)); }));
+}
+
 Device device_of(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Device::cpu(); }
 
 void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts, std::int64_t top_k,
@@ -144,8 +149,12 @@ void bind_exchange(nb::module_& module) {
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
   nb::class_<Vote>(module, "Vote").def(nb::init<bool>()).def_ro("any", &Vote::any);
-  nb::class_<Pending<Dispatched>>(module, "PendingDispatch").def("finish", finish<Dispatched>);
-  nb::class_<Pending<Tensor>>(module, "PendingCombine").def("finish", finish<Tensor>);
+  nb::class_<Pending<Dispatched>>(module, "PendingDispatch")
+      .def("finish", finish<Dispatched>)
+      .def("reserve", reserve<Dispatched>);
+  nb::class_<Pending<Tensor>>(module, "PendingCombine")
+      .def("finish", finish<Tensor>)
+      .def("reserve", reserve<Tensor>);
 
   nb::class_<AnyExchange>(module, "AnyExchange")
       .def("dispatch", dispatch<AnyExchange, &AnyExchange::dispatch>)

@@ -1,6 +1,5 @@
 """One dispatch or combine, whole or in halves: its operator's arguments, and its result from the operator's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from tokenyard._autocast import for_the_wire
 from tokenyard._formats import FORMATS, native_format
 from tokenyard._ops import exchange, halves
 from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._ops.halves import Receive
 from tokenyard._ops.operands import like
 from tokenyard._ops.operator import Results, tracked
 from tokenyard.quantized import Quantized, from_operand, to_operand
@@ -54,7 +54,7 @@ def dispatch(
     *,
     split: bool = False,
     needed: bool = False,
-) -> Callable[[], Dispatched[Any]]:
+) -> Receive[Dispatched[Any]]:
     """Returns what finishes the call. `needed` has autograd follow it whatever its inputs."""
     if route is None and topk_ids is None:
         raise TypeError("topk_ids is None, but dispatch needs it or a route.")
@@ -83,8 +83,8 @@ def dispatch(
     tokens, weighted = like(operand, x_format).shape[0], topk_weights is not None
     travels_as, unsure = FORMATS[x_format] or format, endpoint.unsure(named["vote"])
 
-    def finish() -> Any:
-        rows, weights, anchor, plan, data, scales, outer_scale, _ = receive()
+    def finish(reserving: bool = False) -> Any:
+        rows, weights, anchor, plan, data, scales, outer_scale, _ = receive(reserving)
         if travels_as:
             rows = from_operand(travels_as, rows, data, scales, outer_scale)
         along = route
@@ -113,7 +113,7 @@ def combine(
     sms: int | None,
     *,
     split: bool = False,
-) -> Callable[[], Tensor]:
+) -> Receive[Tensor]:
     """Returns what finishes the call."""
     y, weights = for_the_wire(y, weights, out)
     named = {
@@ -129,15 +129,15 @@ def combine(
         receive = halves.start_combine(endpoint, named, whole=True)
     else:
         receive = _begin(exchange.combine, halves.start_combine, endpoint, named, split)
-    return lambda: receive()[0]
+    return lambda reserving=False: receive(reserving)[0]
 
 
 def _begin(
     whole: Any, start: Any, endpoint: Endpoint, named: dict[str, Any], split: bool
-) -> Callable[[], Results]:
+) -> Receive[Results]:
     """In a compiled graph, the start makes the whole call."""
     if split and not torch.compiler.is_compiling():
-        receive: Callable[[], Results] = start(endpoint, named)
+        receive: Receive[Results] = start(endpoint, named)
         return receive
     results: Results = whole(**named)
-    return lambda: results
+    return lambda reserving=False: results

@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenyard import _C, _bridge, _calls
 from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._ops.halves import Receive
 from tokenyard._weights import Mover
 from tokenyard.group import AnyGroup, as_rank_group
 from tokenyard.placement import Placement, as_lists
@@ -25,14 +26,21 @@ _Result = TypeVar("_Result")
 class Pending(Generic[_Result]):
     """A call whose sending half is done. It holds no SM, and its inputs are free in stream order."""
 
-    def __init__(self, receive: Callable[[], _Result]) -> None:
-        self._receive: Callable[[], _Result] | None = receive
+    def __init__(self, receive: Receive[_Result]) -> None:
+        self._receive: Receive[_Result] | None = receive
+
+    def _unfinished(self) -> Receive[_Result]:
+        if self._receive is None:
+            raise ValueError("This call has already finished.")
+        return self._receive
+
+    def reserve(self) -> _Result:
+        """Allocates the results now. They hold anything until `finish`, which returns the same memory."""
+        return self._unfinished()(reserving=True)
 
     def finish(self) -> _Result:
         """Does the receiving half on the current stream. Call it once, in any order and from any thread."""
-        if self._receive is None:
-            raise ValueError("This call has already finished.")
-        result = self._receive()
+        result = self._unfinished()()
         self._receive = None
         return result
 
@@ -67,6 +75,10 @@ class Exchange:
 
     rank: int
     size: int
+    num_experts: int
+    top_k: int
+    hidden: int
+    max_tokens: int
     device: torch.device
     status: Tensor
     _sms: int | None

@@ -30,7 +30,7 @@ void count(Vote* vote, const Sequencer& sequencer) {
   if (vote != nullptr) vote->any = vote->own || sequencer.at().report->any_vote;
 }
 
-// A job's constructor checks its arguments. `prepare` allocates, and may fail with no harm done.
+// A job's constructor checks its arguments. `prepare` allocates once, and may fail with no harm done.
 class DispatchJob {
  public:
   static constexpr Box kBox = kOutbox;
@@ -51,6 +51,7 @@ class DispatchJob {
   }
 
   void prepare(const Sequencer& sequencer, const Context& context) {
+    if (got_.rows.data.ndim != 0) return;
     if (call.plan) {
       const std::int64_t max_tokens = options_.max_tokens.value_or(sequencer.config().max_tokens);
       const std::int64_t worst_case = worst_case_rows(call.at, max_tokens, options_.align);
@@ -61,6 +62,12 @@ class DispatchJob {
       set_capacity(route_, options_.capacity.value_or(worst_case), max_tokens * sequencer.config().top_k);
     }
     got_ = allocate_rows(call, route_, weighted_, options_, context);
+  }
+
+  const Dispatched& reserved() const {
+    if (call.count_on_host)
+      throw ValueError("reserve() needs to know the number of rows. Give this dispatch a capacity.");
+    return got_;
   }
 
   bool small() const { return !call.count_on_host && is_small(route_, call.shape.bytes(kData)); }
@@ -104,8 +111,10 @@ class CombineJob {
   }
 
   void prepare(const Sequencer& /*sequencer*/, const Context& context) {
-    result_ = allocate_out(call, out_, route_, context);
+    if (result_.ndim == 0) result_ = allocate_out(call, out_, route_, context);
   }
+
+  const Tensor& reserved() const { return result_; }
 
   bool small() const {
     return is_small(route_, std::int64_t{call.at.shape().hidden} * size_of(call.y.dtype));
@@ -139,7 +148,7 @@ auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
   return job.result(sequencer);
 }
 
-// The results are allocated by `finish`, so that they belong to its stream.
+// The results are allocated by `finish` or `reserve`, so that they belong to its stream.
 template <class Result, class Job>
 Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job job, const Context& context) {
   sequencer->require_free_buffer(Job::kBox);
@@ -147,16 +156,24 @@ Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job 
   job.call.at.ticket = ticket.as<Ticket>();
   const Started started = sequencer->start(job.call, Job::kBox, context);
   const auto pending = std::make_shared<std::optional<Job>>(std::move(job));
-  return Pending<Result>([sequencer, pending, ticket, started, id = sequencer->id()](const Context& later) {
-    const auto lock = sequencer->enter(later);
-    if (id != sequencer->id())
-      throw ValueError("This call was started before exclude(), which made it void. Make it again.");
+  // It needs the sequencer's lock.
+  const auto prepare = [sequencer, pending, id = sequencer->id()](const Context& later) -> Job& {
     std::optional<Job>& unfinished = *pending;
     if (!unfinished) throw ValueError("This call has already finished.");
+    if (id != sequencer->id())
+      throw ValueError("This call was started before exclude(), which made it void. Make it again.");
     unfinished->prepare(*sequencer, later);
-    Job finishing = std::move(*unfinished);
-    unfinished.reset();
+    return *unfinished;
+  };
+  const auto finish = [sequencer, pending, prepare, ticket, started](const Context& later) {
+    const auto lock = sequencer->enter(later);
+    Job finishing = std::move(prepare(later));
+    pending->reset();
     return finishing.finish(*sequencer, started, later);
+  };
+  return Pending<Result>(finish, [sequencer, prepare](const Context& later) -> Result {
+    const auto lock = sequencer->enter(later);
+    return prepare(later).reserved();
   });
 }
 

@@ -14,15 +14,16 @@ void Findings::abandon(const std::exception_ptr& cause, const Context& context) 
     std::rethrow_exception(cause);
   } catch (const PeerTimeout&) {
     stop_ = cause;
-    update_status(context);
   } catch (const MismatchError&) {
     stop_ = cause;
-    update_status(context);
   } catch (...) {
     stop_ = std::make_exception_ptr(
         std::runtime_error("This Exchange has stopped, because an earlier call was interrupted or failed "
                            "half way. Call exclude() on every rank, or close it."));
+    return;
   }
+  // Unless a kernel found it, and has set the status itself.
+  if (load_acquire(at_.report->stopped) == 0) update_status(context);
 }
 
 void Findings::throw_if_stopped() {

@@ -5,7 +5,7 @@ order they were made. So the start's node makes the backward call, and the finis
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from tokenyard._ops.endpoint import Endpoint
 from tokenyard._ops.exchange import combine, dispatch
 from tokenyard._ops.operands import like
 from tokenyard._ops.operator import Arguments, Operator, Results, carrier, restore, save, tracked
+
+_Result = TypeVar("_Result", covariant=True)
+
+
+class Receive(Protocol[_Result]):
+    """Finishes a call, or with `reserving` only gives the results that finishing will fill."""
+
+    def __call__(self, reserving: bool = False) -> _Result: ...
 
 
 class _Start(torch.autograd.Function):
@@ -70,6 +78,13 @@ class _Call:
         _bridge.keep_for_current_stream(*self._made, self.a.plan)
         return pending.finish(_bridge.context(self._endpoint.device, self.a.sms))
 
+    def reserve(self, pending: Any) -> Any:
+        if self.a.vote:
+            raise ValueError(
+                "reserve() gives results that autograd does not follow, so the call must need no gradient."
+            )
+        return pending.reserve(self.context())
+
     def attach(
         self, results: Results, keep: Callable[[], dict[str, Any]], out: Tensor | None = None
     ) -> Results:
@@ -81,7 +96,7 @@ class _Call:
         return attached
 
 
-def start_dispatch(endpoint: Endpoint, named: dict[str, Any]) -> Callable[[], Results]:
+def start_dispatch(endpoint: Endpoint, named: dict[str, Any]) -> Receive[Results]:
     call = _Call(dispatch, endpoint, named)
     a = call.a
     pending = endpoint.native.start_dispatch(*dispatch.check(a), call.vote, call.context())
@@ -89,7 +104,9 @@ def start_dispatch(endpoint: Endpoint, named: dict[str, Any]) -> Callable[[], Re
     weighted = {"weighted": a.topk_weights is not None}
     a.x = a.topk_ids = a.topk_weights = None
 
-    def finish() -> Results:
+    def finish(reserving: bool = False) -> Results:
+        if reserving:
+            return dispatch.results(a, dtype, call.reserve(pending), call.vote)
         results = dispatch.results(a, dtype, call.finish(pending), call.vote)
         rows, weights, _, *rest = results
         anchor = torch.empty(0, device=endpoint.device) if a.recorded else None
@@ -100,7 +117,7 @@ def start_dispatch(endpoint: Endpoint, named: dict[str, Any]) -> Callable[[], Re
     return finish
 
 
-def start_combine(endpoint: Endpoint, named: dict[str, Any], whole: bool = False) -> Callable[[], Results]:
+def start_combine(endpoint: Endpoint, named: dict[str, Any], whole: bool = False) -> Receive[Results]:
     """With `whole` nothing is left pending. Unlike the operator, this writes straight into `out`."""
     call = _Call(combine, endpoint, named)
     a = call.a
@@ -113,7 +130,10 @@ def start_combine(endpoint: Endpoint, named: dict[str, Any], whole: bool = False
         kept |= {name: kept[name].detach().clone() for name in ("y", "weights") if kept.get(name) is not None}
     a.y = a.weights = None
 
-    def finish() -> Results:
+    def finish(reserving: bool = False) -> Results:
+        if reserving:
+            reserved = call.reserve(pending)
+            return (reserved if a.out is None else a.out,)
         result = pending if whole else call.finish(pending)
         if a.out is not None:
             torch.autograd.graph.increment_version(a.out)

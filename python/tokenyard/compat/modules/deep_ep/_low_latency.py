@@ -26,7 +26,7 @@ from deep_ep._arguments import (
 from deep_ep._base import BufferBase
 from deep_ep._config import bytes_per_token
 from deep_ep._exchanges import Shape
-from deep_ep._low_latency_layout import SCALES_PER_WORD, LowLatencyHandle, point_at
+from deep_ep._low_latency_layout import SCALES_PER_WORD, Arrivals, LowLatencyHandle
 from deep_ep.utils.event import EventOverlap
 
 Hook: TypeAlias = Callable[[], None] | None
@@ -104,7 +104,7 @@ class LowLatencyCalls(BufferBase):
         async_finish: bool = False,
         return_recv_hook: bool = False,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
-        """Gives `[local experts, ranks × max tokens, hidden]` rows and their counts. Take no view before the hook."""
+        """Gives `[local experts, ranks × max tokens, hidden]` rows and their counts."""
         payload, max_tokens = Payload(require("x", x, (None, None), VALUES)), num_max_dispatch_tokens_per_rank
         totals, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         require_slots(payload, topk_idx, None)
@@ -138,21 +138,25 @@ class LowLatencyCalls(BufferBase):
             if use_fp8:
                 options |= {"format": "fp8", "round_scale": round_scale, "column_scales": True}
 
-            def receive(finish: Callable[[], ty.Dispatched[Any]]) -> list[Tensor]:
-                with _counting_waits(wide, waits):
-                    arrived = handle.results(finish(), packed)
-                if totals is not None:
-                    totals.add_(arrived[0])
-                return arrived
+            pending = wide.start_dispatch(x, topk_idx, **options) if return_recv_hook else None
+            with _counting_waits(wide, None if pending else waits):
+                got = pending.reserve() if pending else wide.dispatch(x, topk_idx, **options)
+            arrivals = Arrivals(got, handle.shape, packed)
 
-            if return_recv_hook:
-                pending = wide.start_dispatch(x, topk_idx, **options)
-                results = handle.stand_ins(x.dtype, use_fp8, packed)
-                hook = _as_hook(lambda: point_at(results, receive(pending.finish)))
-            else:
-                results, hook = receive(functools.partial(wide.dispatch, x, topk_idx, **options)), None
-            call.share(results, handle.topk_idx)
-        return (results[1], results[2]) if use_fp8 else results[1], results[0], handle, call.event, hook
+            def receive() -> None:
+                if pending:
+                    with _counting_waits(wide, waits):
+                        pending.finish()
+                handle.arrived = got.route
+                arrivals.fill()
+                if totals is not None:
+                    totals.add_(arrivals.counts)
+
+            if not pending:
+                receive()
+            call.share(arrivals.counts, arrivals.rows, arrivals.scales, handle.topk_idx)
+        rows = arrivals.rows if arrivals.scales is None else (arrivals.rows, arrivals.scales)
+        return rows, arrivals.counts, handle, call.event, _as_hook(receive) if pending else None
 
     def low_latency_combine(
         self,

@@ -1,4 +1,4 @@
-"""The layout `[local experts, ranks × max tokens, hidden]`: its handle, its scales and its results' stand-ins."""
+"""The layout `[local experts, ranks × max tokens, hidden]`: its handle, its results and its scales."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep._arguments import FP8_BLOCK
 from deep_ep._visits import Visits
 
 SCALES_PER_WORD = 4
@@ -46,44 +45,25 @@ class LowLatencyHandle:
         counts = (source[:, :, None] == torch.arange(self.wide.size, device=rows.device)).sum(1)
         return token, (counts.cumsum(1) - counts) << 32 | counts
 
-    def results(self, got: ty.Dispatched[Any], packed: bool) -> list[Tensor]:
-        """The counts, the rows and any scales."""
-        self.arrived = got.route
+
+class Arrivals:
+    """A dispatch's counts, rows and any scales. They exist before the rows have come, and `fill` completes them."""
+
+    def __init__(self, got: ty.Dispatched[Any], shape: tuple[int, int, int], packed: bool) -> None:
+        self._got, self._packed = got, packed
         # Combine reads the route's own counts, which the caller must not be able to change.
-        counts = got.route.groups.counts.clone()
-        if isinstance(got.rows, Tensor):
-            return [counts, got.rows.view(self.shape)]
-        scales = got.rows.scales.unflatten(0, self.shape[:2])
-        return [counts, got.rows.data.view(self.shape), _pack_exponents(scales) if packed else scales]
+        self.counts = torch.empty_like(got.route.groups.counts)
+        self.rows = (got.rows if isinstance(got.rows, Tensor) else got.rows.data).view(shape)
+        self.scales = None if isinstance(got.rows, Tensor) else got.rows.scales.unflatten(0, shape[:2])
+        if packed:
+            # UE8M0: the exponents of four powers of two in each int32, and an expert's words contiguous down its rows.
+            words = got.rows.scales.shape[1] // SCALES_PER_WORD
+            self._words = self.counts.new_empty(shape[0], words, shape[1], 1)
+            self.scales = self._words.squeeze(3).transpose(1, 2)
 
-    def stand_ins(self, dtype: torch.dtype, fp8: bool, packed: bool) -> list[Tensor]:
-        """Of the same shapes and types as `results`, with one element of memory each.
-
-        A dispatch allocates its results in its receiving half, so the hook points these at them.
-        """
-        experts, stride, hidden = self.shape
-        wanted: list[tuple[tuple[int, ...], torch.dtype]] = [
-            ((experts,), torch.int32),
-            (self.shape, torch.float8_e4m3fn if fp8 else dtype),
-        ]
-        if fp8:
-            columns = -(-hidden // FP8_BLOCK) // (SCALES_PER_WORD if packed else 1)
-            wanted.append(((experts, stride, columns), torch.int32 if packed else torch.float32))
-        return [
-            torch.empty_strided(shape, [0] * len(shape), dtype=kind, device=self.wide.device)
-            for shape, kind in wanted
-        ]
-
-
-def point_at(stand_ins: list[Any], results: list[Tensor]) -> None:
-    for stand_in, result in zip(stand_ins, results, strict=True):
-        stand_in.set_(result)
-
-
-def _pack_exponents(scales: Tensor) -> Tensor:
-    """UE8M0: the exponents of four powers of two in each int32, and an expert's words contiguous down its rows."""
-    experts, rows, columns = scales.shape
-    exponents = (scales.view(torch.int32) >> _MANTISSA_BITS).unflatten(2, (-1, SCALES_PER_WORD))
-    words = scales.new_empty(experts, columns // SCALES_PER_WORD, rows, 1, dtype=torch.int32)
-    words.view(torch.uint8).copy_(exponents.transpose(1, 2))
-    return words.squeeze(3).transpose(1, 2)
+    def fill(self) -> None:
+        self.counts.copy_(self._got.route.groups.counts)
+        if self._packed:
+            exponents = self._got.rows.scales.view(torch.int32) >> _MANTISSA_BITS
+            by_word = exponents.unflatten(0, self.rows.shape[:2]).unflatten(2, (-1, SCALES_PER_WORD))
+            self._words.view(torch.uint8).copy_(by_word.transpose(1, 2))
