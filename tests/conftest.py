@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before CUDA starts: ranks that are threads need a hardware queue each to run side by side.
@@ -53,6 +54,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices)
 
 
+def device_of(item):
+    return (getattr(item, "callspec", None) and item.callspec.params.get("device")) or "cpu"
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--device")
     problem = _C.why_unsupported(0) if torch.cuda.is_available() else "PyTorch sees no GPU"
@@ -60,17 +65,24 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"--device cuda: {problem}")
     wanted = {chosen} if chosen else {"cpu"} if problem else {"cpu", "cuda"}
 
-    def device_of(item):
-        return (getattr(item, "callspec", None) and item.callspec.params.get("device")) or "cpu"
-
     config.hook.pytest_deselected(items=[item for item in items if device_of(item) not in wanted])
     items[:] = [item for item in items if device_of(item) in wanted]
+    # So that collecting garbage is quick.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _portable(request, monkeypatch):
     if request.node.get_closest_marker("portable"):
         monkeypatch.setenv("TOKENYARD_PORTABLE", "1")
+
+
+@pytest.fixture(autouse=True)
+def _collect(request):
+    """Freeing a graph or its exchange waits for the device, so it must not happen on a later test's rank."""
+    yield
+    if device_of(request.node) == "cuda":
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
