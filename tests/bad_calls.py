@@ -156,6 +156,8 @@ def good_calls(ex, batch, got, foreign_route, training):
         "format": format,
         "sms": sms,
     }
+    placement = one_of(ex.placement, [], [[0], [1]], [[*range(EXPERTS + 1)]] * ex.size, [[0.5]], [[2**40]], 3)
+    stack = values(local, INNER, HIDDEN).detach()
     return [
         (ex.dispatch, dispatch),
         (ex.start_dispatch, dispatch),
@@ -198,8 +200,16 @@ def good_calls(ex, batch, got, foreign_route, training):
                 "sms": sms,
                 "on_overflow": one_of("raise", "ignore", None),
                 "link": one_of(None, "rdma", 3),
+                "placement": placement._replace(good=None),
             },
         ),
+        # These come last, because they void the route.
+        (ex.sum_replicas, {"gradients": one_of(stack, stack[1:], stack.int(), stack.to("meta"), 3)}),
+        (
+            ex.rebalance,
+            {"placement": placement, "weights": one_of(stack, stack[1:], stack[:1].expand(local, -1, -1), 3)},
+        ),
+        (ex.exclude, {"ranks": one_of([], [ex.rank], [ex.size], [-1], [2**40], None, 3)}),
     ]
 
 
@@ -214,7 +224,7 @@ def bad_call(calls, random):
         for name, argument in arguments.items()
         if not isinstance(argument.good, (torch.Tensor, ty.Groups))
     ]
-    if random.random() < 0.3:
+    if others and random.random() < 0.3:
         names.append(random.choice(others))
     spoiled = {name: arguments[name].spoil(random) for name in names}
     return function, {name: argument.good for name, argument in arguments.items()}, spoiled

@@ -127,6 +127,10 @@ std::vector<Call> calls_on(Exchange& exchange, Batch& batch, const Dispatched& g
   const auto summing = [=](Spoiler& s) {
     return CombineOptions{s.tensor("weights", zeros({capacity})), out(s), s.format()};
   };
+  const auto placement = [](Spoiler& s) {
+    const int last = s.one_of("placement", 2, {0, -1, 3, std::numeric_limits<int>::max()});
+    return s.one_of<ExpertsByRank>("placement", {{1, 0, last}}, {{}, {{}}, {{0, 1}}, {{0, 1}, {2}}});
+  };
   const Route& route = got.route;
   return {
       [=, &exchange](Spoiler& s) { exchange.dispatch(x(s), ids(s), scores(s), sending(s), s.context()); },
@@ -179,6 +183,19 @@ std::vector<Call> calls_on(Exchange& exchange, Batch& batch, const Dispatched& g
              .device = s.one_of("device", Device::cpu(), {Device::cuda(99), Device::cuda(-1)}),
              .timeout = s.one_of("timeout", 1.0, {0.0, -1.0, std::nan("")}),
              .in_flight = s.number("in_flight", 1, 1, kMaxInFlight)});
+      },
+      [=, &exchange](Spoiler& s) {
+        std::vector<std::int32_t> ranks(kTokens * 2, -1);
+        exchange.send_to_ranks(x(s),
+                               s.tensor("topk_ids", Tensor::dense(ranks.data(), {kTokens, 2}, DType::kInt32)),
+                               room(s), s.context());
+      },
+      [=](Spoiler& s) {
+        std::int32_t status = 0;
+        Exchange alone({}, {.num_experts = 3, .top_k = 1, .hidden = 1, .placement = placement(s)});
+        alone.set_status(s.tensor("status", Tensor::dense(&status, {1}, DType::kInt32)));
+        alone.rebalance(placement(s));
+        alone.exclude(s.one_of<std::vector<int>>("ranks", {}, {{0}, {1}, {-1}, {5000}}));
       },
       [](Spoiler& s) {
         const std::vector<double> loads{1, s.one_of("loads", 2.0, {-1.0, std::nan("")})};
