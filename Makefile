@@ -32,9 +32,10 @@ sanitized-programs: program-thread program-address,undefined
 sanitize-%: program-%
 	ASAN_OPTIONS=hard_rss_limit_mb=3072:max_allocation_size_mb=1024 'build/$@/tokenyard_tests' --gtest_brief=1
 
+# AddressSanitizer takes longer to optimise than to run.
 program-%: .venv/has-build
 	.venv/bin/cmake -S . -B 'build/sanitize-$*' -G Ninja --log-level=WARNING -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python' \
-	  -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
+	  -DCMAKE_CXX_FLAGS_RELEASE=$(if $(findstring thread,$*),-O1,-O0) -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
 	.venv/bin/cmake --build 'build/sanitize-$*' --target tokenyard_tests
 
 # An editable install. The build is incremental, so it is quick when nothing has changed.
