@@ -52,7 +52,7 @@ class Spoiler {
   }
 
   template <class T>
-  T one_of(const char* name, T good, std::initializer_list<T> bad) {
+  T one_of(const char* name, const T& good, std::initializer_list<T> bad) {
     return is_target(name) ? pick(bad) : good;
   }
 
