@@ -190,12 +190,13 @@ class Mover:
         for expert, holders in _holders(self._placement).items():
             adder = holders.pop(expert % len(holders))
             inward += [Transfer(one.rank, adder.rank, one.group, adder.group) for one in holders]
+        inward.sort()
         outward = sorted(
             Transfer(one.target, one.source, one.target_group, one.source_group) for one in inward
         )
         for plane in self._planes if inward else []:
             sums: dict[int, Tensor] = {}
-            for one, values in self._trade(sorted(inward), plane):
+            for one, values in self._trade(inward, plane):
                 if one.target_group not in sums:
                     sums[one.target_group] = plane[one.target_group].to(
                         torch.promote_types(plane.dtype, torch.float32)

@@ -30,7 +30,7 @@ BACKWARD = "SymInt[] exchange, Tensor(a!)? back, SymInt? sms"
 ROUTE = "Tensor plan, SymInt[] route"
 
 # Words of a plan, as in src/routing/route_layout.h.
-ROWS_NEEDED, REMOTE_TOKENS, _STARTS = 0, 1, 8
+ROWS_NEEDED, REMOTE_TOKENS, VISITS, _STARTS = 0, 1, 2, 8
 
 _handles = itertools.count(1)
 _live: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
@@ -47,10 +47,19 @@ class Sizes(NamedTuple):
     max_tokens: int
     hosts: int
 
+    def _sections(self, tokens: int) -> tuple[int, int, int]:
+        """Where a plan's visits start, where their slots' rows start, and where those end."""
+        room = self.ranks * self.max_tokens
+        visits = (_STARTS + 2 * self.groups + 3) // 4 * 4 + 4 * tokens
+        return visits, visits + 4 * room, visits + (4 + self.top_k) * room
+
     def plan_words(self, tokens: int) -> int:
-        header = (_STARTS + 2 * self.groups + 3) // 4 * 4
-        own = 4 + (self.top_k if self.hosts > 1 else 0)
-        return header + own * tokens + self.ranks * self.max_tokens * (4 + self.top_k)
+        return self._sections(tokens)[2] + (self.top_k * tokens if self.hosts > 1 else 0)
+
+    def visits_in(self, plan: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+        """The list of visits, each starting with its source and token, and the rows by source, token and slot."""
+        visits, rows, end = self._sections(tokens)
+        return plan[visits:rows].view(-1, 4), plan[rows:end].view(self.ranks, -1, self.top_k)
 
     def groups_in(self, plan: Tensor) -> tuple[Tensor, Tensor]:
         """The starts and the counts."""

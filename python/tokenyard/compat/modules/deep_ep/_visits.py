@@ -1,7 +1,4 @@
-"""Where a route's rows came from, read from its plan on the device. A *visit* is a token that has a slot here.
-
-The offsets are those of src/routing/route_layout.h.
-"""
+"""Where a route's rows came from, read from its plan on the device. A *visit* is a token that has a slot here."""
 
 import torch
 from torch import Tensor
@@ -9,9 +6,7 @@ from torch import Tensor
 import tokenyard as ty
 from deep_ep._counts import histogram
 from tokenyard._bridge import keep_for_current_stream
-from tokenyard._ops.endpoint import Sizes
-
-_VISIT_COUNT, _HEADER_WORDS, _VISIT_WORDS, _ARRIVAL_WORDS = 2, 8, 4, 4
+from tokenyard._ops.endpoint import VISITS, Sizes
 
 
 class Visits:
@@ -20,13 +15,10 @@ class Visits:
     def __init__(self, route: ty.Route, max_tokens: int) -> None:
         plan, sizes = route._plan, Sizes(*route._exchange)
         keep_for_current_stream(plan)
-        room = sizes.ranks * sizes.max_tokens
-        first = (_HEADER_WORDS + 2 * sizes.groups + 3) // 4 * 4 + _ARRIVAL_WORDS * route._numbers[0]
-        middle = first + _VISIT_WORDS * room
-        listed = plan[first:middle].view(room, _VISIT_WORDS)[: sizes.ranks * max_tokens]
+        listed, self._rows = sizes.visits_in(plan, route._numbers[0])
+        listed = listed[: sizes.ranks * max_tokens]
         self._ranks, self._hosts, self._max_tokens = sizes.ranks, sizes.hosts, max_tokens
-        self._rows = plan[middle : middle + room * sizes.top_k].view(sizes.ranks, -1, sizes.top_k)
-        self._real = torch.arange(len(listed), device=plan.device) < plan[_VISIT_COUNT]
+        self._real = torch.arange(len(listed), device=plan.device) < plan[VISITS]
         self._sources, self._tokens = listed[:, 0], listed[:, 1]
 
     def per_source(self) -> Tensor:
