@@ -24,57 +24,16 @@ endif()
 
 include(cmake/dependencies.cmake)
 
-add_library(tokenyard STATIC
-  src/core/checks.cc
-  src/core/context.cc
-  src/core/cpu.cc
-  src/core/tensor.cc
-  src/core/trace.cc
-  src/formats/values.cc
-  src/formats/cpu/compression.cc
-  src/formats/cpu/dequantize.cc
-  src/formats/cpu/quantize.cc
-  src/routing/balance.cc
-  src/routing/roster.cc
-  src/transport/bootstrap.cc
-  src/transport/connect.cc
-  src/transport/host_window.cc
-  src/transport/hosts.cc
-  src/transport/local_group.cc
-  src/transport/mailbox.cc
-  src/transport/message_carrier.cc
-  src/transport/roll_call.cc
-  src/exchange/arguments.cc
-  src/exchange/backend.cc
-  src/exchange/counters.cc
-  src/exchange/dispute.cc
-  src/exchange/exchange.cc
-  src/exchange/findings.cc
-  src/exchange/local.cc
-  src/exchange/lockstep.cc
-  src/exchange/regroup.cc
-  src/exchange/sequencer.cc
-  src/exchange/setup.cc
-  src/exchange/cpu/combine.cc
-  src/exchange/cpu/courier.cc
-  src/exchange/cpu/dispatch.cc
-  src/exchange/cpu/steps.cc
-  src/exchange/cpu/timeline.cc
-  src/exchange/relay/relay.cc
-  src/exchange/relay/trip.cc
-  src/gemm/gradient_passes.cc
-  src/gemm/grouped_gemm.cc
-  src/gemm/rows.cc
-  src/gemm/weights.cc
-  src/gemm/wgrad.cc
-  src/gemm/cpu/blas.cc
-  src/gemm/cpu/gemm.cc
-  src/gemm/cpu/gradient_passes.cc
-  src/gemm/cpu/rows.cc
-  src/gemm/cpu/wgrad.cc
-  src/layer/backward.cc
-  src/layer/experts.cc
-  src/layer/moe.cc)
+# What needs CUDA lies in folders with these names.
+set(gpu_folders "/(cuda|sm80|sm90|nvshmem)/")
+file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS src/*.cc src/*.cu)
+list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
+set(cpu_sources ${sources})
+list(FILTER cpu_sources EXCLUDE REGEX "${gpu_folders}")
+set(gpu_sources ${sources})
+list(FILTER gpu_sources INCLUDE REGEX "${gpu_folders}")
+
+add_library(tokenyard STATIC ${cpu_sources})
 add_library(tokenyard::tokenyard ALIAS tokenyard)
 target_compile_features(tokenyard PUBLIC cxx_std_20)
 target_include_directories(tokenyard PUBLIC include PRIVATE src)

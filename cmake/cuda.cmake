@@ -23,6 +23,12 @@ if(NOT EXISTS "${CUTLASS_DIR}/include/cute")
   message(FATAL_ERROR "CUTLASS is missing. Run `pip install nvidia-cutlass`, or set CUTLASS_DIR to a checkout.")
 endif()
 
+# Sets `result` to the GPU's sources whose paths match.
+function(gpu_sources_like pattern result)
+  list(FILTER gpu_sources INCLUDE REGEX "${pattern}")
+  set(${result} ${gpu_sources} PARENT_SCOPE)
+endfunction()
+
 # Adds kernels, compiled for the given architectures, to the library.
 function(add_kernels name architectures)
   add_library(${name} OBJECT ${ARGN})
@@ -41,22 +47,12 @@ foreach(format Plain Fp8 Logfmt)
   list(APPEND combines "${CMAKE_CURRENT_BINARY_DIR}/kernels/Combine${format}.cu")
   configure_file(src/exchange/cuda/combine.cu.in kernels/Combine${format}.cu @ONLY)
 endforeach()
-add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines}
-  src/formats/cuda/quantize.cu
-  src/exchange/cuda/combine_whole.cu
-  src/exchange/cuda/dispatch_whole.cu
-  src/exchange/cuda/dispatch_receive.cu
-  src/exchange/cuda/dispatch_send.cu
-  src/exchange/cuda/relay.cu
-  src/exchange/cuda/returns.cu
-  src/exchange/cuda/wait.cu
-  src/transport/cuda/watchdog.cu)
+gpu_sources_like("^src/(formats|exchange|transport)/cuda/.*cu$" exchange)
+add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines} ${exchange})
 
-add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}"
-  src/gemm/cuda/gradient_passes.cu
-  src/gemm/cuda/passes.cu
-  src/gemm/sm80/gemm.cu
-  src/gemm/sm80/wgrad.cu)
+gpu_sources_like("/(cuda|sm80)/.*cu$" portable)
+list(REMOVE_ITEM portable ${exchange})
+add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}" ${portable})
 
 foreach(type BFloat16 Float16)
   list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Training${type}.cu")
@@ -66,24 +62,12 @@ foreach(type BFloat16 Float16)
     configure_file(src/gemm/sm90/turned.cu.in kernels/Turned${type}${format}.cu @ONLY)
   endforeach()
 endforeach()
-add_kernels(tokenyard_gemm_kernels 90a ${gemms} src/gemm/sm90/fp8.cu src/gemm/sm90/wgrad.cu
-  src/gemm/sm90/wgrad_fp8.cu)
+gpu_sources_like("/sm90/.*cu$" hopper)
+add_kernels(tokenyard_gemm_kernels 90a ${gemms} ${hopper})
 target_include_directories(tokenyard_gemm_kernels SYSTEM PRIVATE "${CUTLASS_DIR}/include")
 
-target_sources(tokenyard PRIVATE
-  src/core/cuda/runtime.cc
-  src/transport/cuda/cuda_window.cc
-  src/transport/cuda/nccl.cc
-  src/transport/cuda/nccl_carrier.cc
-  src/transport/nvshmem/carrier.cc
-  src/transport/nvshmem/world.cc
-  src/exchange/cuda/courier.cc
-  src/exchange/cuda/steps.cc
-  src/exchange/cuda/timeline.cc
-  src/gemm/cuda/gemm.cc
-  src/gemm/cuda/wgrad.cc
-  src/gemm/sm90/gemm.cc
-  src/gemm/sm90/tensor_map.cc)
+gpu_sources_like("cc$" launchers)
+target_sources(tokenyard PRIVATE ${launchers})
 target_compile_definitions(tokenyard PRIVATE TOKENYARD_CUDA)
 target_link_libraries(tokenyard PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 # It takes the kernels as objects, and compiles none itself.

@@ -1,11 +1,7 @@
 # The extension module, with OpenBLAS and the NVSHMEM plug-in beside it.
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_C STABLE_ABI NB_SUPPRESS_WARNINGS
-  python/binding/exchange.cc
-  python/binding/group.cc
-  python/binding/module.cc
-  python/binding/products.cc
-  python/binding/tensors.cc)
+file(GLOB binding CONFIGURE_DEPENDS python/binding/*.cc)
+nanobind_add_module(_C STABLE_ABI NB_SUPPRESS_WARNINGS ${binding})
 target_link_libraries(_C PRIVATE tokenyard)
 # The static CUDA runtime must not meet PyTorch's.
 target_link_options(_C PRIVATE -Wl,--exclude-libs,ALL)
