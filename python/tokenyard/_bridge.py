@@ -92,7 +92,7 @@ def context(
         return tensor, tensor.data_ptr()
 
     if device.type == "cuda":
-        stream = torch.cuda.current_stream(device).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
     else:
         # PyTorch tells OpenMP its thread count the first time that each thread asks for it.
         torch.get_num_threads()

@@ -37,8 +37,7 @@ class Activation:
         return self.kind not in _UNGATED
 
 
-def native_activation(activation: Activation) -> list[float]:
-    """The fields of the native Activation."""
+def _fields(activation: Activation) -> list[float]:
     gpt_oss = activation.kind == "gpt_oss"
     alpha, limit, up_offset = (1.702, 7.0, 1.0) if gpt_oss else (1.0, math.inf, 0.0)
     return [
@@ -48,3 +47,14 @@ def native_activation(activation: Activation) -> list[float]:
         up_offset if activation.up_offset is None else float(activation.up_offset),
         1.0 if activation.interleaved else 0.0,
     ]
+
+
+_NAMED = {kind: _fields(Activation(kind)) for kind in _KINDS}
+
+
+def native_activation(activation: Activation | str) -> list[float]:
+    """The fields of the native Activation."""
+    if isinstance(activation, Activation):
+        return _fields(activation)
+    require_choice("activation", activation, _NAMED)
+    return _NAMED[activation]

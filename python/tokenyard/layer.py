@@ -40,9 +40,6 @@ def _experts_arguments(
     gate_up, gate_up_format = to_operand(stacks[0])
     up, up_format = to_operand(stacks[1]) if len(stacks) == 3 else ([], 0)
     down, down_format = to_operand(stacks[-1])
-    named = (
-        activation if callable(activation) or isinstance(activation, Activation) else Activation(activation)
-    )
     return {
         "gate_up": gate_up,
         "up": up,
@@ -50,7 +47,7 @@ def _experts_arguments(
         "weight_formats": [gate_up_format, up_format, down_format],
         "gate_up_bias": biases[0],
         "down_bias": biases[1],
-        "activation": named if callable(named) else native_activation(named),
+        "activation": activation if callable(activation) else native_activation(activation),
         "format": native_format(format),
     }
 
@@ -141,7 +138,8 @@ def moe(
     else:
         endpoint = exchange._endpoint
         capacity = _calls.compiled_capacity(endpoint, capacity, max_tokens)
-    sms = endpoint.sms if sms is None else sms
+        if sms is None:
+            sms = endpoint.sms if exchange.device.type == "cpu" else exchange.sms
     own = tracked(x, topk_weights, *[named[name] for name in EXPERT_INPUTS])
     named.update(
         x=x, topk_ids=topk_ids, topk_weights=topk_weights, max_tokens=max_tokens, capacity=capacity, out=out

@@ -33,18 +33,6 @@ DType type_beside(const Weights& weights, DType result) {
   return weights.format == Format::kPlain ? weights.data.dtype : result;
 }
 
-// Parts a first product's weights and bias into the gate's and the up projection's.
-void split_gate(GemmProblem& problem, int inner, const Activation& activation) {
-  const int step = activation.interleaved ? 2 : 1;
-  if (!problem.up) {
-    problem.up = problem.w.rows(activation.interleaved ? 1 : inner, inner, step);
-    problem.w = problem.w.rows(0, inner, step);
-  }
-  if (!problem.bias) return;
-  problem.up_bias = columns_of(*problem.bias, 1, activation);
-  problem.bias = columns_of(*problem.bias, 0, activation);
-}
-
 // Has the first product fill `product` on its way. Returns false, and leaves it as it was, if it cannot.
 bool keep_product(GemmProblem& first, const Tensor& product, const Activation& activation,
                   const Context& context) {
@@ -88,6 +76,17 @@ Tensor columns_of(const Tensor& whole, int part, const Activation& activation) {
   if (!activation.gated()) return whole;
   const std::int64_t inner = whole.shape[1] / 2;
   return activation.interleaved ? whole.slice(1, part, inner, 2) : whole.slice(1, part * inner, inner);
+}
+
+void split_gate(GemmProblem& problem, int inner, const Activation& activation) {
+  const int step = activation.interleaved ? 2 : 1;
+  if (!problem.up) {
+    problem.up = problem.w.rows(activation.interleaved ? 1 : inner, inner, step);
+    problem.w = problem.w.rows(0, inner, step);
+  }
+  if (!problem.bias) return;
+  problem.up_bias = columns_of(*problem.bias, 1, activation);
+  problem.bias = columns_of(*problem.bias, 0, activation);
 }
 
 void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,

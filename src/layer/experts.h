@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "gemm/weights.h"
+#include "gemm/problem.h"
 #include "tokenyard/layer.h"
 
 namespace tokenyard {
@@ -43,6 +43,9 @@ Format first_format(const Experts& weights, Format format);
 // The whole first product with its bias, for rows and stacks that are already in their formats.
 void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
                    const Groups& groups, const Tensor& product, const Context& context);
+
+// Parts a first product's weights and bias into the gate's and the up projection's.
+void split_gate(GemmProblem& problem, int inner, const Activation& activation);
 
 // The gate's (part 0) or the up projection's columns of a first product or its bias.
 Tensor columns_of(const Tensor& whole, int part, const Activation& activation);

@@ -6,6 +6,7 @@
 #include "core/trace.h"
 #include "gemm/gradient_passes.h"
 #include "layer/experts.h"
+#include "layer/few_tokens.h"
 #include "tokenyard/backward.h"
 
 namespace tokenyard {
@@ -25,7 +26,10 @@ class Layer {
                                .sms = context.sms});
       exchange_ = local_.get();
     }
-    if (!context.sms) context.sms = exchange_->default_sms();
+    if (context.sms || options.exchange == nullptr) return;
+    // Products wait for no peer, so they need not keep to this rank's share of a GPU. They are faster in
+    // turn.
+    context.sms = x.device.is_cuda() ? options.exchange->config().sms : exchange_->default_sms();
   }
 
   AnyExchange& exchange() const { return *exchange_; }
@@ -64,6 +68,11 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
            const MoeOptions& options, const Context& context) {
   const Traced range("tokenyard moe");
   check_moe(x, topk_ids, weights, options);
+#ifdef TOKENYARD_CUDA
+  if (x.device.is_cuda()) {
+    if (auto out = gpu::moe_of_few_tokens(x, topk_ids, topk_weights, weights, options, context)) return *out;
+  }
+#endif
   const Layer layer(x, topk_ids.shape[1], weights, options, context);
   const Dispatched got = layer.exchange().dispatch(
       x, topk_ids, topk_weights,

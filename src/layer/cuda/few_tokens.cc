@@ -1,0 +1,74 @@
+#include "layer/few_tokens.h"
+
+#include <algorithm>
+
+#include "gemm/cuda/args.h"
+#include "layer/cuda/few_tokens.h"
+#include "layer/experts.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard::gpu {
+namespace {
+
+// Past this, the grouped GEMM's faster reading makes up for the steps around it.
+constexpr std::int64_t kMostWeightBytes = std::int64_t{512} << 20;
+
+// Bad ids and weights are left for dispatch to refuse.
+bool takes_slots(const Tensor& x, const Tensor& ids, const Tensor& weights) {
+  return x.shape[0] <= kFewTokens && ids.elements() > 0 && ids.elements() <= kFewSlots &&
+         (ids.dtype == DType::kInt32 || ids.dtype == DType::kInt64) && weights.ndim == 2 &&
+         weights.data != nullptr && weights.device == x.device && weights.shape[0] == ids.shape[0] &&
+         weights.shape[1] == ids.shape[1] && (weights.dtype == DType::kFloat32 || weights.dtype == x.dtype);
+}
+
+bool takes_weights(const Stacks& stacks, std::int64_t slots) {
+  const auto in_lines = [](const Weights& w) {
+    return w.format == Format::kPlain && has_lines(w.data, 2) && w.k() % 8 == 0 && w.k() <= kMaxWidth;
+  };
+  const std::int64_t experts = stacks.down.groups();
+  const std::int64_t each = std::int64_t{2} * stacks.down.n() * (stacks.product_width() + stacks.down.k());
+  return experts > 0 && experts <= kMaxExperts && std::min(experts, slots) * each <= kMostWeightBytes &&
+         in_lines(stacks.gate_up) && in_lines(stacks.up.value_or(stacks.gate_up)) && in_lines(stacks.down);
+}
+
+Projection projection_of(const Weights& w, const std::optional<Tensor>& bias) {
+  return {matrix_of(w.data, 0), w.data.strides[0] * size_of(w.data.dtype), Matrix(bias)};
+}
+
+}  // namespace
+
+std::optional<Tensor> moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
+                                        const Experts& weights, const MoeOptions& options,
+                                        const Context& context) {
+  if (options.exchange != nullptr || options.saved != nullptr || options.format != Format::kPlain ||
+      options.capacity || weights.custom_activation || !takes_slots(x, topk_ids, topk_weights) ||
+      !has_lines(x, 1))
+    return std::nullopt;
+  const Stacks stacks(weights);
+  const Queue queue(x.device, context);
+  if (!queue.whole_device || !takes_weights(stacks, topk_ids.elements())) return std::nullopt;
+
+  GemmProblem first{.w = stacks.gate_up, .up = stacks.up, .bias = weights.gate_up_bias};
+  const int inner = stacks.down.k();
+  if (weights.activation.gated()) split_gate(first, inner, weights.activation);
+  const Tensor middle = context.allocate({topk_ids.elements(), inner}, x.dtype, x.device);
+  Tensor out = options.out ? *options.out : context.allocate({x.shape[0], x.shape[1]}, x.dtype, x.device);
+  const Projection gate = projection_of(first.w, first.bias);
+  launch_few_tokens(queue, {.tokens = static_cast<int>(x.shape[0]),
+                            .top_k = static_cast<int>(topk_ids.shape[1]),
+                            .experts = stacks.down.groups(),
+                            .hidden = stacks.down.n(),
+                            .inner = inner,
+                            .x = Matrix(x),
+                            .ids = Matrix(topk_ids),
+                            .weights = Matrix(topk_weights),
+                            .middle = Matrix(middle),
+                            .out = Matrix(out),
+                            .gate = gate,
+                            .up = first.up ? projection_of(*first.up, first.up_bias) : gate,
+                            .down = projection_of(stacks.down, weights.down_bias),
+                            .activation = weights.activation});
+  return out;
+}
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,16 @@
+// The whole layer for a few tokens on one rank, where planning and launching would take longer than reading
+// the weights. It has the bits of the three steps.
+#pragma once
+
+#include <optional>
+
+#include "tokenyard/layer.h"
+
+namespace tokenyard::gpu {
+
+// For arguments that have passed check_moe. Gives nothing, and has done nothing, if it cannot take them.
+std::optional<Tensor> moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
+                                        const Experts& weights, const MoeOptions& options,
+                                        const Context& context);
+
+}  // namespace tokenyard::gpu
