@@ -117,6 +117,11 @@ struct CombineOptions {
   std::optional<Tensor> out;
   Format format = Format::kPlain;  // kFp8 or kLogfmt compresses the rows that travel.
   Vote* vote = nullptr;
+
+  // At most two, each [tokens, hidden] of y's type. A token's float32 sum starts from them, and then takes
+  // each rank's rounded share. One may be `out` itself: only then does start_combine not copy it, and
+  // `finish` read it.
+  std::vector<Tensor> bias{};
 };
 
 struct DispatchGradients {

@@ -88,11 +88,13 @@ nb::object dispatch(Self& self, const ValuesTuple& x, nb::handle routing, const 
 
 template <class Self, auto kMethod>
 nb::object combine(Self& self, const nb::capsule& y, const RouteTuple& along, const Capsule& weights,
-                   const Capsule& out, int format, std::optional<Vote*> vote, const ContextTuple& where) {
+                   const Capsule& out, int format, const std::vector<nb::capsule>& biases,
+                   std::optional<Vote*> vote, const ContextTuple& where) {
   const Tensor results = to_tensor("y", y);
   const Route route = to_route(self, along);
-  const CombineOptions options{to_tensor("weights", weights), to_tensor("out", out),
-                               static_cast<Format>(format), vote.value_or(nullptr)};
+  CombineOptions options{to_tensor("weights", weights), to_tensor("out", out), static_cast<Format>(format),
+                         vote.value_or(nullptr)};
+  for (const nb::capsule& bias : biases) options.bias.push_back(to_tensor("bias", bias));
   return convert(without_gil([&] { return (self.*kMethod)(results, route, options, to_context(where)); }));
 }
 

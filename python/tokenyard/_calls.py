@@ -1,6 +1,6 @@
 """One dispatch or combine, whole or in halves: its operator's arguments, and its result from the operator's."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,18 @@ from tokenyard._ops.operands import like
 from tokenyard._ops.operator import Results, tracked
 from tokenyard.quantized import Quantized, from_operand, to_operand
 from tokenyard.route import Dispatched, Route
+
+Bias: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
+
+
+def _biases(bias: Bias, out: Tensor | None) -> dict[str, Tensor | None]:
+    if bias is None:
+        return {"bias": None, "second_bias": None}
+    pair = bias if isinstance(bias, tuple | list) else (bias, None)
+    if len(pair) != 2:
+        raise ValueError(f"bias has {len(pair)} items, but must be a tensor or a pair of them.")
+    first, second = (for_the_wire(one, None, out)[0] for one in pair)
+    return {"bias": first, "second_bias": second}
 
 
 def _along(endpoint: Endpoint, route: Route) -> dict[str, Any]:
@@ -112,6 +124,7 @@ def combine(
     out: Tensor | None,
     sms: int | None,
     *,
+    bias: Bias = None,
     split: bool = False,
 ) -> Receive[Tensor]:
     """Returns what finishes the call."""
@@ -123,6 +136,7 @@ def combine(
         "format": native_format(format),
         "out": out,
         "unsure": route._unsure,
+        **_biases(bias, out),
         **endpoint.arguments(tracked(y, weights, route._anchor), sms, route._anchor),
     }
     if out is not None and not split and endpoint.order is not None and not torch.compiler.is_compiling():

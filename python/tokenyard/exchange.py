@@ -217,12 +217,14 @@ class Exchange:
         format: str | None = None,
         out: Tensor | None = None,
         sms: int | None = None,
+        bias: _calls.Bias = None,
     ) -> Tensor:
         """Sums each token's rows of `y`, times their `weights`, back on its own rank: `[tokens, hidden]`.
 
-        `format`, `"fp8"` or `"logfmt"`, compresses the rows that travel.
+        `format`, `"fp8"` or `"logfmt"`, compresses the rows that travel. Each sum starts, in float32, from `bias`:
+        a `[tokens, hidden]` tensor or a pair of them. `out` may be one of those.
         """
-        return _calls.combine(self._endpoint, y, route, weights, format, out, sms)()
+        return _calls.combine(self._endpoint, y, route, weights, format, out, sms, bias=bias)()
 
     def start_dispatch(
         self,
@@ -255,9 +257,12 @@ class Exchange:
         format: str | None = None,
         out: Tensor | None = None,
         sms: int | None = None,
+        bias: _calls.Bias = None,
     ) -> Pending[Tensor]:
-        """The sending half of `combine`."""
-        return Pending(_calls.combine(self._endpoint, y, route, weights, format, out, sms, split=True))
+        """The sending half of `combine`. It copies a bias, unless that is `out`, which `finish` then reads."""
+        return Pending(
+            _calls.combine(self._endpoint, y, route, weights, format, out, sms, bias=bias, split=True)
+        )
 
     def describe_links(self) -> str:
         """Why the ranks are on these `hosts`, and what joins them, for people to read."""

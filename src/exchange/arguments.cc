@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <utility>
 
 #include "core/checks.h"
 #include "formats/compression.h"
@@ -63,6 +64,21 @@ void check_options(const Endpoint& at, std::int64_t tokens, const DispatchOption
   require_range("align", options.align, 1, kMaxRows);
   require_range("the most rows on one rank, with this align,", worst_case_rows(at, most, options.align), 0,
                 kMaxRows);
+}
+
+bool same_view(const Tensor& a, const Tensor& b) {
+  const auto same_steps = [&](int dim) { return a.shape[dim] <= 1 || a.strides[dim] == b.strides[dim]; };
+  return a.data == b.data && same_steps(0) && same_steps(1);
+}
+
+void check_biases(const Tensor& y, const Route& route, const CombineOptions& options) {
+  require_range("the number of tensors in bias", std::ssize(options.bias), 0, kMaxBiases);
+  for (const Tensor& bias : options.bias) {
+    require_tensor("bias", bias, y.device, {{"tokens", route.tokens}, {"hidden", y.shape[1]}});
+    require_dtype("bias", bias, {y.dtype});
+    if (options.out && !same_view(*options.out, bias))
+      require_separate(*options.out, "a bias that is not the same view", bias);
+  }
 }
 
 }  // namespace
@@ -224,6 +240,7 @@ void check_combine(const Endpoint& at, Device device, const Tensor& y, const Rou
     require_output(*options.out, y, {{"tokens", route.tokens}, {"hidden", shape.hidden}});
     require_separate(*options.out, "y", y);
   }
+  check_biases(y, route, options);
   if (options.format != Format::kPlain && options.format != Format::kFp8 &&
       options.format != Format::kLogfmt) {
     throw ValueError(
@@ -235,7 +252,7 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
                          const CombineOptions& options) {
   const RouteView view = view_of(at, route);
   const int hidden = at.shape().hidden;
-  return {
+  CombineCall call{
       .at = at,
       .route = view,
       .intent = {kInbox, SignatureFields{CallKind::kCombine, options.format, y.dtype}.pack(), &view.header()},
@@ -246,6 +263,20 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
       .vote = options.vote != nullptr && options.vote->own,
       .y = Matrix(y),
       .weights = Matrix(options.weights)};
+  for (const Tensor& bias : options.bias) call.bias[call.biases++] = Matrix(bias);
+  return call;
+}
+
+std::vector<Tensor> allocate_biases(CombineCall& call, const CombineOptions& options,
+                                    const Context& context) {
+  std::vector<Tensor> copies;
+  for (int index = 0; index < call.biases; ++index) {
+    const Tensor& given = options.bias[index];
+    if (options.out && same_view(*options.out, given)) continue;
+    copies.push_back(context.allocate({given.shape[0], given.shape[1]}, given.dtype, given.device));
+    call.given_bias[index] = std::exchange(call.bias[index], Matrix(copies.back()));
+  }
+  return copies;
 }
 
 Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const Route& route,

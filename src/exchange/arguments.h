@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "exchange/returns.h"
 #include "tokenyard/exchange.h"
@@ -38,6 +39,9 @@ void check_combine(const Endpoint& at, Device device, const Tensor& y, const Rou
                    const CombineOptions& options);
 CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route,
                          const CombineOptions& options);
+
+// For a split call: room for the biases that the caller may reuse, which must last until it has finished.
+std::vector<Tensor> allocate_biases(CombineCall& call, const CombineOptions& options, const Context& context);
 
 // Points `call` at `out`, or else at a new tensor.
 Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const Route& route,

@@ -141,6 +141,8 @@ struct Term {
   float weight = 1.0F;
 };
 
+inline constexpr int kMaxBiases = 2;
+
 struct CombineCall {
   Endpoint at;
   RouteView route;
@@ -154,6 +156,9 @@ struct CombineCall {
   bool relayed = false;  // A mirror's: `out` travels on, in `format`.
   Matrix y, weights, out;
   Pass pass;  // `receive` sums the tokens from its `begin`.
+  int biases = 0;
+  Matrix bias[kMaxBiases];
+  Matrix given_bias[kMaxBiases];  // If there is one, `send` copies it to `bias`.
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
   // y is there. With `invariant` it is treated like any other.

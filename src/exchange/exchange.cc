@@ -101,13 +101,14 @@ class CombineJob {
   static constexpr Box kBox = kInbox;
 
   CombineJob(const Sequencer& sequencer, const Tensor& y, const Route& route, const CombineOptions& options,
-             bool split)
+             bool split, const Context& context)
       : route_(route), out_(options.out), vote_(options.vote) {
     require_own(sequencer, route);
     check_combine(sequencer.at(), sequencer.config().device, y, route, options);
     call = make_combine(sequencer.at(), y, route, options);
     call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
     call.split = split;
+    if (split) biases_ = allocate_biases(call, options, context);
   }
 
   void prepare(const Sequencer& /*sequencer*/, const Context& context) {
@@ -135,6 +136,7 @@ class CombineJob {
   Route route_;
   std::optional<Tensor> out_;
   Vote* vote_;
+  std::vector<Tensor> biases_;
   Tensor result_;
 };
 
@@ -204,7 +206,7 @@ Dispatched Exchange::dispatch(const Values& x, const Routing& routing,
 Tensor Exchange::combine(const Tensor& y, const Route& route, const CombineOptions& options,
                          const Context& context) {
   const auto lock = sequencer_->enter(context);
-  return run_whole(*sequencer_, CombineJob(*sequencer_, y, route, options, false), context);
+  return run_whole(*sequencer_, CombineJob(*sequencer_, y, route, options, false, context), context);
 }
 
 Pending<Dispatched> Exchange::start_dispatch(const Values& x, const Routing& routing,
@@ -219,7 +221,8 @@ Pending<Dispatched> Exchange::start_dispatch(const Values& x, const Routing& rou
 Pending<Tensor> Exchange::start_combine(const Tensor& y, const Route& route, const CombineOptions& options,
                                         const Context& context) {
   const auto lock = sequencer_->enter(context);
-  return run_first_half<Tensor>(sequencer_, CombineJob(*sequencer_, y, route, options, true), context);
+  return run_first_half<Tensor>(sequencer_, CombineJob(*sequencer_, y, route, options, true, context),
+                                context);
 }
 
 DispatchGradients Exchange::dispatch_backward(const Tensor& grad_rows,

@@ -23,6 +23,14 @@ from tokenyard._ops.endpoint import (
 from tokenyard._ops.operands import Like, dense, device_of, empty_planes, like, make_carrier, native_values
 from tokenyard._ops.operator import Arguments, Gradients, Results
 
+BIASES = ("bias", "second_bias")
+# What a combine keeps if no rank needs the gradient of its rows.
+FOR_BIASES_ALONE: dict[str, Any] = {"plan": None}
+
+
+def _need_gradients(*tensors: Tensor | None) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
 
 def _poll(device: torch.device, any_vote: bool) -> Tensor | None:
     return torch.tensor([any_vote], device=device) if device.type == "cpu" else None
@@ -154,15 +162,19 @@ class DispatchBackward(Collective):
 
 
 class Combine(Collective):
-    """`unsure` is as in Endpoint, for the route's dispatch."""
+    """`unsure` is as in Endpoint, for the route's dispatch. A bias has no vote: its gradient concerns no peer."""
 
     schema = (
-        f"combine(Tensor y, {ROUTE}, Tensor? weights, int format, Tensor? out, bool unsure, {FORWARD}) "
-        "-> (Tensor, Tensor)"
+        f"combine(Tensor y, {ROUTE}, Tensor? weights, int format, Tensor? out, bool unsure, {FORWARD}, "
+        "Tensor? bias=None, Tensor? second_bias=None) -> (Tensor, Tensor)"
     )
-    inputs = ("y", "weights", "anchor")
+    inputs = ("y", "weights", "anchor", *BIASES)
 
-    def check(self, a: Arguments) -> tuple[Any, Any, Any, Any, int]:
+    def call(self, a: Arguments, **changes: Any) -> Results:
+        """The biases are only ever taken from `changes`."""
+        return super().call(a, **dict.fromkeys(BIASES) | changes)
+
+    def check(self, a: Arguments) -> tuple[Any, Any, Any, Any, int, list[Any]]:
         """The native call's first arguments."""
         _bridge.optional_integer("sms", a.sms, 32)
         return (
@@ -171,6 +183,7 @@ class Combine(Collective):
             _bridge.optional_view("weights", a.weights),
             _bridge.optional_view("out", a.out),
             a.format,
+            [_bridge.view("bias", bias) for bias in (a.bias, a.second_bias) if bias is not None],
         )
 
     def run(self, a: Arguments) -> Results:
@@ -191,13 +204,18 @@ class Combine(Collective):
         return for_backward(a) | kept | {"hidden": a.y.shape[1], "dtype": a.y.dtype}
 
     def forward(self, a: Arguments) -> tuple[Results, dict[str, Any] | None]:
-        results = self.call(a)
-        return results, self.keep(a) if wanted_by_any(a, results[-1]) else None
+        results = self.call(a, bias=a.bias, second_bias=a.second_bias)
+        if a.vote or (_need_gradients(a.y, a.weights, a.anchor) and wanted_by_any(a, results[-1])):
+            return results, self.keep(a)
+        return results, FOR_BIASES_ALONE if _need_gradients(a.bias, a.second_bias) else None
 
     def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
+        found: Gradients = dict.fromkeys(BIASES, grads[0])
+        if a.plan is None:
+            return found
         grad = _zeros((a.route[0], a.hidden), a) if grads[0] is None else dense(grads[0])
         y, weights = combine_backward.call(a, grad=grad)
-        return {"y": y, "weights": weights}
+        return found | {"y": y, "weights": weights}
 
 
 class CombineBackward(Collective):

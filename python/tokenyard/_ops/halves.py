@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenyard import _C, _bridge
 from tokenyard._ops.endpoint import Endpoint
-from tokenyard._ops.exchange import combine, dispatch
+from tokenyard._ops.exchange import FOR_BIASES_ALONE, combine, dispatch
 from tokenyard._ops.operands import like
 from tokenyard._ops.operator import Arguments, Operator, Results, carrier, restore, save, tracked
 
@@ -63,6 +63,7 @@ _finish: Any = _Finish.apply
 
 class _Call:
     def __init__(self, operator: Operator, endpoint: Endpoint, named: dict[str, Any]) -> None:
+        self._biased = tracked(named.get("bias"), named.get("second_bias"))
         inputs = [carrier(named[name]) for name in operator.inputs]
         self.a = Arguments(**named, recorded=tracked(*inputs))
         self.vote = _C.Vote(self.a.vote)
@@ -79,7 +80,7 @@ class _Call:
         return pending.finish(_bridge.context(self._endpoint.device, self.a.sms))
 
     def reserve(self, pending: Any) -> Any:
-        if self.a.vote:
+        if self.a.vote or self._biased:
             raise ValueError(
                 "reserve() gives results that autograd does not follow, so the call must need no gradient."
             )
@@ -89,10 +90,11 @@ class _Call:
         self, results: Results, keep: Callable[[], dict[str, Any]], out: Tensor | None = None
     ) -> Results:
         """Another thread may finish the call, so it is the start's mode that counts."""
-        if self._link is None or not self.vote.any:
+        if self._link is None or not (self.vote.any or self._biased):
             return results
+        kept = keep() if self.vote.any else FOR_BIASES_ALONE
         with torch.enable_grad():
-            attached: Results = _finish(out, self._link, self._handed, (results, keep()))
+            attached: Results = _finish(out, self._link, self._handed, (results, kept))
         return attached
 
 
@@ -128,7 +130,7 @@ def start_combine(endpoint: Endpoint, named: dict[str, Any], whole: bool = False
     if not whole:
         # The caller may now reuse the inputs.
         kept |= {name: kept[name].detach().clone() for name in ("y", "weights") if kept.get(name) is not None}
-    a.y = a.weights = None
+    a.y = a.weights = a.bias = a.second_bias = None
 
     def finish(reserving: bool = False) -> Results:
         if reserving:

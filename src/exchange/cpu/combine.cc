@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -9,7 +10,7 @@
 namespace tokenyard::cpu {
 namespace {
 
-// A float32 sum of rows, which starts at zero. Each thread keeps one row of memory for it.
+// A float32 sum of rows, which starts at zero. Each thread keeps two rows of memory for it.
 class Sum {
  public:
   explicit Sum(const CombineCall& call) : call_(call), width_(call.at.shape().hidden) {
@@ -47,21 +48,43 @@ class Sum {
   }
 
   // Rounds the sum as if it had travelled.
-  void round(Row scratch) const {
+  void round() const {
+    spare_.resize(width_);
+    const Row scratch{reinterpret_cast<std::byte*>(spare_.data()), size_of(call_.y.dtype)};
     store(scratch);
     widen(scratch, call_.y.dtype, width_, sums_.data());
   }
 
+  // They are added to each other first, so it is as if the sum had started from them.
+  void add_biases(int token) const {
+    if (call_.biases == 0) return;
+    spare_.assign(width_, 0.0F);
+    for (int index = 0; index < call_.biases; ++index)
+      accumulate(call_.bias[index].row(token), call_.y.dtype, width_, 1.0F, spare_.data());
+    std::ranges::transform(sums_, spare_, sums_.begin(), std::plus());
+  }
+
  private:
-  static inline thread_local std::vector<float> sums_;
+  static inline thread_local std::vector<float> sums_, spare_;
   const CombineCall& call_;
   int width_;
 };
+
+void keep_biases(const CombineCall& call, int threads) {
+  const int hidden = call.at.shape().hidden;
+  for (int index = 0; index < call.biases; ++index) {
+    if (!call.given_bias[index]) continue;
+    for_each_row(call.tokens, hidden, threads, [&](int token) {
+      copy(call.given_bias[index].row(token), call.y.dtype, hidden, call.bias[index].row(token));
+    });
+  }
+}
 
 }  // namespace
 
 void send(const CombineCall& call, int threads) {
   const Shape& shape = call.at.shape();
+  if (call.pass.last) keep_biases(call, threads);
   for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
     const Visit& visit = call.route.visits()[index];
     if (!call.sends_to(visit.source) || !call.pass.takes(visit)) return;
@@ -92,8 +115,9 @@ void receive(const CombineCall& call, int threads) {
       sum.add({call.inbox_row(at.rank, token, arrival.own_place)});
     } else if (arrival.own_place >= 0) {
       sum.add_results(at.rank, token);
-      if (arrival.places != 0) sum.round(call.out.row(token));
+      if (arrival.places != 0 || call.biases != 0) sum.round();
     }
+    sum.add_biases(token);
     for (int place = 0; place < at.shape().places(); ++place) {
       if ((arrival.places >> place & 1U) != 0) sum.add_arrival(call.inbox_row(at.rank, token, place));
     }

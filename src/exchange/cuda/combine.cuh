@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
 #include "exchange/cuda/kernels.h"
 #include "exchange/cuda/row_summer.cuh"
@@ -86,6 +87,7 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
       for (int first = 0; first < at.shape().top_k; first += kWarp)
         summer.add_result(row_of_slot(call, at.rank, token, first + lane_index()));
     }
+    if (call.biases != 0) summer.add_biases(token);
     for (int first = 0; first < kMaxTopK && arrival.places >> first != 0; first += kWarp) {
       const int place = first + lane_index();
       summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
@@ -114,7 +116,9 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
 }
 
 inline bool moves_vectors(const CombineCall& call, bool sending) {
-  return call.at.shape().hidden % 8 == 0 && call.y.aligned() && (sending || call.out.aligned());
+  const bool receives_vectors =
+      call.out.aligned() && std::all_of(call.bias, call.bias + call.biases, std::mem_fn(&Matrix::aligned));
+  return call.at.shape().hidden % 8 == 0 && call.y.aligned() && (sending || receives_vectors);
 }
 
 // One type and format. A file that defines one of these compiles its kernels.

@@ -17,6 +17,7 @@ void meet(const Queue& queue, const CombineCall& call);
 // Send or receive.
 template <Format kFormat>
 void launch_combine(const Queue& queue, const CombineCall& call, bool sending);
+void keep_biases(const Queue& queue, const CombineCall& call);
 void launch_returns(const Queue& queue, const ReturnCall& call, bool sending);
 
 // All four steps as one kernel, whose blocks wait. Returns false, and launches nothing, if it cannot take the

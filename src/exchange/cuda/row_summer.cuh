@@ -16,9 +16,9 @@ namespace tokenyard::gpu {
 inline constexpr int kPieceBytes = kPieceValues * 2;
 inline constexpr int kRingStages = 4;
 
-struct TermList {
-  std::byte* rows[kMaxTopK];
-  float weights[kMaxTopK];
+struct alignas(128) TermList {
+  std::byte* rows[kMaxTopK + kMaxBiases];
+  float weights[kMaxTopK + kMaxBiases];
 };
 
 struct alignas(128) Ring {
@@ -29,7 +29,7 @@ struct alignas(128) Ring {
 // Shared memory holds a TermList for each warp and then, with TMA, a Ring for each.
 struct SumPlan {
   int warps;
-  bool aligned;  // Whether y and the result move 16 bytes at a time.
+  bool aligned;  // Whether y, the biases and the result move 16 bytes at a time.
   Keep loads;
 
   static constexpr int bytes_per_warp(bool tma) {
@@ -43,7 +43,8 @@ struct Pieces {
   int end;
 };
 
-// This rank's own terms come first, in kType. Any that follow have arrived from peers, in kFormat.
+// This rank's own terms come first, and then any biases, in kType. Any that follow have arrived from peers,
+// in kFormat.
 template <DType kType, Format kFormat, bool kTma>
 class RowSummer {
  public:
@@ -60,11 +61,15 @@ class RowSummer {
   __device__ void add_result(int row) {
     if (__any_sync(kAllLanes, call_.poisons(row))) poison();
     append(row >= 0, row >= 0 ? call_.result_term(row) : Term{});
-    own_ = terms_;
+    plain_ = own_ = terms_;
   }
   __device__ void add_own_sum(Row row) {
     append(lane_index() == 0, {row});
-    own_ = terms_;
+    plain_ = own_ = terms_;
+  }
+  __device__ void add_biases(int token) {
+    append(lane_index() < call_.biases, {call_.bias[lane_index() % kMaxBiases].row(token)});
+    plain_ = terms_;
   }
   __device__ void add_arrival(bool present, Row row) { append(present, {row}); }
   __device__ void poison() { poisoned_ = true; }
@@ -94,28 +99,34 @@ class RowSummer {
       for_each_octet(sums,
                      [&](Octet& octet, int /*column*/) { fill(octet, poisoned_ ? quiet_nan() : 0.0F); });
       for (int term = 0; term < terms_; ++term) {
-        // The own terms are rounded together, as if they had travelled.
-        if (term == own_ && term > 0)
+        if (term == own_ && term > 0) {
+          // The own terms are rounded together, as if they had travelled.
           for_each_octet(sums, [](Octet& octet, int /*column*/) {
             unpack_octet<kType>(pack_octet<kType>(octet), octet);
           });
+          if (plain_ - own_ == 2) {
+            add_both_biases(sums, piece, load_next);
+            ++term;
+            continue;
+          }
+        }
         if constexpr (kTma) {
-          const unsigned stage = taken_ % kRingStages;
-          await_load(&ring_->landed[stage], taken_++ / kRingStages % 2);
+          const unsigned stage = take_stage();
           add_piece(sums, ring_->stages[stage], term, values_in(piece));
           __syncwarp();
           load_next(stage);
-        } else if (plan_.aligned || term >= own_) {
+        } else if (plan_.aligned || term >= plain_) {
           add_piece(sums, list_.rows[term] + offset_of(piece, is_compressed(term)), term, values_in(piece));
         } else {
-          const Row row = Row{list_.rows[term], own_step}.from(piece * kPieceValues);
+          const std::int64_t step = term < own_ ? own_step : call_.bias[term - own_].column_step;
+          const Row row = Row{list_.rows[term], step}.from(piece * kPieceValues);
           add_plain(sums, term,
                     [&](int column) { return gather_octet(row.from(column), values_in(piece) - column); });
         }
       }
       write(sums, out, kFormat != Format::kPlain && compress, piece);
     }
-    terms_ = own_ = 0;
+    terms_ = plain_ = own_ = 0;
     poisoned_ = false;
     __syncwarp();
   }
@@ -135,7 +146,7 @@ class RowSummer {
     for (float& sum : octet) sum = value;
   }
 
-  __device__ bool is_compressed(int term) const { return kFormat != Format::kPlain && term >= own_; }
+  __device__ bool is_compressed(int term) const { return kFormat != Format::kPlain && term >= plain_; }
   __device__ int values_in(int piece) const {
     return min(kPieceValues, call_.at.shape().hidden - piece * kPieceValues);
   }
@@ -151,6 +162,36 @@ class RowSummer {
       list_.weights[index] = term.weight;
     }
     terms_ += count_bits(lanes);
+  }
+
+  __device__ unsigned take_stage() {
+    const unsigned stage = taken_ % kRingStages;
+    await_load(&ring_->landed[stage], taken_++ / kRingStages % 2);
+    return stage;
+  }
+
+  // They are added to each other first, so it is as if the sum had started from them.
+  template <class LoadNext>
+  __device__ void add_both_biases(Sums& sums, int piece, const LoadNext& load_next) {
+    const unsigned first = kTma ? take_stage() : 0, second = kTma ? take_stage() : 0;
+    const auto load = [&](int bias, unsigned stage, int column) {
+      if constexpr (kTma) return *reinterpret_cast<const uint4*>(ring_->stages[stage] + column * 2);
+      const Row row{list_.rows[own_ + bias], call_.bias[bias].column_step};
+      return gather_octet(row.from(piece * kPieceValues + column), values_in(piece) - column);
+    };
+    for_each_octet(sums, [&](Octet& octet, int column) {
+      if (column >= values_in(piece)) return;
+      Octet one, other;
+      unpack_octet<kType>(load(0, first, column), one);
+      unpack_octet<kType>(load(1, second, column), other);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) octet[i] += one[i] + other[i];
+    });
+    if constexpr (kTma) {
+      __syncwarp();
+      load_next(first);
+      load_next(second);
+    }
   }
 
   __device__ void add_piece(Sums& sums, const std::byte* piece, int term, int count) const {
@@ -200,6 +241,7 @@ class RowSummer {
   unsigned taken_ = 0;  // Loads taken from the ring so far.
   int terms_ = 0;
   int own_ = 0;
+  int plain_ = 0;  // The own terms and the biases.
   bool poisoned_ = false;
 };
 

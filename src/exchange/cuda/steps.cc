@@ -16,7 +16,10 @@ class KernelSteps final : public Steps {
   void meet(const DispatchCall& call) override { gpu::meet(queue_, call); }
   void receive(const DispatchCall& call) override { gpu::receive(queue_, call); }
 
-  void send(const CombineCall& call) override { combine(call, true); }
+  void send(const CombineCall& call) override {
+    combine(call, true);
+    if (call.pass.last) keep_biases(queue_, call);
+  }
   void meet(const CombineCall& call) override { gpu::meet(queue_, call); }
   void receive(const CombineCall& call) override { combine(call, false); }
 

@@ -1,0 +1,39 @@
+// A split combine copies its biases, so that the caller's are free once it has started.
+#include <algorithm>
+
+#include "exchange/cuda/kernels.h"
+#include "formats/cuda/octet.cuh"
+
+namespace tokenyard::gpu {
+namespace {
+
+constexpr int kThreads = 1024;
+
+struct CopyArgs {
+  Matrix from, to;
+  int rows, width;
+};
+
+__global__ void __launch_bounds__(kThreads, 1) keep_bias(const __grid_constant__ CopyArgs args) {
+  await_previous_kernel();
+  const WarpShare share(warp_index(), kThreads / kWarp);
+  for (std::int64_t index = share.first; index < args.rows; index += share.stride) {
+    const int row = static_cast<int>(index);
+    for (int column = lane_index() * 8; column < args.width; column += kWarp * 8)
+      store_octet(load_octet(args.from, row, column, args.width), args.to, row, column, args.width);
+  }
+}
+
+const Kernel kKeep(keep_bias);
+
+}  // namespace
+
+void keep_biases(const Queue& queue, const CombineCall& call) {
+  for (int index = 0; index < call.biases; ++index) {
+    if (!call.given_bias[index]) continue;
+    kKeep.launch(queue, {std::clamp(call.tokens, 1, queue.sms), kThreads},
+                 {call.given_bias[index], call.bias[index], call.tokens, call.at.shape().hidden});
+  }
+}
+
+}  // namespace tokenyard::gpu
