@@ -1,10 +1,14 @@
-"""`moe` on one rank beside transformers' own back ends, on Qwen3-30B's 128 experts. Both run in one expert module."""
+"""`moe` on the CPU beside transformers' own back ends, on Qwen3-30B's 128 experts. Both run in one expert module.
+
+For a GPU it runs `tokenyard bench layer`.
+"""
 
 import argparse
 import functools
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,18 +17,18 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import tokenyard as ty
 from tokenyard import _reference
-from tokenyard.bench.measure import Work, meets, require_close, time_on_gpu
+from tokenyard.bench import layer
+from tokenyard.bench.measure import Work, meets, require_close
 from tokenyard.models import MODELS
 
 MODEL = MODELS["qwen3-30b"]
 
 
-def make_experts(device: str, dtype: torch.dtype) -> Any:
+def make_experts(dtype: torch.dtype) -> Any:
     config = Qwen3MoeConfig(
         hidden_size=MODEL.hidden, num_experts=MODEL.experts, moe_intermediate_size=MODEL.inner
     )
-    with torch.device(device):
-        module = Qwen3MoeExperts(config)
+    module = Qwen3MoeExperts(config)
     for weight in module.parameters():
         weight.normal_(std=weight.shape[2] ** -0.5)
     return module.to(dtype)
@@ -32,8 +36,8 @@ def make_experts(device: str, dtype: torch.dtype) -> Any:
 
 def candidates(module: Any, tokens: int, back_ends: list[str]) -> dict[str, Work]:
     """tokenyard, once its result has been checked, and the named back ends."""
-    x = torch.randn(tokens, MODEL.hidden, dtype=module.down_proj.dtype, device=module.down_proj.device)
-    scores, ids = torch.randn(tokens, MODEL.experts, device=x.device).topk(MODEL.top_k)
+    x = torch.randn(tokens, MODEL.hidden, dtype=module.down_proj.dtype)
+    scores, ids = torch.randn(tokens, MODEL.experts).topk(MODEL.top_k)
     weights = scores.softmax(-1).to(x.dtype)
     ours = functools.partial(ty.moe, x, ids, weights, module.gate_up_proj, module.down_proj)
     right = _reference.moe(
@@ -73,26 +77,13 @@ def report(what: str, times: dict[str, float]) -> float:
 
 
 @torch.no_grad()
-def main(device: str) -> bool:
+def on_cpu() -> bool:
     torch.manual_seed(0)
-    print(
-        torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads",
-        "Times in µs.",
-        sep=". ",
-    )
+    print(f"CPU, {torch.get_num_threads()} threads. Times in µs.")
     print("case                       tokenyard  transformers")
-    if device == "cuda":
-        module = make_experts(device, torch.bfloat16)
-        ratios = {
-            tokens: report(
-                f"bfloat16, {tokens} tokens", time_on_gpu(candidates(module, tokens, ["grouped_mm"]))
-            )
-            for tokens in (1, 64, 4096, 16384)
-        }
-        return meets("The slower of 4096 and 16,384 tokens", min(ratios[4096], ratios[16384]), 1.5)
     found = []
     for dtype in (torch.float32, torch.bfloat16):
-        module = make_experts(device, dtype)
+        module = make_experts(dtype)
         for tokens in (1, 8, 64, 512, 2048):
             # batched_mm copies an expert for every slot, which takes 150 MB a token.
             back_ends = ["eager", "grouped_mm"] + ["batched_mm"] * (tokens <= 8)
@@ -108,4 +99,4 @@ def main(device: str) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    sys.exit(not main(parser.parse_args().device))
+    sys.exit(not (on_cpu() if parser.parse_args().device == "cpu" else layer.run(Path("build/bench"))))

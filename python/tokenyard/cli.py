@@ -9,8 +9,16 @@ from pathlib import Path
 import torch
 
 from tokenyard import __version__, compat, demo, doctor, report
-from tokenyard.bench import exchange, gemm, hosts, train
+from tokenyard.bench import exchange, gemm, hosts, layer, train
 from tokenyard.models import MODELS
+
+_BENCHMARKS = {
+    "exchange": exchange.run,
+    "gemm": gemm.run,
+    "hosts": hosts.run,
+    "layer": layer.run,
+    "train": train.run,
+}
 
 
 def _positive(text: str) -> int:
@@ -79,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("compat-path", help=about, description=about)
     about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
-    bench.add_argument("what", choices=("exchange", "gemm", "hosts", "train"))
+    bench.add_argument("what", choices=_BENCHMARKS)
     bench.add_argument(
         "--output",
         type=Path,
@@ -98,14 +106,9 @@ def _require_matplotlib() -> None:
 def _bench(what: str, output: Path) -> bool:
     if not torch.cuda.is_available():
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
-    if what == "gemm":
-        return gemm.run(output)
-    if what == "hosts":
-        return hosts.run(output)
-    if what == "train":
-        return train.run(output)
-    _require_matplotlib()
-    return exchange.run(output)
+    if what in ("exchange", "layer"):
+        _require_matplotlib()
+    return _BENCHMARKS[what](output)
 
 
 def main() -> None:

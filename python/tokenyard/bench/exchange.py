@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from tokenyard.bench.measure import copy_speed
-from tokenyard.bench.ranks import ONE_EXPERT, Case, Rank, Ranks, Step
-from tokenyard.bench.results import Results
+from tokenyard.bench.ranks import ONE_EXPERT, SHARED_GPU, Case, Rank, Ranks, Step
+from tokenyard.bench.results import Results, report
 
 SMS = 16
 SKEWS = {0.0: "uniform", 1.0: "Zipf", ONE_EXPERT: "one expert"}
@@ -193,25 +192,17 @@ def _print_rest(results: Results) -> None:
     ):
         steps = ", ".join(f"{row['step']} {row['us']:.1f}" for row in rows)
         print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {SKEWS[skew]:<10}  {steps}")
-    results.print_targets()
 
 
-def run(output: Path) -> bool:
-    """Prints the results, writes them to `output` as JSON and a plot, and returns whether all targets were met."""
-    from tokenyard.bench.plot import draw
-
-    output.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    results = Results(torch.cuda.get_device_name(), copy_speed())
-    print(
-        f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s. "
-        "Ranks share it, so these are not a cluster's times."
-    )
+def _measure_all(results: Results) -> None:
+    print(SHARED_GPU)
     _against_deep_ep(results)
     _other_cases(results)
     _cost_of_counters(results)
     _print_rest(results)
-    results.write(output / "exchange.json")
-    draw(results.device, results.times, output / "exchange.png")
-    print(f"\nWrote {output / 'exchange.json'} and {output / 'exchange.png'}.")
-    return results.all_met
+
+
+def run(output: Path) -> bool:
+    from tokenyard.bench.plot import draw_exchange
+
+    return report("exchange", output, _measure_all, draw_exchange)

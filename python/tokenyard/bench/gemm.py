@@ -17,9 +17,9 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard._reference import worst_row_error
-from tokenyard.bench.measure import Work, copy_speed, require_close, time_on_gpu
+from tokenyard.bench.measure import Work, require_close, time_on_gpu
 from tokenyard.bench.products import SHARES, Batch, Share
-from tokenyard.bench.results import Results
+from tokenyard.bench.results import Results, report
 from tokenyard.layer import Weight
 
 # For the worst row: one rounding to bfloat16, two, or a middle in FP8.
@@ -157,19 +157,12 @@ def _judge(results: Results) -> None:
     results.judge("FP8's error, worst shape: × DeepGEMM's", round(worst, 3), at_most=1)
 
 
-def run(output: Path) -> bool:
-    """Prints the results, writes them to `output` as JSON, and returns whether all targets were met."""
-    output.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    results = Results(torch.cuda.get_device_name(), copy_speed())
-    print(
-        f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s. The peer is DeepGEMM. Means are geometric."
-    )
+def _measure_all(results: Results) -> None:
     for share in SHARES:
         results.times += _measure(share)
     _print(results)
     _judge(results)
-    results.print_targets()
-    results.write(output / "gemm.json")
-    print(f"\nWrote {output / 'gemm.json'}.")
-    return results.all_met
+
+
+def run(output: Path) -> bool:
+    return report("gemm", output, _measure_all)

@@ -1,14 +1,16 @@
-"""Draws the exchange benchmark's results."""
+"""Draws the benchmarks' results."""
 
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
+from tokenyard.bench.results import Results
 
-def draw(device: str, times: list[dict[str, Any]], path: Path) -> None:
+
+def draw_exchange(results: Results, path: Path) -> None:
+    times = results.times
     figure = Figure(figsize=(12, 4.5), layout="constrained")
-    figure.suptitle(f"8 ranks sharing one {device}")
+    figure.suptitle(f"8 ranks sharing one {results.device}")
     bars, lines = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
     compared = [row for row in times if row["section"] == "DeepEP V2"]
     steps = list(dict.fromkeys(row["step"] for row in compared))
@@ -24,3 +26,22 @@ def draw(device: str, times: list[dict[str, Any]], path: Path) -> None:
     lines.set(xlabel="tokens a rank (hidden 7168, 256 experts, top-8)", ylabel="µs for all ranks")
     lines.legend()
     figure.savefig(path, dpi=110)
+
+
+def draw_layer(results: Results, path: Path) -> None:
+    figure = Figure(figsize=(10, 2.9), layout="constrained")
+    figure.suptitle(f"The whole layer on one {results.device}: times as fast as")
+    titles = {
+        "local": "transformers' grouped_mm\nQwen3-30B, BF16, one rank",
+        "sharded": "DeepEP plus DeepGEMM in FP8, as recorded\nDeepSeek-V3, 8 ranks sharing the GPU",
+    }
+    for place, (section, title) in enumerate(titles.items(), 1):
+        rows = [row for row in results.times if row["section"] == section and "peer_us" in row]
+        labels = [f"{row['tokens']:,} {row.get('format', '').removesuffix('_block').upper()}" for row in rows]
+        axes = figure.add_subplot(1, 2, place)
+        axes.bar_label(axes.barh(labels, [row["peer_us"] / row["us"] for row in rows], 0.6), fmt=" %.2f ×")
+        axes.axvline(1, color="black", linewidth=1)
+        axes.invert_yaxis()
+        axes.set_title(title, fontsize=10)
+        axes.set(xlim=(0, 3.8), ylabel="tokens a rank")
+    figure.savefig(path, dpi=100)

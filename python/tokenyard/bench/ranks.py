@@ -14,6 +14,8 @@ from tokenyard._threads import in_background
 from tokenyard.bench.measure import capture, require_close, time_graphs
 from tokenyard.group import default_experts
 
+SHARED_GPU = "The ranks share this GPU, so these are not a cluster's times."
+
 ONE_EXPERT = -1.0  # As a skew: every slot names the same expert.
 
 

@@ -1,9 +1,14 @@
 """What a benchmark measured, and how that compares with its targets."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
+
+from tokenyard.bench.measure import copy_speed
 
 
 @dataclass
@@ -35,3 +40,25 @@ class Results:
     @property
     def all_met(self) -> bool:
         return all(target["met"] for target in self.targets)
+
+
+def report(
+    name: str,
+    output: Path,
+    measure: Callable[[Results], None],
+    draw: Callable[[Results, Path], None] | None = None,
+) -> bool:
+    """Runs a benchmark, writes its JSON and any plot to `output`, and returns whether it met all its targets."""
+    output.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    results = Results(torch.cuda.get_device_name(), copy_speed())
+    print(
+        f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s. Times are in µs, and means are geometric."
+    )
+    measure(results)
+    results.print_targets()
+    results.write(output / f"{name}.json")
+    if draw is not None:
+        draw(results, output / f"{name}.png")
+    print(f"\nWrote {output / name}.json{' and .png' if draw else ''}.")
+    return results.all_met

@@ -17,9 +17,9 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard._reference import worst_gradient_error
 from tokenyard.bench import training_layers
-from tokenyard.bench.measure import Work, copy_speed, require_close, time_on_gpu
+from tokenyard.bench.measure import Work, require_close, time_on_gpu
 from tokenyard.bench.products import SHARES, Batch, Share
-from tokenyard.bench.results import Results
+from tokenyard.bench.results import Results, report
 from tokenyard.bench.training_layers import Inputs, Layer
 
 _TOKENS = (4096, 16384)
@@ -125,19 +125,14 @@ def _judge(results: Results) -> None:
             print(f"\n{peer} is not installed, so the targets against it were not checked.")
 
 
-def run(output: Path) -> bool:
-    """Prints the results, writes them to `output` as JSON, and returns whether all targets were met."""
-    output.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    results = Results(torch.cuda.get_device_name(), copy_speed())
-    print(f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s. Means are geometric.")
+def _measure(results: Results) -> None:
     for tokens in _TOKENS:
         results.times += _layers(tokens)
     for share in SHARES:
         results.times += _products(share)
     _print(results)
     _judge(results)
-    results.print_targets()
-    results.write(output / "train.json")
-    print(f"\nWrote {output / 'train.json'}.")
-    return results.all_met
+
+
+def run(output: Path) -> bool:
+    return report("train", output, _measure)
