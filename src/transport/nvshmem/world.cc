@@ -39,8 +39,10 @@ const Plugin* load() {
   void* library = ::dlopen("libtokenyard_nvshmem.so", RTLD_NOW);
   void* entry = library != nullptr ? ::dlsym(library, "tokenyard_nvshmem_plugin") : nullptr;
   if (entry != nullptr) return reinterpret_cast<decltype(&tokenyard_nvshmem_plugin)>(entry)();
-  throw std::runtime_error(text("link is 'nvshmem', but it did not load: ", ::dlerror(),
-                                ". Install tokenyard[nvshmem], built with CUDA 13."));
+  throw std::runtime_error(
+      text("link is 'nvshmem', but it did not load: ", ::dlerror(),
+           ". Install tokenyard[nvshmem], built with CUDA 13. With CMake, build tokenyard "
+           "with NVSHMEM_DIR set, and put lib/tokenyard on the program's library path."));
 }
 
 void require(int status, const char* what) {
