@@ -1,6 +1,9 @@
 # Earlier versions do not all know how to ask nvcc for C++20. pip fetches a newer one if it must.
 cmake_minimum_required(VERSION 3.26)
-project(tokenyard LANGUAGES CXX)
+file(STRINGS include/tokenyard.h version REGEX "^#define TY_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+project(tokenyard VERSION ${version} LANGUAGES CXX)
 
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
 set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile for")
@@ -36,8 +39,8 @@ list(FILTER gpu_sources INCLUDE REGEX "${gpu_folders}")
 add_library(tokenyard STATIC ${cpu_sources})
 add_library(tokenyard::tokenyard ALIAS tokenyard)
 target_compile_features(tokenyard PUBLIC cxx_std_20)
-target_include_directories(tokenyard PUBLIC include PRIVATE src)
-target_link_libraries(tokenyard PRIVATE tokenyard_blas Threads::Threads)
+target_include_directories(tokenyard PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
+target_link_libraries(tokenyard PRIVATE $<BUILD_LOCAL_INTERFACE:tokenyard_blas> Threads::Threads)
 target_compile_options(tokenyard PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 set_target_properties(tokenyard PROPERTIES COMPILE_WARNING_AS_ERROR ${TOKENYARD_WERROR})
@@ -48,12 +51,15 @@ target_precompile_headers(tokenyard PRIVATE <algorithm> <atomic> <chrono> <cmath
 # ThreadSanitizer cannot see the synchronisation inside OpenMP's runtime.
 if(NOT TOKENYARD_SANITIZE MATCHES thread)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
-  target_link_libraries(tokenyard PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(tokenyard PRIVATE $<BUILD_LOCAL_INTERFACE:OpenMP::OpenMP_CXX>)
 endif()
 
 include(cmake/cuda.cmake)
 if(SKBUILD)
   include(cmake/python.cmake)
+endif()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/package.cmake)
 endif()
 if(TOKENYARD_TESTS)
   include(cmake/tests.cmake)

@@ -14,7 +14,7 @@ set_target_properties(tokenyard_nvshmem PROPERTIES
   CUDA_STANDARD 20
   CUDA_SEPARABLE_COMPILATION ON
   CUDA_VISIBILITY_PRESET hidden
-  INSTALL_RPATH "$ORIGIN/../../nvidia/nvshmem/lib")
+  INSTALL_RPATH "${NVSHMEM_DIR}/lib")
 target_include_directories(tokenyard_nvshmem PRIVATE src)
 target_include_directories(tokenyard_nvshmem SYSTEM PRIVATE "${NVSHMEM_DIR}/include")
 target_compile_options(tokenyard_nvshmem PRIVATE --expt-relaxed-constexpr)
@@ -22,3 +22,4 @@ target_link_libraries(tokenyard_nvshmem PRIVATE
   "${NVSHMEM_DIR}/lib/libnvshmem_device.a" "${NVSHMEM_DIR}/lib/libnvshmem_host.so.3")
 # Its copy of NVSHMEM's device state must not meet another library's.
 target_link_options(tokenyard_nvshmem PRIVATE "$<HOST_LINK:LINKER:--exclude-libs,ALL>")
+file(GLOB nvshmem_licence "${NVSHMEM_DIR}/License.txt" "${NVSHMEM_DIR}/../../nvidia_nvshmem*.dist-info/licenses/*")
