@@ -87,32 +87,35 @@ def ints(values, device="cpu"):
 
 
 def assert_groups(d, a, b, spans, kind):
-    """Each span of `d` is its group's product, and every other row is untouched."""
+    """Each (group, start, end) of `d` is that group's product, or zeros for group -1. Other rows are untouched."""
     d, a = d.cpu().flatten(0, -2).clone(), a.flatten(0, -2)
-    for group, (start, end) in spans.items():
-        assert worst_row_error(d[start:end], a[start:end] @ b[group].T) < KINDS[kind][2]
+    for group, start, end in spans:
+        assert worst_row_error(d[start:end], a[start:end] @ b[group].T * (group >= 0)) < KINDS[kind][2]
         d[start:end] = UNTOUCHED
     assert (d == UNTOUCHED).all()
 
 
+@pytest.mark.portable_too
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("order", ["nt", "nn"])
-def test_indices_give_whole_blocks_to_groups_in_any_order(kind, order, device):
+def test_indices_name_groups_in_any_order_and_their_padding_is_zeroed(kind, order, device):
     indices = [-1] * 16 + [2] * 21 + [-1] * 27 + [0] * 16 + [3] * 5
     a, b, d, *exact = problem(kind, [len(indices)], device)
     if order == "nn":
         b = (b[0].mT, b[1].mT) if kind in ("mxfp4", "odd_blocks") else turned(b)
     call(f"m_grouped_{{}}_gemm_{order}_contiguous", kind, a, b, d, ints(indices, device))
-    assert_groups(d, *exact, {2: (16, 48), 0: (64, 80), 3: (80, 85)}, kind)
+    assert_groups(d, *exact, [(2, 16, 37), (-1, 37, 48), (0, 64, 80), (3, 80, 85)], kind)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("kind", ["bf16", "fp8"])
 @pytest.mark.parametrize(
     ("alignment", "ends", "padding", "spans"),
     [
-        (16, [21, 32, 48, 51], False, {0: (0, 21), 2: (32, 48), 3: (48, 51)}),
-        (16, [21, 21, 48, 51], True, {0: (0, 32), 2: (32, 48), 3: (48, 60)}),
-        (24, [0, 5, 5, 30], False, {1: (0, 5), 3: (24, 30)}),
+        (16, [21, 32, 48, 51], False, [(0, 0, 21), (2, 32, 48), (3, 48, 51)]),
+        (16, [21, 21, 48, 51], True, [(0, 0, 21), (-1, 21, 32), (2, 32, 48), (3, 48, 51), (-1, 51, 60)]),
+        (24, [0, 5, 5, 30], False, [(1, 0, 5), (3, 24, 30)]),
+        (24, [0, 5, 24, 30], True, [(1, 0, 5), (-1, 5, 24), (3, 24, 30), (-1, 30, 48)]),
     ],
 )
 def test_prefix_sums_start_each_group_at_the_alignment(kind, alignment, ends, padding, spans, device):
@@ -123,11 +126,12 @@ def test_prefix_sums_start_each_group_at_the_alignment(kind, alignment, ends, pa
     assert_groups(d, *exact, spans, kind)
 
 
+@pytest.mark.portable_too
 @pytest.mark.parametrize("kind", KINDS)
 def test_mask_leaves_other_rows_untouched(kind, device):
     a, b, d, *exact = problem(kind, [4, 21], device)
     call("{}_m_grouped_gemm_nt_masked", kind, a, b, d, ints(COUNTS, device), 10)
-    assert_groups(d, *exact, {g: (21 * g, 21 * g + count) for g, count in enumerate(COUNTS)}, kind)
+    assert_groups(d, *exact, [(g, 21 * g, 21 * g + count) for g, count in enumerate(COUNTS)], kind)
 
 
 def test_usual_recipe_has_the_bits_of_the_native_call(device):
@@ -137,16 +141,77 @@ def test_usual_recipe_has_the_bits_of_the_native_call(device):
     assert_same(d, ty.grouped_gemm(ty.Quantized(*a, "fp8"), ty.Quantized(*b, "fp8_block"), groups))
 
 
-def test_group_in_two_places_is_never_silently_wrong(device):
-    indices = ints([0, 1, 0, 0, 2], device).repeat_interleave(16)
-    assert _groups.from_indices(indices, 4)[1].isnan().tolist() == [True, False, False, False]
-    a, b, d, *_ = problem("bf16", [80], device)
-    if device == "cpu":
-        with pytest.raises(ValueError, match="group 0 in several places"):
-            deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, indices)
-    else:
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("kind", "alignment", "blocks", "n"),
+    [("fp8", 128, 9, N), ("bf16", 3, 1100, N), ("mxfp4", 40, 40, N), ("bf16", 16, 9, 13)],
+)
+def test_group_may_stand_in_several_places(kind, alignment, blocks, n, device):
+    deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
+    indices, spans, group = [], [], -1
+    while len(indices) < blocks * alignment:
+        group = (group + 1 + int(torch.randint(1, 5, ()))) % 5 - 1
+        start, count = len(indices), int(torch.randint(1, 3 * alignment, ()))
+        indices += [group] * count + [-1] * (-count % alignment)
+        spans += [(group, start, start + count), (-1, start + count, len(indices))] * (group >= 0)
+    a, b, d, exact_a, exact_b = problem(kind, [len(indices)], device)
+    if n != N:
+        b, d, exact_b = b[:, :n], d[:, :n], exact_b[:, :n]
+    strided = ints(indices, device).repeat_interleave(2)[::2]
+    call("m_grouped_{}_gemm_nt_contiguous", kind, a, b, d, strided)
+    assert_groups(d, exact_a, exact_b, spans, kind)
+
+
+@pytest.mark.gpu
+def test_large_product_claims_its_tiles_and_zeroes_its_padding(device):
+    deep_gemm.set_mk_alignment_for_contiguous_layout(128)
+    groups = ty.Groups(ints([0, 1024, 1024, 1152], device), ints([900, 0, 1, 3000], device))
+    indices = ints([0] * 900 + [-1] * 124 + [2] + [-1] * 127 + [3] * 3000 + [-1] * 12232, device)
+    a, b = (torch.randn(shape, device=device).bfloat16() for shape in ((16384, 2048), (4, 4096, 2048)))
+    expected = a.new_full((16384, 4096), UNTOUCHED)
+    expected[:4224] = 0
+    ty.grouped_gemm(a, b, groups, out=expected)
+    for _ in range(2):
+        d = torch.full_like(expected, UNTOUCHED)
         deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, indices)
-        assert d[0].isnan().all()
+        assert_same(d, expected)
+
+
+def test_padding_within_a_block_does_not_hide_the_rows_after_it(device):
+    a, b, d, *exact = problem("bf16", [16], device)
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, ints([2] + [-1] * 11 + [2] + [-1] * 3, device))
+    assert_groups(d, *exact, [(2, 0, 13), (-1, 13, 16)], "bf16")
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+def test_bad_layouts_stay_within_the_rows(device):
+    a, b, d, *exact = problem("bf16", [40], device)
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, ints([4] * 16 + [-9] * 16 + [1] * 8, device))
+    assert_groups(d, *exact, [(1, 32, 40)], "bf16")
+    ends = ints([-(2**31), 2**31 - 1, 5, -1], device)
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, ends, use_psum_layout=True)
+    assert_groups(d, *exact, [(1, 0, 40)], "bf16")
+    a, b, d, *exact = problem("bf16", [4, 5], device)
+    deep_gemm.m_grouped_bf16_gemm_nt_masked(a, b, d, ints([9, -1, 0, 2**31 - 1], device), 1)
+    assert_groups(d, *exact, [(0, 0, 5), (3, 15, 20)], "bf16")
+
+
+def test_many_groups_are_listed_from_their_ends_or_counts(device):
+    counts = torch.randint(40, (70,)).tolist()
+    for alignment, make in (
+        (1, lambda _: _groups.from_counts(ints(counts, device))),
+        (16, lambda ends: _groups.from_ends(ends, 9999)),
+    ):
+        starts = list(accumulate((count + -count % alignment for count in counts), initial=0))[:-1]
+        groups = make(ints(starts, device) + ints(counts, device))
+        assert (groups.starts.tolist(), groups.counts.tolist()) == (starts, counts)
+
+
+def test_compiled_call_writes_its_result(device):
+    a, b, d, *exact = problem("fp8", [19], device, groups=())
+    torch.compile(deep_gemm.fp8_gemm_nt, fullgraph=True, backend="aot_eager")(a, b, d)
+    assert worst_row_error(d, exact[0] @ exact[1].T) < WIDENED
 
 
 @pytest.mark.gpu
@@ -171,8 +236,8 @@ def test_graph_follows_new_layouts(kind, device):
     mask.copy_(ints([0, 5, 0, 0]))
     graph.replay()
     for found in (d, by_ends):
-        assert_groups(found, *exact, {1: (0, 32), 3: (32, 48)}, kind)
-    assert_groups(masked_d, *masked_exact, {1: (21, 26)}, kind)
+        assert_groups(found, *exact, [(1, 0, 20), (-1, 20, 32), (3, 32, 48)], kind)
+    assert_groups(masked_d, *masked_exact, [(1, 21, 26)], kind)
 
 
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "ue8m0"])

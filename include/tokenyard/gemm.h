@@ -1,6 +1,7 @@
 // One matrix product per group of rows, in one call.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "tokenyard/context.h"
@@ -21,6 +22,33 @@ struct GemmOptions {
 // weights as kFp8. Quantised rows give bfloat16, or the type of `out`.
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups,
                     const GemmOptions& options = {}, const Context& context = {});
+
+// Other libraries' ways to say which rows meet which weights. The values are not checked: a group is cut to
+// the rows that exist, and an index that names no group counts as -1.
+struct RowLayout {
+  enum class Kind : std::uint8_t {
+    kIndices,  // Each row's group, or -1. A block has its first row's group, up to its last row that has one.
+    kEnds,     // Each group's end. It starts at the first block from the end of the group before.
+    kMask,     // Each group's count. Group g starts at block g.
+    kWhole,    // No values: one group has every row.
+  };
+
+  Kind kind = Kind::kWhole;
+  Tensor values;                   // int32, on the rows' device.
+  std::int64_t block = 1;          // In rows.
+  bool zero_padding = false;       // Zeroes the result from each group's end to that of its block.
+  std::int64_t expected_rows = 0;  // As in Groups.
+};
+
+// grouped_gemm, with the same bits. The product reads the layout itself, and only kIndices takes a small
+// kernel first. With kMask, the scales of `rows` may also be [groups, block, blocks], with any strides.
+Tensor grouped_gemm_by_layout(const Values& rows, const Values& w, const RowLayout& layout,
+                              const GemmOptions& options = {}, const Context& context = {});
+
+// The groups of a layout of kEnds, and those that are packed from row 0.
+Groups groups_from_ends(const Tensor& ends, std::int64_t block, std::int64_t capacity,
+                        const Context& context = {});
+Groups groups_from_counts(const Tensor& counts, const Context& context = {});
 
 struct WgradOptions {
   std::optional<Tensor> out;  // Of the type of `grad`, or float32.

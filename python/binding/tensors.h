@@ -64,5 +64,6 @@ auto without_gil(Body body) {
 void bind_group(nb::module_& module);
 void bind_exchange(nb::module_& module);
 void bind_products(nb::module_& module);
+void bind_layouts(nb::module_& module);
 
 }  // namespace tokenyard::python

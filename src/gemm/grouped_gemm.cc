@@ -1,6 +1,7 @@
 #include "core/trace.h"
 #include "formats/values.h"
 #include "gemm/gradient_passes.h"
+#include "gemm/layout.h"
 #include "gemm/problem.h"
 #include "tokenyard/gemm.h"
 #include "tokenyard/limits.h"
@@ -18,7 +19,11 @@ void check_bias(std::string_view name, const std::optional<Tensor>& bias, const 
 void check_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                 const Context& context) {
   check_rows(rows, groups, context);
-  const Dim count{"groups", groups.counts.shape[0]};
+  check_operands(rows, w, groups.counts.shape[0], options);
+}
+
+void check_operands(const Values& rows, const Values& w, std::int64_t groups, const GemmOptions& options) {
+  const Dim count{"groups", groups};
   check_weights("w", w, rows, count, {"n"}, {"k", width_of(rows)});
   require_range("n, the second dimension of w,", w.data.shape[1], 1, std::int64_t{2} * kMaxWidth);
   check_bias("bias", options.bias, rows, {count, {"n", w.data.shape[1]}});
@@ -72,23 +77,36 @@ void run_through(DType dtype, const GemmProblem& problem, const Context& context
   GemmProblem plain = problem;
   plain.out = scratch_rows(Format::kPlain, dtype, out.shape[0], problem.w.n(), out.device, context);
   plain.padded_out = true;
+  plain.zero_padding = false;
   run(plain, context);
   convert_rows(plain.out, problem.out, problem.groups, context);
+  zero_padding(problem, context);
+}
+
+Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& options,
+                      const Context& context) {
+  Tensor out = gemm_output(rows, {"n", w.data.shape[1]}, options.out, context);
+  require_separate(out, "rows", rows.data);
+  return out;
+}
+
+GemmProblem bare_product(const Values& rows, const Values& w, const Spans& groups, const GemmOptions& options,
+                         const Tensor& out, const Context& context) {
+  GemmProblem problem{.rows = rows_in(entering_format(options.format, w), rows, groups, context),
+                      .w = weights_for(options.format, Weights(w), context),
+                      .bias = options.bias,
+                      .groups = groups,
+                      .out = out};
+  if (problem.rows.format != rows.format) problem.groups.scale_skip = 0;
+  return problem;
 }
 
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                     const Context& context) {
   const Traced range("tokenyard grouped_gemm");
   check_gemm(rows, w, groups, options, context);
-  const Dim n{"n", w.data.shape[1]};
-  Tensor out = gemm_output(rows, n, options.out, context);
-  require_separate(out, "rows", rows.data);
-  run({.rows = rows_in(entering_format(options.format, w), rows, groups, context),
-       .w = weights_for(options.format, Weights(w), context),
-       .bias = options.bias,
-       .groups = groups,
-       .out = out},
-      context);
+  Tensor out = checked_output(rows, w, options, context);
+  run(bare_product(rows, w, groups, options, out, context), context);
   return out;
 }
 

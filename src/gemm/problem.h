@@ -27,7 +27,7 @@ struct GemmProblem {
   std::optional<Activation> activation;
   std::optional<Tensor> row_weights;
   bool weigh_bias_alone = false;  // The rows have had their weights already.
-  Groups groups;
+  Spans groups;
   Values out;               // [capacity, n]
   bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.
   bool rounded = false;  // It receives what quantising to kFp8 would leave. Only if rounds_result() agrees.
@@ -36,6 +36,8 @@ struct GemmProblem {
 
   // [capacity, n] each. They receive the activation's two arguments. Set them only if keeps_product() agrees.
   std::optional<Tensor> kept, kept_up;
+
+  bool zero_padding = false;  // As in RowLayout. Only with no activation, and a plain `out`.
 };
 
 // A bias, on the device of `rows`. It has the type of plain rows, or is float32.
@@ -45,6 +47,15 @@ void check_bias(std::string_view name, const std::optional<Tensor>& bias, const 
 // All but options.out.
 void check_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                 const Context& context);
+
+// Of those, all but the rows, the groups and the context.
+void check_operands(const Values& rows, const Values& w, std::int64_t groups, const GemmOptions& options);
+
+// The two steps of a grouped_gemm between its checks and run().
+Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& options,
+                      const Context& context);
+GemmProblem bare_product(const Values& rows, const Values& w, const Spans& groups, const GemmOptions& options,
+                         const Tensor& out, const Context& context);
 
 // `out` once it is checked, or a new tensor.
 Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context);

@@ -5,7 +5,7 @@
 
 namespace tokenyard {
 
-void check_rows(const Values& rows, const Groups& groups, const Context& context) {
+void check_rows(const Values& rows, const Context& context) {
   const Device device = rows.data.device;
   require_sms(context.sms);
   require_supported(device);
@@ -19,7 +19,11 @@ void check_rows(const Values& rows, const Groups& groups, const Context& context
     require_row_format(rows.format, "the width of rows", width_of(rows));
     require_quantized("rows", rows, device, {"capacity"}, width_of(rows));
   }
-  check_groups(groups, device, capacity);
+}
+
+void check_rows(const Values& rows, const Groups& groups, const Context& context) {
+  check_rows(rows, context);
+  check_groups(groups, rows.data.device, rows.data.shape[0]);
 }
 
 void check_groups(const Groups& groups, Device device, std::int64_t capacity) {
@@ -55,7 +59,7 @@ Values scratch_rows(Format format, DType dtype, std::int64_t capacity, std::int6
   return rows;
 }
 
-void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context) {
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context) {
   if (to.data.elements() == 0 || groups.counts.elements() == 0) return;
 #ifdef TOKENYARD_CUDA
   if (to.data.device.is_cuda()) return gpu::convert_rows(from, to, groups, context);
@@ -63,7 +67,7 @@ void convert_rows(const Values& from, const Values& to, const Groups& groups, co
   cpu::convert_rows(from, to, groups, context);
 }
 
-Tensor plain_rows(const Values& rows, DType dtype, const Groups& groups, const Context& context) {
+Tensor plain_rows(const Values& rows, DType dtype, const Spans& groups, const Context& context) {
   if (rows.format == Format::kPlain) return rows.data;
   const Values made =
       scratch_rows(Format::kPlain, dtype, rows.data.shape[0], width_of(rows), rows.data.device, context);
@@ -71,7 +75,7 @@ Tensor plain_rows(const Values& rows, DType dtype, const Groups& groups, const C
   return made.data;
 }
 
-Values rows_in(Format format, const Values& rows, const Groups& groups, const Context& context) {
+Values rows_in(Format format, const Values& rows, const Spans& groups, const Context& context) {
   if (format == Format::kPlain || format == rows.format) return rows;
   Values made =
       scratch_rows(format, DType::kBFloat16, rows.data.shape[0], width_of(rows), rows.data.device, context);

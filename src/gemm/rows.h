@@ -5,10 +5,12 @@
 #include <cstdint>
 
 #include "formats/decoding.h"
+#include "gemm/spans.h"
 #include "tokenyard/context.h"
 
 namespace tokenyard {
 
+void check_rows(const Values& rows, const Context& context);
 void check_rows(const Values& rows, const Groups& groups, const Context& context);
 void check_groups(const Groups& groups, Device device, std::int64_t capacity);
 
@@ -25,19 +27,19 @@ Values scratch_rows(Format format, DType dtype, std::int64_t capacity, std::int6
                     const Context& context);
 
 // Copies the groups' rows, and touches no others. At least one of the two is plain.
-void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context);
 
 // `rows` in `format`, unless that is kPlain.
-Values rows_in(Format format, const Values& rows, const Groups& groups, const Context& context);
+Values rows_in(Format format, const Values& rows, const Spans& groups, const Context& context);
 
 // `rows`, widened to `dtype` if they are quantised.
-Tensor plain_rows(const Values& rows, DType dtype, const Groups& groups, const Context& context);
+Tensor plain_rows(const Values& rows, DType dtype, const Spans& groups, const Context& context);
 
 namespace cpu {
-void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context);
 }
 namespace gpu {
-void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context);
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context);
 }
 
 }  // namespace tokenyard

@@ -8,6 +8,7 @@
 #include "formats/values.h"
 #include "gemm/activate.h"
 #include "gemm/cpu/blas.h"
+#include "gemm/layout.h"
 #include "gemm/problem.h"
 
 namespace tokenyard::cpu {
@@ -24,19 +25,18 @@ struct Task {
   int columns;
 };
 
-std::vector<Task> make_tasks(const GemmProblem& problem) {
-  const Matrix starts(problem.groups.starts);
-  const Matrix counts(problem.groups.counts);
+std::vector<Task> make_tasks(const GemmProblem& problem, const SpanList& list) {
   const int n = problem.w.n();
   std::vector<Task> tasks;
-  for (int group = 0; group < problem.w.groups(); ++group) {
-    const std::int64_t count = counts.integer(group);
+  for (int entry = 0; entry < list.size(); ++entry) {
+    const RowSpan span = list.span(entry);
+    const std::int64_t count = span.count;
     if (count == 0) continue;
     const std::int64_t height = ceil_div(count, ceil_div<std::int64_t>(count, kMostRows));
     const int width = round_up(ceil_div(n, ceil_div(n, count <= 32 ? 256 : 1024)), 16);
     for (std::int64_t row = 0; row < count; row += height) {
       for (int column = 0; column < n; column += width) {
-        tasks.push_back({group, starts.integer(group) + row, static_cast<int>(std::min(height, count - row)),
+        tasks.push_back({list.group(entry), span.start + row, static_cast<int>(std::min(height, count - row)),
                          column, std::min(width, n - column)});
       }
     }
@@ -128,13 +128,15 @@ void store(const Task& task, const std::vector<float>& sums, const Matrix& out) 
            out.row(task.first_row + row).from(task.first_column));
 }
 
-void run_task(const GemmProblem& problem, const Task& task) {
+void run_task(const GemmProblem& problem, const SpanList& list, const Task& task) {
   thread_local std::vector<float> sums, up_sums, scratch;
   start_sums(task, problem.bias, sums);
   if (problem.row_weights && problem.weigh_bias_alone) weigh_rows(problem, task, sums);
   if (problem.up) start_sums(task, problem.up_bias, up_sums);
   const ValueMatrix all(problem.rows);
-  const auto source = [&](std::int64_t row) { return std::pair(all.row(row), all.outer(row)); };
+  const auto source = [&](std::int64_t row) {
+    return std::pair(list.row_of(all, task.group, row), all.outer(row));
+  };
   const int k = problem.w.k();
   for (int first_k = 0; first_k < k; first_k += kMostDepth) {
     const int depth = std::min(kMostDepth, k - first_k);
@@ -154,9 +156,11 @@ void run_task(const GemmProblem& problem, const Task& task) {
 
 void run(const GemmProblem& problem, const Context& context) {
   if (problem.out.format != Format::kPlain) return run_through(DType::kFloat32, problem, context);
-  const std::vector<Task> tasks = make_tasks(problem);
+  const SpanList list(problem.groups, problem.rows.data.shape[0]);
+  const std::vector<Task> tasks = make_tasks(problem, list);
   parallel_for(std::ssize(tasks), std::min(threads(context), kMostThreads),
-               [&](std::int64_t index) { run_task(problem, tasks[index]); });
+               [&](std::int64_t index) { run_task(problem, list, tasks[index]); });
+  zero_padding(problem, context);
 }
 
 }  // namespace tokenyard::cpu

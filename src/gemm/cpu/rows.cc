@@ -7,19 +7,20 @@
 
 namespace tokenyard::cpu {
 
-void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context) {
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context) {
   const ValueMatrix source(from);
   const QuantizeJob job{to.format,         false, static_cast<int>(width_of(from)),
                         Matrix(from.data), {},    Planes(to)};
   const Matrix& plain = job.to.of[kData];
-  for (int group = 0; group < groups.counts.shape[0]; ++group) {
-    const std::int64_t start = Matrix(groups.starts).integer(group);
-    for_each_row(Matrix(groups.counts).integer(group), job.width, threads(context), [&](std::int64_t index) {
-      const std::int64_t row = start + index;
+  const SpanList list(groups, to.data.shape[0]);
+  for (int entry = 0; entry < list.size(); ++entry) {
+    const RowSpan span = list.span(entry);
+    for_each_row(span.count, job.width, threads(context), [&](std::int64_t index) {
+      const std::int64_t row = span.start + index;
       if (to.format != Format::kPlain) return quantize_row(job, row, row);
       thread_local std::vector<float> values;
       values.resize(job.width);
-      dequantize(source.row(row), source.outer(row), 0, job.width, values.data());
+      dequantize(list.row_of(source, list.group(entry), row), source.outer(row), 0, job.width, values.data());
       narrow(values.data(), job.width, plain.dtype, plain.row(row));
     });
   }

@@ -9,39 +9,13 @@
 
 namespace tokenyard::gpu {
 
-struct RowSpan {
-  int start;
-  int count;
-};
-
-struct GroupList {
-  Matrix starts, counts;
-  int groups = 0;
-  int capacity = 0;
-
-  GroupList() = default;
-  GroupList(const Groups& of, std::int64_t rows)
-      : starts(of.starts),
-        counts(of.counts),
-        groups(static_cast<int>(of.counts.shape[0])),
-        capacity(static_cast<int>(rows)) {}
-
-#ifdef __CUDACC__
-  // A group is cut to the rows that exist, so that bad input cannot reach other memory.
-  __device__ RowSpan span(int group) const {
-    const int start = starts.row(group).at<int>(0);
-    const int count = counts.row(group).at<int>(0);
-    return {start, start < 0 ? 0 : max(0, min(count, capacity - start))};
-  }
-#endif
-};
-
 // A product's kernel writes 16 bytes at a time, so `out` is aligned, and its rows are whole or padded.
 struct EpilogueArgs {
   int n = 0;
   bool activated = false;
   bool gated = false;
   bool weigh_bias_alone = false;
+  bool zero_padding = false;
   Activation activation;
   Matrix out;
   Matrix out_scales;
@@ -54,6 +28,7 @@ struct EpilogueArgs {
         activated(problem.activation.has_value()),
         gated(problem.up.has_value()),
         weigh_bias_alone(problem.weigh_bias_alone),
+        zero_padding(problem.zero_padding),
         activation(problem.activation.value_or(Activation{})),
         out(problem.out.data),
         out_scales(problem.out.scales),

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "gemm/cuda/args.h"
+#include "gemm/layout.h"
 
 namespace tokenyard::gpu {
 namespace {
@@ -106,6 +107,7 @@ void run(const GemmProblem& given, const Context& context) {
   if (queue.wgmma && sm90::takes(problem)) return sm90::run(problem, queue, context);
   if (problem.up && run_unfused(problem, *problem.up, queue, context)) return;
   sm80::run(problem, queue);
+  tokenyard::zero_padding(problem, context);
 }
 
 }  // namespace tokenyard::gpu

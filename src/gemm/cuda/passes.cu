@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) gate_rows(const __grid_const
 }
 
 struct WidenArgs {
-  GroupList list;
+  SpanList list;
   ValueMatrix from;
   Matrix to;
   int width;
@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
   constexpr int kStride = kWarp * 8;
   const bool vectors =
       has_octets(args.from.format, args.from.planes.of[kData], args.width) && args.to.aligned();
-  for_each_span<kWarps>(args.list, ceil_div(args.width, kSpan), [&](int /*group*/, int row, int span) {
-    const ValueRow from = args.from.row(row);
+  for_each_span<kWarps>(args.list, ceil_div(args.width, kSpan), [&](int group, int row, int span) {
+    const ValueRow from = args.list.row_of(args.from, group, row);
     const float outer = args.from.outer(row);
     const Row to = args.to.row(row);
     const int first = span * kSpan + lane_index() * 8;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
 }
 
 struct QuantizeArgs {
-  GroupList list;
+  SpanList list;
   QuantizeJob job;
 };
 
@@ -103,10 +103,10 @@ void apply_gate(const Queue& queue, const GemmProblem& problem, const Tensor& ga
                {{problem.groups, gate.shape[0]}, Matrix(gate), Matrix(up), EpilogueArgs(problem)});
 }
 
-void convert_rows(const Values& from, const Values& to, const Groups& groups, const Context& context) {
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context) {
   const Queue queue(to.data.device, context);
   const Grid grid{queue.sms, kWarps * kWarp};
-  const GroupList list(groups, to.data.shape[0]);
+  const SpanList list(groups, to.data.shape[0]);
   const int width = static_cast<int>(width_of(from));
   if (to.format != Format::kPlain)
     return kQuantize.launch(queue, grid,

@@ -9,9 +9,11 @@
 namespace tokenyard::gpu {
 
 // A whole warp uses it, with numbers that only grow. Each lane holds one of 32 groups at a time.
+// A List is like a GroupList.
+template <class List>
 class TileQueue {
  public:
-  __device__ TileQueue(const GroupList& list, const Tiling& tiling) : list_(list), tiling_(tiling) {}
+  __device__ TileQueue(const List& list, const Tiling& tiling) : list_(list), tiling_(tiling) {}
 
   // Steps on by `distance` tiles, the first time from tile 0.
   __device__ bool advance(int distance, TilePlace& place) {
@@ -21,10 +23,10 @@ class TileQueue {
         const int lane = lowest_bit(ahead);
         const int count = __shfl_sync(kAllLanes, count_, lane);
         const int index = __shfl_sync(kAllLanes, static_cast<int>(number_ - end_ + tiles_of(count_)), lane);
-        place = {first_group_ + lane, __shfl_sync(kAllLanes, start_, lane), count, index};
+        place = {list_.group(first_group_ + lane), __shfl_sync(kAllLanes, start_, lane), count, index};
         return true;
       }
-      if (first_group_ + kWarp >= list_.groups) return false;
+      if (first_group_ + kWarp >= size_) return false;
       number_ -= __shfl_sync(kAllLanes, end_, kWarp - 1);
       first_group_ += kWarp;
       load_groups();
@@ -38,6 +40,7 @@ class TileQueue {
 
   __device__ void load_groups() {
     const int group = first_group_ + lane_index();
+    size_ = list_.size();
     start_ = count_ = 0;
     if (group < list_.groups) {
       const RowSpan span = list_.span(group);
@@ -47,8 +50,9 @@ class TileQueue {
     end_ = inclusive_warp_sum(tiles_of(count_));
   }
 
-  const GroupList& list_;
+  const List& list_;
   const Tiling& tiling_;
+  int size_ = list_.groups;
   int first_group_ = -kWarp;
   int start_ = 0;
   int count_ = 0;
@@ -58,9 +62,9 @@ class TileQueue {
 };
 
 // Calls body(place) for tiles first, first + stride, and so on.
-template <class Body>
-__device__ __forceinline__ void for_each_tile(const GroupList& list, const Tiling& tiling, int first,
-                                              int stride, Body body) {
+template <class List, class Body>
+__device__ __forceinline__ void for_each_tile(const List& list, const Tiling& tiling, int first, int stride,
+                                              Body body) {
   TileQueue queue(list, tiling);
   TilePlace place{};
   for (int distance = first; queue.advance(distance, place); distance = stride) body(place);
@@ -68,8 +72,8 @@ __device__ __forceinline__ void for_each_tile(const GroupList& list, const Tilin
 
 // A kernel's warps, kWarps a block, share out the rows, each in `spans` parts, and call body(group, row,
 // part).
-template <int kWarps, class Body>
-__device__ void for_each_span(const GroupList& list, int spans, Body body) {
+template <int kWarps, class List, class Body>
+__device__ void for_each_span(const List& list, int spans, Body body) {
   const WarpShare share(warp_index(), kWarps);
   for_each_tile(list, Tiling{1, spans}, static_cast<int>(share.first), share.stride,
                 [&](const TilePlace& place) {

@@ -27,7 +27,7 @@ inline constexpr int kStageBytes = kRowsBytes + kTileWeights * kTileDepth * 2;
 inline constexpr int kMostStages = 4;  // An A100 has room for 3, and an L40S for 2.
 
 struct GemmArgs {
-  gpu::GroupList list;
+  SpanList list;
   Tiling tiling;
   int k;
   int stages;

@@ -17,7 +17,7 @@ constexpr int kPanelBytes = kDepth * 128;
 constexpr int kStageBytes = 4 * kPanelBytes;
 
 struct WgradArgs {
-  gpu::GroupList list;
+  GroupList list;
   int sizes[2];  // m and n.
   Matrix operands[2];
   Matrix out;  // Of group 0.
@@ -33,7 +33,7 @@ __device__ std::uint32_t stage_at(int step) {
 }
 
 // Rows past the group's end, which may hold NaN, load as zeros.
-__device__ void load_stage(const WgradArgs& args, gpu::RowSpan rows, const int (&corner)[2], int step) {
+__device__ void load_stage(const WgradArgs& args, RowSpan rows, const int (&corner)[2], int step) {
   const int chunk = static_cast<int>(threadIdx.x) % 8;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, 1) wgrad(const __grid_constant__ Wgr
     const auto group = static_cast<int>(index / tiles);
     const auto tile = static_cast<int>(index % tiles);
     const int corner[2] = {tile / across * kSide, tile % across * kSide};
-    const gpu::RowSpan rows = args.list.span(group);
+    const RowSpan rows = args.list.span(group);
     if (rows.count == 0 && args.accumulate) continue;
     const int steps = ceil_div(rows.count, kDepth);
     Sums sums = {};

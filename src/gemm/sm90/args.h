@@ -92,7 +92,7 @@ inline constexpr Blocking kFp8{.consumers = 2,
                                .rearranged = false};
 
 struct GemmArgs {
-  gpu::GroupList list;
+  SpanList list;
   Tiling tiling;
   int depth_steps;
   int stages;

@@ -19,7 +19,7 @@ template <class Epilogue>
 class ScaleLoader {
  public:
   __device__ void begin(const GemmArgs& args, const Tile& tile) {
-    rows_ = args.row_scales.row(tile.first_row + gpu::lane_index()).data;
+    rows_ = args.row_scales.row(tile.first_row + gpu::lane_index()).data + tile.group * args.list.scale_skip;
     left_ = tile.rows - gpu::lane_index();
     const int half = gpu::lane_index() / 2 % 2;
     const int column = Epilogue::first_column(tile, half) + gpu::lane_index() % 2 * args.splits[half];
@@ -170,6 +170,7 @@ struct Fp8Product {
   static constexpr Blocking kShape = kFp8;
   static constexpr int kWeightMaps = 2;
   static constexpr int kConsumerRegisters = 232;
+  static constexpr bool kMayZeroPadding = std::is_same_v<Epilogue, Fp8Epilogue<false, false>>;
   using Scales = ScaleLoader<Epilogue>;
   using Consumer = Fp8Consumer<Epilogue>;
 

@@ -1,6 +1,7 @@
 // Fits a problem to a Hopper kernel: its weight layout, its tiles and its tensor maps.
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <utility>
 
 #include "gemm/sm90/args.h"
@@ -69,6 +70,8 @@ Tensor claim_counters(const GemmProblem& problem, const gpu::Queue& queue, const
   if (problem.link == Link::kSecond && problem.link_scratch->data != nullptr)
     return problem.link_scratch->slice(0, 1, 1);
   if (problem.link == Link::kSecond || !worth_claiming(problem)) return {};
+  if (const Tensor& table = problem.groups.table; table.data != nullptr)
+    return table.slice(1, offsetof(RunTable, claims) / sizeof(int), 1);
   Tensor counters = context.allocate({2}, DType::kInt32, queue.device);
   gpu::check(cudaMemsetAsync(counters.data, 0, 2 * sizeof(int), queue.stream), "cudaMemsetAsync");
   if (problem.link == Link::kFirst) *problem.link_scratch = counters;

@@ -9,6 +9,7 @@
 // After wgmma.cuh, which configures CuTe.
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "gemm/cuda/padding.cuh"
 #include "gemm/sm90/loader.cuh"
 
 namespace tokenyard::sm90 {
@@ -39,6 +40,18 @@ __device__ inline void prefetch_arguments(const GemmArgs& args, int weight_maps)
   if (lane < 2) cute::prefetch_tma_descriptor(&args.out[lane]);
 }
 
+// The scheduler's warp is free from the start of its cluster's last tile, when the zeros can stay in L2. If
+// tiles are claimed it is free too late for that to overlap, so a spare warp does it at once.
+template <class Product>
+__device__ __forceinline__ void zero_padding(const GemmArgs& args, int warp) {
+  const bool at_once = args.counter != nullptr && !Product::kShape.rearranged;
+  if (at_once ? warp != 3 : warp != 2 || cluster_member(args) != 0) return;
+  gpu::await_previous_kernel();
+  const int shift = at_once ? 0 : args.tiling.cluster - 1;
+  gpu::zero_padding_rows(args.list, args.epilogue, static_cast<int>(blockIdx.x >> shift),
+                         static_cast<int>(gridDim.x >> shift));
+}
+
 template <class Product, class Args = GemmArgs>
 __global__ void __launch_bounds__(Product::kShape.threads(), 1)
     grouped_gemm(const __grid_constant__ Args args) {
@@ -66,6 +79,10 @@ __global__ void __launch_bounds__(Product::kShape.threads(), 1)
     }
     if constexpr (Product::kShape.rearranged) {
       if (warp == 3) rearrange_rows<Product>(args);
+    }
+    // Last, or ptxas would no longer know that the loaders' warps are converged, and slow their loops.
+    if constexpr (Product::kMayZeroPadding) {
+      if (args.epilogue.zero_padding) zero_padding<Product>(args, warp);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Product::kConsumerRegisters>();

@@ -72,7 +72,7 @@ class Scheduler {
   }
 
   const GemmArgs& args_;
-  gpu::TileQueue queue_;
+  gpu::TileQueue<SpanList> queue_;
   Tile tile_{};  // Lane m has that of block m.
 };
 

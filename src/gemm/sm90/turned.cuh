@@ -16,6 +16,8 @@ struct TurnedProduct {
   static constexpr Blocking kShape = Loop::kShape;
   static constexpr int kWeightMaps = kLayout == WeightLayout::kTransposedGated ? 2 : 1;
   static constexpr int kConsumerRegisters = kShape.consumers == 2 ? 224 : 104;
+  static constexpr bool kMayZeroPadding =
+      kLayout == WeightLayout::kPlain || kLayout == WeightLayout::kTransposed;
   using Scales = typename Loop::Scales;
 
   __device__ static Tile tile(const Tiling& tiling, const TilePlace& place, int member) {

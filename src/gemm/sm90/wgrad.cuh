@@ -29,7 +29,7 @@ inline constexpr int kPatchBytes = kPatchLines * kLineBytes;
 struct WgradArgs {
   static constexpr int first_stage = kConsumers * kWarpgroup / gpu::kWarp * 2 * kPatchBytes;
   Tiling tiling;
-  gpu::GroupList list;
+  GroupList list;
   int tiles;  // Of a group, in clusters.
   bool float_out;
 
@@ -44,7 +44,7 @@ struct Work {
   int group;
   int line;
   int column;
-  gpu::RowSpan rows;
+  RowSpan rows;
   int first_block;  // How many blocks of kColumnBlock rows the groups before it have.
 };
 
@@ -59,7 +59,7 @@ __device__ __forceinline__ void for_each_work(const WgradArgs& args, Body body) 
   const int clusters = static_cast<int>(gridDim.x) >> (cluster - 1);
   int tile = static_cast<int>(blockIdx.x) >> (cluster - 1);
   for (int group = 0, blocks = 0; group < args.list.groups; ++group) {
-    gpu::RowSpan rows = args.list.span(group);
+    RowSpan rows = args.list.span(group);
     rows.count = __shfl_sync(gpu::kAllLanes, rows.count, 0);
     if (rows.count == 0 && args.accumulate) continue;
     for (; tile < args.tiles; tile += clusters) {

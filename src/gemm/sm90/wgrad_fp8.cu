@@ -31,7 +31,7 @@ struct Panels {
 };
 
 struct TurnArgs {
-  gpu::GroupList list;
+  GroupList list;
   Matrix from;
   int width;
   Panels to;
@@ -41,7 +41,7 @@ constexpr int kTurningWarps = 16;
 constexpr int kStrips = kPanelColumns / gpu::kStripColumns;
 
 template <DType kType>
-__device__ void turn_strip(const TurnArgs& args, gpu::RowSpan rows, int first_column, Panel& panel) {
+__device__ void turn_strip(const TurnArgs& args, RowSpan rows, int first_column, Panel& panel) {
   Matrix from = args.from;
   from.data = from.row(rows.start).from(first_column).data;
   const gpu::Strip<kType> strip(from, rows.count, args.width - first_column);

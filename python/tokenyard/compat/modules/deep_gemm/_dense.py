@@ -39,10 +39,9 @@ def _multiply(a: Operand, b: Operand, d: Tensor, c: Tensor | None) -> None:
     else:
         stacked = b[None] if isinstance(b, Tensor) else b._replace(data=b.data[None], scales=b.scales[None])
         rows, w = native(a, stacked)
-        groups = _groups.single(m, d.device)
         for first in range(0, d.shape[1], _MAX_WIDTH):
             out = d[:, first : first + _MAX_WIDTH]
-            ty.grouped_gemm(rows, _some_rows(w, first), groups, out=out, sms=_settings.sms())
+            _groups.multiply(rows, _some_rows(w, first), _groups.Layout(), out)
 
 
 def _some_rows(w: Tensor | ty.Quantized, first: int) -> Tensor | ty.Quantized:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import tokenyard as ty
-from deep_gemm import _groups, _settings
+from deep_gemm import _groups
 from deep_gemm._checks import require, require_layout, require_shape
 from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, turned, turned_tensor
 
@@ -28,28 +27,10 @@ def _contiguous(
         raise ValueError("expected_m_for_psum_layout is given, but use_psum_layout is not set.")
     if m == 0 or count == 0:
         return
-    if psum:
-        groups, flags = _groups.from_ends(layout, m, zero_padding, expected_m), None
-    else:
-        groups, flags = _groups.from_indices(layout, count)
-    ty.grouped_gemm(*native(a, b), groups, out=d, sms=_settings.sms())
-    if flags is None:
-        return
-    if not d.is_cpu:
-        # Raising would take a wait. Nor may the kernel trap: vLLM warms up on such a layout, and ignores the result.
-        d.index_add_(0, groups.starts, flags[:, None].expand(count, n))
-    elif len(split := flags.isnan().nonzero()):
-        raise ValueError(f"grouped_layout has group {int(split[0])} in several places, but it must have one.")
-
-
-def _one_after_another(a: Operand) -> Operand:
-    """The rows of all the masked layout's groups. Scales that lie column by column within each group are copied."""
-    if isinstance(a, Tensor):
-        return a.flatten(0, 1)
-    if a.packed_dim == -2:
-        raise ValueError("a is 4-bit and transposed, but the masked layout needs it contiguous along k.")
-    a = a.by_row()
-    return a._replace(data=a.data.flatten(0, 1), scales=a.scales.permute(2, 0, 1).flatten(1).T)
+    found = (
+        _groups.by_ends(layout, m, zero_padding, expected_m) if psum else _groups.by_indices(layout, count)
+    )
+    _groups.multiply(*native(a, b), found, d)
 
 
 @torch.no_grad()
@@ -65,8 +46,9 @@ def _masked(a: Operand, b: Operand, d: Tensor, masked_m: Tensor, expected_m: int
         raise ValueError(
             f"d has strides {list(d.stride())}, but its groups must follow one another without gaps."
         )
-    groups = _groups.from_mask(masked_m, m, expected_m)
-    ty.grouped_gemm(*native(_one_after_another(a), b), groups, out=d.flatten(0, 1), sms=_settings.sms())
+    if not isinstance(a, Tensor) and a.packed_dim == -2:
+        raise ValueError("a is 4-bit and transposed, but the masked layout needs it contiguous along k.")
+    _groups.multiply(*native(a, b), _groups.by_mask(masked_m, m, expected_m), d.flatten(0, 1))
 
 
 def m_grouped_fp8_gemm_nt_contiguous(

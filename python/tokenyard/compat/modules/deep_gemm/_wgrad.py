@@ -23,7 +23,7 @@ def _groups_of(d: Tensor, ks_cpu: Sequence[int] | None, layout: Tensor, psum: bo
     require_layout("grouped_layout", layout, d, groups=len(d))
     if ks_cpu and (len(ks_cpu) != len(d) or sum(ks_cpu) != rows):
         raise ValueError(f"ks_cpu is {list(ks_cpu)}, but must be {len(d)} sizes that add up to {rows}.")
-    return _groups.from_ends(layout, rows, whole_blocks=False) if psum else _groups.from_counts(layout)
+    return _groups.from_ends(layout, rows) if psum else _groups.from_counts(layout)
 
 
 def _multiply(a: Tensor, b: Tensor, d: Tensor, groups: ty.Groups, c: Tensor | None) -> None:

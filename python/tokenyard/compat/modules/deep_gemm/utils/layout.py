@@ -79,7 +79,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     require_layout("grouped_layout", grouped_layout, sf, groups=None)
     sizes = grouped_layout
     if use_psum_layout:
-        sizes = _groups.from_ends(grouped_layout, 2**31 - 1, whole_blocks=False, alignment=k_alignment).counts
+        sizes = _groups.from_ends(grouped_layout, 2**31 - 1, k_alignment).counts
     rows = sum(ceil_div(k, 4 * gran_k) for k in ks_cpu) if ks_cpu else (len(sf) + 3 * len(sizes)) // 4
     if len(sf) == 0 or len(sizes) == 0:
         return sf.new_zeros(rows, sf.shape[1], dtype=torch.int32)
