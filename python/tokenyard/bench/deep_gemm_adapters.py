@@ -1,0 +1,179 @@
+"""The stand-in for DeepGEMM in each layout, against `ty.grouped_gemm` on the same real rows.
+
+The native call has the true hint, and leaves padding untouched. Every layout must give its bits.
+"""
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import tokenyard as ty
+from tokenyard import compat
+from tokenyard._reference import worst_row_error
+from tokenyard.bench.measure import Work, require_close, time_on_gpu
+from tokenyard.bench.products import Batch, Share
+from tokenyard.bench.results import Results
+from tokenyard.layer import Weight
+
+_SHARES = (Share("deepseek-v3", (20, 128, 1024)), Share("qwen3-30b", (20, 2048)))
+_ALIGNMENT = 128
+_PADDED_FROM, _PADDED_TO = 4096, 32768
+_LAYOUTS = ("masked", "prefix sums", "prefix sums, zeroed", "indices")
+
+
+class _Run(NamedTuple):
+    """A call, its result, where the real rows are in that, and where zeros must be."""
+
+    work: Work
+    d: Tensor
+    real: Tensor
+    zeroed: Tensor | None = None
+
+    def check(self, name: str, expected: Tensor) -> None:
+        if not torch.equal(self.d[self.real], expected):
+            raise SystemExit(f"The {name} layout is wrong: its bits differ from the native call's.")
+        if self.zeroed is not None and self.d[self.zeroed].any():
+            raise SystemExit(f"The {name} layout is wrong: its padding is not zero.")
+
+
+def _stand_in() -> Any:
+    folder = compat.path()
+    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+        module: Any = importlib.import_module("deep_gemm")
+    if not module.__file__.startswith(str(folder)):
+        raise SystemExit(
+            "The real DeepGEMM is already imported. Measure the stand-in in a process of its own."
+        )
+    return module
+
+
+class _Product:
+    """One batch and one stack of weights, laid out as DeepGEMM's callers do."""
+
+    def __init__(self, batch: Batch, w: Weight) -> None:
+        self.batch, self.w, self.counts = batch, w, batch.groups.counts
+        self.fp8 = isinstance(w, ty.Quantized)
+        self.b = (w.data, w.scales) if isinstance(w, ty.Quantized) else w
+        self.deep_gemm = _stand_in()
+        self.padded = (self.counts + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        self.rows = int(self.padded.sum())
+
+    def _function(self, layout: str) -> Callable[..., None]:
+        function: Callable[..., None] = getattr(
+            self.deep_gemm, f"m_grouped_{'fp8' if self.fp8 else 'bf16'}_gemm_nt_{layout}"
+        )
+        return function
+
+    def _spread(self, starts: Tensor, *shape: int) -> tuple[Any, Tensor, Tensor]:
+        """`a` with its groups at `starts`, a blank `d`, and the real rows' places."""
+        shift = (starts - self.batch.groups.starts).repeat_interleave(self.counts)
+        real = shift + torch.arange(len(shift), device=shift.device)
+        a = self.batch.rows.new_zeros(*shape, self.w.shape[2])
+        a.flatten(0, -2)[real] = self.batch.rows
+        d = a.new_full((math.prod(shape), self.w.shape[1]), torch.nan)
+        if not self.fp8:
+            return a, d, real
+        fp8 = ty.quantize(a, "fp8")
+        return (fp8.data, self.deep_gemm.get_mn_major_tma_aligned_tensor(fp8.scales)), d, real
+
+    def native(self) -> tuple[Work, Tensor]:
+        rows, out = self.batch.fp8 if self.fp8 else self.batch.rows, self.batch.blank(self.w.shape[1])
+        if isinstance(rows, ty.Quantized):
+            rows = ty.Quantized(rows.data, self.deep_gemm.get_mn_major_tma_aligned_tensor(rows.scales), "fp8")
+        ty.grouped_gemm(rows, self.w, self.batch.groups, out=out)
+        require_close("The native call", worst_row_error(out, self.batch.exact(rows, self.w)), 2**-8)
+        return lambda: ty.grouped_gemm(rows, self.w, self.batch.groups, out=out), out
+
+    def masked(self) -> _Run:
+        shape = (len(self.counts), max(1024, int(self.padded.max())))
+        a, d, real = self._spread(shape[1] * torch.arange(shape[0], device=self.counts.device), *shape)
+        call, stacked = self._function("masked"), d.unflatten(0, shape)
+        return _Run(lambda: call(a, self.b, stacked, self.counts, self.batch.mean), d, real)
+
+    def contiguous(self, rows: int, *, by_ends: bool = False, zeroed: bool = True) -> _Run:
+        starts = self.padded.cumsum(0) - self.padded
+        a, d, real = self._spread(starts, rows)
+        indices = self.counts.new_full((rows,), -1)
+        indices[real] = torch.repeat_interleave(self.counts).int()
+        layout, options = indices, dict[str, Any]()
+        if by_ends:
+            layout = (starts + self.counts).int()
+            options.update(
+                use_psum_layout=True, ensure_zero_padding=zeroed, expected_m_for_psum_layout=self.batch.mean
+            )
+        call, padding = self._function("contiguous"), (indices[: self.rows] < 0).nonzero()[:, 0]
+        return _Run(lambda: call(a, self.b, d, layout, **options), d, real, padding if zeroed else None)
+
+    def times(self) -> dict[str, float]:
+        native, expected = self.native()
+        laid_out = (
+            self.masked(),
+            self.contiguous(self.rows, by_ends=True, zeroed=False),
+            self.contiguous(self.rows, by_ends=True),
+            self.contiguous(self.rows),
+        )
+        runs = dict(zip(_LAYOUTS, laid_out, strict=True))
+        if self.rows <= _PADDED_FROM:
+            runs |= {f"indices, {rows}": self.contiguous(rows) for rows in (_PADDED_FROM, _PADDED_TO)}
+        times = time_on_gpu({"native": native} | {name: run.work for name, run in runs.items()})
+        for name, run in runs.items():
+            run.check(name, expected)
+        return times
+
+
+def _measure(share: Share) -> Iterator[dict[str, Any]]:
+    for w in share.weights():
+        groups, n, k = w.shape
+        stacks: dict[str, Weight] = {"FP8": ty.quantize(w, "fp8_block"), "BF16": w}
+        for mean in share.means:
+            batch = Batch(groups, mean, k)
+            for kind, stack in stacks.items():
+                case = {
+                    "section": "deep_gemm",
+                    "model": share.model,
+                    "type": kind,
+                    "n": n,
+                    "k": k,
+                    "rows": mean,
+                }
+                yield case | _Product(batch, stack).times()
+
+
+def _growth(row: dict[str, Any]) -> float | None:
+    if f"indices, {_PADDED_TO}" not in row:
+        return None
+    return float(100 * (row[f"indices, {_PADDED_TO}"] / row[f"indices, {_PADDED_FROM}"] - 1))
+
+
+def _print(rows: list[dict[str, Any]]) -> None:
+    print(
+        f"\n{'deep_gemm':<17}{'n':>6}{'k':>6}{'rows':>6}{'native':>9}",
+        *(f"{name:>20}" for name in _LAYOUTS),
+        " padded",
+    )
+    for row in rows:
+        cells = (f"{row[name]:.1f} {row[name] / row['native'] - 1:+6.1%}".rjust(20) for name in _LAYOUTS)
+        growth = _growth(row)
+        print(
+            f"{row['model']:<12}{row['type']:<5}{row['n']:6}{row['k']:6}{row['rows']:6}{row['native']:9.1f}",
+            *cells,
+            "" if growth is None else f"{growth:+6.1f}%",
+        )
+
+
+def measure(results: Results) -> None:
+    """Prints the times, and adds them and their targets to `results`."""
+    rows = [row for share in _SHARES for row in _measure(share)]
+    results.times += rows
+    _print(rows)
+    for name in _LAYOUTS:
+        worst = max(100 * (row[name] / row["native"] - 1) for row in rows)
+        results.judge(f"deep_gemm, {name}, worst shape: % over native", worst, at_most=5)
+    worst = max(growth for row in rows if (growth := _growth(row)) is not None)
+    results.judge(f"deep_gemm, indices padded from {_PADDED_FROM} to {_PADDED_TO}: % more", worst, at_most=3)
