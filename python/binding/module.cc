@@ -51,6 +51,7 @@ NB_MODULE(_C, module) {
   bind_exchange(module);
   bind_products(module);
   bind_layouts(module);
+  bind_router(module);
   module.def("quantize", call_quantize);
   module.def("describe_kernels", [](std::optional<int> gpu) {
     return tokenyard::describe_kernels(gpu ? tokenyard::Device::cuda(*gpu) : tokenyard::Device::cpu());

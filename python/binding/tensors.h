@@ -65,5 +65,6 @@ void bind_group(nb::module_& module);
 void bind_exchange(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_layouts(nb::module_& module);
+void bind_router(nb::module_& module);
 
 }  // namespace tokenyard::python

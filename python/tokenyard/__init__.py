@@ -11,6 +11,7 @@ from tokenyard.layer import experts, moe
 from tokenyard.placement import balance
 from tokenyard.quantized import Quantized, quantize
 from tokenyard.route import Dispatched, Route
+from tokenyard.router import route
 from tokenyard.stats import Stats
 
 __version__ = version("tokenyard")
@@ -36,4 +37,5 @@ __all__ = [
     "local_group",
     "moe",
     "quantize",
+    "route",
 ]
