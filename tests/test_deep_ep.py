@@ -140,9 +140,11 @@ def layers(group, device):
         for asynchronous, worst in itertools.product((False, True), (0, sum(TOKENS))):
             check_layer(buffer, world, asynchronous, worst)
 
-        rows, ids, weights, counts, _ = dispatch(buffer, world, slots=False)
+        rows, ids, weights, counts, handle = dispatch(buffer, world, slots=False)
         assert (ids, weights, counts) == (None, None, world.counts)
         same(rows, world.all.x[world.visits])
+        summed = buffer.combine(rows, handle, rows[:, :5].float())[1]
+        same(summed, world.mine.x[:, :5].float() * world.in_rank.sum(1, keepdim=True))
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -89,6 +89,25 @@ struct Vote {
   bool any = false;  // Set by the call. A GPU would have to wait for its peers' votes, so there it is `own`.
 };
 
+// Tensors of the caller's that a dispatch fills on its way, so that no other kernel has to. They must last
+// until it has finished. All but `slot_weights` need a new route.
+struct DispatchOutputs {
+  // int32 [local experts]: each one's slots, a running total that they are added to, and where its group
+  // ends.
+  std::optional<Tensor> counts, totals, ends;
+  std::optional<Tensor> source_ends;  // int32 [ranks]: running sums of the tokens that came from each.
+  std::optional<Tensor> topk_ids;     // A copy, of the same type.
+
+  // With `by_token`, [capacity, top_k]: each slot's local expert in int32 or int64, or -1 if it has none
+  // here, and its float32 weight. Rows past the last have -1 and 0.
+  std::optional<Tensor> slot_experts, slot_weights;
+  bool local_weights = false;  // Gives 0 for the slots that are not here. It needs a new route.
+
+  // With `group_stride` and kFp8 rows whose scales are powers of two, in place of those scales: int32
+  // [local experts, group_stride, hidden / 512], each holding four exponents from its lowest byte.
+  std::optional<Tensor> exponents;
+};
+
 struct DispatchOptions {
   std::int64_t align = 1;                  // Each group starts at a multiple of this.
   std::optional<std::int64_t> max_tokens;  // A bound on this call's tokens, on every rank.
@@ -101,6 +120,13 @@ struct DispatchOptions {
   // Group g starts at g × this, and has room for no more. The gaps hold anything. It replaces align and
   // capacity.
   std::optional<std::int64_t> group_stride{};
+
+  // One row for each token that has a slot here, by source rank and token. It needs a capacity, and an
+  // Exchange that is not invariant. The route's groups are empty, and `outputs.ends` are running sums of the
+  // aligned counts.
+  bool by_token = false;
+  bool skip_bad_ids = false;  // An id past the last expert is an unused slot.
+  DispatchOutputs outputs{};
 };
 
 // A new route, from int32 or int64 [tokens, top_k] ids, or the route of an earlier dispatch.
@@ -122,6 +148,16 @@ struct CombineOptions {
   // each rank's rounded share. One may be `out` itself: only then does start_combine not copy it, and
   // `finish` read it.
   std::vector<Tensor> bias{};
+
+  // float32 [tokens, top_k], in place of `weights`, for an Exchange on one host. Every rank gives them or
+  // none does, and the sending half waits for the peers' to begin. A slot that is negative in `topk_ids` has
+  // weight 0.
+  std::optional<Tensor> topk_weights{}, topk_ids{};
+};
+
+struct Combined {
+  Tensor out;
+  Tensor values;  // float32 [tokens, top_k]
 };
 
 struct DispatchGradients {
@@ -151,6 +187,16 @@ class Pending {
 // The experts that `rank` of `size` owns: from the first number up to the second. Ranks own consecutive
 // experts, and the first `num_experts % size` own one more.
 std::pair<int, int> default_experts(int num_experts, int rank, int size);
+
+// Where one rank's tokens would go. An id that names no expert is an unused slot.
+struct Destinations {
+  Tensor tokens;  // int32 [ranks]
+  Tensor slots;   // int32 [num_experts]
+  Tensor wanted;  // uint8 [tokens, ranks]: 1 if the token has a slot there.
+};
+
+// For the default experts. It concerns no other rank.
+Destinations destinations(const Tensor& topk_ids, int num_experts, int ranks, const Context& context = {});
 
 // The calls that an Exchange has in common with local_exchange().
 class AnyExchange {
@@ -198,6 +244,11 @@ class Exchange : public AnyExchange {
                                       const Route& route, const Context& context = {}) override;
   Route restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const override;
   std::optional<int> default_sms() const override;
+
+  // A combine that also brings back float32 `values`. From [capacity], each slot gets its row's, bit for bit.
+  // From [capacity, top_k], each token gets the sum of its rows', which an invariant Exchange does not offer.
+  Combined combine_with_values(const Tensor& y, const Tensor& values, const Route& route,
+                               const CombineOptions& options = {}, const Context& context = {});
 
   // Dispatch and combine in two halves, with the same bits.
   Pending<Dispatched> start_dispatch(const Values& x, const Routing& routing,

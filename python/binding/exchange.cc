@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/unique_ptr.h>
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -64,38 +65,84 @@ std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t t
 using DispatchTuple = std::tuple<std::int64_t, std::optional<std::int64_t>, std::optional<std::int64_t>, int,
                                  bool, bool, std::optional<std::int64_t>>;
 
+// `layout` has the members of DispatchOptions and DispatchOutputs that the operators do not offer, by name.
+void set_layout(DispatchOptions& options, const nb::dict& layout) {
+  const auto flag = [&](const char* name) { return layout.contains(name) && nb::cast<bool>(layout[name]); };
+  const auto tensor = [&](const char* name) {
+    return to_tensor(name, layout.contains(name) ? nb::cast<Capsule>(layout[name]) : Capsule());
+  };
+  options.by_token = flag("by_token");
+  options.skip_bad_ids = flag("skip_bad_ids");
+  options.outputs = {tensor("counts"),       tensor("totals"),      tensor("ends"),
+                     tensor("source_ends"),  tensor("topk_ids"),    tensor("slot_experts"),
+                     tensor("slot_weights"), flag("local_weights"), tensor("exponents")};
+}
+
 // `kMethod` is the whole call or its first half. `routing` is a RouteTuple or a capsule of ids.
 template <class Self, auto kMethod>
 nb::object dispatch(Self& self, const ValuesTuple& x, nb::handle routing, const Capsule& weights,
-                    const DispatchTuple& given, std::optional<Vote*> vote, const ContextTuple& where) {
+                    const DispatchTuple& given, std::optional<Vote*> vote, const ContextTuple& where,
+                    const std::optional<nb::dict>& layout) {
   const Values tokens = to_values("x", x);
   const Routing by = nb::isinstance<nb::tuple>(routing)
                          ? Routing(to_route(self, nb::cast<RouteTuple>(routing)))
                          : Routing(to_tensor("topk_ids", nb::cast<nb::capsule>(routing)));
   const auto topk_weights = to_tensor("topk_weights", weights);
   const auto& [align, max_tokens, capacity, format, round_scale, column_scales, group_stride] = given;
-  const DispatchOptions options{align,
-                                max_tokens,
-                                capacity,
-                                static_cast<Format>(format),
-                                round_scale,
-                                column_scales,
-                                vote.value_or(nullptr),
-                                group_stride};
+  DispatchOptions options{align,
+                          max_tokens,
+                          capacity,
+                          static_cast<Format>(format),
+                          round_scale,
+                          column_scales,
+                          vote.value_or(nullptr),
+                          group_stride};
+  if (layout) set_layout(options, *layout);
   return convert(
       without_gil([&] { return (self.*kMethod)(tokens, by, topk_weights, options, to_context(where)); }));
 }
 
+std::vector<Tensor> to_biases(const std::vector<nb::capsule>& capsules) {
+  std::vector<Tensor> biases(capsules.size());
+  std::ranges::transform(capsules, biases.begin(),
+                         [](const nb::capsule& bias) { return to_tensor("bias", bias); });
+  return biases;
+}
+
+// `slots` are the top-k weights and their ids.
 template <class Self, auto kMethod>
 nb::object combine(Self& self, const nb::capsule& y, const RouteTuple& along, const Capsule& weights,
                    const Capsule& out, int format, const std::vector<nb::capsule>& biases,
-                   std::optional<Vote*> vote, const ContextTuple& where) {
+                   std::optional<Vote*> vote, const ContextTuple& where,
+                   const std::optional<std::pair<nb::capsule, Capsule>>& slots) {
   const Tensor results = to_tensor("y", y);
   const Route route = to_route(self, along);
   CombineOptions options{to_tensor("weights", weights), to_tensor("out", out), static_cast<Format>(format),
-                         vote.value_or(nullptr)};
-  for (const nb::capsule& bias : biases) options.bias.push_back(to_tensor("bias", bias));
+                         vote.value_or(nullptr), to_biases(biases)};
+  if (slots) {
+    options.topk_weights = to_tensor("topk_weights", slots->first);
+    options.topk_ids = to_tensor("topk_ids", slots->second);
+  }
   return convert(without_gil([&] { return (self.*kMethod)(results, route, options, to_context(where)); }));
+}
+
+nb::tuple call_combine_with_values(Exchange& self, const nb::capsule& y, const nb::capsule& values,
+                                   const RouteTuple& along, const std::vector<nb::capsule>& biases,
+                                   const ContextTuple& where) {
+  const Tensor rows = to_tensor("y", y), floats = to_tensor("values", values);
+  const Route route = to_route(self, along);
+  const CombineOptions options{.bias = to_biases(biases)};
+  const Combined found =
+      without_gil([&] { return self.combine_with_values(rows, floats, route, options, to_context(where)); });
+  return nb::make_tuple(to_python(found.out), to_python(found.values));
+}
+
+nb::tuple call_destinations(const nb::capsule& topk_ids, int num_experts, int ranks,
+                            const ContextTuple& where) {
+  const Tensor ids = to_tensor("topk_ids", topk_ids);
+  const Destinations found =
+      without_gil([&] { return destinations(ids, num_experts, ranks, to_context(where)); });
+  return nb::make_tuple(to_python(found.tokens), to_python(found.slots), to_python(found.wanted));
 }
 
 nb::tuple call_dispatch_backward(AnyExchange& self, const nb::capsule& grad_rows, const Capsule& grad_weights,
@@ -165,11 +212,13 @@ void bind_exchange(nb::module_& module) {
       .def("combine_backward", call_combine_backward)
       .def_prop_ro("default_sms", &AnyExchange::default_sms, ReleaseGil());
   module.def("local_exchange", make_local);
+  module.def("destinations", call_destinations);
 
   nb::class_<Exchange, AnyExchange>(module, "Exchange")
       .def("__init__", construct, ReleaseGil())
       .def("start_dispatch", dispatch<Exchange, &Exchange::start_dispatch>)
       .def("start_combine", combine<Exchange, &Exchange::start_combine>)
+      .def("combine_with_values", call_combine_with_values)
       .def(
           "check", [](Exchange& self, const ContextTuple& where) { self.check(to_context(where)); },
           ReleaseGil())

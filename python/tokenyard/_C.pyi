@@ -59,6 +59,7 @@ class AnyExchange:
         options: _DispatchOptions,
         vote: Vote | None,
         context: _Context,
+        layout: dict[str, _Capsule | bool] | None,
         /,
     ) -> _Dispatched: ...
     def combine(
@@ -71,6 +72,7 @@ class AnyExchange:
         biases: list[_Capsule],
         vote: Vote | None,
         context: _Context,
+        slots: tuple[_Capsule, _Capsule | None] | None,
         /,
     ) -> Tensor: ...
     def dispatch_backward(
@@ -119,6 +121,7 @@ class Exchange(AnyExchange):
         options: _DispatchOptions,
         vote: Vote | None,
         context: _Context,
+        layout: dict[str, _Capsule | bool] | None,
         /,
     ) -> PendingDispatch: ...
     def start_combine(
@@ -131,8 +134,12 @@ class Exchange(AnyExchange):
         biases: list[_Capsule],
         vote: Vote | None,
         context: _Context,
+        slots: tuple[_Capsule, _Capsule | None] | None,
         /,
     ) -> PendingCombine: ...
+    def combine_with_values(
+        self, y: _Capsule, values: _Capsule, route: _Route, biases: list[_Capsule], context: _Context, /
+    ) -> tuple[Tensor, Tensor]: ...
     def check(self, context: _Context, /) -> None: ...
     def set_status(self, status: _Capsule, owner: Tensor, /) -> None: ...
     def stats(
@@ -211,6 +218,9 @@ class MoeCall:
 
 def local_group(size: int, /) -> list[RankGroup]: ...
 def local_hosts(hosts: list[str], /) -> list[RankGroup]: ...
+def destinations(
+    topk_ids: _Capsule, num_experts: int, ranks: int, context: _Context, /
+) -> tuple[Tensor, Tensor, Tensor]: ...
 def local_exchange(
     num_experts: int, top_k: int, hidden: int, tokens: int, gpu: int | None, /
 ) -> AnyExchange: ...

@@ -29,7 +29,7 @@ def _biases(bias: Bias, out: Tensor | None) -> dict[str, Tensor | None]:
     return {"bias": first, "second_bias": second}
 
 
-def _along(endpoint: Endpoint, route: Route) -> dict[str, Any]:
+def along_route(endpoint: Endpoint, route: Route) -> dict[str, Any]:
     if not isinstance(route, Route):
         raise TypeError(f"route is a {type(route).__name__}, but must be the route of a dispatch.")
     if route._exchange[0] != endpoint.sizes[0]:
@@ -81,7 +81,7 @@ def dispatch(
         "x_format": x_format,
         "topk_ids": topk_ids,
         "topk_weights": topk_weights,
-        **({"plan": None, "route": ()} if route is None else _along(endpoint, route)),
+        **({"plan": None, "route": ()} if route is None else along_route(endpoint, route)),
         "format": native_format(format),
         "round_scale": bool(round_scale),
         "column_scales": bool(column_scales),
@@ -131,7 +131,7 @@ def combine(
     y, weights = for_the_wire(y, weights, out)
     named = {
         "y": y,
-        **_along(endpoint, route),
+        **along_route(endpoint, route),
         "weights": weights,
         "format": native_format(format),
         "out": out,

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "exchange/output_arguments.h"
 #include "formats/compression.h"
 #include "formats/values.h"
 #include "tokenyard/limits.h"
@@ -81,6 +82,32 @@ void check_biases(const Tensor& y, const Route& route, const CombineOptions& opt
   }
 }
 
+void check_topk_weights(const Endpoint& at, Device device, const Route& route,
+                        const CombineOptions& options) {
+  if (!options.topk_weights) {
+    if (options.topk_ids) throw ValueError("topk_ids only masks topk_weights, so give it with them.");
+    return;
+  }
+  if (options.weights) throw ValueError("weights and topk_weights are both given, but combine takes one.");
+  if (at.local() || at.shape().relayed) {
+    throw ValueError(
+        "topk_weights need an Exchange on one host. Give them to dispatch, and its weights to combine.");
+  }
+  const std::initializer_list<Dim> slots{{"tokens", route.tokens}, {"top_k", at.shape().top_k}};
+  require_tensor("topk_weights", *options.topk_weights, device, slots);
+  require_dtype("topk_weights", *options.topk_weights, {DType::kFloat32});
+  if (!options.topk_ids) return;
+  require_tensor("topk_ids", *options.topk_ids, device, slots);
+  require_dtype("topk_ids", *options.topk_ids, {DType::kInt32, DType::kInt64});
+}
+
+ReturnCall with_values(const CombineCall& rows, const std::optional<Tensor>& values) {
+  ReturnCall call{rows, ReturnLayout(rows.at.layout), Matrix(values), {}, values && values->ndim == 2};
+  const CallKind kind = call.summed ? CallKind::kShares : CallKind::kReturn;
+  call.intent.without_route = SignatureFields{kind, rows.format, rows.y.dtype}.pack();
+  return call;
+}
+
 }  // namespace
 
 Shape checked_shape(const ExchangeConfig& config, int ranks) {
@@ -143,6 +170,7 @@ void check_dispatch(const Endpoint& at, Device device, const Values& x, const Ro
   } else if (options.align != 1 || options.max_tokens || options.capacity || options.group_stride) {
     throw ValueError("route fixes align, max_tokens, capacity and group_stride, so give it without them.");
   }
+  check_outputs(at, device, x.format != Format::kPlain ? x.format : options.format, routing, options);
   if (!weights) return;
   require_tensor("topk_weights", *weights, device, slots);
   if (x.format != Format::kPlain)
@@ -199,6 +227,8 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
   call.intent = {kOutbox, fields.pack(), call.plan ? nullptr : &call.route.header()};
   if (call.plan) call.ids = Matrix(*ids);
   call.weights = Matrix(weights);
+  call.skips_bad_ids = options.skip_bad_ids;
+  set_outputs(call, options);
   if (x.format != Format::kPlain || options.format == Format::kPlain) return call;
 
   call.quantize = {options.format, options.round_scale, at.shape().hidden, Matrix(x.data), {}, {}};
@@ -215,11 +245,12 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
 Dispatched allocate_rows(DispatchCall& call, const Route& route, bool weighted,
                          const DispatchOptions& options, const Context& context) {
   const Device device = route.plan.device;
+  const Format scaled = options.outputs.exponents ? Format::kPlain : options.format;
   Dispatched got{
-      allocate_values(options.format, call.shape, route.capacity, options.column_scales, device, context),
-      {},
-      route};
-  if (weighted) got.weights = context.allocate({route.capacity}, DType::kFloat32, device);
+      allocate_values(scaled, call.shape, route.capacity, options.column_scales, device, context), {}, route};
+  got.rows.format = options.format;
+  if (weighted && !options.by_token)
+    got.weights = context.allocate({route.capacity}, DType::kFloat32, device);
   call.capacity = static_cast<int>(route.capacity);
   call.rows = Planes(got.rows);
   call.row_weights = Matrix(got.weights);
@@ -241,6 +272,7 @@ void check_combine(const Endpoint& at, Device device, const Tensor& y, const Rou
     require_separate(*options.out, "y", y);
   }
   check_biases(y, route, options);
+  check_topk_weights(at, device, route, options);
   if (options.format != Format::kPlain && options.format != Format::kFp8 &&
       options.format != Format::kLogfmt) {
     throw ValueError(
@@ -252,17 +284,20 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
                          const CombineOptions& options) {
   const RouteView view = view_of(at, route);
   const int hidden = at.shape().hidden;
-  CombineCall call{
-      .at = at,
-      .route = view,
-      .intent = {kInbox, SignatureFields{CallKind::kCombine, options.format, y.dtype}.pack(), &view.header()},
-      .tokens = static_cast<int>(route.tokens),
-      .wire_bytes = options.format == Format::kPlain ? hidden * size_of(y.dtype)
-                                                     : compressed_bytes(options.format, hidden),
-      .format = options.format,
-      .vote = options.vote != nullptr && options.vote->own,
-      .y = Matrix(y),
-      .weights = Matrix(options.weights)};
+  const CallKind kind = options.topk_weights ? CallKind::kWeighed : CallKind::kCombine;
+  CombineCall call{.at = at,
+                   .route = view,
+                   .intent = {kInbox, SignatureFields{kind, options.format, y.dtype}.pack(), &view.header()},
+                   .tokens = static_cast<int>(route.tokens),
+                   .wire_bytes = options.format == Format::kPlain ? hidden * size_of(y.dtype)
+                                                                  : compressed_bytes(options.format, hidden),
+                   .format = options.format,
+                   .vote = options.vote != nullptr && options.vote->own,
+                   .y = Matrix(y),
+                   .weights = Matrix(options.weights),
+                   .weighed = options.topk_weights.has_value(),
+                   .topk_weights = Matrix(options.topk_weights),
+                   .topk_ids = Matrix(options.topk_ids)};
   for (const Tensor& bias : options.bias) call.bias[call.biases++] = Matrix(bias);
   return call;
 }
@@ -297,14 +332,26 @@ ReturnCall make_return(const Endpoint& at, Device device, const Tensor& grad_row
     require_tensor("grad_weights", *grad_weights, device, {{"capacity", route.capacity}});
     require_dtype("grad_weights", *grad_weights, {DType::kFloat32});
   }
-  ReturnCall call{make_combine(at, grad_rows, route, {}), ReturnLayout(at.layout), Matrix(grad_weights), {}};
-  call.intent.without_route = SignatureFields{CallKind::kReturn, Format::kPlain, grad_rows.dtype}.pack();
-  return call;
+  return with_values(make_combine(at, grad_rows, route, {}), grad_weights);
 }
 
-DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context) {
+ReturnCall make_return(const Endpoint& at, Device device, const Tensor& y, const Tensor& values,
+                       const Route& route, const CombineOptions& options) {
+  if (options.topk_weights) throw ValueError("A combine with values takes weights, but not topk_weights.");
+  check_combine(at, device, y, route, options);
+  if (values.ndim == 2 && !at.shape().invariant) {
+    require_tensor("values", values, device, {{"capacity", route.capacity}, {"top_k", at.shape().top_k}});
+  } else {
+    require_tensor("values", values, device, {{"capacity", route.capacity}});
+  }
+  require_dtype("values", values, {DType::kFloat32});
+  return with_values(make_combine(at, y, route, options), values);
+}
+
+DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context,
+                                     const std::optional<Tensor>& out) {
   DispatchGradients gradients{
-      allocate_out(call, std::nullopt, route, context),
+      allocate_out(call, out, route, context),
       context.allocate({route.tokens, call.at.shape().top_k}, DType::kFloat32, route.plan.device)};
   call.slot_values = Matrix(gradients.topk_weights);
   return gradients;

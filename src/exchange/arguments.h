@@ -47,9 +47,12 @@ std::vector<Tensor> allocate_biases(CombineCall& call, const CombineOptions& opt
 Tensor allocate_out(CombineCall& call, const std::optional<Tensor>& out, const Route& route,
                     const Context& context);
 
-// It checks its arguments too.
+// These check their arguments too.
 ReturnCall make_return(const Endpoint& at, Device device, const Tensor& grad_rows,
                        const std::optional<Tensor>& grad_weights, const Route& route);
-DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context);
+ReturnCall make_return(const Endpoint& at, Device device, const Tensor& y, const Tensor& values,
+                       const Route& route, const CombineOptions& options);
+DispatchGradients allocate_gradients(ReturnCall& call, const Route& route, const Context& context,
+                                     const std::optional<Tensor>& out = {});
 
 }  // namespace tokenyard

@@ -18,6 +18,9 @@ class TracedSteps final : public Steps {
   void send(const DispatchCall& call) override { in("tokenyard dispatch: send")->send(call); }
   void meet(const DispatchCall& call) override { in("tokenyard dispatch: meet")->meet(call); }
   void receive(const DispatchCall& call) override { in("tokenyard dispatch: receive")->receive(call); }
+  void weigh(const CombineCall& call, Weighing part) override {
+    in("tokenyard combine: weigh")->weigh(call, part);
+  }
   void send(const CombineCall& call) override { in("tokenyard combine: send")->send(call); }
   void meet(const CombineCall& call) override { in("tokenyard combine: meet")->meet(call); }
   void receive(const CombineCall& call) override { in("tokenyard combine: receive")->receive(call); }

@@ -5,6 +5,7 @@
 
 #include "core/waiter.h"
 #include "exchange/returns.h"
+#include "exchange/weighing.h"
 #include "tokenyard/context.h"
 
 namespace tokenyard {
@@ -17,6 +18,7 @@ class Steps {
   virtual void send(const DispatchCall& call) = 0;
   virtual void meet(const DispatchCall& call) = 0;
   virtual void receive(const DispatchCall& call) = 0;
+  virtual void weigh(const CombineCall& call, Weighing part) = 0;
   virtual void send(const CombineCall& call) = 0;
   virtual void meet(const CombineCall& call) = 0;
   virtual void receive(const CombineCall& call) = 0;

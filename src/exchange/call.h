@@ -100,6 +100,15 @@ struct Pass {
   }
 };
 
+// DispatchOutputs, with null for each that is not wanted.
+struct Outputs {
+  Row counts, totals, ends, source_ends;
+  Matrix ids, slot_experts, slot_weights;
+  Matrix exponents;            // Of the first group.
+  std::int64_t group_gap = 0;  // Bytes between where one group's exponents would go on and the next one's.
+  bool local_weights = false;
+};
+
 struct DispatchCall {
   Endpoint at;
   RouteView route;
@@ -109,6 +118,9 @@ struct DispatchCall {
   bool drop = false;           // Whether rows past the capacity are no mistake.
   bool vote = false;
   bool relayed = false;  // A mirror's: its relay puts the rows in the outbox.
+  bool by_token = false;
+  bool skips_bad_ids = false;
+  bool has_outputs = false;  // Every call reads this, so it lies with what they read anyway.
   int tokens = 0;
   Packing packing;
   int capacity = 0;
@@ -122,6 +134,11 @@ struct DispatchCall {
   Planes rows;
   Matrix row_weights;
   Pass pass;
+
+  Outputs outputs;
+
+  // Whether `receive` writes more than rows by expert and their weights.
+  TY_HD bool has_other_layout() const { return by_token || outputs.exponents; }
 
   TY_HD bool fills_outbox() const { return !at.local() && !relayed; }
 
@@ -159,14 +176,21 @@ struct CombineCall {
   int biases = 0;
   Matrix bias[kMaxBiases];
   Matrix given_bias[kMaxBiases];  // If there is one, `send` copies it to `bias`.
+  bool weighed = false;           // Whether the weights are in their sources' windows.
+  Matrix topk_weights, topk_ids;  // This rank's, which `weigh` puts there.
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
   // y is there. With `invariant` it is treated like any other.
   TY_HD bool own_share(int source) const { return source == at.rank && !at.shape().invariant; }
   TY_HD bool sends_to(int source) const { return split || !own_share(source); }
 
+  TY_HD bool has_extras() const { return weighed || biases != 0; }
   TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
   TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }
+  TY_HD Term result_term(int row, int source, int token, int slot) const {
+    if (!weighed) return result_term(row);
+    return {y.row(row), at.peer(source).weights(at.own().control().weighings, token)[slot]};
+  }
   TY_HD Row inbox_row(int source, int token, int place) const {
     return {at.box_of(source).inbox(token, place), size_of(y.dtype)};
   }

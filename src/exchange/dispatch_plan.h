@@ -5,6 +5,7 @@
 
 #include "core/portable.h"
 #include "exchange/call.h"
+#include "exchange/outputs.h"
 #include "exchange/sequencing.h"
 #include "routing/plan.h"
 
@@ -14,11 +15,12 @@ namespace tokenyard {
 TY_HD std::int16_t publish_expert(const DispatchCall& call, const Seating& seating, int token, int slot) {
   const std::int64_t id = call.ids.integer(token, slot);
   const std::int16_t expert = seating.seat(id, token * call.at.shape().top_k + slot);
-  if (expert == kBadId && !call.at.local()) {
+  if (expert == kBadId && !call.at.local() && !call.skips_bad_ids) {
     call.at.report->bad_id = id;
     call.at.raise_status();
   }
   call.at.own_box().experts(token)[slot] = expert;
+  if (call.has_outputs && call.outputs.ids) store_integer(call.outputs.ids, token, slot, id);
   return expert;
 }
 
@@ -36,9 +38,11 @@ TY_HD void publish_weights(const DispatchCall& call, int lane, int lanes) {
 TY_HD void plan_arrivals(const DispatchCall& call, const Seating& seating, int lane, int lanes) {
   for (std::int64_t token = lane; call.plan && token < call.tokens; token += lanes) {
     const int first_slot = static_cast<int>(token) * call.at.shape().top_k;
-    call.route.arrivals()[token] = plan_token(call.at.layout, call.at.rank, [&](int slot) {
+    Arrival arrival = plan_token(call.at.layout, call.at.rank, [&](int slot) {
       return seating.seat(call.ids.integer(token, slot), first_slot + slot);
     });
+    arrival.poisoned = arrival.poisoned && !call.skips_bad_ids;
+    call.route.arrivals()[token] = arrival;
   }
 }
 
@@ -59,6 +63,7 @@ TY_HD void plan_nothing(Team& team, const DispatchCall& call) {
   if (team.lane() == 0) call.route.header() = {0, 0, 0, 1};
   for (int group = team.lane(); group < call.at.groups(); group += team.size())
     call.route.starts()[group] = call.route.counts()[group] = 0;
+  if (call.has_outputs) tally_nothing(team, call);
 }
 
 // Meet: stamps a new route with its call's number, and tells the host what it needs to know. One lane calls
@@ -89,9 +94,11 @@ TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
   if (!call.plan) return;
   if (!met) return plan_nothing(team, call);
   const auto notices = [&](int source) { return at.notices_from(source); };
-  plan_groups(team, at.layout, notices, at.groups(), call.packing, call.capacity, call.route,
-              at.own().first_rows(0), row_counters(at));
+  plan_groups(team, at.layout, notices, at.groups(), call.packing,
+              call.by_token ? static_cast<int>(kMaxRows) : call.capacity, call.route, at.own().first_rows(0),
+              row_counters(at));
   plan_visits(team, at.layout, notices, at.rank, call.route);
+  if (call.has_outputs) tally(team, call, notices);
   if (team.lane() == 0 && !at.local()) report_route(call, at.ticket->call);
 }
 

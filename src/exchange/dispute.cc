@@ -12,8 +12,11 @@ std::string describe_call(Signature signature) {
   const std::string along = text(" along the route of dispatch ", route);
   if (kind == CallKind::kToRanks) return "a transfer of weights";
   if (kind == CallKind::kReturn) return text("a dispatch's backward call in ", rows, along);
-  if (kind == CallKind::kCombine)
-    return text("a combine of ", to_string(dtype), format == Format::kPlain ? "" : " as " + rows, along);
+  if (kind >= CallKind::kCombine) {
+    const char* with = kind == CallKind::kShares ? " with summed values" : " with topk_weights";
+    return text("a combine of ", to_string(dtype), format == Format::kPlain ? "" : " as " + rows,
+                kind == CallKind::kCombine ? "" : with, along);
+  }
   return text("a dispatch of ", rows, kind == CallKind::kAlongRoute ? along : "");
 }
 

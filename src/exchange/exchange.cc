@@ -150,6 +150,15 @@ auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
   return job.result(sequencer);
 }
 
+DispatchGradients run_return(Sequencer& sequencer, ReturnCall call, const Route& route,
+                             const std::optional<Tensor>& out, const Context& context) {
+  call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
+  sequencer.require_free_buffer(kInbox);
+  DispatchGradients results = allocate_gradients(call, route, context, out);
+  sequencer.finish(call, kInbox, sequencer.start(call, kInbox, context), context, [] {});
+  return results;
+}
+
 // The results are allocated by `finish` or `reserve`, so that they belong to its stream.
 template <class Result, class Job>
 Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job job, const Context& context) {
@@ -230,12 +239,18 @@ DispatchGradients Exchange::dispatch_backward(const Tensor& grad_rows,
                                               const Context& context) {
   const auto lock = sequencer_->enter(context);
   require_own(*sequencer_, route);
-  ReturnCall call = make_return(sequencer_->at(), config().device, grad_rows, grad_weights, route);
-  call.drop = config().on_overflow == OnOverflow::kDrop;
-  sequencer_->require_free_buffer(kInbox);
-  DispatchGradients gradients = allocate_gradients(call, route, context);
-  sequencer_->finish(call, kInbox, sequencer_->start(call, kInbox, context), context, [] {});
-  return gradients;
+  const ReturnCall call = make_return(sequencer_->at(), config().device, grad_rows, grad_weights, route);
+  return run_return(*sequencer_, call, route, std::nullopt, context);
+}
+
+Combined Exchange::combine_with_values(const Tensor& y, const Tensor& values, const Route& route,
+                                       const CombineOptions& options, const Context& context) {
+  const auto lock = sequencer_->enter(context);
+  require_own(*sequencer_, route);
+  const ReturnCall call = make_return(sequencer_->at(), config().device, y, values, route, options);
+  auto [out, slots] = run_return(*sequencer_, call, route, options.out, context);
+  count(options.vote, *sequencer_);
+  return {std::move(out), std::move(slots)};
 }
 
 Tensor Exchange::send_to_ranks(const Tensor& x, const Tensor& ranks, std::int64_t capacity,

@@ -26,7 +26,8 @@ class LocalExchange final : public AnyExchange {
     Route route =
         ids != nullptr ? allocate_route(at, x.data.shape[0], device_, context) : std::get<Route>(routing);
     if (ids != nullptr) set_capacity(route, ids->elements(), ids->elements());
-    const DispatchOptions packed{.format = x.format, .column_scales = options.column_scales};
+    const DispatchOptions packed{
+        .format = x.format, .column_scales = options.column_scales, .skip_bad_ids = options.skip_bad_ids};
     DispatchCall call = make_dispatch(at, x, ids, weights, packed, route);
     Dispatched got = allocate_rows(call, route, weights.has_value(), packed, context);
     const auto steps = make_steps(device_, context, no_interrupt_);

@@ -25,17 +25,10 @@ Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, B
                        !connection.timeline->launches_early());
 }
 
-// As in PeerWait.
 void Lockstep::require_same_order(int other) const {
   const int own = connection_.at.rank;
   const auto lead = [&](Box box) { return progress(other).started[box] - progress(own).started[box]; };
-  const auto differ = [](int dispatching, int combining) {
-    return MismatchError(
-        describe({Dispute::About::kOrder,
-                  {static_cast<std::int16_t>(dispatching), static_cast<std::int16_t>(combining)}}));
-  };
-  if (lead(kInbox) > 0 && lead(kOutbox) < 0) throw differ(own, other);
-  if (lead(kOutbox) > 0 && lead(kInbox) < 0) throw differ(other, own);
+  if (const Dispute dispute = order_dispute(own, other, lead)) throw MismatchError(describe(dispute));
 }
 
 template <class Reached>
@@ -66,6 +59,11 @@ void Lockstep::before_finish(std::int64_t call) const {
 
 void Lockstep::after_finish() const {
   if (counts_) ++progress(connection_.at.rank).finished[box_];
+}
+
+void Lockstep::meet() const {
+  before_finish(after_start());
+  after_finish();
 }
 
 }  // namespace tokenyard

@@ -22,6 +22,9 @@ class Lockstep {
   void before_finish(std::int64_t call) const;
   void after_finish() const;
 
+  // Within a half, between a step and one that waits for the peers' same step. It counts as a call.
+  void meet() const;
+
  private:
   Window::Progress& progress(int rank) const { return connection_.windows.by_rank[rank]->progress; }
 

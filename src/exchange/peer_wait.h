@@ -103,11 +103,7 @@ class PeerWait {
       if (call_in(sent) == call_in(own_) && sent != own_)
         return {Dispute::About::kSignature, {own, other}, {signature_in(own_), signature_in(sent)}};
     }
-    // Ranks that start the same calls in the same order are never ahead in one kind and behind in the other.
-    // The lead is read first, since the peer may be moving on.
-    if (lead(peer, kInbox) > 0 && lead(peer, kOutbox) < 0) return {Dispute::About::kOrder, {own, other}};
-    if (lead(peer, kOutbox) > 0 && lead(peer, kInbox) < 0) return {Dispute::About::kOrder, {other, own}};
-    return {};
+    return order_dispute(at_.rank, peer, [&](Box box) { return lead(peer, box); });
   }
 
   TY_HD void sample_pulses() {

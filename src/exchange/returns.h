@@ -1,6 +1,7 @@
 // Dispatch's backward is a combine that also returns one float for each slot: the gradient of its weight.
 // The rank that owns a slot copies it to the slot's source, so nothing is summed and no zeros travel.
-// Both back ends run this code.
+// A row may instead have a value for every slot of its token. Then each rank sends its share, and the source
+// sums them. Both back ends run this code.
 #pragma once
 
 #include <cstdint>
@@ -14,12 +15,22 @@ namespace tokenyard {
 // It is never split.
 struct ReturnCall : CombineCall {
   ReturnLayout returns;
-  Matrix row_values;   // float32 [capacity]. If there are none, they are zeros.
+  Matrix
+      row_values;  // float32 [capacity], or [capacity, top_k] if `summed`. If there are none, they are zeros.
   Matrix slot_values;  // float32 [tokens, top_k]
+  bool summed = false;
 
-  TY_HD float value_of(int row) const {
+  TY_HD float value_of(int row, int column = 0) const {
     if (poisons(row)) return quiet_nan();
-    return row >= 0 && row_values ? row_values.row(row).at<float>(0) : 0.0F;
+    return row >= 0 && row_values ? row_values.row(row).at<float>(column) : 0.0F;
+  }
+
+  // One column, summed over the rows that a token has on this rank.
+  TY_HD float share_of(int source, int token, int column) const {
+    float sum = 0;
+    for (int slot = 0; slot < at.shape().top_k; ++slot)
+      sum += value_of(route.rows(source, token)[slot], column);
+    return sum;
   }
 };
 
@@ -31,9 +42,38 @@ TY_HD void cast_vote(const Endpoint& at, Box box, bool vote, int first, int step
     (box == kOutbox ? at.notices_for(peer) : at.box_of(peer)).votes(box)[at.rank] = vote;
 }
 
+// Calls body(index, column) for this lane's entries of [count, top_k].
+template <class Body>
+TY_HD void for_each_entry(const ReturnCall& call, int count, int lane, int lanes, Body body) {
+  const int top_k = call.at.shape().top_k;
+  for (std::int64_t entry = lane; entry < std::int64_t{count} * top_k; entry += lanes)
+    body(static_cast<int>(entry) / top_k, static_cast<int>(entry) % top_k);
+}
+
+TY_HD void send_shares(const ReturnCall& call, int lane, int lanes) {
+  for_each_entry(call, call.route.header().visits, lane, lanes, [&](int index, int column) {
+    const Visit visit = call.route.visits()[index];
+    if (call.own_share(visit.source)) return;
+    call.returns.share(call.at.box_of(visit.source), visit.token, visit.place)[column] =
+        call.share_of(visit.source, visit.token, column);
+  });
+}
+
+TY_HD void receive_shares(const ReturnCall& call, int lane, int lanes) {
+  const Endpoint& at = call.at;
+  for_each_entry(call, call.tokens, lane, lanes, [&](int token, int column) {
+    const Arrival arrival = at.stopped() ? Arrival{0, -1, true} : call.route.arrivals()[token];
+    const float own = arrival.own_place >= 0 ? call.share_of(at.rank, token, column) : 0.0F;
+    call.slot_values.row(token).at<float>(column) =
+        arrival.poisoned ? quiet_nan()
+                         : call.returns.add_shares(own, at.own_box(), token, arrival.places, column);
+  });
+}
+
 // Before the combine's own send, whose flag covers these writes too.
 TY_HD void send_returns(const ReturnCall& call, int lane, int lanes) {
   if (call.at.stopped()) return;
+  if (call.summed) return send_shares(call, lane, lanes);
   const Shape& shape = call.at.shape();
   for (std::int64_t index = lane; index < call.route.header().visits; index += lanes) {
     const Visit visit = call.route.visits()[index];
@@ -62,6 +102,7 @@ TY_HD std::uint64_t returned_slots(const ReturnCall& call, int token, const Arri
 
 // Before the combine's own receive, which offers the buffer again.
 TY_HD void receive_returns(const ReturnCall& call, int lane, int lanes) {
+  if (call.summed) return receive_shares(call, lane, lanes);
   const Endpoint& at = call.at;
   for (std::int64_t index = lane; index < call.tokens; index += lanes) {
     const int token = static_cast<int>(index);

@@ -58,6 +58,17 @@ void Sequencer::require_free_buffer(Box box) const {
                         " are pending. Finish one first, or raise in_flight."));
 }
 
+void Sequencer::open(Steps& steps, const Lockstep& /*lockstep*/, const DispatchCall& call) {
+  steps.open(call.at, call.intent);
+}
+
+void Sequencer::open(Steps& steps, const Lockstep& lockstep, const CombineCall& call) {
+  if (!call.weighed) return steps.open(call.at, call.intent);
+  steps.weigh(call, lockstep.waits() ? Weighing::kPublish : Weighing::kBoth);
+  lockstep.meet();
+  if (lockstep.waits()) steps.weigh(call, Weighing::kAwait);
+}
+
 void Sequencer::drain(const Context& context) {
   connection_.timeline->mark(context);
   // NCCL may never get through what is queued behind a failure.

@@ -55,7 +55,7 @@ class Sequencer {
     Started started{.berth = connection_.relay ? connection_.relay->free_berth(box, capturing(context)) : 0};
     run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
       lockstep.before_start();
-      steps.open(call.at, call.intent);
+      open(steps, lockstep, call);
       steps.send(call);
       started.call = lockstep.after_start();
       ++pending_[box];
@@ -86,7 +86,7 @@ class Sequencer {
       const int waiting_sms = connection_.timeline->waiting_sms() / connection_.windows.processes_on_device;
       const bool done = may_hold_sms_ && !lockstep.waits() && steps.whole(call, waiting_sms);
       if (!done) {
-        steps.open(call.at, call.intent);
+        open(steps, lockstep, call);
         steps.send(call);
       }
       lockstep.before_finish(lockstep.after_start());
@@ -102,6 +102,9 @@ class Sequencer {
   void drain(const Context& context);
 
  private:
+  static void open(Steps& steps, const Lockstep& lockstep, const DispatchCall& call);
+  static void open(Steps& steps, const Lockstep& lockstep, const CombineCall& call);
+
   template <class Body>
   void run_half(Box box, int berth, const Context& given, Body body) {
     const Context context{given.stream, given.sms ? given.sms : chosen_sms(), {}};

@@ -103,6 +103,7 @@ TY_HD void stop(const Endpoint& at, Box box, const Fault& fault) {
   record_stop(at, box, at.own().control().calls[box] + 1);
 }
 
+// It writes no whole Fault, because that code would lie at the start of every small call.
 TY_HD void stop_on_void_route(const Endpoint& at, Box box) {
   at.own().control().fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
   record_stop(at, box, at.own().control().calls[box] + 1);

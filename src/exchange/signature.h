@@ -9,7 +9,7 @@
 
 namespace tokenyard {
 
-enum class CallKind : std::uint8_t { kDispatch, kAlongRoute, kToRanks, kCombine, kReturn };
+enum class CallKind : std::uint8_t { kDispatch, kAlongRoute, kToRanks, kCombine, kReturn, kShares, kWeighed };
 
 // A signature's fields, from its lowest bits. A route goes by the number of the dispatch that made it.
 struct SignatureFields {

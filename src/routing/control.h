@@ -54,6 +54,17 @@ struct Dispute {
   TY_HD explicit operator bool() const { return about != About::kNothing; }
 };
 
+// Ranks that start the same calls in the same order are never ahead in one kind and behind in the other.
+// `lead(box)` is how many more calls `peer` has started than `rank`. A lead is read first, since it may be
+// moving on.
+template <class Lead>
+TY_HD Dispute order_dispute(int rank, int peer, Lead lead) {
+  const auto own = static_cast<std::int16_t>(rank), other = static_cast<std::int16_t>(peer);
+  if (lead(kInbox) > 0 && lead(kOutbox) < 0) return {Dispute::About::kOrder, {own, other}};
+  if (lead(kOutbox) > 0 && lead(kInbox) < 0) return {Dispute::About::kOrder, {other, own}};
+  return {};
+}
+
 // Why a rank has stopped. With no dispute, the blamed ranks missed a deadline.
 struct Fault {
   RankSet blamed;
@@ -89,6 +100,7 @@ struct Control {
   std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
   std::uint32_t stopped = 0;
   Terms terms;
+  CallNumber weighings = 0;  // See exchange/weighing.h.
   Fault fault;
   Ticket ticket{};  // For a call that is not split.
 

@@ -9,7 +9,7 @@
 // parts cross the network, as far as they are filled:
 //
 //   part      in a dispatch    in a combine's request   in its reply
-//   values    top-k weights                             their gradients, in a backward pass
+//   values    top-k weights                             what a combine returns with its rows
 //   experts   of a new route   of the route
 //   header    always           always                   always
 //   rows      the tokens                                a sum for each, or with `invariant` a row for each
@@ -24,7 +24,7 @@
 
 namespace tokenyard {
 
-enum class Errand : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kReply };
+enum class Errand : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares, kReply };
 
 struct alignas(16) ParcelHeader {
   Errand errand = Errand::kStop;

@@ -135,6 +135,29 @@ TY_HD void plan_visits(Team& team, const WindowLayout& layout, Notices notices, 
   route.header().remote_visits = listed - own;
 }
 
+// At the receiver: numbers the tokens that it needs, by source and token. Calls found(source, word, first)
+// for each word of their bits, and ended(source, end) for each source. Returns how many there are.
+template <class Team, class Notices, class Found, class Ended>
+TY_HD int number_tokens(Team& team, const WindowLayout& layout, Notices notices, Found found, Ended ended) {
+  int words = 1;
+  for (int source = 0; source < layout.shape.ranks; ++source) {
+    const int needed = ceil_div(notices(source).tokens()[source], 32);
+    words = needed > words ? needed : words;
+  }
+  int numbered = 0;
+  for (int first = 0; first < layout.shape.ranks * words; first += team.size()) {
+    const int source = (first + team.lane()) / words, word = (first + team.lane()) % words;
+    const bool real = source < layout.shape.ranks;
+    const int count = real ? count_bits(wanted_word(layout, notices(source), source, word)) : 0;
+    int total = 0;
+    const int before = numbered + team.exclusive_sum(count, total);
+    numbered += total;
+    if (count != 0) found(source, word, before);
+    if (real && word == words - 1) ended(source, before + count);
+  }
+  return numbered;
+}
+
 // The rows between a group and the next multiple of `align`, which dispatch clears.
 struct Gap {
   int begin;

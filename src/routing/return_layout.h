@@ -3,8 +3,9 @@
 //   section   holds
 //   values    each slot's gradient, from the one rank that owns the slot
 //   masks     for each inbox place, the slots whose values its rank has written
+//   shares    for each inbox place, its rank's part of values that are summed. None with `invariant`
 //
-// Both belong to a buffer of the inbox.
+// All belong to a buffer of the inbox.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,8 @@ class ReturnLayout {
   explicit ReturnLayout(const WindowLayout& window) : shape_(window.shape), masks_(window.bytes) {
     const std::int64_t tokens = std::int64_t{shape_.max_tokens} * shape_.in_flight;
     values_ = masks_ + tokens * shape_.places() * 8;
-    end_ = values_ + tokens * shape_.top_k * 4;
+    shares_ = values_ + tokens * shape_.top_k * 4;
+    end_ = shares_ + (shape_.invariant ? 0 : tokens * shape_.places() * shape_.top_k * 4);
   }
 
   // Of the whole window.
@@ -33,10 +35,21 @@ class ReturnLayout {
   TY_HD float* values(WindowView window, int token) const {
     return window.section<float>(values_, window.row(token), shape_.top_k);
   }
+  TY_HD float* share(WindowView window, int token, int place) const {
+    return window.section<float>(shares_, window.row(token) * shape_.places() + place, shape_.top_k);
+  }
+
+  // `sum`, plus one column of the shares in these places.
+  TY_HD float add_shares(float sum, WindowView window, int token, std::uint64_t places, int column) const {
+    for (int place = 0; place < shape_.places(); ++place) {
+      if ((places >> place & 1U) != 0) sum += share(window, token, place)[column];
+    }
+    return sum;
+  }
 
  private:
   Shape shape_;
-  std::int64_t masks_ = 0, values_ = 0, end_ = 0;
+  std::int64_t masks_ = 0, values_ = 0, shares_ = 0, end_ = 0;
 };
 
 }  // namespace tokenyard

@@ -6,13 +6,17 @@
 //   peers      the owner    the owner   where this rank has mapped each window
 //   counters   the owner    the owner   rows for each local expert, and bytes and waiting for each peer
 //   votes      each peer    the owner   whether the peer's inputs need gradients
+//   weighed    each peer    the owner   the last combine whose weights the peer has published
 //   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which to read
+//   firsts     the owner    the owner   the first row of each source in each group, or of each 32 tokens
+//   weights    the owner    all         each slot's weight, in a combine that is given them at the source
 //   seats      the owner    the owner   the table of seating.h
 //   slots      the owner    all         each slot's expert, weight, and index among this rank's rows for it
 //   outbox     the owner    all         the tokens of a dispatch
 //   inbox      each peer    the owner   the sums of a combine
 //
-// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h has what follows.
+// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h
+// has what follows.
 #pragma once
 
 #include <cstddef>
@@ -42,6 +46,7 @@ struct WindowLayout {
   std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0, counters = 0, votes = 0;
   std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, seats = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
+  std::int64_t weighed = 0, first_tokens = 0, weights = 0;
   std::int64_t bytes = 0;
 
   WindowLayout() = default;
@@ -67,14 +72,19 @@ struct WindowLayout {
     peers = take(ranks * 8);
     counters = take((kPeerCounters * ranks + most_groups) * 8);
     votes = take(kBoxes * all_ranks);
+    weighed = take(ranks * 4);
     tokens = take(all_ranks * 4);
     counts = take(all_ranks * most_groups * 4);
     wanted = take(all_ranks * token_words * 4);
     first_rows = take(ranks * most_groups * 4);
+    first_tokens = take(ranks * token_words * 4);
+    weights = take(std::int64_t{2} * shape.max_tokens * shape.top_k * 4);
     seats = take(shape.experts * 4 + shape.seats * 2);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
-    outbox = take(all_tokens * row_bytes);
+    // Rows that start half way through 256 bytes move about 1% more slowly.
+    if (row_bytes != 0) bytes = round_up<std::int64_t>(bytes, 1024);
+    outbox = take(round_up<std::int64_t>(all_tokens * row_bytes, 1024));
     inbox = take(all_tokens * shape.places() * row_bytes);
   }
 };
@@ -92,6 +102,7 @@ class WindowView {
   TY_HD Signal* offered(Box box) const {
     return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
+  TY_HD CallNumber* weighed() const { return section<CallNumber>(layout_.weighed); }
   TY_HD std::uint32_t* pulses_seen() const { return section<std::uint32_t>(layout_.pulses); }
   TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
   TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens, buffer_, ranks()); }
@@ -116,6 +127,16 @@ class WindowView {
   // One bit per token of `source`, set if it has a slot on the owner.
   TY_HD std::uint32_t* wanted(int source) const {
     return section<std::uint32_t>(layout_.wanted, notice(source), layout_.token_words);
+  }
+
+  // For each word of those bits, how many tokens come before it, by source and token.
+  TY_HD std::int32_t* first_tokens(int source) const {
+    return section<std::int32_t>(layout_.first_tokens, source, layout_.token_words);
+  }
+
+  TY_HD float* weights(CallNumber weighing, int token) const {
+    return section<float>(layout_.weights, std::int64_t{weighing % 2} * layout_.shape.max_tokens + token,
+                          layout_.shape.top_k);
   }
 
   // One entry per slot. A peer reads all of a token's experts, but only its own slots' records.

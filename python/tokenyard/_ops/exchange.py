@@ -87,7 +87,7 @@ class Dispatch(Collective):
         # A plan has words that no kernel writes, and an operator's results must not depend on what was there.
         context = _bridge.context(device, a.sms, zero_integers=a.recorded)
         return self.results(
-            a, like(a.x, a.x_format).dtype, exchange.dispatch(*arguments, vote, context), vote
+            a, like(a.x, a.x_format).dtype, exchange.dispatch(*arguments, vote, context, None), vote
         )
 
     def results(self, a: Arguments, dtype: torch.dtype, native: Any, vote: _C.Vote) -> Results:
@@ -189,7 +189,7 @@ class Combine(Collective):
     def run(self, a: Arguments) -> Results:
         arguments, vote, device = self.check(a), _C.Vote(a.vote), a.plan.device
         exchange = native_exchange(a, 0 if a.exchange[0] else a.y.shape[1], device)
-        out = exchange.combine(*arguments, vote, _bridge.context(device, a.sms))
+        out = exchange.combine(*arguments, vote, _bridge.context(device, a.sms), None)
         return out, _poll(device, vote.any) if a.recorded else None
 
     def shapes(self, a: Arguments) -> Results:

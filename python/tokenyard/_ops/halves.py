@@ -101,7 +101,7 @@ class _Call:
 def start_dispatch(endpoint: Endpoint, named: dict[str, Any]) -> Receive[Results]:
     call = _Call(dispatch, endpoint, named)
     a = call.a
-    pending = endpoint.native.start_dispatch(*dispatch.check(a), call.vote, call.context())
+    pending = endpoint.native.start_dispatch(*dispatch.check(a), call.vote, call.context(), None)
     (tokens, _), dtype, _ = like(a.x, a.x_format)
     weighted = {"weighted": a.topk_weights is not None}
     a.x = a.topk_ids = a.topk_weights = None
@@ -124,7 +124,7 @@ def start_combine(endpoint: Endpoint, named: dict[str, Any], whole: bool = False
     call = _Call(combine, endpoint, named)
     a = call.a
     pending = (endpoint.native.combine if whole else endpoint.native.start_combine)(
-        *combine.check(a), call.vote, call.context()
+        *combine.check(a), call.vote, call.context(), None
     )
     kept = combine.keep(a) if a.recorded else {}
     if not whole:

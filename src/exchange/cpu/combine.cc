@@ -19,14 +19,14 @@ class Sum {
 
   void add(const Term& term) const { accumulate(term.row, call_.y.dtype, width_, term.weight, sums_.data()); }
 
-  void add_result(int row) const {
-    if (row >= 0) add(call_.result_term(row));
+  void add_result(int source, int token, int slot) const {
+    const int row = call_.route.rows(source, token)[slot];
+    if (row >= 0) add(call_.result_term(row, source, token, slot));
     if (call_.poisons(row)) poison();
   }
 
   void add_results(int source, int token) const {
-    const std::int32_t* rows = call_.route.rows(source, token);
-    for (int slot = 0; slot < call_.at.shape().top_k; ++slot) add_result(rows[slot]);
+    for (int slot = 0; slot < call_.at.shape().top_k; ++slot) add_result(source, token, slot);
   }
 
   static void poison() { std::ranges::fill(sums_, std::numeric_limits<float>::quiet_NaN()); }
@@ -95,10 +95,9 @@ void send(const CombineCall& call, int threads) {
       return;
     }
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int row = call.route.rows(visit.source, visit.token)[slot];
-      if (row == kElsewhere) continue;
+      if (call.route.rows(visit.source, visit.token)[slot] == kElsewhere) continue;
       const Sum sum(call);
-      sum.add_result(row);
+      sum.add_result(visit.source, visit.token, slot);
       sum.send(visit, slot);
     }
   });

@@ -48,6 +48,23 @@ void clear_row(const DispatchCall& call, int row) {
   if (call.row_weights) call.row_weights.row(row).at<float>(0) = 0;
 }
 
+int place_token(const DispatchCall& call, const Visit& visit, int slot, bool unplaced) {
+  const bool first = unplaced && TokenSlot(call, visit, slot).group >= 0;
+  return call.route.rows(visit.source, visit.token)[slot] = first ? row_of_token(call, visit) : kElsewhere;
+}
+
+void receive_row(const DispatchCall& call, const Visit& visit, int row) {
+  for_each_plane(call, [&](int plane) {
+    const Row from = call.source_row(visit, plane);
+    if (plane != kScales || !call.outputs.exponents)
+      return copy_plane(call, plane, from, call.rows.of[plane].row(row));
+    for (int block = 0; block < call.shape.count[kScales]; ++block)
+      store_exponent(exponents_of(call, row), block, from.at<std::uint32_t>(block));
+  });
+  for (int slot = 0; call.by_token && slot < call.at.shape().top_k; ++slot)
+    TokenSlot(call, visit, slot).describe(call.outputs, row, slot);
+}
+
 }  // namespace
 
 void send(const DispatchCall& call, int threads) {
@@ -72,16 +89,16 @@ void receive(const DispatchCall& call, int threads) {
     call.at.count(kBytesRead, visit.source, call.wire_bytes);
     bool first = call.plan;
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int row = receive_slot(call, visit, slot, read_slot(call, visit, slot),
-                                   call.at.own().first_rows(visit.source));
+      const int row = call.by_token && call.plan
+                          ? place_token(call, visit, slot, first)
+                          : receive_slot(call, visit, slot, read_slot(call, visit, slot),
+                                         call.at.own().first_rows(visit.source));
       if (row == kElsewhere) continue;
       if (std::exchange(first, false)) visit.place = shape.place(call.at.rank, slot);
-      if (row < 0) continue;
-      for_each_plane(call, [&](int plane) {
-        copy_plane(call, plane, call.source_row(visit, plane), call.rows.of[plane].row(row));
-      });
+      if (row >= 0) receive_row(call, visit, row);
     }
   });
+  if (call.by_token && call.pass.last) describe_spare_rows(call, call.route.header().rows_needed, 0, 1);
   for (int group = 0; call.pass.last && group < call.at.groups(); ++group) {
     const Gap gap = gap_after(call.route, group, call.capacity);
     for (int row = gap.begin; row < gap.end; ++row) clear_row(call, row);

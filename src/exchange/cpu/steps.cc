@@ -44,6 +44,17 @@ class HostSteps final : public Steps {
     if (call.pass.last) announce(call.at, kOutbox, Flag::kOffered, 0, 1);
   }
 
+  void weigh(const CombineCall& call, Weighing part) override {
+    SoloTeam team(interrupt_);
+    const CallNumber number = next_weighing(call.at);
+    if (part != Weighing::kAwait) {
+      publish_own_weights(call, number, 0, 1);
+      announce_weights(call.at, number, 0, 1);
+      open_buffer(team, call.at, call.intent);
+    }
+    if (part != Weighing::kPublish) await_weights(team, call.at, number);
+  }
+
   void send(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
     if (!call.pass.last) return;

@@ -20,9 +20,9 @@ inline constexpr int kSumWarps = kFormat == Format::kPlain && kTma ? 24 : 16;
 inline constexpr int kCachedTokens = 256;
 
 struct CombineArgs {
-  CombineCall call;
   SumPlan plan;
-  int rounds = 1;  // Sums are cut into parts until each warp has this many, so that all finish together.
+  int rounds = 1;    // Sums are cut into parts until each warp has this many, so that all finish together.
+  CombineCall call;  // Last, because most calls never read its end.
 };
 
 TY_HD int pieces_per_row(const Shape& shape) { return ceil_div(shape.hidden, kPieceValues); }
@@ -57,9 +57,12 @@ __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit&
     left &= ~taken;
     if (pieces.begin == 0 && lane_index() == 0) call.at.count(kBytesWritten, visit.source, call.wire_bytes);
     const Row out = call.inbox_row(visit.source, visit.token, each_slot ? first : visit.place);
-    summer.add_result((taken >> lane_index() & 1U) != 0 ? rows[0] : kElsewhere);
-    if (taken >> kWarp != 0)
-      summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere);
+    summer.add_result((taken >> lane_index() & 1U) != 0 ? rows[0] : kElsewhere, visit.source, visit.token,
+                      lane_index());
+    if (taken >> kWarp != 0) {
+      summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere, visit.source,
+                        visit.token, kWarp + lane_index());
+    }
     summer.store(out, !call.own_share(visit.source), pieces, call.y.column_step);
   }
 }
@@ -84,10 +87,12 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
     if (arrival.own_place >= 0 && call.split) {
       summer.add_own_sum(call.inbox_row(at.rank, token, arrival.own_place));
     } else if (arrival.own_place >= 0) {
-      for (int first = 0; first < at.shape().top_k; first += kWarp)
-        summer.add_result(row_of_slot(call, at.rank, token, first + lane_index()));
+      for (int first = 0; first < at.shape().top_k; first += kWarp) {
+        const int slot = first + lane_index();
+        summer.add_result(row_of_slot(call, at.rank, token, slot), at.rank, token, slot);
+      }
     }
-    if (call.biases != 0) summer.add_biases(token);
+    summer.add_biases(token);
     for (int first = 0; first < kMaxTopK && arrival.places >> first != 0; first += kWarp) {
       const int place = first + lane_index();
       summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
@@ -96,21 +101,21 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
   });
 }
 
-template <DType kType, Format kFormat, bool kTma>
+template <DType kType, Format kFormat, bool kTma, bool kExtras>
 __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
     combine_send(const __grid_constant__ CombineArgs args) {
   await_previous_kernel();
   if (args.call.at.stopped()) return;
-  RowSummer<kType, kFormat, kTma> summer(args.call, args.plan);
+  RowSummer<kType, kFormat, kTma, kExtras> summer(args.call, args.plan);
   send_sums(args, summer);
   if (args.call.pass.last) announce_when_done(args.call.at, kInbox, Flag::kSent);
 }
 
-template <DType kType, Format kFormat, bool kTma>
+template <DType kType, Format kFormat, bool kTma, bool kExtras>
 __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
     combine_receive(const __grid_constant__ CombineArgs args) {
   await_previous_kernel();
-  RowSummer<kType, kFormat, kTma> summer(args.call, args.plan);
+  RowSummer<kType, kFormat, kTma, kExtras> summer(args.call, args.plan);
   receive_sums(args, summer, args.call.at.stopped());
   if (args.call.pass.last) announce_when_done(args.call.at, kInbox, Flag::kOffered);
 }
@@ -134,17 +139,26 @@ class CombineKernels {
     const std::int64_t most_sums = sending ? std::int64_t{shape.ranks} * shape.max_tokens : call.tokens;
     const auto blocks =
         static_cast<int>(std::clamp<std::int64_t>(most_sums * pieces_per_row(shape), 1, queue.sms));
-    (sending ? send_ : receive_)[tma ? 1 : 0].launch(
-        queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
-        {call, {warps, aligned, call.tokens <= kCachedTokens ? Keep::kBriefly : Keep::kNormally}});
+    const bool extras = sending ? call.weighed : call.has_extras();
+    (sending ? send_ : receive_)[!tma     ? 0
+                                 : extras ? 1
+                                          : 2]
+        .launch(queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
+                {.plan = {warps, aligned, call.tokens <= kCachedTokens ? Keep::kBriefly : Keep::kNormally},
+                 .call = call});
   }
 
  private:
-  // Without TMA, then with.
-  Kernel<CombineArgs> send_[2]{Kernel(combine_send<kType, kFormat, false>),
-                               Kernel(combine_send<kType, kFormat, true>)};
-  Kernel<CombineArgs> receive_[2]{Kernel(combine_receive<kType, kFormat, false>),
-                                  Kernel(combine_receive<kType, kFormat, true>)};
+  // Only the commonest call, whose time counts most, has kernels of its own without the extras.
+  static constexpr bool kAlways = kFormat != Format::kPlain;
+
+  // Without TMA, with it, and with it for a call that has no extras.
+  Kernel<CombineArgs> send_[3]{Kernel(combine_send<kType, kFormat, false, true>),
+                               Kernel(combine_send<kType, kFormat, true, true>),
+                               Kernel(combine_send<kType, kFormat, true, kAlways>)};
+  Kernel<CombineArgs> receive_[3]{Kernel(combine_receive<kType, kFormat, false, true>),
+                                  Kernel(combine_receive<kType, kFormat, true, true>),
+                                  Kernel(combine_receive<kType, kFormat, true, kAlways>)};
 };
 
 }  // namespace tokenyard::gpu

@@ -7,9 +7,9 @@ namespace {
 constexpr int kWarps = 20;
 constexpr int kRounds = 10;
 
-template <DType kType>
+template <DType kType, bool kExtras>
 __global__ void __launch_bounds__(kWarps* kWarp, 1) combine_whole(const __grid_constant__ CombineArgs args) {
-  RowSummer<kType, Format::kPlain, true> summer(args.call, args.plan);
+  RowSummer<kType, Format::kPlain, true, kExtras> summer(args.call, args.plan);
   await_previous_kernel();
   WholeCall steps(args.call.at, kInbox, args.call.intent);
   if (steps.open()) send_sums(args, summer);
@@ -18,17 +18,20 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) combine_whole(const __grid_c
   steps.finish();
 }
 
-const Kernel kForBFloat16(combine_whole<DType::kBFloat16>);
-const Kernel kForFloat16(combine_whole<DType::kFloat16>);
+// Without the extras, then with.
+const Kernel<CombineArgs> kForBFloat16[2]{Kernel(combine_whole<DType::kBFloat16, false>),
+                                          Kernel(combine_whole<DType::kBFloat16, true>)};
+const Kernel<CombineArgs> kForFloat16[2]{Kernel(combine_whole<DType::kFloat16, false>),
+                                         Kernel(combine_whole<DType::kFloat16, true>)};
 
 }  // namespace
 
 bool whole(const Queue& queue, const CombineCall& call, int blocks) {
-  if (call.format != Format::kPlain || !moves_vectors(call, false)) return false;
+  if (call.weighed || call.format != Format::kPlain || !moves_vectors(call, false)) return false;
   const int warps = std::min(kWarps, queue.shared_bytes / SumPlan::bytes_per_warp(true));
-  (call.y.dtype == DType::kBFloat16 ? kForBFloat16 : kForFloat16)
-      .launch(queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(true)},
-              {call, {warps, true, Keep::kBriefly}, kRounds});
+  (call.y.dtype == DType::kBFloat16 ? kForBFloat16 : kForFloat16)[call.has_extras() ? 1 : 0].launch(
+      queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(true)},
+      {{warps, true, Keep::kBriefly}, kRounds, call});
   return true;
 }
 

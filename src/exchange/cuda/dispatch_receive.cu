@@ -24,6 +24,7 @@ struct ReceiveArgs {
   ScalePlan scales;
 };
 
+template <bool kAnyLayout>
 __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
   const DispatchCall& call = args.call;
   const int count = call.route.header().visits;
@@ -34,19 +35,36 @@ __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
     const Visit visit = next;
     if (index + share.stride < count) next = visits[index + share.stride];
     if (!call.pass.takes(visit)) continue;
-    pull_token(call, args.scales, copier, visit, [&] {
+    pull_token<kAnyLayout>(call, args.scales, copier, visit, [&] {
+      if (kAnyLayout && call.by_token) return find_token_row(call, visit, index);
       return find_rows(call, visit, index, [&] { return call.at.own().first_rows(visit.source); });
     });
   }
 }
 
+// The rows with no token: those past the last, or all if the exchange has stopped.
+__device__ void fill_other_layouts(const DispatchCall& call, const WarpShare& share, bool stopped) {
+  if (call.by_token) {
+    describe_spare_rows(call, stopped ? 0 : call.route.header().rows_needed,
+                        static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
+  }
+  if (!stopped || !call.outputs.exponents) return;
+  for (std::int64_t row = share.first; row < call.capacity; row += share.stride) {
+    for (int block = lane_index(); block < call.shape.count[kScales]; block += kWarp)
+      store_exponent(exponents_of(call, static_cast<int>(row)), block, kInfinityBits);
+  }
+}
+
+template <bool kAnyLayout>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     dispatch_receive(const __grid_constant__ ReceiveArgs args) {
   await_previous_kernel();
   const DispatchCall& call = args.call;
   const WarpShare share(warp_index(), args.copy.warps);
-  if (call.at.stopped()) return fill_rows(call, share.first, call.capacity, share.stride, 0xff);
-  pull_tokens(args, share);
+  const bool stopped = call.at.stopped();
+  if (kAnyLayout && (stopped || call.pass.last)) fill_other_layouts(call, share, stopped);
+  if (stopped) return fill_rows(call, share.first, call.capacity, share.stride, 0xff);
+  pull_tokens<kAnyLayout>(args, share);
   if (call.pass.last) {
     clear_gaps(call, call.route, warp_index(), args.copy.warps);
     // The peers wait only for the reads.
@@ -55,7 +73,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   if (lane_index() == 0) await_stores_read();
 }
 
-const Kernel kReceive(dispatch_receive);
+const Kernel kReceive(dispatch_receive<false>);
+const Kernel kReceiveAnyLayout(dispatch_receive<true>);
 
 }  // namespace
 
@@ -71,7 +90,7 @@ void receive(const Queue& queue, const DispatchCall& call) {
   copy.stores = Keep::kBriefly;
   // Over half of the shared memory, so that each block gets an SM, and its bandwidth, to itself.
   const Grid grid{blocks, copy.warps * kWarp, std::max(copy.shared_bytes(), queue.shared_bytes / 2 + 1024)};
-  kReceive.launch(queue, grid, {call, copy, ScalePlan(call)});
+  (call.has_other_layout() ? kReceiveAnyLayout : kReceive).launch(queue, grid, {call, copy, ScalePlan(call)});
 }
 
 }  // namespace tokenyard::gpu

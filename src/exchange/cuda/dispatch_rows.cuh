@@ -31,10 +31,18 @@ struct ScalePlan {
   }
 };
 
+// A new route gets the visit, with its place, as number `index`.
+__device__ inline void record_visit(const DispatchCall& call, Visit visit, std::int64_t index,
+                                    int first_slot) {
+  visit.place = call.at.shape().place(call.at.rank, first_slot);
+  if (call.plan && lane_index() == 0) call.route.visits()[index] = visit;
+  if (lane_index() == 0) call.at.count(kBytesRead, visit.source, call.wire_bytes);
+}
+
 // Finds and records the rows of a visiting token. `first_rows()` gives those of its source, and runs once the
-// token's slots have been read. A new route also gets the visit, with its place, as number `index`.
+// token's slots have been read.
 template <class FirstRows>
-__device__ LaneRows find_rows(const DispatchCall& call, Visit visit, std::int64_t index,
+__device__ LaneRows find_rows(const DispatchCall& call, const Visit& visit, std::int64_t index,
                               FirstRows first_rows) {
   const Shape& shape = call.at.shape();
   VisitingSlot slots[kSlotsPerLane];
@@ -51,15 +59,43 @@ __device__ LaneRows find_rows(const DispatchCall& call, Visit visit, std::int64_
     rows.index[i] = slot < shape.top_k ? receive_slot(call, visit, slot, slots[i], firsts) : kElsewhere;
     if (rows.index[i] != kElsewhere) first_slot = min(first_slot, slot);
   }
-  visit.place = shape.place(call.at.rank, __reduce_min_sync(kAllLanes, first_slot));
-  if (call.plan && lane_index() == 0) call.route.visits()[index] = visit;
-  if (lane_index() == 0) call.at.count(kBytesRead, visit.source, call.wire_bytes);
+  record_visit(call, visit, index, __reduce_min_sync(kAllLanes, first_slot));
+  return rows;
+}
+
+// The same by token, with its slots' experts and weights.
+__device__ inline LaneRows find_token_row(const DispatchCall& call, const Visit& visit, std::int64_t index) {
+  const int top_k = call.at.shape().top_k;
+  const int new_row = call.plan ? row_of_token(call, visit) : kElsewhere;
+  TokenSlot slots[kSlotsPerLane];
+  int first_slot = kMaxTopK;
+#pragma unroll
+  for (int i = 0; i < kSlotsPerLane; ++i) {
+    const int slot = i * kWarp + lane_index();
+    if (slot < top_k) slots[i] = TokenSlot(call, visit, slot);
+    if (slots[i].group >= 0) first_slot = min(first_slot, slot);
+  }
+  first_slot = __reduce_min_sync(kAllLanes, first_slot);
+  LaneRows rows;
+#pragma unroll
+  for (int i = 0; i < kSlotsPerLane; ++i) {
+    const int slot = i * kWarp + lane_index();
+    rows.index[i] = slot == first_slot ? new_row : slots[i].row;
+    if (call.plan && slot < top_k) call.route.rows(visit.source, visit.token)[slot] = rows.index[i];
+  }
+  for_each_row(rows, [&](int row) {
+#pragma unroll
+    for (int i = 0; i < kSlotsPerLane; ++i) {
+      if (i * kWarp + lane_index() < top_k) slots[i].describe(call.outputs, row, i * kWarp + lane_index());
+    }
+  });
+  record_visit(call, visit, index, first_slot);
   return rows;
 }
 
 // Reads a token once, and fans it out to the rows that `find()` gives. That runs once, while the token and
-// its first scales are on their way.
-template <class Find>
+// its first scales are on their way. Only kAnyLayout has the code for a call that has_other_layout().
+template <bool kAnyLayout, class Find>
 __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, RowCopier& copier,
                            const Visit& visit, Find find) {
   const Matrix& data = call.rows.of[kData];
@@ -67,6 +103,21 @@ __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, Ro
     if (scales.count == 0) return find();
     LaneRows rows{};
     bool found = false;
+    const auto find_once = [&] {
+      if (!found) rows = find();
+      found = true;
+    };
+    if (kAnyLayout && call.outputs.exponents) {
+      const Row from = call.source_row(visit, kScales);
+      copy_batches<4>(
+          scales.count, [&](int block) { return from.at<std::uint32_t>(block); },
+          [](Row to, int block, std::uint32_t bits) { store_exponent(to, block, bits); },
+          [&](auto store) {
+            find_once();
+            for_each_row(rows, [&](int row) { store(exponents_of(call, row)); });
+          });
+      return rows;
+    }
     int plane = kScales;
 #pragma unroll 1
     do {
@@ -74,8 +125,7 @@ __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, Ro
       const Matrix& to = call.rows.of[plane];
       copy_entries({call.source_row(visit, plane).data, size}, plane == kScales ? scales.count : 1, size,
                    [&](auto store) {
-                     if (!found) rows = find();
-                     found = true;
+                     find_once();
                      for_each_row(rows, [&](int row) {
                        store({to.row(row).data, max(to.column_step, std::int64_t{size})});
                      });
@@ -93,7 +143,7 @@ __device__ inline void fill_rows(const DispatchCall& call, std::int64_t first, i
     for (int i = lane_index(); i < count; i += kWarp) store_entry(row, i, size, byte * 0x01010101U);
   };
   for (std::int64_t row = first; row < end; row += stride) {
-    for (int plane = 0; plane < kPlanes; ++plane)
+    for (int plane = 0; plane < kPlanes && call.rows.of[plane]; ++plane)
       fill(call.rows.of[plane].row(row), call.shape.count[plane], size_of(call.shape.dtype[plane]));
     if (call.row_weights) fill(call.row_weights.row(row), 1, 4);
   }

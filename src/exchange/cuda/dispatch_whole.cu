@@ -22,12 +22,12 @@ constexpr int kPlannedBarrier = 2;
 using Planner = SlotPlanner<kPlanWarps>;
 
 struct WholeArgs {
-  DispatchCall call;
   CopyPlan copy;  // For receiving. All kCopyWarps send.
   ScalePlan scales;
   int run_tokens;
-  int route_words;  // Of a route, up to the end of its groups.
-  int pieces;       // Of a row, in sending.
+  int route_words;    // Of a route, up to the end of its groups.
+  int pieces;         // Of a row, in sending.
+  DispatchCall call;  // Last, because most calls never read its end.
 };
 
 // There are fewer rows than warps, so they are sent in pieces.
@@ -66,6 +66,12 @@ struct BlockPlan {
   }
 };
 
+// Out of line, like look_up_seat.
+__device__ __noinline__ void tally_block(const DispatchCall& call) {
+  BlockTeam<kPlanThreads> team;
+  tally(team, call, [&](int /*source*/) { return call.at.own(); });
+}
+
 __device__ void plan_block(const WholeArgs& args, const BlockPlan& plan, CallNumber number) {
   const DispatchCall& call = args.call;
   const Endpoint& at = call.at;
@@ -77,6 +83,7 @@ __device__ void plan_block(const WholeArgs& args, const BlockPlan& plan, CallNum
   }
   arrive_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
   if (call.plan && blockIdx.x == 0 && threadIdx.x == 0) report_route(call, number);
+  if (call.has_outputs && blockIdx.x == 0) tally_block(call);
   clear_gaps(call, plan.route, warp_index(), kPlanWarps);
 }
 
@@ -93,7 +100,7 @@ __device__ void pull_tokens(const WholeArgs& args, const BlockPlan& plan, RowCop
   for (int index = static_cast<int>(share.first);; index += share.stride) {
     if (call.plan ? !queue.find(index, visit) : index >= call.route.header().visits) break;
     if (!call.plan) visit = call.route.visits()[index];
-    pull_token(call, args.scales, copier, visit, [&] {
+    pull_token<false>(call, args.scales, copier, visit, [&] {
       return find_rows(call, visit, index, [&] {
         await_plan();
         return plan.first_rows + visit.source * call.at.layout.most_groups;
@@ -166,12 +173,12 @@ bool whole(const Queue& queue, const DispatchCall& call, int blocks) {
   const bool aligned =
       call.rows.of[kData].aligned() && (call.quantize.format != Format::kPlain || call.x.of[kData].aligned());
   CopyPlan copy(call.shape, aligned, true, kCopyWarps, queue.shared_bytes - kMostPlanBytes - 2048);
-  if (plan_bytes > kMostPlanBytes || copy.stage_bytes == 0) return false;
+  if (call.has_other_layout() || plan_bytes > kMostPlanBytes || copy.stage_bytes == 0) return false;
   copy.stores = Keep::kBriefly;
   const Grid grid{blocks, (kPlanWarps + kCopyWarps) * kWarp, copy.shared_bytes() + 16 + plan_bytes};
   kWhole.launch(queue, grid,
-                {call, copy, ScalePlan(call), Planner::run_tokens(call.tokens, blocks), route_words,
-                 ceil_div(copy.row_bytes / 16, kPieceVectors)});
+                {copy, ScalePlan(call), Planner::run_tokens(call.tokens, blocks), route_words,
+                 ceil_div(copy.row_bytes / 16, kPieceVectors), call});
   return true;
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/cuda/runtime.h"
 #include "exchange/returns.h"
+#include "exchange/weighing.h"
 
 namespace tokenyard::gpu {
 
@@ -13,6 +14,7 @@ void send(const Queue& queue, const DispatchCall& call);
 void meet(const Queue& queue, const DispatchCall& call);
 void receive(const Queue& queue, const DispatchCall& call);
 
+void weigh(const Queue& queue, const CombineCall& call, Weighing part);
 void meet(const Queue& queue, const CombineCall& call);
 // Send or receive.
 template <Format kFormat>

@@ -45,7 +45,8 @@ struct Pieces {
 
 // This rank's own terms come first, and then any biases, in kType. Any that follow have arrived from peers,
 // in kFormat.
-template <DType kType, Format kFormat, bool kTma>
+// Without kExtras it has no code for a call that has_extras().
+template <DType kType, Format kFormat, bool kTma, bool kExtras>
 class RowSummer {
  public:
   __device__ RowSummer(const CombineCall& call, const SumPlan& plan)
@@ -58,9 +59,11 @@ class RowSummer {
   }
 
   // Each lane may offer a term, and they are added in lane order.
-  __device__ void add_result(int row) {
+  __device__ void add_result(int row, int source, int token, int slot) {
     if (__any_sync(kAllLanes, call_.poisons(row))) poison();
-    append(row >= 0, row >= 0 ? call_.result_term(row) : Term{});
+    Term term;
+    if (row >= 0) term = kExtras ? call_.result_term(row, source, token, slot) : call_.result_term(row);
+    append(row >= 0, term);
     plain_ = own_ = terms_;
   }
   __device__ void add_own_sum(Row row) {
@@ -68,6 +71,7 @@ class RowSummer {
     plain_ = own_ = terms_;
   }
   __device__ void add_biases(int token) {
+    if (!kExtras || call_.biases == 0) return;
     append(lane_index() < call_.biases, {call_.bias[lane_index() % kMaxBiases].row(token)});
     plain_ = terms_;
   }
@@ -104,7 +108,7 @@ class RowSummer {
           for_each_octet(sums, [](Octet& octet, int /*column*/) {
             unpack_octet<kType>(pack_octet<kType>(octet), octet);
           });
-          if (plain_ - own_ == 2) {
+          if (kExtras && plain_ - own_ == 2) {
             add_both_biases(sums, piece, load_next);
             ++term;
             continue;

@@ -16,6 +16,7 @@ class KernelSteps final : public Steps {
   void meet(const DispatchCall& call) override { gpu::meet(queue_, call); }
   void receive(const DispatchCall& call) override { gpu::receive(queue_, call); }
 
+  void weigh(const CombineCall& call, Weighing part) override { gpu::weigh(queue_, call, part); }
   void send(const CombineCall& call) override {
     combine(call, true);
     if (call.pass.last) keep_biases(queue_, call);

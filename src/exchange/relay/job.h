@@ -45,6 +45,12 @@ struct Job {
   TY_HD Parcel incoming(int mirror) const { return parcel(depot.incoming(mirror)); }
   TY_HD Parcel parcel(std::int64_t offset) const { return {at.window + offset, depot.parcel, row_bytes}; }
 
+  TY_HD RouteView route_in(Parcel parcel) const {
+    RouteView view(at.shape(), 0, 0);
+    view.attach(parcel.plan());
+    return view;
+  }
+
   // The end of `source`, in its mirror.
   TY_HD Endpoint mirror_end(int mirror, int source) const {
     Endpoint end = at;

@@ -68,8 +68,7 @@ TY_HD void seal_replies(const Job& job) {
 template <class Team>
 TY_HD void plan_combine(Team& team, const Job& job, const Endpoint& at, Parcel parcel, int planned) {
   const ParcelHeader header = *parcel.header();
-  RouteView route(at.shape(), 0, 0);
-  route.attach(parcel.plan());
+  const RouteView route = job.route_in(parcel);
   for (std::int64_t token = team.lane(); token < planned; token += team.size()) {
     route.arrivals()[token] = plan_token(at.layout, at.rank, [&](int slot) {
       return token < header.tokens ? parcel.experts(token)[slot] : kUnused;
@@ -120,13 +119,18 @@ TY_HD void land_rows(const Mover& mover, const Job& job, int mirror) {
                    [&](int token) { mover.copy(at.own_box().outbox(token), parcel.row(token)); });
 }
 
-// What a reply has that is not summed.
+// What a reply has besides the sums of rows.
 template <class Mover>
 TY_HD void gather_slots(const Mover& mover, const Job& job, int mirror) {
   const Endpoint at = job.mirror_end(mirror);
   const Parcel parcel = job.incoming(mirror);
   for_each_in_pass(mover, job, at, parcel, [&](int token) {
     const Passenger passenger = parcel.passengers()[token];
+    for (int column = 0; job.errand == Errand::kShares && mover.leads() && column < at.shape().top_k;
+         ++column) {
+      const std::uint64_t places = job.route_in(parcel).arrivals()[token].places;
+      parcel.values(token)[column] = job.returns.add_shares(0, at.own_box(), token, places, column);
+    }
     int row = passenger.first_row;
     for_each_slot(passenger.slots, [&](int slot) {
       if (job.errand == Errand::kReturn && mover.leads())

@@ -74,8 +74,11 @@ class Relay::RelayedSteps final : public Steps {
     courier_.join(job, context_);
   }
 
+  void weigh(const CombineCall& call, Weighing part) override { host_->weigh(call, part); }
   void send(const CombineCall& call) override { send_sums(call, Errand::kCombine); }
-  void send(const ReturnCall& call) override { send_sums(call, Errand::kReturn); }
+  void send(const ReturnCall& call) override {
+    send_sums(call, call.summed ? Errand::kShares : Errand::kReturn);
+  }
 
   void meet(const CombineCall& call) override {
     const Job& job = berth(kInbox).job;

@@ -110,6 +110,7 @@ TY_HD void unpack_replies(const Mover& mover, const Job& job, int remote) {
     const Passenger passenger = parcel.passengers()[index];
     const int token = passenger.token;
     const bool returns = job.errand == Errand::kReturn && mover.leads();
+    const bool shares = job.errand == Errand::kShares && mover.leads();
     int row = passenger.first_row;
     for_each_slot(passenger.slots, [&](int slot) {
       if (returns) job.returns.values(box, token)[slot] = parcel.values(index)[slot];
@@ -118,6 +119,8 @@ TY_HD void unpack_replies(const Mover& mover, const Job& job, int remote) {
       } else if (row == passenger.first_row) {
         const int place = place_of_slot(job, token, slot);
         if (returns) job.returns.masks(box, token)[place] = passenger.slots;
+        for (int column = 0; shares && column < job.at.shape().top_k; ++column)
+          job.returns.share(box, token, place)[column] = parcel.values(index)[column];
         mover.copy(box.inbox(token, place), parcel.row(row++));
       }
     });

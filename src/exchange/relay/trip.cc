@@ -99,12 +99,6 @@ void Trip::deliver(Parts parts) {
   run(Chore::kAdmit);
 }
 
-RouteView Trip::route_of(int mirror) const {
-  RouteView route(job_.at.shape(), 0, 0);
-  route.attach(job_.incoming(mirror).plan());
-  return route;
-}
-
 void Trip::dispatch(const RowShape& shape) {
   const Traced range("tokenyard dispatch: relay");
   if (!learn_sizes()) return;
@@ -120,7 +114,7 @@ void Trip::dispatch(const RowShape& shape) {
     for (int mirror = 0; first && mirror < std::ssize(arrived_); ++mirror) {
       const Parcel parcel = job_.incoming(mirror);
       steps->send(DispatchCall{.at = job_.mirror_end(mirror, partners_.sources[mirror]),
-                               .route = route_of(mirror),
+                               .route = job_.route_in(job_.incoming(mirror)),
                                .plan = plan,
                                .vote = arrived_[mirror].vote,
                                .relayed = true,
@@ -138,7 +132,7 @@ void Trip::sum(int mirror, Format format, DType dtype) {
   if (end <= job_.pass.begin) return;
   make_steps(device_, own_, kNoInterrupt)
       ->receive(CombineCall{.at = job_.mirror_end(mirror, partners_.sources[mirror]),
-                            .route = route_of(mirror),
+                            .route = job_.route_in(job_.incoming(mirror)),
                             .tokens = end,
                             .format = format,
                             .relayed = true,
@@ -152,7 +146,7 @@ void Trip::combine(Format format, DType dtype) {
   if (!learn_sizes()) return;
   deliver({.experts = true, .header = !job_.sized_on_host});
   run(Chore::kOpen);
-  const Parts reply{.values = job_.errand == Errand::kReturn, .header = true, .rows = true};
+  const Parts reply{.values = job_.errand != Errand::kCombine, .header = true, .rows = true};
   for (const Pass& pass : passes()) {
     job_.pass = pass;
     run(Chore::kAwaitSums);

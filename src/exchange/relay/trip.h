@@ -36,7 +36,6 @@ class Trip {
   void deliver(Parts parts);
   void run(Chore chore);
   void sum(int mirror, Format format, DType dtype);
-  RouteView route_of(int mirror) const;
 
   Job job_;
   const Partners& partners_;

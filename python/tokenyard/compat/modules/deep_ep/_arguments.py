@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
+from deep_ep._native import Arrived
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 Bias: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -67,11 +68,6 @@ def biases(bias: Bias, tokens: int, y: Tensor) -> list[Tensor]:
     return [require("bias", b, (tokens, y.shape[1]), (y.dtype,), y.device) for b in given if b is not None]
 
 
-def add_biases(out: Tensor, terms: list[Tensor]) -> Tensor:
-    """The sum is in float32, and is rounded once."""
-    return out.add_(sum(terms[1:], terms[0].float()) if len(terms) > 1 else terms[0]) if terms else out
-
-
 def absent(name: str, reason: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **named: object) -> NoReturn:
         raise NotImplementedError(f"tokenyard's deep_ep has no {name}: {reason}.")
@@ -106,14 +102,14 @@ class Payload:
             words = torch.nn.functional.pad(words, (0, room - words.shape[1]))
         return words.view(torch.float32)
 
-    def received(self, rows: Tensor | ty.Quantized, column_scales: bool = False) -> Rows:
+    def received(self, got: Arrived, column_scales: bool = False) -> Rows:
         """A dispatch's rows, in the form that `x` had."""
-        if isinstance(rows, Tensor):
-            return rows
+        if got.scales is None:
+            return got.rows
         assert self._scales is not None
-        words = rows.scales.view(self._scales.dtype)
+        words = got.scales.view(self._scales.dtype)
         words = words[:, : self._scales.shape[1]] if self._scales.ndim == 2 else words[:, 0]
-        return rows.data, words if column_scales else words.contiguous()
+        return got.rows, words if column_scales else words.contiguous()
 
 
 def device_of(x: Rows) -> torch.device:

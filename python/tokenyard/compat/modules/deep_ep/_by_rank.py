@@ -1,118 +1,68 @@
-"""The layout with one row for each token and rank, ordered by source rank and token.
-
-It is an exchange whose experts are the ranks. The tokens' ids and weights follow on a narrow one.
-"""
+"""The layout with one row for each token and rank, ordered by source rank and token."""
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, Rows, add_biases, biases, require
-from deep_ep._exchanges import Exchanges, Shape, blank_words
-
-MOST_SLOTS = 64
-
-
-def rows_shape(exchanges: Exchanges, x: Payload, topk_idx: Tensor | None) -> Shape:
-    places = exchanges.size if topk_idx is None else min(exchanges.size, topk_idx.shape[1])
-    if places > MOST_SLOTS:
-        raise ValueError(
-            f"A token could go to {places} ranks, but the most is {MOST_SLOTS}. Pass topk_idx, with no more slots."
-        )
-    return Shape("rows by rank", exchanges.size, places, x.hidden, x.device)
+from deep_ep import _native
+from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, Rows, biases, require
 
 
 class ByRank:
-    """One routing. `max_tokens` bounds every rank's tokens, and an exchange made for it gets at least `room`."""
+    """One routing, with room for `capacity` rows."""
 
     route: ty.Route
 
-    def __init__(
-        self, exchanges: Exchanges, shape: Shape, in_rank: Tensor, capacity: int, max_tokens: int, room: int
-    ) -> None:
-        self.exchanges = exchanges
-        self.tokens, self.capacity = len(in_rank), capacity
-        self._shape, self._max_tokens = shape, max(max_tokens, 1)
-        self._exchange = exchanges.get(shape, max(room, self._max_tokens))
-        ranks = torch.arange(exchanges.size, dtype=torch.int32, device=shape.device).where(in_rank, -1)
-        self.ranks = ranks if shape.top_k == exchanges.size else ranks.topk(shape.top_k).values
+    def __init__(self, exchange: ty.Exchange, tokens: int, capacity: int) -> None:
+        self._exchange, self._tokens, self._capacity = exchange, tokens, capacity
 
-    def _send(
-        self, exchange: ty.Exchange, x: Tensor | ty.Quantized, sms: int | None, column_scales: bool = False
-    ) -> ty.Dispatched[Tensor | ty.Quantized]:
-        return exchange.dispatch(
-            x,
-            self.ranks,
-            capacity=self.capacity,
-            max_tokens=self._max_tokens,
-            column_scales=column_scales,
-            sms=sms,
+    def new_slots(self, dtype: torch.dtype) -> Tensor:
+        """Room for an entry for each slot of each row's token."""
+        return torch.empty(self._capacity, self._exchange.top_k, dtype=dtype, device=self._exchange.device)
+
+    def dispatch(
+        self,
+        x: Payload,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        options: _native.Options,
+        sms: int | None,
+        **outputs: Tensor | bool | None,
+    ) -> tuple[Rows, Tensor | None]:
+        """The rows, and their tokens' weights. With no `ids` it goes along the route."""
+        found = None if weights is None else self.new_slots(torch.float32)
+        got, _ = _native.dispatch(
+            self._exchange,
+            x.values,
+            self.route if ids is None else ids,
+            weights,
+            options if ids is None else options._replace(capacity=self._capacity),
+            sms,
+            split=False,
+            by_token=True,
+            skip_bad_ids=True,
+            slot_weights=found,
+            **outputs,
         )
-
-    def _narrow(self, purpose: str, hidden: int) -> ty.Exchange:
-        return self.exchanges.get(
-            self._shape._replace(purpose=purpose, hidden=hidden), self._exchange.max_tokens
-        )
-
-    def dispatch(self, x: Payload, sms: int | None, column_scales: bool = False) -> Rows:
-        got = self._send(self._exchange, x.values, sms, column_scales)
         self.route = got.route
-        return x.received(got.rows, column_scales)
-
-    def dispatch_again(self, x: Payload, sms: int | None, column_scales: bool = False) -> Rows:
-        got = self._exchange.dispatch(x.values, route=self.route, column_scales=column_scales, sms=sms)
-        return x.received(got.rows, column_scales)
-
-    def dispatch_slots(
-        self, topk_idx: Tensor, topk_weights: Tensor | None, local_experts: int, sms: int | None
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's local ids, which are -1 for other ranks' slots and past the last row, and all its weights."""
-        top_k = topk_idx.shape[1]
-        words = blank_words(self.tokens, 2 * top_k, topk_idx.device)
-        words[:, :top_k] = topk_idx.clamp(-1, local_experts * self.exchanges.size)
-        if topk_weights is not None:
-            words[:, top_k : 2 * top_k] = topk_weights.view(torch.int32)
-        rows = words.view(torch.bfloat16)
-        got = self._send(self._narrow("slots by rank", rows.shape[1]), rows, sms)
-        assert isinstance(got.rows, Tensor)
-        real = torch.arange(self.capacity, device=rows.device)[:, None] < got.route.groups.counts
-        words = got.rows.view(torch.int32)
-        ids = words[:, :top_k].to(topk_idx.dtype) - self.exchanges.rank * local_experts
-        weights = words[:, top_k : 2 * top_k].view(torch.float32)
-        return ids.where(real & (ids >= 0) & (ids < local_experts), -1), weights.where(real, 0)
+        return x.received(got, options.column_scales), found
 
     def combine(
         self, y: Tensor, weights: Tensor | None, bias: Bias, sms: int | None
     ) -> tuple[Tensor, Tensor | None]:
         """The plain sums of each token's rows, and of its rows of `weights`."""
-        require("x", y, (self.capacity, self._shape.hidden), VALUES, self._shape.device)
+        exchange = self._exchange
+        require("x", y, (self._capacity, exchange.hidden), VALUES, exchange.device)
+        terms = biases(bias, self._tokens, y)
         if weights is not None:
-            require("topk_weights", weights, (self.capacity, None), FLOAT32, y.device)
-        terms = biases(bias, self.tokens, y)
-        out = add_biases(self._exchange.combine(y, self.route, sms=sms), terms)
-        return out, None if weights is None else self._sum_floats(weights, sms)
+            require("topk_weights", weights, (self._capacity, None), FLOAT32, y.device)
+        if weights is None or weights.shape[1] == exchange.top_k:
+            return _native.combine(exchange, y, self.route, weights, terms, sms)
 
-    def _sum_floats(self, values: Tensor, sms: int | None) -> Tensor:
-        """Combine sums 16-bit numbers, but these must keep all 32 bits.
-
-        So each byte travels as a number, which bfloat16 holds exactly, in columns that only one of the token's ranks
-        fills. A dispatch first tells each rank which columns are its own.
-        """
-        places, top_k, device = self._shape.top_k, values.shape[1], values.device
-        exchange = self._narrow("floats by rank", places * top_k * 4)
-        place = torch.arange(places, dtype=torch.float32, device=device)
-        got = exchange.dispatch(
-            torch.empty(self.tokens, exchange.hidden, dtype=torch.bfloat16, device=device),
-            self.ranks,
-            place.expand(self.tokens, places),
-            capacity=self.capacity,
-            max_tokens=self._max_tokens,
-            sms=sms,
-        )
-        assert got.weights is not None
-        digits = values.new_empty(self.capacity, 1, top_k).copy_(values[:, None]).view(torch.uint8)
-        spread = digits.to(torch.bfloat16).where((got.weights[:, None] == place)[:, :, None], 0)
-        back = exchange.combine(spread.flatten(1), got.route, sms=sms)
-        floats = back.to(torch.uint8).view(torch.float32).view(self.tokens, places, top_k).sum(1)
-        # A failed combine gives NaN, which bytes cannot hold.
-        return floats.masked_fill_(back[:, :1].isnan(), float("nan"))
+        # After a dispatch without ids the weights may have any width, so they go `top_k` columns at a time.
+        width, top_k = weights.shape[1], exchange.top_k
+        parts = torch.nn.functional.pad(weights, (0, -width % top_k if width else top_k)).split(top_k, 1)
+        sums = [_native.combine(exchange, y, self.route, part, terms, sms) for part in parts]
+        return sums[0][0], torch.cat([part for _, part in sums if part is not None], 1)[
+            :, :width
+        ].contiguous()

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
+from deep_ep import _native
 from deep_ep._arguments import (
     FLOAT32,
     FP8_BLOCK,
@@ -26,14 +27,14 @@ from deep_ep._arguments import (
 from deep_ep._base import BufferBase
 from deep_ep._config import bytes_per_token
 from deep_ep._exchanges import Shape
-from deep_ep._low_latency_layout import SCALES_PER_WORD, Arrivals, LowLatencyHandle
+from deep_ep._low_latency_layout import LowLatencyHandle, narrow_shape
 from deep_ep.utils.event import EventOverlap
 
 Hook: TypeAlias = Callable[[], None] | None
 
 # Engines overlap two batches.
 _IN_FLIGHT = 2
-_NARROWEST = 8
+_PACKED_WIDTH = 4 * FP8_BLOCK  # The values whose UE8M0 scales share an int32.
 
 
 def _require_one_way_to_wait(async_finish: bool, return_recv_hook: bool) -> None:
@@ -41,13 +42,13 @@ def _require_one_way_to_wait(async_finish: bool, return_recv_hook: bool) -> None
         raise ValueError("async_finish and return_recv_hook are both set, but a call can have only one.")
 
 
-def _as_hook(receive: Callable[[], object]) -> Hook:
+def _as_hook(finish: Callable[[], None], exchange: ty.Exchange, waits: Tensor | None) -> Hook:
     """The hook writes to the call's tensors, so it runs in the call's mode, on whatever thread."""
     inference = torch.is_inference_mode_enabled()
 
     def hook() -> None:
-        with torch.inference_mode(inference), torch.no_grad():
-            receive()
+        with torch.inference_mode(inference), torch.no_grad(), _counting_waits(exchange, waits):
+            finish()
 
     return hook
 
@@ -115,9 +116,9 @@ class LowLatencyCalls(BufferBase):
         self._require_wait_totals("dispatch_wait_recv_cost_stats", waits, x.device)
         _require_one_way_to_wait(async_finish, return_recv_hook)
         packed = use_fp8 and use_ue8m0
-        if packed and (not round_scale or payload.hidden % (FP8_BLOCK * SCALES_PER_WORD)):
+        if packed and (not round_scale or payload.hidden % _PACKED_WIDTH):
             raise ValueError(
-                f"use_ue8m0 needs round_scale and a hidden size that is a multiple of {FP8_BLOCK * SCALES_PER_WORD}, "
+                f"use_ue8m0 needs round_scale and a hidden size that is a multiple of {_PACKED_WIDTH}, "
                 f"but they are {round_scale} and {payload.hidden}."
             )
 
@@ -125,38 +126,36 @@ class LowLatencyCalls(BufferBase):
             "low-latency rows", num_experts, topk_idx.shape[1], payload.hidden, x.device, _IN_FLIGHT
         )
         wide = self._exchanges.get(shape, max_tokens)
-        narrow = self._exchanges.get(
-            Shape("low-latency weights", *shape[1:3], _NARROWEST, x.device), max_tokens
-        )
+        narrow = self._exchanges.get(narrow_shape(shape), max_tokens) if max(wide.hosts) > 0 else None
         if self._mask is None:
             with torch.inference_mode(False):
                 self._mask = torch.zeros(wide.size, dtype=torch.int32, device=x.device)
 
         with self._streams.call(x.device, async_finish, [x, topk_idx, totals, waits]) as call:
-            handle = LowLatencyHandle(wide, narrow, topk_idx.clone(), max_tokens)
-            options: dict[str, Any] = {"group_stride": handle.shape[1], "max_tokens": max_tokens}
+            handle = LowLatencyHandle(wide, narrow, topk_idx, max_tokens)
+            experts, stride, hidden = handle.shape
+            options = _native.Options(max_tokens=max_tokens, group_stride=stride)
             if use_fp8:
-                options |= {"format": "fp8", "round_scale": round_scale, "column_scales": True}
+                options = options._replace(format="fp8", round_scale=round_scale, column_scales=True)
+            counts = x.new_empty(experts, dtype=torch.int32)
+            scales = counts.new_empty(experts, hidden // _PACKED_WIDTH, stride).mT if packed else None
+            outputs = {"counts": counts, "totals": totals, "topk_ids": handle.topk_idx, "exponents": scales}
+            with _counting_waits(wide, None if return_recv_hook else waits):
+                got, finish = _native.dispatch(
+                    wide, x, topk_idx, None, options, None, split=return_recv_hook, **outputs
+                )
+            handle.arrived = None if finish else got.route
+            rows = got.rows.view(handle.shape)
+            if got.scales is not None:
+                scales = got.scales.unflatten(0, (experts, stride))
+            call.share(counts, rows, scales, handle.topk_idx)
 
-            pending = wide.start_dispatch(x, topk_idx, **options) if return_recv_hook else None
-            with _counting_waits(wide, None if pending else waits):
-                got = pending.reserve() if pending else wide.dispatch(x, topk_idx, **options)
-            arrivals = Arrivals(got, handle.shape, packed)
+        def receive(finish: Callable[[], None]) -> None:
+            finish()
+            handle.arrived = got.route
 
-            def receive() -> None:
-                if pending:
-                    with _counting_waits(wide, waits):
-                        pending.finish()
-                handle.arrived = got.route
-                arrivals.fill()
-                if totals is not None:
-                    totals.add_(arrivals.counts)
-
-            if not pending:
-                receive()
-            call.share(arrivals.counts, arrivals.rows, arrivals.scales, handle.topk_idx)
-        rows = arrivals.rows if arrivals.scales is None else (arrivals.rows, arrivals.scales)
-        return rows, arrivals.counts, handle, call.event, _as_hook(receive) if pending else None
+        hook = None if finish is None else _as_hook(functools.partial(receive, finish), wide, waits)
+        return rows if scales is None else (rows, scales), counts, handle, call.event, hook
 
     def low_latency_combine(
         self,
@@ -173,47 +172,29 @@ class LowLatencyCalls(BufferBase):
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Gives each token's weighted sum. `topk_idx` is the dispatch's, and a slot set to -1 since gets no weight."""
         require_handle(handle, LowLatencyHandle, "low_latency_dispatch")
-        wide, route, ids, waits = handle.wide, handle.route, handle.topk_idx, combine_wait_recv_cost_stats
+        wide, route, waits = handle.wide, handle.route, combine_wait_recv_cost_stats
         if zero_copy and handle.staged is None:
             raise ValueError(
                 "zero_copy is set, but get_next_low_latency_combine_buffer has not had this handle."
             )
         y = require("x", handle.staged if zero_copy else x, handle.shape, VALUES, wide.device)
-        require("topk_idx", topk_idx, ids.shape, IDS, y.device)
-        require("topk_weights", topk_weights, ids.shape, FLOAT32, y.device)
+        require("topk_idx", topk_idx, handle.slots, IDS, y.device)
+        require("topk_weights", topk_weights, handle.slots, FLOAT32, y.device)
         if out is not None:
-            require("out", out, (len(ids), wide.hidden), (y.dtype,), y.device)
+            require("out", out, (len(topk_idx), wide.hidden), (y.dtype,), y.device)
         self._require_wait_totals("combine_wait_recv_cost_stats", waits, y.device)
         _require_one_way_to_wait(async_finish, return_recv_hook)
 
-        with self._streams.call(y.device, async_finish, [y, ids, topk_idx, topk_weights, waits]) as call:
-            # The exchange weights a row where it lies, so the weights go there first, by the rows' routing.
-            weights = handle.narrow.dispatch(
-                y.new_empty(len(ids), _NARROWEST, dtype=torch.bfloat16),
-                ids,
-                topk_weights.where(topk_idx >= 0, 0),
-                group_stride=handle.shape[1],
-                max_tokens=handle.max_tokens,
-            ).weights
-            out = y.new_empty(len(ids), wide.hidden) if out is None else out
-            options: dict[str, Any] = {
-                "weights": weights,
-                "format": "logfmt" if use_logfmt else None,
-                "out": out,
-            }
-
-            def receive(finish: Callable[[], Tensor]) -> None:
-                with _counting_waits(wide, waits):
-                    finish()
-
-            hook = None
-            if return_recv_hook:
-                pending = wide.start_combine(y.flatten(0, 1), route, **options)
-                hook = _as_hook(lambda: receive(pending.finish))
-            else:
-                receive(functools.partial(wide.combine, y.flatten(0, 1), route, **options))
+        inputs = [y, handle.topk_idx, topk_idx, topk_weights, waits]
+        with self._streams.call(y.device, async_finish, inputs) as call:
+            out = y.new_empty(len(topk_idx), wide.hidden) if out is None else out
+            weights, format = handle.weights(topk_weights, topk_idx), "logfmt" if use_logfmt else None
+            with _counting_waits(wide, waits):
+                finish = _native.weighted_combine(
+                    wide, y.flatten(0, 1), route, weights, format, out, split=return_recv_hook
+                )
             call.share(out)
-        return out, call.event, hook
+        return out, call.event, None if finish is None else _as_hook(finish, wide, waits)
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What a `zero_copy` combine of `handle` reads in place of `x`. No combine copies its input."""

@@ -1,4 +1,4 @@
-"""The layout `[local experts, ranks × max tokens, hidden]`: its handle, its results and its scales."""
+"""The layout `[local experts, ranks × max tokens, hidden]`: its handle."""
 
 from typing import Any
 
@@ -6,18 +6,29 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
+from deep_ep._exchanges import Shape
 from deep_ep._visits import Visits
 
-SCALES_PER_WORD = 4
-_MANTISSA_BITS = 23
+_NARROWEST = 8
+
+
+def narrow_shape(rows: Shape) -> Shape:
+    """Of the exchange that takes a combine's weights to other hosts."""
+    return rows._replace(purpose="low-latency weights", hidden=_NARROWEST, in_flight=1)
 
 
 class LowLatencyHandle:
-    """`narrow` carries the weights in combine. It indexes like DeepEP's tuple, and works items 0 and 1 out if asked."""
+    """It indexes like DeepEP's tuple, and works items 0 and 1 out if asked.
 
-    def __init__(self, wide: ty.Exchange, narrow: ty.Exchange, topk_idx: Tensor, max_tokens: int) -> None:
-        self.wide, self.narrow = wide, narrow
-        self.topk_idx = topk_idx
+    Only across hosts does it have `narrow`, and in `topk_idx` a copy of the dispatch's ids.
+    """
+
+    def __init__(
+        self, wide: ty.Exchange, narrow: ty.Exchange | None, topk_idx: Tensor, max_tokens: int
+    ) -> None:
+        self.wide, self._narrow = wide, narrow
+        self.slots = topk_idx.shape
+        self.topk_idx = None if narrow is None else torch.empty_like(topk_idx)
         self.max_tokens = max_tokens
         self.shape = (wide.num_experts // wide.size, wide.size * max_tokens, wide.hidden)
         self.staged: Tensor | None = None
@@ -28,6 +39,20 @@ class LowLatencyHandle:
         if self.arrived is None:
             raise ValueError("This handle's dispatch has not received its rows yet. Call its hook first.")
         return self.arrived
+
+    def weights(self, topk_weights: Tensor, topk_idx: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """As a combine takes them. Across hosts they first go to the rows, by the rows' routing."""
+        if self._narrow is None:
+            return topk_weights, topk_idx
+        by_row = self._narrow.dispatch(
+            topk_weights.new_empty(self.slots[0], _NARROWEST, dtype=torch.bfloat16),
+            self.topk_idx,
+            topk_weights.where(topk_idx >= 0, 0),
+            group_stride=self.shape[1],
+            max_tokens=self.max_tokens,
+        ).weights
+        assert by_row is not None
+        return by_row
 
     def __getitem__(self, index: int) -> Any:
         if index in (0, 1):
@@ -44,26 +69,3 @@ class LowLatencyHandle:
         source, token = origins[:, :-1].view(2, experts, stride)
         counts = (source[:, :, None] == torch.arange(self.wide.size, device=rows.device)).sum(1)
         return token, (counts.cumsum(1) - counts) << 32 | counts
-
-
-class Arrivals:
-    """A dispatch's counts, rows and any scales. They exist before the rows have come, and `fill` completes them."""
-
-    def __init__(self, got: ty.Dispatched[Any], shape: tuple[int, int, int], packed: bool) -> None:
-        self._got, self._packed = got, packed
-        # Combine reads the route's own counts, which the caller must not be able to change.
-        self.counts = torch.empty_like(got.route.groups.counts)
-        self.rows = (got.rows if isinstance(got.rows, Tensor) else got.rows.data).view(shape)
-        self.scales = None if isinstance(got.rows, Tensor) else got.rows.scales.unflatten(0, shape[:2])
-        if packed:
-            # UE8M0: the exponents of four powers of two in each int32, and an expert's words contiguous down its rows.
-            words = got.rows.scales.shape[1] // SCALES_PER_WORD
-            self._words = self.counts.new_empty(shape[0], words, shape[1], 1)
-            self.scales = self._words.squeeze(3).transpose(1, 2)
-
-    def fill(self) -> None:
-        self.counts.copy_(self._got.route.groups.counts)
-        if self._packed:
-            exponents = self._got.rows.scales.view(torch.int32) >> _MANTISSA_BITS
-            by_word = exponents.unflatten(0, self.rows.shape[:2]).unflatten(2, (-1, SCALES_PER_WORD))
-            self._words.view(torch.uint8).copy_(by_word.transpose(1, 2))

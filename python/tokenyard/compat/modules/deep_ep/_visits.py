@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep._counts import histogram
 from tokenyard._bridge import keep_for_current_stream
 from tokenyard._ops.endpoint import VISITS, Sizes
 
@@ -20,9 +19,6 @@ class Visits:
         self._ranks, self._hosts, self._max_tokens = sizes.ranks, sizes.hosts, max_tokens
         self._real = torch.arange(len(listed), device=plan.device) < plan[VISITS]
         self._sources, self._tokens = listed[:, 0], listed[:, 1]
-
-    def per_source(self) -> Tensor:
-        return histogram(self._sources.where(self._real, -1), self._ranks)
 
     def in_order(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each visit's source, its token and its slots' rows, by source and token. What is not here is -1."""

@@ -19,9 +19,10 @@ from deep_ep._arguments import (
 )
 from deep_ep._base import BufferBase
 from deep_ep._config import Config, bytes_per_token
-from deep_ep._counts import histogram, ranks_of, trade_counts
+from deep_ep._counts import trade_counts
 from deep_ep._elastic_handle import ByRankHandle, EPHandle, ExpandedHandle
-from deep_ep._exchanges import Group, blank_words, rank_and_size
+from deep_ep._exchanges import Group, Shape, blank_words, rank_and_size
+from deep_ep._native import destinations
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
 
@@ -177,6 +178,8 @@ class ElasticBuffer(BufferBase):
                 require("cumulative_local_expert_recv_stats", totals, (local_experts,), INT32, ids.device)
             if handle is not None:
                 got = handle.dispatch_again(payload, topk_weights, columns, _sms(num_sms, handle.num_sms))
+                if totals is not None:
+                    totals.add_(handle.num_unaligned_recv_tokens_per_expert)
             else:
                 experts, room = local_experts * self.num_ranks, self.num_max_tokens_per_rank
                 align = require_positive(
@@ -186,15 +189,16 @@ class ElasticBuffer(BufferBase):
                 require_room(payload.tokens, max_tokens)
                 sms, counts = _sms(num_sms, self.get_theoretical_num_sms(experts, ids.shape[1])), None
                 if do_cpu_sync or do_cpu_sync is None:
-                    in_rank = ranks_of(ids, experts, self.num_ranks)
-                    counts = trade_counts(exchanges, in_rank, histogram(ids, experts), align)
+                    per_rank, per_expert, _ = destinations(ids, experts, self.num_ranks)
+                    counts = trade_counts(exchanges, payload.tokens, per_rank, per_expert, align)
+                invariant = bool(do_expand) and not self.allow_multiple_reduction
+                shape = Shape("rows", experts, ids.shape[1], payload.hidden, ids.device, invariant=invariant)
+                exchange = exchanges.get(shape, max(room, max_tokens))
                 kind = ExpandedHandle if do_expand else ByRankHandle
                 handle = kind(
-                    exchanges, ids.clone() if do_handle_copy else ids, experts, align, max_tokens, sms, counts
+                    exchange, torch.empty_like(ids) if do_handle_copy else ids, align, max_tokens, sms, counts
                 )
-                got = handle.dispatch(payload, topk_weights, columns, room, not self.allow_multiple_reduction)
-            if totals is not None:
-                totals.add_(handle.num_unaligned_recv_tokens_per_expert)
+                got = handle.dispatch(payload, ids, topk_weights, columns, totals)
             call.share(got, handle.tensors())
         return *got, handle, call.event
 

@@ -19,15 +19,17 @@ from deep_ep._arguments import (
     require_positive,
     require_slots,
 )
-from deep_ep._by_rank import ByRank, rows_shape
+from deep_ep._by_rank import ByRank
 from deep_ep._config import Config, tokens_in
-from deep_ep._counts import histogram, ranks_of, trade_counts
-from deep_ep._exchanges import Group
+from deep_ep._counts import trade_counts
+from deep_ep._exchanges import Group, Shape
 from deep_ep._low_latency import LowLatencyCalls
+from deep_ep._native import Options, destinations
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
 
 _TIMEOUT = 100.0
+_MOST_SLOTS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +111,9 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """The tokens for each rank, `None`, the slots for each expert, and which ranks each token goes to."""
         require("topk_idx", topk_idx, (None, None), IDS)
+        experts_per_rank(num_experts, self.group_size)
         with self._streams.call(topk_idx.device, async_finish, [topk_idx], previous_event) as call:
-            in_rank = ranks_of(topk_idx, num_experts, self.group_size)
-            per_rank, per_expert = in_rank.sum(0, dtype=torch.int32), histogram(topk_idx, num_experts)
+            per_rank, per_expert, in_rank = destinations(topk_idx, num_experts, self.group_size)
             call.share(per_rank, per_expert, in_rank)
         return per_rank, None, per_expert, in_rank, call.event
 
@@ -134,7 +136,7 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
         """Gives a row for each token that has a slot here, its local ids and weights, and each expert's count.
 
-        With `handle` or `num_worst_tokens` it does not wait on the host.
+        With `handle` or `num_worst_tokens` it does not wait on the host. `topk_idx`, if given, decides the ranks.
         """
         device, sms, exchanges = device_of(x), _sms(config), self._exchanges
         inputs = [x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights]
@@ -144,7 +146,7 @@ class Buffer(LowLatencyCalls):
                 require_handle(handle, Handle, "Buffer.dispatch")
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("handle fixes the routing, so topk_idx and topk_weights must be None.")
-                rows = handle.by_rank.dispatch_again(payload, sms)
+                rows, _ = handle.by_rank.dispatch(payload, None, None, Options(), sms)
                 call.share(rows)
                 return rows, None, None, None, None, call.event
 
@@ -153,10 +155,12 @@ class Buffer(LowLatencyCalls):
             per_expert = require("num_tokens_per_expert", num_tokens_per_expert, (None,), IDS, device)
             local_experts = experts_per_rank(len(per_expert), self.group_size)
             require_positive("expert_alignment", expert_alignment)
-            if topk_idx is not None or topk_weights is not None:
-                require_slots(payload, topk_idx, topk_weights)
+            if topk_idx is None and topk_weights is None:
+                slots = _ranks_as_slots(in_rank, local_experts)
+            else:
+                slots = require_slots(payload, topk_idx, topk_weights)
 
-            shape = rows_shape(exchanges, payload, topk_idx)
+            shape = Shape("rows", len(per_expert), slots.shape[1], payload.hidden, device)
             room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
             if num_worst_tokens:
                 capacity, counts = require_positive("num_worst_tokens", num_worst_tokens), None
@@ -167,16 +171,23 @@ class Buffer(LowLatencyCalls):
                         "in a call with num_worst_tokens. Dispatch the largest batch once without that."
                     )
             else:
-                counts = trade_counts(exchanges, in_rank, per_expert, expert_alignment)
-                capacity, max_tokens = counts.tokens, counts.most_tokens
+                per_rank, _, _ = destinations(slots, shape.num_experts, self.group_size)
+                counts = trade_counts(exchanges, payload.tokens, per_rank, per_expert, expert_alignment)
+                capacity, max_tokens = counts.tokens, max(counts.most_tokens, 1)
 
-            by_rank = ByRank(exchanges, shape, in_rank, capacity, max_tokens, room)
-            rows, ids, weights = by_rank.dispatch(payload, sms), None, None
-            if topk_idx is not None:
-                ids, all_weights = by_rank.dispatch_slots(topk_idx, topk_weights, local_experts, sms)
-                weights = None if topk_weights is None else all_weights.masked_fill_(ids < 0, 0)
+            by_rank = ByRank(exchanges.get(shape, max(room, max_tokens)), payload.tokens, capacity)
+            ids = None if topk_idx is None else by_rank.new_slots(topk_idx.dtype)
+            rows, weights = by_rank.dispatch(
+                payload,
+                slots,
+                topk_weights,
+                Options(max_tokens=max_tokens),
+                sms,
+                slot_experts=ids,
+                local_weights=True,
+            )
             handle = Handle(by_rank, counts.between_ranks if counts else None)
-            call.share(rows, ids, weights, by_rank.ranks, handle.between_ranks)
+            call.share(rows, ids, weights, handle.between_ranks)
         return rows, ids, weights, counts.per_expert if counts else [], handle, call.event
 
     def combine(
@@ -192,11 +203,22 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Gives the plain sums of each token's rows of `x` and of `topk_weights`. The weights do not scale `x`."""
         require_handle(handle, Handle, "Buffer.dispatch")
-        inputs = [x, topk_weights, bias, handle.by_rank.ranks]
+        inputs = [x, topk_weights, bias]
         with self._streams.call(device_of(x), async_finish, inputs, previous_event) as call:
             out, weights = handle.by_rank.combine(x, topk_weights, bias, _sms(config))
             call.share(out, weights)
         return out, weights, call.event
+
+
+def _ranks_as_slots(in_rank: Tensor, local_experts: int) -> Tensor:
+    """Ids that reach the same ranks: the first expert of each."""
+    ranks = in_rank.shape[1]
+    if ranks > _MOST_SLOTS:
+        raise ValueError(
+            f"A token could go to {ranks} ranks, but the most is {_MOST_SLOTS}. Pass topk_idx, with no more slots."
+        )
+    firsts = torch.arange(0, ranks * local_experts, local_experts, dtype=torch.int32, device=in_rank.device)
+    return firsts.where(in_rank, -1)
 
 
 def _sms(config: Config | None) -> int | None:
