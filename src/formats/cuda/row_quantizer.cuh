@@ -22,6 +22,7 @@ class RowQuantizer {
                  skipped % 16 == 0) {}
 
   __device__ void quantize_span(std::int64_t row, int first, float outer) const {
+    if (job_.format == Format::kFp8 && vectors_) return quantize_fp8_span(row, first);
     const int bits = lowest_bit(block_width(job_.format));
     for_each_octet(row, first, [&](Octet& values, int column) {
       const BlockScale scale =
@@ -76,6 +77,36 @@ class RowQuantizer {
   }
 
  private:
+  // Working out a scale costs more than encoding an octet. So here 4 lanes hold a block, rather than 16.
+  __device__ void quantize_fp8_span(std::int64_t row, int first) const {
+    constexpr int kLanes = 4, kOctets = kSpan / kStride;
+    const int own = first + lane_index() / kLanes * block_width(Format::kFp8) + lane_index() % kLanes * 8;
+    uint4 fetched[kOctets];
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) fetched[i] = fetch(row, own + i * kLanes * 8);
+    // The magnitudes of 16-bit floats are in the order of their bits.
+    std::uint32_t tops = 0;
+#pragma unroll
+    for (const uint4& octet : fetched) {
+      for (const std::uint32_t pair : {octet.x, octet.y, octet.z, octet.w})
+        tops = __vmaxu2(tops, pair & 0x7fff7fffU);
+    }
+    Octet values;
+    widen({max(tops >> 16, tops & 0xffffU), 0, 0, 0}, values);
+    const BlockScale scale =
+        block_scale(Format::kFp8, max_across(magnitude_bits(values[0]), kLanes), job_.round_scale, 1.0F);
+    if (lane_index() % kLanes == 0 && own < job_.width)
+      job_.store_scale(shift_ + row, own / block_width(Format::kFp8), scale);
+    std::byte* to = job_.to.of[kData].row(shift_ + row).data;
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      const int column = own + i * kLanes * 8;
+      widen(fetched[i], values);
+      divide(values, scale.divisor);
+      if (column < job_.width) *reinterpret_cast<uint2*>(to + column) = encode_e4m3(values);
+    }
+  }
+
   __device__ Matrix source() const {
     Matrix x = job_.x;
     x.data += skipped_;
@@ -88,16 +119,16 @@ class RowQuantizer {
                : uint4{};
   }
 
+  __device__ void widen(uint4 fetched, Octet& values) const {
+    job_.x.dtype == DType::kBFloat16 ? unpack_octet<DType::kBFloat16>(fetched, values)
+                                     : unpack_octet<DType::kFloat16>(fetched, values);
+  }
+
   // Values past the end of the row are zeros.
   __device__ void widen(uint4 fetched, std::int64_t row, int column, Octet& values) const {
-    if (!vectors_) {
+    if (vectors_) return widen(fetched, values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? source().real(row, column + i) : 0.0F;
-    } else if (job_.x.dtype == DType::kBFloat16) {
-      unpack_octet<DType::kBFloat16>(fetched, values);
-    } else {
-      unpack_octet<DType::kFloat16>(fetched, values);
-    }
+    for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? source().real(row, column + i) : 0.0F;
   }
 
   // Calls body(values, column) for this lane's octets of a span.
