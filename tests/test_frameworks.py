@@ -16,6 +16,7 @@ import tokenyard as ty
 from plain import assert_same, exact_batch, make_groups, random_weight
 from ranks import on_exchanges, on_processes
 from tokenyard import _reference
+from tokenyard._ops import layouts
 from training import WAYS, Case, assert_gradient_close, weighed_in_combine, whole_layer
 
 OPS = torch.ops.tokenyard
@@ -72,10 +73,16 @@ def test_every_operator_passes_opcheck(device):
         named = back | {"topk_ids": case.ids, "topk_weights": case.values["topk_weights"], "vote": True}
         named["order"] = torch.zeros_like(back["back"])
         total = torch.zeros(3, 64, 64, device=device)
+        logits = torch.randn(5, 8, device=device, requires_grad=True)
+        x, w = case.values["x"], case.values["gate_up"]
+        ends = torch.tensor([5, 8, 20], dtype=torch.int32, device=device)
         calls = [
             *recorder.calls,
             (OPS.moe.default, tuple(named.get(a.name) for a in OPS.moe.default._schema.arguments)),
             (OPS.grouped_gemm_wgrad_into.default, (*seen[OPS.grouped_gemm_wgrad.default][:-1], total)),
+            (OPS.route.default, (logits, 2, "sigmoid", None, 4, 2, 2, True, 2.5, None)),
+            (layouts.list_groups.op, (ends, 8, 24)),
+            (layouts.gemm_by_layout.op, ([x], 0, [w], 0, 1, ends, 8, True, 0, None, torch.zeros_like(x))),
         ]
         assert {op._opname for op, _ in calls} == set(OPS)
         for op, args in calls:

@@ -68,6 +68,10 @@ struct MoeOptions {
   std::optional<Tensor> out;
   Format format = Format::kPlain;  // As in ExpertsOptions. Tokens travel as the first product takes them.
   MoeSaved* saved = nullptr;
+
+  // The result's float32 sum starts from these two, as from combine's biases. moe_backward ignores them.
+  std::optional<Tensor> bias{};     // [tokens, hidden], of the type of x.
+  const Experts* shared = nullptr;  // One expert that takes every token. It runs while the tokens travel.
 };
 
 // out[t] = Σ topk_weights[t, k] · expert topk_ids[t, k] of x[t], over the slots whose id is not negative.

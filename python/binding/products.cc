@@ -1,4 +1,5 @@
 // The grouped GEMM, the experts and the whole layer, forward and backward.
+#include <memory>
 #include <utility>
 
 #include "tensors.h"
@@ -128,11 +129,18 @@ class MoeCall {
  public:
   MoeCall(const nb::capsule& x, const ExpertsTuple& experts, std::optional<Exchange*> exchange,
           std::optional<std::int64_t> max_tokens, std::optional<std::int64_t> capacity, int format,
-          const Capsule& out)
+          const Capsule& out, const Capsule& bias, const std::optional<ExpertsTuple>& shared)
       : x_(to_tensor("x", x)),
         experts_(to_experts(experts)),
-        options_{exchange.value_or(nullptr), max_tokens, capacity, to_tensor("out", out),
-                 static_cast<Format>(format)} {}
+        shared_(shared ? std::make_unique<Experts>(to_experts(*shared)) : nullptr),
+        options_{exchange.value_or(nullptr),
+                 max_tokens,
+                 capacity,
+                 to_tensor("out", out),
+                 static_cast<Format>(format),
+                 nullptr,
+                 to_tensor("bias", bias),
+                 shared_.get()} {}
 
   void check(const nb::capsule& ids) const { check_moe(x_, to_tensor("topk_ids", ids), experts_, options_); }
 
@@ -158,6 +166,7 @@ class MoeCall {
  private:
   Tensor x_;
   Experts experts_;
+  std::unique_ptr<Experts> shared_;
   MoeOptions options_;
 };
 
@@ -191,7 +200,8 @@ void bind_products(nb::module_& module) {
       .def("forward", &ExpertsCall::forward)
       .def("backward", &ExpertsCall::backward);
   nb::class_<MoeCall>(module, "MoeCall")
-      .def(nb::init<nb::capsule, ExpertsTuple, std::optional<Exchange*>, Count, Count, int, Capsule>())
+      .def(nb::init<nb::capsule, ExpertsTuple, std::optional<Exchange*>, Count, Count, int, Capsule, Capsule,
+                    std::optional<ExpertsTuple>>())
       .def("check", &MoeCall::check)
       .def("forward", &MoeCall::forward)
       .def("backward", &MoeCall::backward);

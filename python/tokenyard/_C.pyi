@@ -199,6 +199,8 @@ class MoeCall:
         capacity: int | None,
         format: int,
         out: _Capsule | None,
+        bias: _Capsule | None,
+        shared: _Experts | None,
         /,
     ) -> None: ...
     def check(self, ids: _Capsule, /) -> None: ...
@@ -235,6 +237,24 @@ def grouped_gemm_wgrad(
     /,
 ) -> Tensor: ...
 def clear_unused_rows(rows: _Capsule, groups: _Groups, context: _Context, /) -> None: ...
+def grouped_gemm_by_layout(
+    rows: _Values,
+    w: _Values,
+    layout: tuple[int, _Capsule | None, int, bool, int],
+    out: _Capsule,
+    context: _Context,
+    /,
+) -> None: ...
+def list_groups(
+    values: _Capsule, block: int | None, capacity: int, context: _Context, /
+) -> tuple[Tensor, Tensor]: ...
+def route(
+    logits: _Capsule,
+    top_k: int,
+    options: tuple[int, _Capsule | None, int | None, int | None, int, bool, float],
+    context: _Context,
+    /,
+) -> tuple[Tensor, Tensor]: ...
 def default_experts(num_experts: int, rank: int, size: int, /) -> tuple[int, int]: ...
 def balance(loads: list[float], ranks: int, spare: int, hosts: list[int], /) -> list[list[int]]: ...
 def describe_kernels(gpu: int | None, /) -> str: ...

@@ -17,7 +17,7 @@ from tokenyard._ops.operator import Arguments, tracked
 from tokenyard.activation import Activation, native_activation
 from tokenyard.exchange import Exchange
 from tokenyard.gemm import DispatchedGroups, Groups, rows_arguments
-from tokenyard.quantized import Quantized, to_operand
+from tokenyard.quantized import Quantized, as_stack, to_operand
 
 AnyActivation: TypeAlias = str | Activation | Callable[[Tensor], Tensor]
 Weight: TypeAlias = Tensor | Quantized
@@ -32,6 +32,33 @@ def _stacks(gate_up: GateUp, down: Weight) -> list[Weight]:
             f"gate_up is a {type(gate_up).__name__}, but must be a tensor, a Quantized or a pair of them."
         )
     return [*gate_up, down]
+
+
+def _stack_of_one(w: Weight) -> Weight:
+    if not isinstance(w, (Tensor, Quantized)):
+        raise TypeError(f"shared has a {type(w).__name__}, but its weights must be tensors or Quantized.")
+    if len(w.shape) != 2:
+        raise ValueError(f"shared has a weight of shape {list(w.shape)}, but each must be one matrix.")
+    return w.unsqueeze(0) if isinstance(w, Tensor) else as_stack(w)
+
+
+def _shared_stacks(shared: tuple[GateUp, Weight] | None) -> list[Weight]:
+    if shared is None:
+        return []
+    if not isinstance(shared, (tuple, list)) or len(shared) != 2:
+        raise TypeError(f"shared is a {type(shared).__name__}, but must be a pair (gate_up, down).")
+    return [_stack_of_one(w) for w in _stacks(*shared)]
+
+
+def _shared_result(
+    x: Tensor, stacks: list[Weight], activation: AnyActivation, format: str | None, sms: int | None
+) -> Tensor:
+    *first, down = stacks
+    bounds = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
+    every_row = DispatchedGroups(bounds[:1], bounds[1:])
+    return experts(
+        x, first if first[1:] else first[0], down, every_row, activation=activation, format=format, sms=sms
+    )
 
 
 def _experts_arguments(
@@ -104,6 +131,12 @@ def experts(
     return result
 
 
+def _check_moe(named: dict[str, Any]) -> None:
+    """Before a first step that the operator does not take."""
+    if not torch.compiler.is_compiling():
+        moe_operators.moe.check_early(Arguments(**named))
+
+
 def moe(
     x: Tensor,
     topk_ids: Tensor,
@@ -120,17 +153,21 @@ def moe(
     format: str | None = None,
     out: Tensor | None = None,
     sms: int | None = None,
+    shared: tuple[GateUp, Weight] | None = None,
 ) -> Tensor:
     """The whole layer: each token's experts' results, weighted and summed. Negative ids are unused slots.
 
     The weights are those of `exchange.local_experts`. With no `exchange`, every expert is local. Tokens travel in
-    the format that the first product takes: see `experts`.
+    the format that the first product takes: see `experts`. `shared` is the `(gate_up, down)` of one more expert,
+    without the first dimension. It takes every token, with a weight of 1, and runs while they travel.
     """
     if exchange is not None and not isinstance(exchange, Exchange):
         raise TypeError(f"exchange is a {type(exchange).__name__}, but must be a tokenyard.Exchange or None.")
-    x, *stacks, topk_weights, gate_up_bias, down_bias = autocast(
-        [x, *_stacks(gate_up, down)], [topk_weights, gate_up_bias, down_bias], out
+    stacks = _stacks(gate_up, down)
+    x, *cast, topk_weights, gate_up_bias, down_bias = autocast(
+        [x, *stacks, *_shared_stacks(shared)], [topk_weights, gate_up_bias, down_bias], out
     )
+    stacks, shared_stacks = cast[: len(stacks)], cast[len(stacks) :]
     biases = [gate_up_bias, down_bias]
     named = _experts_arguments(stacks, biases, activation, format)
     if exchange is None:
@@ -140,17 +177,24 @@ def moe(
         capacity = _calls.compiled_capacity(endpoint, capacity, max_tokens)
         if sms is None:
             sms = endpoint.sms if exchange.device.type == "cpu" else exchange.sms
-    own = tracked(x, topk_weights, *[named[name] for name in EXPERT_INPUTS])
-    named.update(
-        x=x, topk_ids=topk_ids, topk_weights=topk_weights, max_tokens=max_tokens, capacity=capacity, out=out
+    of_shared = _experts_arguments(shared_stacks, [None, None], activation, format) if shared_stacks else {}
+    own = tracked(
+        x, topk_weights, *[named[name] for name in EXPERT_INPUTS], *map(of_shared.get, EXPERT_INPUTS)
     )
-    named.update(endpoint.arguments(own, sms))
-    if not (callable(activation) and _may_be_followed()):
+    named.update(x=x, topk_ids=topk_ids, topk_weights=topk_weights, max_tokens=max_tokens, capacity=capacity)
+    named.update(endpoint.arguments(own, sms), out=out, bias=None)
+    unfused = callable(activation) and _may_be_followed()
+    if of_shared:
+        named["shared"] = of_shared
+        if unfused or own or tracked(named["anchor"]) or torch.compiler.is_compiling():
+            _check_moe(named)
+            del named["shared"]
+            named["bias"] = _shared_result(x, shared_stacks, activation, format, sms)
+    if not (unfused and callable(activation)):
         result: Tensor = moe_operators.moe(**named)[0]
         return result
 
-    if not torch.compiler.is_compiling():
-        moe_operators.moe.check_early(Arguments(**named))
+    _check_moe(named)
     travels_as = FORMATS[moe_operators.first_format(named["format"], named["weight_formats"][0])]
     bounds: dict[str, Any] = {} if exchange is None else {"max_tokens": max_tokens, "capacity": capacity}
     got = _calls.dispatch(
@@ -159,4 +203,4 @@ def moe(
     y = _unfused.experts(
         got.rows, stacks, biases, got.route.groups, activation, None, format, None, x.dtype, sms
     )
-    return _calls.combine(endpoint, y, got.route, got.weights, None, out, sms)()
+    return _calls.combine(endpoint, y, got.route, got.weights, None, out, sms, bias=named["bias"])()

@@ -84,6 +84,9 @@ class Quantized:
         """Some of the first dimension, such as a rank's share of the experts. A slice copies nothing."""
         if isinstance(index, tuple) or self.data.ndim < (3 if LAYOUTS[self.format].block_rows > 1 else 2):
             raise IndexError(f"{self!r} can be indexed only along a first dimension that no block spans.")
+        return self._indexed(index)
+
+    def _indexed(self, index: Any) -> "Quantized":
         outer_scale = None if self.outer_scale is None else self.outer_scale[index]
         some = Quantized(self.data[index], self.scales[index], self.format, outer_scale)
         some._carrier = None if self._carrier is None else self._carrier[index]
@@ -111,6 +114,11 @@ class Quantized:
 
 
 _pytrees.register(Quantized, ("data", "scales", "outer_scale", "_carrier"), ("format",))
+
+
+def as_stack(matrix: Quantized) -> Quantized:
+    """A view with a first dimension of 1."""
+    return matrix._indexed(None)
 
 
 def to_operand(values: Tensor | Quantized, as_rows: bool = False) -> tuple[list[Any], int]:

@@ -12,12 +12,13 @@ using Kind = RowLayout::Kind;
 Spans spans_of(const RowLayout& layout, std::int64_t capacity, Dim groups, Device device) {
   require_range("layout.kind", static_cast<int>(layout.kind), 0, static_cast<int>(Kind::kWhole));
   require_range("layout.block", layout.block, 1, kMaxRows);
-  Spans spans(Groups{.counts = layout.values, .expected_rows = layout.expected_rows});
+  const bool whole = layout.kind == Kind::kWhole;
+  Spans spans = whole ? whole_span(device) : Spans(Groups{.counts = layout.values});
+  spans.expected_rows = layout.expected_rows;
   spans.kind = layout.kind;
   spans.block = static_cast<int>(layout.block);
-  if (layout.kind == Kind::kWhole) {
+  if (whole) {
     require_range("the number of groups", groups.size.value_or(1), 1, 1);
-    spans.counts = Tensor::dense(nullptr, {1}, DType::kInt32, device);
     return spans;
   }
   const bool by_row = layout.kind == Kind::kIndices;

@@ -43,6 +43,13 @@ struct Spans : Groups {
   Spans(const Groups& groups) : Groups(groups) {}
 };
 
+// One span of every row.
+inline Spans whole_span(Device device) {
+  Spans spans(Groups{.counts = Tensor::dense(nullptr, {1}, DType::kInt32, device)});
+  spans.kind = RowLayout::Kind::kWhole;
+  return spans;
+}
+
 // Groups, as kernels take them.
 struct GroupList {
   Matrix starts, counts;

@@ -90,7 +90,7 @@ void split_gate(GemmProblem& problem, int inner, const Activation& activation) {
 }
 
 void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
-                   const Groups& groups, const Tensor& product, const Context& context) {
+                   const Spans& groups, const Tensor& product, const Context& context) {
   const std::int64_t width = stacks.gate_up.n();
   const auto multiply = [&](const Weights& w, std::int64_t column) {
     GemmProblem part{.rows = rows, .w = w, .groups = groups, .out = product.slice(1, column, width)};
@@ -171,8 +171,14 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options, const Context& context) {
   const Traced range("tokenyard experts");
   check_experts(rows, weights, groups, options, context);
-  // `out` may be `rows`: the first product has finished with them before the second writes.
   Tensor out = gemm_output(rows, {"hidden", width_of(rows)}, options.out, context);
+  run_experts(rows, weights, groups, options, out, context);
+  return out;
+}
+
+// `out` may be `rows`: the first product has finished with them before the second writes.
+void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
+                 const ExpertsOptions& options, const Tensor& out, const Context& context) {
   const Stacks given(weights);
   const Stacks stacks = given.first_for(options.format, context);
   const DType middle_type = type_beside(given.down, out.dtype);
@@ -211,7 +217,6 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
     run(first, context);
   }
   run(second, context);
-  return out;
 }
 
 }  // namespace tokenyard

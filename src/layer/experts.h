@@ -37,12 +37,16 @@ void check_row_options(const Experts& weights, const ExpertsOptions& options, st
 void check_inputs(const Values& rows, const Experts& weights, const Groups& groups,
                   const ExpertsOptions& options, DType dtype, const Context& context);
 
+// `experts`, once its arguments have been checked.
+void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
+                 const ExpertsOptions& options, const Tensor& out, const Context& context);
+
 // The format in which rows enter the first product, or kPlain if it takes them as they are.
 Format first_format(const Experts& weights, Format format);
 
 // The whole first product with its bias, for rows and stacks that are already in their formats.
 void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
-                   const Groups& groups, const Tensor& product, const Context& context);
+                   const Spans& groups, const Tensor& product, const Context& context);
 
 // Parts a first product's weights and bias into the gate's and the up projection's.
 void split_gate(GemmProblem& problem, int inner, const Activation& activation);

@@ -1,6 +1,7 @@
 // What joins the exchange to the experts: the whole layer both ways, and combine's backward.
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "core/checks.h"
 #include "core/trace.h"
@@ -52,11 +53,38 @@ void check_tokens(const Tensor& x, const Experts& weights, const MoeOptions& opt
                x, options.format);
 }
 
+void check_shared(const Tensor& x, const MoeOptions& options) {
+  if (options.shared == nullptr) return;
+  try {
+    check_stacks(*options.shared, 1, x, options.format);
+  } catch (const ValueError& error) {
+    throw ValueError(text("In the shared expert, ", error.what()));
+  } catch (const TypeError& error) {
+    throw TypeError(text("In the shared expert, ", error.what()));
+  }
+}
+
+// What the result's sum starts from.
+std::vector<Tensor> first_terms(const Tensor& x, const MoeOptions& options, const Context& context) {
+  std::vector<Tensor> terms;
+  if (options.bias) terms.push_back(*options.bias);
+  if (options.shared == nullptr) return terms;
+  terms.push_back(context.allocate({x.shape[0], x.shape[1]}, x.dtype, x.device));
+  run_experts(x, *options.shared, whole_span(x.device), {.format = options.format}, terms.back(), context);
+  return terms;
+}
+
 }  // namespace
 
 void check_moe(const Tensor& x, const Tensor& topk_ids, const Experts& weights, const MoeOptions& options) {
   check_tokens(x, weights, options);
   if (options.out) require_output(*options.out, x, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
+  if (options.bias) {
+    require_tensor("bias", *options.bias, x.device, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
+    require_dtype("bias", *options.bias, {x.dtype});
+    if (options.out) require_separate(*options.out, "bias", *options.bias);
+  }
+  check_shared(x, options);
   if (options.saved != nullptr) require_named_activation(weights);
   if (options.exchange != nullptr) return;
   require_tensor("topk_ids", topk_ids, x.device, {{"tokens", x.shape[0]}, {"top_k"}});
@@ -69,17 +97,22 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   const Traced range("tokenyard moe");
   check_moe(x, topk_ids, weights, options);
 #ifdef TOKENYARD_CUDA
-  if (x.device.is_cuda()) {
-    if (auto out = gpu::moe_of_few_tokens(x, topk_ids, topk_weights, weights, options, context)) return *out;
+  if (x.device.is_cuda() && gpu::takes_few_tokens(x, topk_ids, topk_weights, weights, options, context)) {
+    return gpu::moe_of_few_tokens(x, topk_ids, topk_weights, weights, first_terms(x, options, context),
+                                  options.out, context);
   }
 #endif
   const Layer layer(x, topk_ids.shape[1], weights, options, context);
-  const Dispatched got = layer.exchange().dispatch(
-      x, topk_ids, topk_weights,
-      {.max_tokens = options.exchange != nullptr ? options.max_tokens : std::nullopt,
-       .capacity = options.capacity,
-       .format = first_format(weights, options.format)},
-      layer.context);
+  const DispatchOptions sending{.max_tokens = options.exchange != nullptr ? options.max_tokens : std::nullopt,
+                                .capacity = options.capacity,
+                                .format = first_format(weights, options.format)};
+  std::optional<Pending<Dispatched>> pending;
+  if (options.shared != nullptr && options.exchange != nullptr)
+    pending = options.exchange->start_dispatch(x, topk_ids, topk_weights, sending, layer.context);
+  const std::vector<Tensor> terms = first_terms(x, options, layer.context);
+  const Dispatched got = pending
+                             ? pending->finish(layer.context)
+                             : layer.exchange().dispatch(x, topk_ids, topk_weights, sending, layer.context);
   const auto allocate = [&](std::int64_t width) {
     return context.allocate({got.route.capacity, width}, x.dtype, x.device);
   };
@@ -91,7 +124,8 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
     *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.product, topk_ids.shape[1]};
   }
   return layer.exchange().combine(experts(got.rows, weights, got.route.groups, steps, layer.context),
-                                  got.route, {got.weights, options.out}, layer.context);
+                                  got.route, {.weights = got.weights, .out = options.out, .bias = terms},
+                                  layer.context);
 }
 
 Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& saved, const Experts& weights,

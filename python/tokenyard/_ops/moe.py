@@ -2,6 +2,9 @@
 
 Without autograd it is one native call. With it, the forward pass is the three named steps, so that selective
 checkpointing can tell them apart. Neither the dispatched rows nor the experts' results are kept.
+
+A shared expert is no argument of the operator. It reaches `run` as `a.shared` only if the call goes straight there,
+and otherwise its result is the `bias`.
 """
 
 from typing import Any
@@ -37,6 +40,8 @@ def _native(a: Arguments) -> _C.MoeCall:
         _bridge.optional_integer("capacity", a.capacity),
         a.format,
         _bridge.optional_view("out", a.out),
+        _bridge.optional_view("bias", a.bias),
+        native_experts(Arguments(**a.shared)) if hasattr(a, "shared") else None,
     )
 
 
@@ -49,9 +54,9 @@ def _being_checkpointed() -> bool:
 class Moe(Collective):
     schema = (
         f"moe(Tensor x, Tensor topk_ids, Tensor topk_weights, {EXPERTS}, SymInt? max_tokens, SymInt? capacity, "
-        f"Tensor? out, {FORWARD}) -> Tensor"
+        f"Tensor? out, {FORWARD}, Tensor? bias=None) -> Tensor"
     )
-    inputs = ("x", "topk_weights", *EXPERT_INPUTS, "anchor")
+    inputs = ("x", "topk_weights", *EXPERT_INPUTS, "anchor", "bias")
 
     def check(self, a: Arguments) -> None:
         _bridge.view("topk_weights", a.topk_weights)
@@ -105,7 +110,7 @@ class Moe(Collective):
         )
         del rows, planes
         along = {"plan": plan, "route": route, "weights": weights}
-        out, _ = combine.call(a, y=y, **along, format=0, out=None, unsure=False)
+        out, _ = combine.call(a, y=y, **along, format=0, out=None, unsure=False, bias=a.bias)
         if not wanted:
             return (out,), None
         kept = {
@@ -116,7 +121,7 @@ class Moe(Collective):
     def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
         grad = torch.zeros_like(a.x) if grads[0] is None else dense(grads[0])
         found = moe_backward.call(a, grad=grad, wanted=gradients.wanted_of(needed, "x", "topk_weights"))
-        return dict(zip(self.inputs, found, strict=False))
+        return dict(zip(self.inputs, found, strict=False), bias=grad)
 
 
 class MoeBackward(Collective):
@@ -128,7 +133,7 @@ class MoeBackward(Collective):
     outputs = 7
 
     def run(self, a: Arguments) -> Results:
-        a.max_tokens = a.capacity = a.out = None
+        a.max_tokens = a.capacity = a.out = a.bias = None
         return _native(a).backward(
             _bridge.view("grad", a.grad),
             native_exchange(a, a.x.shape[1], a.x.device),

@@ -37,37 +37,40 @@ Projection projection_of(const Weights& w, const std::optional<Tensor>& bias) {
 
 }  // namespace
 
-std::optional<Tensor> moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
-                                        const Experts& weights, const MoeOptions& options,
-                                        const Context& context) {
-  if (options.exchange != nullptr || options.saved != nullptr || options.format != Format::kPlain ||
-      options.capacity || weights.custom_activation || !takes_slots(x, topk_ids, topk_weights) ||
-      !has_lines(x, 1))
-    return std::nullopt;
-  const Stacks stacks(weights);
-  const Queue queue(x.device, context);
-  if (!queue.whole_device || !takes_weights(stacks, topk_ids.elements())) return std::nullopt;
+bool takes_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
+                      const Experts& weights, const MoeOptions& options, const Context& context) {
+  return options.exchange == nullptr && options.saved == nullptr && options.format == Format::kPlain &&
+         !options.capacity && !weights.custom_activation && takes_slots(x, topk_ids, topk_weights) &&
+         has_lines(x, 1) && takes_weights(Stacks(weights), topk_ids.elements()) &&
+         (!context.sms || *context.sms >= sm_count(x.device));
+}
 
+Tensor moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
+                         const Experts& weights, const std::vector<Tensor>& bias,
+                         const std::optional<Tensor>& given_out, const Context& context) {
+  const Stacks stacks(weights);
   GemmProblem first{.w = stacks.gate_up, .up = stacks.up, .bias = weights.gate_up_bias};
   const int inner = stacks.down.k();
   if (weights.activation.gated()) split_gate(first, inner, weights.activation);
   const Tensor middle = context.allocate({topk_ids.elements(), inner}, x.dtype, x.device);
-  Tensor out = options.out ? *options.out : context.allocate({x.shape[0], x.shape[1]}, x.dtype, x.device);
+  Tensor out = given_out ? *given_out : context.allocate({x.shape[0], x.shape[1]}, x.dtype, x.device);
   const Projection gate = projection_of(first.w, first.bias);
-  launch_few_tokens(queue, {.tokens = static_cast<int>(x.shape[0]),
-                            .top_k = static_cast<int>(topk_ids.shape[1]),
-                            .experts = stacks.down.groups(),
-                            .hidden = stacks.down.n(),
-                            .inner = inner,
-                            .x = Matrix(x),
-                            .ids = Matrix(topk_ids),
-                            .weights = Matrix(topk_weights),
-                            .middle = Matrix(middle),
-                            .out = Matrix(out),
-                            .gate = gate,
-                            .up = first.up ? projection_of(*first.up, first.up_bias) : gate,
-                            .down = projection_of(stacks.down, weights.down_bias),
-                            .activation = weights.activation});
+  FewTokensArgs args{.tokens = static_cast<int>(x.shape[0]),
+                     .top_k = static_cast<int>(topk_ids.shape[1]),
+                     .experts = stacks.down.groups(),
+                     .hidden = stacks.down.n(),
+                     .inner = inner,
+                     .x = Matrix(x),
+                     .ids = Matrix(topk_ids),
+                     .weights = Matrix(topk_weights),
+                     .middle = Matrix(middle),
+                     .out = Matrix(out),
+                     .gate = gate,
+                     .up = first.up ? projection_of(*first.up, first.up_bias) : gate,
+                     .down = projection_of(stacks.down, weights.down_bias),
+                     .activation = weights.activation};
+  std::ranges::transform(bias, args.bias, [](const Tensor& term) { return Matrix(term); });
+  launch_few_tokens(Queue(x.device, context), args);
   return out;
 }
 

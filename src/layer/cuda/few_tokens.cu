@@ -162,6 +162,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
     float sum = 0.0F;
     for (int slot = token * args.top_k; slot < (token + 1) * args.top_k; ++slot)
       sum = fmaf(weights[slot], results[slot][column], sum);
+    if (args.bias[0]) {
+      const float first = args.bias[0].real(token, first_column + column);
+      const float second = args.bias[1] ? args.bias[1].real(token, first_column + column) : 0.0F;
+      sum = first + second + unpack<kType>(pack<kType>(sum, 0.0F)).x;
+    }
     args.out.row(token).at<std::uint16_t>(first_column + column) =
         static_cast<std::uint16_t>(pack<kType>(sum, 0.0F));
   }

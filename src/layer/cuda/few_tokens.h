@@ -24,6 +24,7 @@ struct FewTokensArgs {
   Matrix x, ids, weights, middle, out;
   Projection gate, up, down;  // With no gate, `up` is `gate` again.
   Activation activation;
+  Matrix bias[2];  // As in combine.
 
   TY_HD int slots() const { return tokens * top_k; }
 };
