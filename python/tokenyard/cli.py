@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 
 from tokenyard import __version__, compat, demo, doctor, report
+from tokenyard.bench import compat as stand_ins
 from tokenyard.bench import exchange, gemm, hosts, layer, train
 from tokenyard.models import MODELS
 
 _BENCHMARKS = {
+    "compat": stand_ins.run,
     "exchange": exchange.run,
     "gemm": gemm.run,
     "hosts": hosts.run,

@@ -4,9 +4,7 @@ Times are of CUDA graphs, so they leave out the host's, and the forms of dispatc
 """
 
 import functools
-import importlib
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -15,305 +13,17 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard import compat
 from tokenyard._reference import worst_row_error
 from tokenyard._threads import in_background
-from tokenyard.bench.exchange import SMS
-from tokenyard.bench.measure import require_close
-from tokenyard.bench.ranks import Case, Rank, Ranks
+from tokenyard.bench.deep_ep_layouts import LAYOUTS, Side, planes_of, ranks_wanted
+from tokenyard.bench.measure import require_close, stand_in
+from tokenyard.bench.ranks import Case, Ranks
 from tokenyard.bench.results import Results
 
 _TARGET = 1.05
 
 
-def _stand_in() -> Any:
-    folder = compat.path()
-    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
-        module: Any = importlib.import_module("deep_ep")
-    if not module.__file__.startswith(str(folder)):
-        raise SystemExit("The real DeepEP is already imported. Measure the stand-in in a process of its own.")
-    return module
-
-
-class _Side:
-    """One rank's calls in one layout. Each dispatch keeps its rows, and the experts return them as they came."""
-
-    steps: tuple[str, ...] = ("dispatch FP8", "dispatch BF16", "combine")
-    out: Tensor
-
-    def __init__(self, case: Case, rank: Rank, group: Any) -> None:
-        self.case, self.rank = case, rank
-        self.got: dict[str, Any] = {}
-        self.open(group)
-
-    def open(self, group: Any) -> None:
-        raise NotImplementedError
-
-    def dispatch(self, form: str) -> Any:
-        raise NotImplementedError
-
-    def combine(self, with_weights: bool) -> Tensor:
-        raise NotImplementedError
-
-    def arrived(self, form: str) -> list[Tensor]:
-        """The real rows, and their scales in float32 if they have any."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def run(self, step: str) -> None:
-        if step.startswith("dispatch"):
-            form = step.split()[1]
-            self.got.pop(form, None)
-            self.got[form] = self.dispatch(form)
-        else:
-            self.out = self.combine(step != "combine")
-
-
-def _real(counts: Tensor, planes: list[Tensor]) -> list[Tensor]:
-    """From `[experts, room, width]`."""
-    mask = torch.arange(planes[0].shape[1], device=counts.device) < counts[:, None]
-    return [plane.view(torch.uint8)[mask] if plane.itemsize == 1 else plane[mask] for plane in planes]
-
-
-def _planes(rows: Any) -> list[Tensor]:
-    if isinstance(rows, ty.Quantized):
-        return [rows.data, rows.scales]
-    return list(rows) if isinstance(rows, tuple) else [rows]
-
-
-class _Native(_Side):
-    """A row for each slot, with its weight. Combine is a plain sum."""
-
-    in_flight = 1
-
-    def open(self, group: Any) -> None:
-        self.ids, experts = self.routing()
-        self.exchange = ty.Exchange(
-            group,
-            num_experts=experts,
-            top_k=self.ids.shape[1],
-            hidden=self.case.hidden,
-            max_tokens=self.case.tokens,
-            device=self.rank.x.device,
-            in_flight=self.in_flight,
-            sms=SMS,
-            timeout=5,
-        )
-
-    def routing(self) -> tuple[Tensor, int]:
-        return self.rank.ids, self.case.experts
-
-    def dispatch(self, form: str) -> Any:
-        rank = self.rank
-        x = rank.fp8 if form == "FP8" else rank.x
-        return self.exchange.dispatch(x, rank.ids, rank.weights, capacity=rank.capacity)
-
-    def combine(self, with_weights: bool) -> Tensor:
-        return self.exchange.combine(self.got["BF16"].rows, self.got["BF16"].route)
-
-    def arrived(self, form: str) -> list[Tensor]:
-        got = self.got[form]
-        return _real(got.route.groups.counts.sum()[None], [plane[None] for plane in _planes(got.rows)])
-
-    def close(self) -> None:
-        self.exchange.close()
-
-
-def _ranks_wanted(case: Case, ids: Tensor) -> Tensor:
-    """bool `[tokens, ranks]`."""
-    owners = ids // (case.experts // case.ranks)
-    return (owners[:, :, None] == torch.arange(case.ranks, device=ids.device)).any(1)
-
-
-class _NativeByRank(_Native):
-    """Each rank is one expert. The routing is ready-made, and no id or weight travels."""
-
-    steps = (*_Native.steps, "combine with weights")
-
-    def routing(self) -> tuple[Tensor, int]:
-        ranks = torch.arange(self.case.ranks, device=self.rank.x.device)
-        return ranks.where(_ranks_wanted(self.case, self.rank.ids), -1), self.case.ranks
-
-    def dispatch(self, form: str) -> Any:
-        x = self.rank.fp8 if form == "FP8" else self.rank.x
-        return self.exchange.dispatch(x, self.ids, capacity=self.case.ranks * self.case.tokens)
-
-
-class _NativeStrided(_Native):
-    """It quantises on the way. The weights go with the BF16 rows, so combine finds them there."""
-
-    steps = ("dispatch FP8", "dispatch UE8M0", "dispatch BF16", "combine")
-
-    def call(self, name: str, *given: Any, **named: Any) -> Any:
-        return getattr(self.exchange, name)(*given, **named)
-
-    def dispatch(self, form: str) -> Any:
-        rank, stride = self.rank, self.case.ranks * self.case.tokens
-        if form == "BF16":
-            return self.call("dispatch", rank.x, rank.ids, rank.weights, group_stride=stride)
-        options = {"format": "fp8", "round_scale": form == "UE8M0", "column_scales": True}
-        return self.call("dispatch", rank.x, rank.ids, group_stride=stride, **options)
-
-    def combine(self, with_weights: bool) -> Tensor:
-        got = self.got["BF16"]
-        out: Tensor = self.call("combine", got.rows, got.route, weights=got.weights)
-        return out
-
-    def arrived(self, form: str) -> list[Tensor]:
-        counts = self.got[form].route.groups.counts
-        return _real(
-            counts, [plane.unflatten(0, (len(counts), -1)) for plane in _planes(self.got[form].rows)]
-        )
-
-
-class _NativeTwoBatches(_NativeStrided):
-    in_flight = 2
-
-
-class _NativeHalves(_NativeTwoBatches):
-    def call(self, name: str, *given: Any, **named: Any) -> Any:
-        return super().call(f"start_{name}", *given, **named).finish()
-
-
-class _Adapter(_Side):
-    buffer: Any
-
-    def x(self, form: str) -> Any:
-        return (self.rank.fp8.data, self.rank.fp8.scales) if form == "FP8" else self.rank.x
-
-    def close(self) -> None:
-        for exchange in self.buffer._exchanges.all():
-            exchange.check()
-        self.buffer.destroy()
-
-
-class _LowLatency(_Adapter):
-    """It takes no number of SMs, so it has the ranks' fair share, which on an H100 is the same."""
-
-    steps = _NativeStrided.steps
-    hook = False
-
-    def open(self, group: Any) -> None:
-        self.buffer = _stand_in().Buffer(group, low_latency_mode=True)
-
-    def call(self, method: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        *results, _, hook = method(*given, **named, return_recv_hook=self.hook)
-        if hook:
-            hook()
-        return results
-
-    def dispatch(self, form: str) -> Any:
-        given = (self.rank.x, self.rank.ids, self.case.tokens, self.case.experts)
-        options = {"use_fp8": form != "BF16", "round_scale": form == "UE8M0", "use_ue8m0": form == "UE8M0"}
-        return self.call(self.buffer.low_latency_dispatch, *given, **options)
-
-    def combine(self, with_weights: bool) -> Tensor:
-        rows, _, handle = self.got["BF16"]
-        out: Tensor = self.call(
-            self.buffer.low_latency_combine, rows, self.rank.ids, self.rank.weights, handle
-        )[0]
-        return out
-
-    def arrived(self, form: str) -> list[Tensor]:
-        rows, counts, _ = self.got[form]
-        planes = _real(counts, _planes(rows))
-        if form == "UE8M0":
-            planes[1] = (planes[1].contiguous().view(torch.uint8).int() << 23).view(torch.float32)
-        return planes
-
-
-class _LowLatencyHook(_LowLatency):
-    hook = True
-
-
-class _Normal(_Adapter):
-    """Dispatch includes `get_dispatch_layout`."""
-
-    steps = _NativeByRank.steps
-
-    def open(self, group: Any) -> None:
-        module = _stand_in()
-        self.config = module.Config(SMS)
-        self.buffer = module.Buffer(
-            group, self.config.get_nvl_buffer_size_hint(2 * self.case.hidden, group.size)
-        )
-
-    def dispatch(self, form: str) -> Any:
-        per_rank, _, per_expert, in_rank, _ = self.buffer.get_dispatch_layout(
-            self.rank.ids, self.case.experts
-        )
-        rows, ids, weights, _, handle, _ = self.buffer.dispatch(
-            self.x(form),
-            num_tokens_per_rank=per_rank,
-            is_token_in_rank=in_rank,
-            num_tokens_per_expert=per_expert,
-            topk_idx=self.rank.ids,
-            topk_weights=self.rank.weights,
-            num_worst_tokens=self.case.ranks * self.case.tokens,
-            config=self.config,
-        )
-        return rows, ids, weights, handle
-
-    def sum(self, *given: Any) -> Any:
-        return self.buffer.combine(*given, config=self.config)
-
-    def combine(self, with_weights: bool) -> Tensor:
-        rows, _, weights, handle = self.got["BF16"]
-        out: Tensor
-        out, self.weights, _ = self.sum(rows, handle, weights if with_weights else None)
-        return out
-
-    def rows(self, ids: Tensor, handle: Any) -> Tensor:
-        return ids.ge(0).any(1).sum()
-
-    def arrived(self, form: str) -> list[Tensor]:
-        rows, ids, _, handle = self.got[form]
-        if self.weights is not None and not torch.equal(self.weights, self.rank.weights):
-            raise SystemExit("The weights that combine brought back are wrong.")
-        return _real(self.rows(ids, handle)[None], [plane[None] for plane in _planes(rows)])
-
-
-class _Elastic(_Normal):
-    expand = False
-
-    def open(self, group: Any) -> None:
-        self.buffer = _stand_in().ElasticBuffer(group, num_max_tokens_per_rank=self.case.tokens)
-
-    def dispatch(self, form: str) -> Any:
-        options = {
-            "num_experts": self.case.experts,
-            "num_sms": SMS,
-            "do_cpu_sync": False,
-            "do_expand": self.expand,
-        }
-        return self.buffer.dispatch(self.x(form), self.rank.ids, self.rank.weights, **options)[:4]
-
-    def sum(self, *given: Any) -> Any:
-        return self.buffer.combine(*given)
-
-
-class _Expanded(_Elastic):
-    steps = _Native.steps
-    expand = True
-
-    def rows(self, ids: Tensor, handle: Any) -> Tensor:
-        ends: Tensor = handle.psum_num_recv_tokens_per_expert
-        return ends[-1]
-
-
-_LAYOUTS: list[tuple[str, int, type[_Side], dict[str, type[_Side]]]] = [
-    ("low-latency, hook", 128, _LowLatencyHook, {"": _NativeHalves}),
-    ("low-latency", 128, _LowLatency, {"": _NativeTwoBatches, " with in_flight=1": _NativeStrided}),
-    ("Buffer", 4096, _Normal, {"": _NativeByRank}),
-    ("ElasticBuffer", 4096, _Elastic, {"": _NativeByRank}),
-    ("expanded", 4096, _Expanded, {"": _Native}),
-    ("expanded", 128, _Expanded, {"": _Native}),
-]
-
-
-def _warm_up(side: _Side) -> None:
+def _warm_up(side: Side) -> None:
     """A buffer's first call is collective."""
     with torch.cuda.stream(side.rank.stream):
         side.run("dispatch BF16")
@@ -327,32 +37,28 @@ def _on_threads(work: list[Callable[[], Any]]) -> list[Any]:
     return done
 
 
-def _check(ranks: Ranks, sides: list[_Side]) -> None:
+def _check(ranks: Ranks, sides: list[Side]) -> None:
     """Against the tokens themselves, picked by their ids."""
     case, ids = ranks.case, torch.cat([rank.ids for rank in ranks.all])
     x, local = torch.cat([rank.x for rank in ranks.all]), case.experts // case.ranks
     by_rank, weighted = "combine with weights" in sides[0].steps, "dispatch UE8M0" in sides[0].steps
     for index, side in enumerate(sides):
-        copies = (
-            _ranks_wanted(case, side.rank.ids).sum(1, keepdim=True)
-            if by_rank
-            else 1
-            if weighted
-            else case.top_k
-        )
+        copies: Tensor | int = 1 if weighted else case.top_k
+        if by_rank:
+            copies = ranks_wanted(case, side.rank.ids).sum(1, keepdim=True)
         require_close("The round trip", worst_row_error(side.out, side.rank.x.float() * copies), 5e-3)
         if by_rank:
-            sent = x[_ranks_wanted(case, ids)[:, index]]
+            sent = x[ranks_wanted(case, ids)[:, index]]
         else:
             sent = x[torch.cat([(ids == index * local + group).nonzero()[:, 0] for group in range(local)])]
         for form in side.got:
             rows = sent if form == "BF16" else ty.quantize(sent, "fp8", round_scale=form == "UE8M0")
-            pairs = zip(side.arrived(form), _planes(rows), strict=True)
+            pairs = zip(side.arrived(form), planes_of(rows), strict=True)
             if not all(torch.equal(found, wanted.view(found.dtype)) for found, wanted in pairs):
                 raise SystemExit(f"The {form} rows of {type(side).__name__[1:]} are wrong.")
 
 
-def _time(ranks: Ranks, kind: type[_Side]) -> dict[str, float]:
+def _time(ranks: Ranks, kind: type[Side]) -> dict[str, float]:
     """Only one side is open at a time: a small call's SMs depend on how many exchanges share the GPU."""
     members = zip(ranks.all, ty.local_group(ranks.case.ranks), strict=True)
     torch.cuda.synchronize()
@@ -368,10 +74,10 @@ def _time(ranks: Ranks, kind: type[_Side]) -> dict[str, float]:
 
 
 def measure(results: Results) -> None:
-    _stand_in()
+    stand_in("deep_ep")
     print("\n8 ranks with DeepSeek-V3's shape, in µs.")
     print("layout             tokens  step                   deep_ep    native   ratio")
-    for layout, tokens, adapter, natives in _LAYOUTS:
+    for layout, tokens, adapter, natives in LAYOUTS:
         ranks = Ranks(Case(tokens))
         for rank in ranks.all:
             rank.exchange.close()

@@ -3,20 +3,16 @@
 The native call has the true hint, and leaves padding untouched. Every layout must give its bits.
 """
 
-import importlib
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard import compat
 from tokenyard._reference import worst_row_error
-from tokenyard.bench.measure import Work, require_close, time_on_gpu
+from tokenyard.bench.measure import Work, require_close, stand_in, time_on_gpu
 from tokenyard.bench.products import Batch, Share
 from tokenyard.bench.results import Results
 from tokenyard.layer import Weight
@@ -42,17 +38,6 @@ class _Run(NamedTuple):
             raise SystemExit(f"The {name} layout is wrong: its padding is not zero.")
 
 
-def _stand_in() -> Any:
-    folder = compat.path()
-    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
-        module: Any = importlib.import_module("deep_gemm")
-    if not module.__file__.startswith(str(folder)):
-        raise SystemExit(
-            "The real DeepGEMM is already imported. Measure the stand-in in a process of its own."
-        )
-    return module
-
-
 class _Product:
     """One batch and one stack of weights, laid out as DeepGEMM's callers do."""
 
@@ -60,7 +45,7 @@ class _Product:
         self.batch, self.w, self.counts = batch, w, batch.groups.counts
         self.fp8 = isinstance(w, ty.Quantized)
         self.b = (w.data, w.scales) if isinstance(w, ty.Quantized) else w
-        self.deep_gemm = _stand_in()
+        self.deep_gemm = stand_in("deep_gemm")
         self.padded = (self.counts + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
         self.rows = int(self.padded.sum())
 

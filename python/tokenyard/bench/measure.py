@@ -1,9 +1,15 @@
 """How the benchmarks time things and judge them."""
 
+import importlib
 import statistics
+import sys
 from collections.abc import Callable, Mapping
+from typing import Any
+from unittest import mock
 
 import torch
+
+from tokenyard import compat
 
 Work = Callable[[], object]
 
@@ -67,3 +73,15 @@ def require_close(what: str, error: float, limit: float) -> None:
         raise SystemExit(
             f"{what} is wrong: its worst row is off by {error:.1e}, and the limit is {limit:.1e}."
         )
+
+
+def stand_in(name: str) -> Any:
+    """tokenyard's `deep_ep` or `deep_gemm`, whatever is on the path."""
+    folder = str(compat.path())
+    with mock.patch.object(sys, "path", [folder, *sys.path]):
+        module: Any = importlib.import_module(name)
+    if not module.__file__.startswith(folder):
+        raise SystemExit(
+            f"The real {name} is already imported. Measure the stand-in in a process of its own."
+        )
+    return module
