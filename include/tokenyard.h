@@ -3,11 +3,11 @@
  * - A call that fails returns a status other than TY_SUCCESS, and ty_last_error() has the details.
  * - A struct starts with its size. Begin with its _INIT macro, which gives the defaults, and then set fields.
  *   A library that is newer than the caller uses its defaults for the fields past `size`. An older one
- * refuses fields that it does not know, unless they are zero.
+ *   refuses fields that it does not know, unless they are zero.
  * - `options` and `context` may be null, for the defaults. So may whatever is called optional.
  * - Structs are read during the call and not kept. The memory that tensors point to stays the caller's.
  * - A call that has a `type**` parameter makes a handle, or leaves null there if it fails. Give each handle
- * to its _destroy function, which also takes null. Handles may be destroyed in any order.
+ *   to its _destroy function, which also takes null. Handles may be destroyed in any order.
  */
 #ifndef TOKENYARD_H
 #define TOKENYARD_H
@@ -246,8 +246,12 @@ typedef struct ty_combine_options {
   size_t size;
   const ty_tensor* weights; /* Optional: [capacity]. Without them the sum is plain. */
   int64_t format;           /* TY_FP8 or TY_LOGFMT compresses the rows that travel. */
+
+  /* Each optional: [tokens, hidden], which the sums start from. One may be `out`. */
+  const ty_tensor* bias;
+  const ty_tensor* second_bias;
 } ty_combine_options;
-#define TY_COMBINE_OPTIONS_INIT {sizeof(ty_combine_options), TY_NULL, TY_PLAIN}
+#define TY_COMBINE_OPTIONS_INIT {sizeof(ty_combine_options), TY_NULL, TY_PLAIN, TY_NULL, TY_NULL}
 
 /* `y` is [capacity, hidden] and `out` is [tokens, hidden]. */
 ty_status ty_combine(ty_exchange* exchange, const ty_tensor* y, const ty_route* route,
@@ -331,13 +335,37 @@ typedef struct ty_moe_options {
   int64_t max_tokens; /* These two are as in dispatch. */
   int64_t capacity;
   int64_t format; /* Of the rows that enter each product. */
+
+  const ty_tensor* bias;           /* Optional: [tokens, hidden], which the sums start from. */
+  const ty_expert_weights* shared; /* Optional: one expert that takes every token. */
 } ty_moe_options;
-#define TY_MOE_OPTIONS_INIT {sizeof(ty_moe_options), TY_AUTO, TY_AUTO, TY_PLAIN}
+#define TY_MOE_OPTIONS_INIT {sizeof(ty_moe_options), TY_AUTO, TY_AUTO, TY_PLAIN, TY_NULL, TY_NULL}
 
 /* Dispatch, the experts and combine. `exchange` is optional: without one, every expert is local. */
 ty_status ty_moe(ty_exchange* exchange, const ty_tensor* x, const ty_tensor* topk_ids,
                  const ty_tensor* topk_weights, const ty_expert_weights* weights,
                  const ty_moe_options* options, const ty_context* context, const ty_tensor* out);
+
+/* ---- The router ---- */
+
+enum { TY_SOFTMAX, TY_SIGMOID, TY_SQRT_SOFTPLUS };
+
+typedef struct ty_router_options {
+  size_t size;
+  const ty_tensor* bias; /* Optional: [experts]. It steers the choice, but not the weights. */
+  int64_t groups;        /* A token chooses within the best top_groups of this many runs of experts. */
+  int64_t top_groups;
+  int64_t group_top; /* A group counts as the sum of this many of its best. */
+  int32_t scoring;
+  int32_t renormalize;
+  double scale;
+} ty_router_options;
+#define TY_ROUTER_OPTIONS_INIT {sizeof(ty_router_options), TY_NULL, TY_AUTO, TY_AUTO, 2, TY_SOFTMAX, 0, 1.0}
+
+/* C++'s route(). `logits` is [tokens, experts]. The choices' values are topk_ids, and their weights are
+ * topk_weights. */
+ty_status ty_choose_experts(const ty_tensor* logits, int64_t top_k, const ty_router_options* options,
+                            const ty_context* context, ty_rows** choices);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -1,8 +1,11 @@
 """What the package needs of the machine that it runs on."""
 
 import os
+import re
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 from tokenyard import _C
 
@@ -13,6 +16,11 @@ def test_native_module_links_neither_pytorch_nor_a_driver():
     names = [line.split()[0] for line in linked.splitlines()]
     assert "libc.so.6" in names
     assert not [name for name in names if name.startswith(("libtorch", "libc10", "libcuda", "libnccl"))]
+
+
+def test_c_interface_has_the_packages_version():
+    header = (Path(__file__).parents[1] / "include/tokenyard.h").read_text()
+    assert ".".join(re.findall(r"#define TY_VERSION_\w+ (\d+)", header)) == metadata.version("tokenyard")
 
 
 def test_stand_ins_can_be_imported_only_with_their_path():

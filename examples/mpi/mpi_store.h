@@ -32,11 +32,12 @@ class MpiStore final : public tokenyard::Store {
   }
 
   void set(const std::string& key, const std::string& value) override {
+    const std::string text = key + '\0' + value;
     const std::scoped_lock lock(mutex_);
     values_[key] = value;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      Send& send = sends_.emplace_back(Send{key + '\0' + value});
+      Send& send = sends_.emplace_back(Send{text});
       MPI_Issend(send.text.data(), static_cast<int>(send.text.size()), MPI_CHAR, peer, 0, ranks_,
                  &send.request);
     }

@@ -52,9 +52,12 @@ template <class Call>
 auto combine_with(Call call, ty_exchange* exchange, const ty_tensor* y, const ty_route* route,
                   const ty_combine_options* given, const ty_context* context, const ty_tensor* out) {
   const ty_combine_options from = read("options", given, TY_COMBINE_OPTIONS_INIT);
-  const CombineOptions options{.weights = to_optional("options->weights", from.weights),
-                               .out = to_tensor("out", out),
-                               .format = to_format("options->format", from.format)};
+  CombineOptions options{.weights = to_optional("options->weights", from.weights),
+                         .out = to_tensor("out", out),
+                         .format = to_format("options->format", from.format)};
+  for (const ty_tensor* bias : {from.bias, from.second_bias}) {
+    if (bias != nullptr) options.bias.push_back(to_tensor("options->bias", bias));
+  }
   return (required("exchange", exchange).*call)(to_tensor("y", y), required("route", route).route, options,
                                                 to_context(context));
 }

@@ -82,13 +82,16 @@ ty_status ty_moe(ty_exchange* exchange, const ty_tensor* x, const ty_tensor* top
                  const ty_moe_options* options, const ty_context* context, const ty_tensor* out) {
   return guarded([&] {
     const ty_moe_options from = read("options", options, TY_MOE_OPTIONS_INIT);
+    const Experts shared = from.shared != nullptr ? to_experts("options->shared", from.shared) : Experts{};
     moe(to_tensor("x", x), to_tensor("topk_ids", topk_ids), to_tensor("topk_weights", topk_weights),
         to_experts("weights", weights),
         {.exchange = exchange,
          .max_tokens = unless_auto(from.max_tokens),
          .capacity = unless_auto(from.capacity),
          .out = to_tensor("out", out),
-         .format = to_format("options->format", from.format)},
+         .format = to_format("options->format", from.format),
+         .bias = to_optional("options->bias", from.bias),
+         .shared = from.shared != nullptr ? &shared : nullptr},
         to_context(context));
   });
 }

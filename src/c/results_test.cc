@@ -173,6 +173,21 @@ TEST(CResults, StridedValuesFollowAnEarlierRoute) {
   });
 }
 
+TEST(CResults, CombineStartsFromItsBiases) {
+  on_groups({nullptr}, small_config(), [](ty_exchange* exchange, int /*rank*/) {
+    Trip trip(0);
+    ASSERT_OK(trip.dispatch(exchange));
+    std::ranges::fill(trip.result, 7);
+    ty_combine_options options = trip.weighted();
+    options.bias = &trip.x;
+    options.second_bias = &trip.out;
+    ASSERT_OK(ty_combine(exchange, ty_rows_values(trip.rows), trip.route, &options, nullptr, &trip.out));
+    std::vector<float> expected = trip.echoed();
+    for (std::size_t i = 0; i < expected.size(); ++i) expected[i] += trip.batch.values[i] + 7;
+    EXPECT_EQ(trip.result, expected);
+  });
+}
+
 TEST(CResults, GatedExpertsTakeTheirParametersAndBiases) {
   const Diagonals diagonals(kAll);
   std::vector<float> halves(std::size_t{kExperts} * 2 * kHidden, 0.5F), threes(halves.size() / 2, 3);
@@ -192,6 +207,38 @@ TEST(CResults, GatedExpertsTakeTheirParametersAndBiases) {
     return static_cast<float>(expert + 1) * gate / (1 + std::exp(-1.5F * gate)) * up + 3;
   });
   for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_NEAR(trip.result[i], expected[i], 1e-3);
+}
+
+TEST(CResults, LayerStartsFromItsBiasAndItsSharedExpert) {
+  const Diagonals routed(kAll), shared(std::span(kAll).subspan(3, 1));
+  Trip trip(0);
+  ty_moe_options options = TY_MOE_OPTIONS_INIT;
+  options.bias = &trip.x;
+  options.shared = &shared.relu;
+  ASSERT_OK(ty_moe(nullptr, &trip.x, &trip.ids, &trip.weights, &routed.relu, &options, nullptr, &trip.out));
+  std::vector<float> expected = trip.batch.expected(Diagonals::of);
+  for (std::size_t i = 0; i < expected.size(); ++i)
+    expected[i] += trip.batch.values[i] + Diagonals::of(3, trip.batch.values[i]);
+  EXPECT_EQ(trip.result, expected);
+}
+
+TEST(CResults, RouterChoosesWithinTheBestGroup) {
+  std::vector<float> values{9, -9, -9, 0, 0, -9}, steering{0, 0, 0, 0.1F, 0.2F, 0};
+  const ty_tensor logits = floats(values, 6),
+                  bias = TY_TENSOR_INIT(steering.data(), TY_FLOAT32, TY_CPU, 1, 6);
+  ty_router_options options = TY_ROUTER_OPTIONS_INIT;
+  options.scoring = TY_SIGMOID;
+  options.bias = &bias;
+  options.groups = 2;
+  options.top_groups = 1;
+  options.scale = 4;
+  ty_rows* choices = nullptr;
+  ASSERT_OK(ty_choose_experts(&logits, 2, &options, nullptr, &choices));
+  const auto* ids = static_cast<const std::int32_t*>(ty_rows_values(choices)->data);
+  const auto* weights = static_cast<const float*>(ty_rows_weights(choices)->data);
+  EXPECT_EQ(std::vector(ids, ids + 2), (std::vector{4, 3}));
+  EXPECT_EQ(std::vector(weights, weights + 2), (std::vector{2.0F, 2.0F}));
+  ty_rows_destroy(choices);
 }
 
 // These formats hold the small integers exactly, if their scales are powers of two.
