@@ -48,6 +48,13 @@ set_target_properties(tokenyard PROPERTIES COMPILE_WARNING_AS_ERROR ${TOKENYARD_
 target_precompile_headers(tokenyard PRIVATE <algorithm> <atomic> <chrono> <cmath> <functional> <future> <map> <memory>
   <mutex> <optional> <set> <sstream> <string> <thread> <variant> <vector>)
 
+# With CMAKE_UNITY_BUILD, each folder of src is compiled as one file.
+set_target_properties(tokenyard PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source ${cpu_sources})
+  string(REGEX REPLACE "^src/([^/.]+).*" "\\1" folder "${source}")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
+endforeach()
+
 # ThreadSanitizer cannot see the synchronisation inside OpenMP's runtime.
 if(NOT TOKENYARD_SANITIZE MATCHES thread)
   find_package(OpenMP REQUIRED COMPONENTS CXX)

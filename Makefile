@@ -1,8 +1,8 @@
 # Each target does its own set-up, in .venv and build.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-INSTALL := .venv/bin/uv pip install --compile-bytecode --python .venv/bin/python
-SOURCES = $(shell find include src python/binding -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+INSTALL := .venv/bin/uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python .venv/bin/python
+SOURCES = $(shell find include src python/binding examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format sanitize sanitized-programs install test-program
 
@@ -32,9 +32,13 @@ sanitized-programs: program-thread program-address,undefined
 sanitize-%: program-%
 	ASAN_OPTIONS=hard_rss_limit_mb=3072:max_allocation_size_mb=1024 'build/$@/tokenyard_tests' --gtest_brief=1
 
+# If the system has OpenBLAS, this build shows that the library needs no Python.
+program-address,undefined: NO_PYTHON = $(shell pkg-config --exists openblas && echo -DCMAKE_DISABLE_FIND_PACKAGE_Python=ON)
+
 # AddressSanitizer takes longer to optimise than to run.
 program-%: .venv/has-build
-	.venv/bin/cmake -S . -B 'build/sanitize-$*' -G Ninja --log-level=WARNING -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python' \
+	.venv/bin/cmake -S . -B 'build/sanitize-$*' -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON \
+	  $(or $(NO_PYTHON),-DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python') \
 	  -DCMAKE_CXX_FLAGS_RELEASE=$(if $(findstring thread,$*),-O1,-O0) -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
 	.venv/bin/cmake --build 'build/sanitize-$*' --target tokenyard_tests
 
