@@ -24,6 +24,8 @@ TESTS = [
         "test_exchange.py",
         "test_pending.py",
         "test_wire_formats.py",
+        "test_bias.py::test_biases_are_added_in_every_kind_of_combine",
+        "test_deep_ep_native.py::test_dispatch_fills_its_outputs",
         "test_replicas.py::test_groups_follow_the_order_of_the_placement",
         "test_replicas.py::test_rebalance_moves_every_bit_of_every_kind_of_weight",
         "test_replicas.py::test_replicas_sums_are_exact",

@@ -15,8 +15,7 @@ namespace tokenyard {
 // It is never split.
 struct ReturnCall : CombineCall {
   ReturnLayout returns;
-  Matrix
-      row_values;  // float32 [capacity], or [capacity, top_k] if `summed`. If there are none, they are zeros.
+  Matrix row_values;   // float32 [capacity], or [capacity, top_k] if `summed`. Zeros if there are none.
   Matrix slot_values;  // float32 [tokens, top_k]
   bool summed = false;
 

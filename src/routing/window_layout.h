@@ -15,8 +15,7 @@
 //   outbox     the owner    all         the tokens of a dispatch
 //   inbox      each peer    the owner   the sums of a combine
 //
-// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h
-// has what follows.
+// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h has what follows.
 #pragma once
 
 #include <cstddef>

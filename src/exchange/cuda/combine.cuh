@@ -140,12 +140,11 @@ class CombineKernels {
     const auto blocks =
         static_cast<int>(std::clamp<std::int64_t>(most_sums * pieces_per_row(shape), 1, queue.sms));
     const bool extras = sending ? call.weighed : call.has_extras();
-    (sending ? send_ : receive_)[!tma     ? 0
-                                 : extras ? 1
-                                          : 2]
-        .launch(queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
-                {.plan = {warps, aligned, call.tokens <= kCachedTokens ? Keep::kBriefly : Keep::kNormally},
-                 .call = call});
+    const int with_tma = extras ? 1 : 2;
+    (sending ? send_ : receive_)[tma ? with_tma : 0].launch(
+        queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
+        {.plan = {warps, aligned, call.tokens <= kCachedTokens ? Keep::kBriefly : Keep::kNormally},
+         .call = call});
   }
 
  private:
