@@ -129,6 +129,23 @@ def check_layer(buffer, world, asynchronous, worst):
     same(again[:count], -world.all.x[world.visits])
 
 
+def check_layer_without_rank_1(buffer, world, worst):
+    """`is_token_in_rank` keeps tokens from a rank that their ids name."""
+    per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(world.own.ids, world.experts)
+    per_rank[1] = per_expert[LOCAL : 2 * LOCAL] = in_rank[:, 1] = 0
+    rows, ids, weights, _, handle, _ = buffer.dispatch(
+        world.own.x,
+        num_tokens_per_rank=per_rank,
+        is_token_in_rank=in_rank,
+        num_tokens_per_expert=per_expert,
+        topk_idx=world.own.ids,
+        topk_weights=world.own.weights,
+        num_worst_tokens=worst,
+    )
+    assert len(rows) == (worst or (0 if world.rank == 1 else len(world.local_ids)))
+    same(buffer.combine(world.experts_by_rank(rows, ids, weights), handle)[0], world.layer(lost=[1]))
+
+
 def layers(group, device):
     world, buffer = World(group, device), deep_ep.Buffer(group)
     with closing(buffer):
@@ -139,6 +156,9 @@ def layers(group, device):
         same(per_expert, world.mine.ids[world.mine.ids >= 0].bincount(minlength=world.experts).int())
         for asynchronous, worst in itertools.product((False, True), (0, sum(TOKENS))):
             check_layer(buffer, world, asynchronous, worst)
+
+        for worst in (0, sum(TOKENS)):
+            check_layer_without_rank_1(buffer, world, worst)
 
         rows, ids, weights, counts, handle = dispatch(buffer, world, slots=False)
         assert (ids, weights, counts) == (None, None, world.counts)

@@ -136,7 +136,7 @@ class Buffer(LowLatencyCalls):
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
         """Gives a row for each token that has a slot here, its local ids and weights, and each expert's count.
 
-        With `handle` or `num_worst_tokens` it does not wait on the host. `topk_idx`, if given, decides the ranks.
+        With `handle` or `num_worst_tokens` it does not wait on the host.
         """
         device, sms, exchanges = device_of(x), _sms(config), self._exchanges
         inputs = [x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights]
@@ -158,7 +158,9 @@ class Buffer(LowLatencyCalls):
             if topk_idx is None and topk_weights is None:
                 slots = _ranks_as_slots(in_rank, local_experts)
             else:
-                slots = require_slots(payload, topk_idx, topk_weights)
+                slots = _slots_in_ranks(
+                    require_slots(payload, topk_idx, topk_weights), in_rank, local_experts
+                )
 
             shape = Shape("rows", len(per_expert), slots.shape[1], payload.hidden, device)
             room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
@@ -208,6 +210,12 @@ class Buffer(LowLatencyCalls):
             out, weights = handle.by_rank.combine(x, topk_weights, bias, _sms(config))
             call.share(out, weights)
         return out, weights, call.event
+
+
+def _slots_in_ranks(topk_idx: Tensor, in_rank: Tensor, local_experts: int) -> Tensor:
+    """A caller may keep a token from a rank, whatever its ids say."""
+    owners = (topk_idx // local_experts).clamp_(0, in_rank.shape[1] - 1).long()
+    return topk_idx.where(in_rank.gather(1, owners), -1)
 
 
 def _ranks_as_slots(in_rank: Tensor, local_experts: int) -> Tensor:
