@@ -210,7 +210,7 @@ TEST(CResults, GatedExpertsTakeTheirParametersAndBiases) {
 }
 
 TEST(CResults, LayerStartsFromItsBiasAndItsSharedExpert) {
-  const Diagonals routed(kAll), shared(std::span(kAll).subspan(3, 1));
+  const Diagonals routed(kAll), shared{std::span(kAll).subspan(3, 1)};
   Trip trip(0);
   ty_moe_options options = TY_MOE_OPTIONS_INIT;
   options.bias = &trip.x;

@@ -11,7 +11,7 @@ namespace tokenyard {
 template <class To, class From>
 TY_HD To same_bits(From from) {
   To to;
-  memcpy(&to, &from, sizeof(to));
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
   return to;
 }
 
