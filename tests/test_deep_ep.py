@@ -146,6 +146,30 @@ def check_layer_without_rank_1(buffer, world, worst):
     same(buffer.combine(world.experts_by_rank(rows, ids, weights), handle)[0], world.layer(lost=[1]))
 
 
+def check_layer_with_a_broadcast(buffer, world):
+    """`is_token_in_rank` sends rank 0's tokens to every rank, whatever their ids name."""
+    _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(world.own.ids, world.experts)
+    in_rank |= world.rank == 0
+    rows, ids, weights, counts, handle, _ = buffer.dispatch(
+        world.own.x,
+        num_tokens_per_rank=in_rank.sum(0).int(),
+        is_token_in_rank=in_rank,
+        num_tokens_per_expert=per_expert,
+        topk_idx=world.own.ids,
+        topk_weights=world.own.weights,
+    )
+    here, visits = world.all.ids // LOCAL == world.rank, world.visits | (world.sources == 0)
+    assert counts == world.counts
+    assert ids.is_contiguous()
+    same(rows, world.all.x[visits])
+    same(ids, (world.all.ids % LOCAL).where(here, -1)[visits])
+    same(weights, (world.all.weights * here)[visits])
+    same(buffer.dispatch(-world.own.x, handle)[0], -world.all.x[visits])
+    out, summed, _ = buffer.combine(rows, handle, weights)
+    same(out, world.mine.x * in_rank.sum(1, keepdim=True).cpu())
+    same(summed, world.mine.weights * (world.mine.ids >= 0))
+
+
 def layers(group, device):
     world, buffer = World(group, device), deep_ep.Buffer(group)
     with closing(buffer):
@@ -159,6 +183,7 @@ def layers(group, device):
 
         for worst in (0, sum(TOKENS)):
             check_layer_without_rank_1(buffer, world, worst)
+        check_layer_with_a_broadcast(buffer, world)
 
         rows, ids, weights, counts, handle = dispatch(buffer, world, slots=False)
         assert (ids, weights, counts) == (None, None, world.counts)
@@ -178,6 +203,28 @@ def test_ranks_may_be_processes():
 
 def test_ranks_may_be_on_several_hosts():
     on_threads(4, "cpu", lambda member: layers(member, "cpu"), hosts="aabb")
+
+
+def crowded_slots(group, device):
+    x, buffer = torch.ones(1, HIDDEN, dtype=torch.bfloat16, device=device), deep_ep.Buffer(group)
+
+    def broadcast(top_k):
+        """Each rank's token names rank 0's expert, and goes to all three."""
+        ids = torch.full((1, top_k), -1, device=device)
+        ids[0, 0] = 0
+        _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 3)
+        return buffer.dispatch(
+            x, is_token_in_rank=in_rank | True, num_tokens_per_expert=per_expert, topk_idx=ids
+        )
+
+    with closing(buffer):
+        with pytest.raises(ValueError, match=r"2 ranks that have none of its experts.* the most is 1"):
+            broadcast(63)
+        same(broadcast(62)[0], x.cpu().expand(3, -1))
+
+
+def test_slots_and_ranks_without_a_slot_may_number_64(device):
+    on_ranks(3, device, crowded_slots)
 
 
 def scales_weights_and_biases(group, device):

@@ -25,11 +25,11 @@ from deep_ep._counts import trade_counts
 from deep_ep._exchanges import Group, Shape
 from deep_ep._low_latency import LowLatencyCalls
 from deep_ep._native import Options, destinations
+from deep_ep._slots import ranks_as_slots, slots_in_ranks, with_strays
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
 
 _TIMEOUT = 100.0
-_MOST_SLOTS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,38 +156,44 @@ class Buffer(LowLatencyCalls):
             local_experts = experts_per_rank(len(per_expert), self.group_size)
             require_positive("expert_alignment", expert_alignment)
             if topk_idx is None and topk_weights is None:
-                slots = _ranks_as_slots(in_rank, local_experts)
+                slots = ranks_as_slots(in_rank, local_experts)
             else:
-                slots = _slots_in_ranks(
-                    require_slots(payload, topk_idx, topk_weights), in_rank, local_experts
+                slots = slots_in_ranks(require_slots(payload, topk_idx, topk_weights), in_rank, local_experts)
+
+            top_k, counts = slots.shape[1], None
+            if not num_worst_tokens:
+                strays = in_rank ^ destinations(slots, len(per_expert), self.group_size)[2]
+                counts = trade_counts(
+                    exchanges, payload.tokens, in_rank.sum(0), per_expert, expert_alignment, strays
                 )
+                if counts.most_strays:
+                    slots = with_strays(slots, strays, counts.most_strays, local_experts)
 
             shape = Shape("rows", len(per_expert), slots.shape[1], payload.hidden, device)
             room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
-            if num_worst_tokens:
-                capacity, counts = require_positive("num_worst_tokens", num_worst_tokens), None
+            if counts:
+                capacity, max_tokens = counts.tokens, max(counts.most_tokens, 1)
+            else:
+                capacity = require_positive("num_worst_tokens", num_worst_tokens)
                 max_tokens = max(room, exchanges.most_tokens(shape))
                 if payload.tokens > max_tokens:
                     raise ValueError(
                         f"x has {payload.tokens} tokens, but this Buffer has room for {max_tokens}, and cannot grow "
                         "in a call with num_worst_tokens. Dispatch the largest batch once without that."
                     )
-            else:
-                per_rank, _, _ = destinations(slots, shape.num_experts, self.group_size)
-                counts = trade_counts(exchanges, payload.tokens, per_rank, per_expert, expert_alignment)
-                capacity, max_tokens = counts.tokens, max(counts.most_tokens, 1)
 
             by_rank = ByRank(exchanges.get(shape, max(room, max_tokens)), payload.tokens, capacity)
             ids = None if topk_idx is None else by_rank.new_slots(topk_idx.dtype)
             rows, weights = by_rank.dispatch(
                 payload,
                 slots,
-                topk_weights,
+                _with_width(topk_weights, shape.top_k),
                 Options(max_tokens=max_tokens),
                 sms,
                 slot_experts=ids,
                 local_weights=True,
             )
+            ids, weights = _with_width(ids, top_k), _with_width(weights, top_k)
             handle = Handle(by_rank, counts.between_ranks if counts else None)
             call.share(rows, ids, weights, handle.between_ranks)
         return rows, ids, weights, counts.per_expert if counts else [], handle, call.event
@@ -212,21 +218,11 @@ class Buffer(LowLatencyCalls):
         return out, weights, call.event
 
 
-def _slots_in_ranks(topk_idx: Tensor, in_rank: Tensor, local_experts: int) -> Tensor:
-    """A caller may keep a token from a rank, whatever its ids say."""
-    owners = (topk_idx // local_experts).clamp_(0, in_rank.shape[1] - 1).long()
-    return topk_idx.where(in_rank.gather(1, owners), -1)
-
-
-def _ranks_as_slots(in_rank: Tensor, local_experts: int) -> Tensor:
-    """Ids that reach the same ranks: the first expert of each."""
-    ranks = in_rank.shape[1]
-    if ranks > _MOST_SLOTS:
-        raise ValueError(
-            f"A token could go to {ranks} ranks, but the most is {_MOST_SLOTS}. Pass topk_idx, with no more slots."
-        )
-    firsts = torch.arange(0, ranks * local_experts, local_experts, dtype=torch.int32, device=in_rank.device)
-    return firsts.where(in_rank, -1)
+def _with_width(columns: Tensor | None, width: int) -> Tensor | None:
+    """Cut, or filled up with zeros."""
+    if columns is None or columns.shape[1] == width:
+        return columns
+    return torch.nn.functional.pad(columns, (0, width - columns.shape[1])).contiguous()
 
 
 def _sms(config: Config | None) -> int | None:
