@@ -1,7 +1,7 @@
 // What the host hands to the Hopper kernels. There are two kinds of tile.
 //
 // A *turned* tile has weight rows as wgmma's fixed operand, and a group's rows as its N, which may be any
-// multiple of 16. So groups need no padding, and 4-bit weights can be unpacked in registers.
+// multiple of 8. So groups need no padding, and 4-bit weights can be unpacked in registers.
 //
 // An *FP8* tile is 128 rows by two halves of 128 weight rows. A thread then has few scales to apply, and a
 // warp holds whole blocks of the result, which it can quantise.
@@ -45,11 +45,11 @@ struct Blocking {
   int weight_line_bytes;
   int row_lines;      // For each of the tile's rows.
   int staging_bytes;  // For the results.
-  bool scaled;        // A second loader brings scales.
-  bool rearranged;    // A warp reorders the rows before the consumers see them.
+  bool scaled;        // Scales come too, by a second loader unless it is `rearranged`.
+  bool rearranged;    // Two warps reorder the rows before the consumers see them.
 
   TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
-  TY_HD constexpr int loaders() const { return scaled ? 2 : 1; }
+  TY_HD constexpr int loaders() const { return scaled && !rearranged ? 2 : 1; }
   TY_HD constexpr int pipeline_bytes() const { return kBufferBytes - staging_bytes; }
   TY_HD constexpr int weight_bytes() const { return weights * weight_line_bytes; }
   TY_HD constexpr int batch_rows() const { return staging_bytes / 512; }  // Stored together, if turned.

@@ -74,11 +74,11 @@ __global__ void __launch_bounds__(Product::kShape.threads(), 1)
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (schedules) scheduler.run();
     if (warp == 0) load_operands<Product>(args);
-    if constexpr (Product::kShape.scaled) {
+    if constexpr (Product::kShape.loaders() == 2) {
       if (warp == 1) load_scales<Product>(args);
     }
     if constexpr (Product::kShape.rearranged) {
-      if (warp == 3) rearrange_rows<Product>(args);
+      if (warp % 2 == 1) rearrange_rows<Product>(args, warp / 2);
     }
     // Last, or ptxas would no longer know that the loaders' warps are converged, and slow their loops.
     if constexpr (Product::kMayZeroPadding) {

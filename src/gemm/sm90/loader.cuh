@@ -1,9 +1,11 @@
-// The loader warps. One fills the stages by TMA, and the other adds their scales,
-// which may lie in ways that TMA cannot read.
+// The loader warps. One fills the stages by TMA, and another adds their scales, which may lie in ways that
+// TMA cannot read. If two warps rearrange the rows, none is left for the scales, and the first adds them
+// itself.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
+#include <type_traits>
 
 #include "gemm/cuda/async_copy.cuh"
 #include "gemm/sm90/scheduler.cuh"
@@ -18,17 +20,21 @@ __device__ inline std::uint64_t weight_policy(const GemmArgs& args, const Tile& 
   return tile.sole && args.brief_weights ? kBrief : kKeep;
 }
 
-// Which of a tile's rows this block loads. A cluster that shares them loads half each, into both its blocks.
+// Which part of a stage's rows this block loads. A cluster that shares them loads half each, into both its
+// blocks: half the rows, or one of two lines, which takes fewer boxes.
+template <int kLines>
 class RowShare {
  public:
   __device__ RowShare(const GemmArgs& args, const Tile& tile)
-      : shared_(args.tiling.cluster > 1 && !tile.shares_weights) {
-    count_ = shared_ ? round_up(tile.rows, kRowUnit) / 2 : round_up(tile.rows, 8);
-    first_ = shared_ ? cluster_member(args) * count_ : 0;
+      : shared_(args.tiling.cluster > 1 && !tile.shares_weights), member_(cluster_member(args)) {
+    count_ = halved() ? round_up(tile.rows, kRowUnit) / 2 : round_up(tile.rows, 8);
+    first_ = halved() ? member_ * count_ : 0;
   }
 
   // That arrive in this block.
-  __device__ int bytes() const { return (shared_ ? 2 : 1) * count_ * kLineBytes; }
+  __device__ int bytes() const { return (halved() ? 2 : kLines) * count_ * kLineBytes; }
+
+  __device__ bool has(int line) const { return kLines == 1 || !shared_ || line == member_; }
 
   __device__ void load(const GemmArgs& args, const Tile& tile, int k, std::byte* lines,
                        std::uint64_t* barrier) const {
@@ -46,10 +52,26 @@ class RowShare {
   }
 
  private:
+  __device__ bool halved() const { return shared_ && kLines == 1; }
+
   bool shared_;
+  int member_;
   int first_;
   int count_;
 };
+
+struct NoScales {};
+
+// A whole warp calls it, before it arrives at the stage.
+template <class Scales>
+__device__ void add_scales(const GemmArgs& args, const Pipeline& pipeline, Scales& scales, int step) {
+  if (scales.load(args, pipeline, step)) {
+    // The stage is not full until this lane's copies have landed.
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(pipeline.barrier()))
+                 : "memory");
+  }
+  __syncwarp();
+}
 
 // Fills the empty ring with a first tile's weights, and returns for how many steps.
 template <class Product>
@@ -77,18 +99,21 @@ __device__ void load_operands(const GemmArgs& args) {
   // The second of two linked products waits for the first only for its rows.
   int early = more && args.link == Link::kSecond ? load_weights_early<Product>(args, tile) : 0;
   gpu::await_previous_kernel();
+  [[maybe_unused]] std::conditional_t<kShape.rearranged, typename Product::Scales, NoScales> scales;
   for (; more; more = feed.take(tile), early = 0) {
-    const RowShare rows(args, tile);
+    const RowShare<kShape.row_lines> rows(args, tile);
+    if constexpr (kShape.rearranged) scales.begin(args, tile);
     for (int step = 0; step < args.depth_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
+      if constexpr (kShape.rearranged) add_scales(args, pipeline, scales, step);
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
-        pipeline.full().arrive_and_expect_tx((step < early ? 0 : kShape.weight_bytes()) +
-                                             kShape.row_lines * rows.bytes());
+        pipeline.full().arrive_and_expect_tx((step < early ? 0 : kShape.weight_bytes()) + rows.bytes());
         std::byte* to = &gpu::in_shared<std::byte>(pipeline.operands());
         if (step >= early) Product::load_weights(args, tile, step, to, pipeline.barrier());
 #pragma unroll
         for (int line = 0; line < kShape.row_lines; ++line) {
+          if (!rows.has(line)) continue;
           rows.load(args, tile, step * kShape.depth + line * (kShape.depth / kShape.row_lines),
                     to + kShape.weight_bytes() + line * args.tiling.max_rows * kLineBytes,
                     pipeline.barrier());
@@ -109,6 +134,10 @@ __device__ void load_operands(const GemmArgs& args) {
     }
     __syncwarp();
   }
+  if constexpr (kShape.rearranged) {
+    gpu::commit_copies();
+    gpu::await_copies<0>();
+  }
 }
 
 template <class Product>
@@ -121,13 +150,7 @@ __device__ void load_scales(const GemmArgs& args) {
     scales.begin(args, tile);
     for (int step = 0; step < args.depth_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
-      if (scales.load(args, pipeline, step)) {
-        // The stage is not full until this lane's copies have landed.
-        asm volatile(
-            "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(pipeline.barrier()))
-            : "memory");
-      }
-      __syncwarp();
+      add_scales(args, pipeline, scales, step);
       if (gpu::lane_index() == 0) pipeline.full().arrive_and_expect_tx(0);
       feed.at_step(step);
     }
@@ -136,15 +159,17 @@ __device__ void load_scales(const GemmArgs& args) {
   gpu::await_copies<0>();
 }
 
-// Stands between the loaders and the consumers, and passes the end on too.
+// Stands between the loader and the consumers, and passes the end on too. Two warps take half the rows each,
+// because one could not keep up.
 template <class Product>
-__device__ void rearrange_rows(const GemmArgs& args) {
+__device__ void rearrange_rows(const GemmArgs& args, int half) {
   Pipeline pipeline(args);
   int rows = 0;
   for (int step = 0;; step = step + 1 == args.depth_steps ? 0 : step + 1, pipeline.advance()) {
     pipeline.await_full();
     if (step == 0) rows = uniform(pipeline.tile()).rows;
-    Product::rearrange(args, pipeline, rows);
+    const int middle = round_up(rows, 16) / 2;
+    Product::rearrange(args, pipeline, half * middle, half == 0 ? middle : rows - middle);
     cute::tma_store_fence();  // The tensor cores read as TMA does.
     __syncwarp();
     if (gpu::lane_index() == 0) storage().rearranged[pipeline.stage()].arrive_and_expect_tx(0);

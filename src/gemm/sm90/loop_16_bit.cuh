@@ -9,6 +9,7 @@ template <DType kType, WeightLayout kLayout>
 class Loop16Bit {
  public:
   static constexpr Blocking kShape = k16Bit;
+  static constexpr int kUnit = kRowUnit;
 
   using Scales = void;
 

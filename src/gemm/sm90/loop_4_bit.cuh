@@ -3,7 +3,7 @@
 //
 // wgmma gives a thread every fourth pair along k, but 32 neighbouring weights are far cheaper to unpack: they
 // are one load and have one scale. A sum does not care about the order of k, so instead of the many weights,
-// one warp rearranges the few rows to match.
+// two warps rearrange the few rows to match.
 #pragma once
 
 #include "gemm/sm90/turned.cuh"
@@ -20,30 +20,38 @@ class Loop4Bit {
 
  public:
   static constexpr Blocking kShape = k4Bit;
+  static constexpr int kUnit = 8;  // With so few rows, padding would be much of the tensor cores' work.
   static constexpr float kResultScale = static_cast<float>(std::uint64_t{1} << Unpack::kShrinkBits);
   using Scales = WindowLoader<kFormat, kLayout>;
 
-  // In each of a stage's rows, pair 16t + j goes to place 4j + t. A whole warp calls it.
-  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int rows) {
-    const int lane = gpu::lane_index();
-    // ldmatrix hands thread i of each four pair 4q + i of every 16, which is one chunk of the result. The
-    // rows go to the lanes in the order 0, 4, 1, 5, ..., so that no two chunks that are stored together share
-    // banks.
-    const auto row_of = [](int index) { return index % 2 * 4 + index / 2; };
+  // In `rows` of a stage's rows from `first`, a multiple of 8, pair j of chunk 4t + q becomes word t of chunk
+  // 4q + j. A chunk is 8 values, and its pair j is values j and j + 4, as in the unpacking. A whole warp
+  // calls it.
+  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
+    const int row = gpu::lane_index() % 8;
+    const int q = gpu::lane_index() / 8;
     const std::uint32_t second_line = args.tiling.max_rows * kLineBytes;
-    std::uint32_t from =
-        line_of(args, pipeline, lane / 16) + gpu::swizzled(row_of(lane % 8), lane / 8 % 2 * 4);
-    std::uint32_t to = line_of(args, pipeline, 0) + gpu::swizzled(row_of(lane / 4), lane % 4);
+    std::uint32_t from = line_of(args, pipeline, 0) + gpu::swizzled(row, q);
+    std::uint32_t to = line_of(args, pipeline, q / 2) + gpu::swizzled(row, q % 2 * 4);
+    from += first * kLineBytes;
+    to += first * kLineBytes;
     const auto move = [&](auto runs) {
-      std::uint32_t held[4 * runs()][4];
+      uint4 held[runs()][4];
 #pragma unroll
-      for (int i = 0; i < 4 * runs(); ++i)
-        gpu::load_matrices(held[i], (from ^ i % 4 * 16) + i / 4 * 8 * kLineBytes);
+      for (int i = 0; i < 4 * runs(); ++i) {
+        held[i / 4][i % 4] =
+            gpu::in_shared<uint4>((from ^ i % 2 * 64) + i % 4 / 2 * second_line + i / 4 * 8 * kLineBytes);
+      }
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4 * runs(); ++i) {
-        gpu::in_shared<uint4>((to ^ i % 2 * 64) + i % 4 / 2 * second_line + i / 4 * 8 * kLineBytes) = {
-            held[i][0], held[i][1], held[i][2], held[i][3]};
+        const auto pair = [&](int t) {
+          const uint4& chunk = held[i / 4][t];
+          const std::uint32_t halves = i % 2 == 0 ? 0x5410 : 0x7632;
+          return i % 4 < 2 ? __byte_perm(chunk.x, chunk.z, halves) : __byte_perm(chunk.y, chunk.w, halves);
+        };
+        gpu::in_shared<uint4>((to ^ i % 4 * 16) + i / 4 * 8 * kLineBytes) = {pair(0), pair(1), pair(2),
+                                                                             pair(3)};
       }
       from += runs() * 8 * kLineBytes;
       to += runs() * 8 * kLineBytes;

@@ -43,7 +43,7 @@ template <class Args>
 __device__ void init_barriers(const Args& args, int loaders, int consumers) {
   if (const int stage = gpu::lane_index(); stage < args.stages) {
     storage().full[stage].init(loaders);
-    storage().rearranged[stage].init(1);
+    storage().rearranged[stage].init(2);
     storage().empty[stage].init(args.tiling.cluster * consumers * kWarpgroup / gpu::kWarp);
   }
   if (gpu::lane_index() == 0) {

@@ -20,14 +20,29 @@ class Windows {
   static constexpr int kScalesPerStage = k4Bit.depth / block_width(kFormat);
   static constexpr int kStages = kScaleWindow / kScalesPerStage;
 
-  // The scales of one of a tile's weight rows. Rows past the last repeat it.
-  __device__ static const std::byte* scales_of(const GemmArgs& args, const Tile& tile, int row) {
-    constexpr bool kGated = kLayout == WeightLayout::kGated;
-    const int column = tile.column * k4Bit.columns(kGated) + (kGated ? row / 16 * 8 + row % 8 : row);
-    return args.views[kGated ? row / 8 % 2 : 0]
-        .line(kScales, tile.group, min(column, args.epilogue.n - 1))
-        .data;
-  }
+  // The scales of a tile's weight row, and of those a multiple of 16 further on. Rows past the last repeat
+  // it.
+  class ScaleRows {
+   public:
+    ScaleRows() = default;
+    __device__ ScaleRows(const GemmArgs& args, const Tile& tile, int row) {
+      const WeightView& view = args.views[kGated ? row / 8 % 2 : 0];
+      group_ = view.line(kScales, tile.group, 0).data;
+      step_ = view.planes.of[kScales].row_step;
+      column_ = tile.column * k4Bit.columns(kGated) + (kGated ? row / 16 * 8 + row % 8 : row);
+    }
+
+    __device__ const std::byte* at(const GemmArgs& args, int further) const {
+      return group_ +
+             static_cast<unsigned>(min(column_ + further / (kGated ? 2 : 1), args.epilogue.n - 1)) * step_;
+    }
+
+   private:
+    static constexpr bool kGated = kLayout == WeightLayout::kGated;
+    const std::byte* group_ = nullptr;
+    std::int64_t step_ = 0;
+    int column_ = 0;
+  };
 
   __device__ static int past_word(const std::byte* address) {
     return static_cast<int>(reinterpret_cast<std::uintptr_t>(address) % 4);
@@ -51,31 +66,35 @@ class Windows {
 template <Format kFormat, WeightLayout kLayout>
 class WindowLoader : Windows<kFormat, kLayout> {
  public:
-  __device__ void begin(const GemmArgs& /*args*/, const Tile& tile) { tile_ = tile; }
+  __device__ void begin(const GemmArgs& args, const Tile& tile) { rows_ = {args, tile, gpu::lane_index()}; }
 
   // Returns whether it started any copy.
   __device__ bool load(const GemmArgs& args, const Pipeline& pipeline, int step) {
     if (!this->advance(args, step)) return false;
     const int first = step * this->kScalesPerStage;
     const int left = min(args.scale_count - first, kScaleWindow);
+    const std::uint32_t own = this->window(pipeline) + gpu::lane_index() * this->row_bytes(args);
+    if (this->row_bytes(args) == kScaleWindow) {
+#pragma unroll
+      for (int row = 0; row < k4Bit.weights; row += gpu::kWarp)
+        gpu::copy_async<kScaleWindow>(own + row * kScaleWindow, rows_.at(args, row) + first, left);
+      return true;
+    }
 #pragma unroll 2
-    for (int row = gpu::lane_index(); row < k4Bit.weights; row += gpu::kWarp) {
-      const std::byte* from = this->scales_of(args, tile_, row) + first;
-      const std::uint32_t to = this->window(pipeline) + row * this->row_bytes(args);
-      if (this->row_bytes(args) == kScaleWindow) {
-        gpu::copy_async<kScaleWindow>(to, from, left);
-        continue;
-      }
+    for (int row = 0; row < k4Bit.weights; row += gpu::kWarp) {
+      const std::byte* from = rows_.at(args, row) + first;
       const int early = this->past_word(from);
 #pragma unroll
-      for (int byte = 0; byte <= kScaleWindow; byte += 4)
-        gpu::copy_async<4>(to + byte, from - early + byte, min(max(early + left - byte, 0), 4));
+      for (int byte = 0; byte <= kScaleWindow; byte += 4) {
+        gpu::copy_async<4>(own + row * this->row_bytes(args) + byte, from - early + byte,
+                           min(max(early + left - byte, 0), 4));
+      }
     }
     return true;
   }
 
  private:
-  Tile tile_{};
+  typename WindowLoader::ScaleRows rows_;
 };
 
 // For weight rows `row` and `row` + 8. Each of the four threads that share them has 32 of a stage's k.
@@ -87,9 +106,10 @@ class WindowReader : Windows<kFormat, kLayout> {
   __device__ void begin(const GemmArgs& args, const Tile& tile, int row) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int early = this->row_bytes(args) == kScaleWindow
-                            ? 0
-                            : this->past_word(this->scales_of(args, tile, row + 8 * h));
+      const int early =
+          this->row_bytes(args) == kScaleWindow
+              ? 0
+              : this->past_word(typename WindowReader::ScaleRows(args, tile, row + 8 * h).at(args, 0));
       offsets_[h] = gpu::held((row + 8 * h) * this->row_bytes(args) + early + gpu::lane_index() % 4 * kOwn);
     }
   }

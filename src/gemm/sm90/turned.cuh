@@ -9,7 +9,8 @@
 
 namespace tokenyard::sm90 {
 
-// A Loop has a kShape, its Scales, begin(tile) and multiply<kRows>(pipeline, sums).
+// A Loop has a kShape, its Scales, begin(tile) and multiply<kRows>(pipeline, sums) for each multiple of its
+// kUnit.
 template <DType kType, WeightLayout kLayout, class Loop,
           template <DType, WeightLayout, class> class Epilogue = TurnedEpilogue>
 struct TurnedProduct {
@@ -47,8 +48,8 @@ struct TurnedProduct {
     }
   }
 
-  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int rows) {
-    Loop::rearrange(args, pipeline, rows);
+  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
+    Loop::rearrange(args, pipeline, first, rows);
   }
 
   class Consumer {
@@ -58,17 +59,17 @@ struct TurnedProduct {
     __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile) {
       loop_.begin(tile);
 
-      multiply_units(pipeline, ceil_div(tile.rows, kRowUnit));
+      multiply_units(pipeline, ceil_div(tile.rows, Loop::kUnit));
     }
 
     __device__ __forceinline__ void store(const Tile& tile) { epilogue_.store(sums_, tile); }
 
    private:
     // wgmma's size is part of the instruction, so each size has its own loop. This finds it by bisection.
-    template <int kLeast = 1, int kMost = kShape.most_rows / kRowUnit>
+    template <int kLeast = 1, int kMost = kShape.most_rows / Loop::kUnit>
     __device__ __forceinline__ void multiply_units(Pipeline& pipeline, int units) {
       if constexpr (kLeast == kMost) {
-        loop_.template multiply<kLeast * kRowUnit>(pipeline, sums_);
+        loop_.template multiply<kLeast * Loop::kUnit>(pipeline, sums_);
       } else if (constexpr int kMiddle = (kLeast + kMost) / 2; units <= kMiddle) {
         multiply_units<kLeast, kMiddle>(pipeline, units);
       } else {

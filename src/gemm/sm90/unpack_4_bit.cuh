@@ -38,21 +38,30 @@ struct Unpacker {
     }
   }
 
-  // The two values in one byte of `word`.
-  __device__ static std::uint32_t unpack(std::uint32_t word, int byte, std::uint32_t multiplier) {
-    // Each half gets one code in bits 4 to 7, and copies of its sign above them.
-    std::uint32_t halves = 0;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(halves) : "r"(word << 4), "r"(word), "r"(0xc480 + 0x1111 * byte));
+  // Values `pair` and `pair` + 4 of `word`. Each merge of signs and magnitudes serves two pairs.
+  __device__ static std::uint32_t unpack(std::uint32_t word, int pair, std::uint32_t multiplier) {
     if constexpr (kBFloat16) {
-      return times<__nv_bfloat162, __nv_bfloat162_raw>(halves << 2 & 0x81c081c0U, multiplier);
+      const std::uint32_t two =
+          pair < 2 ? merge<0x88008800U>(word << 8, word << 2) : merge<0x88008800U>(word, word >> 6);
+      return times<__nv_bfloat162, __nv_bfloat162_raw>(two << (1 - pair % 2) * 4 & 0x81c081c0U, multiplier);
     } else {
       constexpr std::uint32_t kTwoTo14 = 0x74007400U;
-      return times<__half2, __half2_raw>(times<__half2, __half2_raw>(halves << 5 & 0x8e008e00U, kTwoTo14),
-                                         multiplier);
+      const std::uint32_t two =
+          pair % 2 == 0 ? merge<0x80808080U>(word << 4, word << 1) : merge<0x80808080U>(word, word >> 3);
+      return times<__half2, __half2_raw>(
+          times<__half2, __half2_raw>(two << (1 - pair / 2) * 8 & 0x8e008e00U, kTwoTo14), multiplier);
     }
   }
 
  private:
+  // As one instruction, which the compiler cannot spread over its uses.
+  template <std::uint32_t kSigns>
+  __device__ static std::uint32_t merge(std::uint32_t signs, std::uint32_t magnitudes) {
+    std::uint32_t merged = 0;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(merged) : "r"(signs), "r"(magnitudes), "n"(kSigns));
+    return merged;
+  }
+
   template <class Pair, class Raw>
   __device__ static std::uint32_t times(std::uint32_t a, std::uint32_t b) {
     return same_bits<std::uint32_t>(Raw(__hmul2(Pair(same_bits<Raw>(a)), Pair(same_bits<Raw>(b)))));
