@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from tokenyard.bench import local_layer, sharded_layer
+from tokenyard.bench import local_layer, router, sharded_layer
 from tokenyard.bench.ranks import SHARED_GPU
 from tokenyard.bench.results import Results, report
 
@@ -58,10 +58,18 @@ def _local(results: Results) -> None:
     )
 
 
+def _router(results: Results) -> None:
+    print("\nDeepSeek-V3's router     tokens       route     PyTorch")
+    for row in router.measure():
+        results.times.append(row)
+        print(f"{'float32':<24}{row['tokens']:7}{_cells(row, 'us', 'peer_us')}")
+
+
 def _measure(results: Results) -> None:
     print(SHARED_GPU)
     _sharded(results)
     _local(results)
+    _router(results)
 
 
 def run(output: Path) -> bool:

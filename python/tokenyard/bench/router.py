@@ -1,0 +1,54 @@
+"""DeepSeek-V3's choice of experts from its logits, beside the same steps in PyTorch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tokenyard as ty
+from tokenyard._reference import worst_row_error
+from tokenyard.bench.measure import require_close, time_on_gpu
+
+_EXPERTS, _TOP_K, _GROUPS, _TOP_GROUPS, _SCALE = 256, 8, 8, 4, 2.5
+
+
+def _ours(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    return ty.route(
+        logits,
+        _TOP_K,
+        scoring="sigmoid",
+        bias=bias,
+        groups=_GROUPS,
+        top_groups=_TOP_GROUPS,
+        renormalize=True,
+        scale=_SCALE,
+    )
+
+
+def _plain(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    scores = logits.sigmoid()
+    steered = (scores + bias).unflatten(1, (_GROUPS, -1))
+    worst = steered.topk(2).values.sum(2).topk(_GROUPS - _TOP_GROUPS, largest=False, sorted=False).indices
+    steered.scatter_(1, worst[:, :, None].expand(-1, -1, steered.shape[2]), -torch.inf)
+    ids = steered.flatten(1).topk(_TOP_K, sorted=False).indices
+    weights = scores.gather(1, ids)
+    return ids, weights * (_SCALE / weights.sum(1, keepdim=True))
+
+
+def _time(tokens: int) -> dict[str, Any]:
+    # Seeded, because rounding may break a near tie either way.
+    rng = torch.Generator().manual_seed(0)
+    logits = torch.randn(tokens, _EXPERTS, generator=rng).cuda()
+    bias = 0.1 * torch.randn(_EXPERTS, generator=rng).cuda()
+    found, exact = (
+        weights.new_zeros(logits.shape).scatter_(1, ids.long(), weights)
+        for ids, weights in (_ours(logits, bias), _plain(logits.double(), bias))
+    )
+    require_close("The router", worst_row_error(found, exact), 1e-5)
+    times = time_on_gpu({"us": lambda: _ours(logits, bias), "peer_us": lambda: _plain(logits, bias)})
+    return {"section": "router", "tokens": tokens, **times}
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    return map(_time, (1, 128, 4096))
