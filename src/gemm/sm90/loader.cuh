@@ -74,11 +74,13 @@ __device__ void add_scales(const GemmArgs& args, const Pipeline& pipeline, Scale
 }
 
 // Fills the empty ring with a first tile's weights, and returns for how many steps.
-template <class Product>
-__device__ int load_weights_early(const GemmArgs& args, const Tile& tile) {
+template <class Product, class Scales>
+__device__ int load_weights_early(const GemmArgs& args, const Tile& tile, Scales& scales) {
   const int steps = min(args.stages, args.depth_steps);
   Pipeline pipeline(args);
+  if constexpr (Product::kShape.rearranged) scales.begin(args, tile);
   for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    if constexpr (Product::kShape.rearranged) add_scales(args, pipeline, scales, step);
     if (cute::elect_one_sync()) {
       pipeline.full().expect_transaction(Product::kShape.weight_bytes());
       Product::load_weights(args, tile, step, &gpu::in_shared<std::byte>(pipeline.operands()),
@@ -94,18 +96,20 @@ __device__ void load_operands(const GemmArgs& args) {
   constexpr Blocking kShape = Product::kShape;
   Pipeline pipeline(args);
   TileFeed feed(args);
+  std::conditional_t<kShape.rearranged, typename Product::Scales, NoScales> scales;
   Tile tile{};
   bool more = feed.take(tile);
   // The second of two linked products waits for the first only for its rows.
-  int early = more && args.link == Link::kSecond ? load_weights_early<Product>(args, tile) : 0;
+  int early = more && args.link == Link::kSecond ? load_weights_early<Product>(args, tile, scales) : 0;
   gpu::await_previous_kernel();
-  [[maybe_unused]] std::conditional_t<kShape.rearranged, typename Product::Scales, NoScales> scales;
   for (; more; more = feed.take(tile), early = 0) {
     const RowShare<kShape.row_lines> rows(args, tile);
     if constexpr (kShape.rearranged) scales.begin(args, tile);
     for (int step = 0; step < args.depth_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
-      if constexpr (kShape.rearranged) add_scales(args, pipeline, scales, step);
+      if constexpr (kShape.rearranged) {
+        if (step >= early) add_scales(args, pipeline, scales, step);
+      }
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
         pipeline.full().arrive_and_expect_tx((step < early ? 0 : kShape.weight_bytes()) + rows.bytes());
