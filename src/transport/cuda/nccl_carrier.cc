@@ -80,7 +80,9 @@ class NcclCarrier final : public Carrier {
         device_(device),
         peers_(std::move(peers)),
         present_(bootstrap.present()),
-        watchdog_(gpu::start_watchdog(state, bootstrap.timeout(), [this] {
+        timeout_(bootstrap.timeout()),
+        interrupt_(bootstrap.interrupt()),
+        watchdog_(gpu::start_watchdog(state, timeout_, [this] {
           const std::scoped_lock lock(mutex_);
           if (comm_ != nullptr) break_link();
         })) {}
@@ -94,7 +96,7 @@ class NcclCarrier final : public Carrier {
   }
 
   void transfer(const Shipments& out, const Shipments& in, void* stream) override {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (comm_ == nullptr) return;
     captured_ = captured_ || gpu::is_capturing(stream);
     const gpu::Queue queue(device_, {.stream = stream});
@@ -103,11 +105,24 @@ class NcclCarrier final : public Carrier {
     gpu::beat(queue, state_);
     const int result = send_and_receive(comm_, for_nccl(out, present_), for_nccl(in, present_), queue.stream);
     gpu::beat(queue, state_, bytes);
-    if (result == Nccl::kSystemError || result == Nccl::kRemoteError) return break_link();
-    Nccl::get().check(result, "A transfer over NCCL");
+    if (result != Nccl::kSystemError && result != Nccl::kRemoteError)
+      return Nccl::get().check(result, "A transfer over NCCL");
+    lock.unlock();
+    await_deadline();
+    lock.lock();
+    if (comm_ != nullptr) break_link();
   }
 
  private:
+  // NCCL may see at once that a peer has died, but does not say which. The living answer a roll call only at
+  // their own deadlines, so an earlier one would blame them too.
+  void await_deadline() const {
+    Waiter waiter(interrupt_);
+    while (load_acquire(state_.broken) == 0 && load_acquire(state_.given_up) == 0 &&
+           waiter.seconds() < timeout_)
+      waiter.pause();
+  }
+
   void break_link() {
     gpu::mark_broken(state_, peers_);
     run_within(kClosingSeconds, {}, [comm = std::exchange(comm_, nullptr)] { Nccl::get().abort(comm); });
@@ -118,6 +133,8 @@ class NcclCarrier final : public Carrier {
   Device device_;
   std::vector<int> peers_;
   std::vector<int> present_;
+  double timeout_;
+  Interrupt interrupt_;
   bool captured_ = false;
   std::mutex mutex_;
   std::jthread watchdog_;
