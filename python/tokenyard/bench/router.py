@@ -9,14 +9,16 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard._reference import worst_row_error
 from tokenyard.bench.measure import require_close, time_on_gpu
+from tokenyard.models import MODELS
 
-_EXPERTS, _TOP_K, _GROUPS, _TOP_GROUPS, _SCALE = 256, 8, 8, 4, 2.5
+_MODEL = MODELS["deepseek-v3"]
+_GROUPS, _TOP_GROUPS, _SCALE = 8, 4, 2.5
 
 
 def _ours(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return ty.route(
         logits,
-        _TOP_K,
+        _MODEL.top_k,
         scoring="sigmoid",
         bias=bias,
         groups=_GROUPS,
@@ -31,7 +33,7 @@ def _plain(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     steered = (scores + bias).unflatten(1, (_GROUPS, -1))
     worst = steered.topk(2).values.sum(2).topk(_GROUPS - _TOP_GROUPS, largest=False, sorted=False).indices
     steered.scatter_(1, worst[:, :, None].expand(-1, -1, steered.shape[2]), -torch.inf)
-    ids = steered.flatten(1).topk(_TOP_K, sorted=False).indices
+    ids = steered.flatten(1).topk(_MODEL.top_k, sorted=False).indices
     weights = scores.gather(1, ids)
     return ids, weights * (_SCALE / weights.sum(1, keepdim=True))
 
@@ -39,8 +41,8 @@ def _plain(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 def _time(tokens: int) -> dict[str, Any]:
     # Seeded, because rounding may break a near tie either way.
     rng = torch.Generator().manual_seed(0)
-    logits = torch.randn(tokens, _EXPERTS, generator=rng).cuda()
-    bias = 0.1 * torch.randn(_EXPERTS, generator=rng).cuda()
+    logits = torch.randn(tokens, _MODEL.experts, generator=rng).cuda()
+    bias = 0.1 * torch.randn(_MODEL.experts, generator=rng).cuda()
     found, exact = (
         weights.new_zeros(logits.shape).scatter_(1, ids.long(), weights)
         for ids, weights in (_ours(logits, bias), _plain(logits.double(), bias))
