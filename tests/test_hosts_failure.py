@@ -14,6 +14,7 @@ import tokenyard as ty
 from hosts import Hosts, namespaces
 from plain import assert_same, echoed, exact_batch, round_trip
 from ranks import on_processes, on_threads
+from tokenyard.bench.measure import capture
 
 SHAPE = {"num_experts": 8, "top_k": 3, "hidden": 64, "max_tokens": 8}
 
@@ -139,6 +140,26 @@ def test_dead_or_stalled_gpu_process_is_named(how, captured, link, device):
     assert (
         on_processes(4, _lose_rank_3, device, how, captured, hosts=hosts, doomed=[3], seconds=60) == [[3]] * 3
     )
+
+
+def _call_behind_a_stuck_replay(group):
+    batch = exact_batch(8, 8, 3, 64, "cuda")
+    with ty.Exchange(group, device="cuda", timeout=2, **SHAPE) as ex:
+        round_trip(ex, batch)
+        graph = capture(lambda: round_trip(ex, batch))
+        graph.replay(), ex.check()
+        dist.barrier()
+        if ex.rank == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1)
+        # During the sleep NCCL finds the dead rank's socket closed, so the eager call gets an error at once.
+        return time_out(ex, lambda: (graph.replay(), time.sleep(0.3), round_trip(ex, batch)))
+
+
+@pytest.mark.gpu
+def test_living_peers_are_not_blamed_if_nccl_reports_a_death_early(device):
+    blamed = on_processes(4, _call_behind_a_stuck_replay, hosts=Hosts("abbb"), doomed=[3], seconds=60)
+    assert blamed == [[3]] * 3
 
 
 def _cut_the_link(group, hosts):
