@@ -27,6 +27,9 @@ from tokenyard.group import as_rank_group
 # If every test is run by several processes together: groups of the first few, by their size.
 spread_groups = {}
 
+# An environment for many processes on one GPU. With more hardware queues each, not all could start CUDA.
+FEW_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "4"}
+
 
 def _raise_first_cause(errors):
     """One rank's failure makes the others give up waiting, so its error is the one to show."""
@@ -99,7 +102,9 @@ def on_exchanges(size, device, body, own_streams=True, hosts=None, **arguments):
     return on_threads(size, device, run, own_streams, hosts)
 
 
-def _process_main(rank, size, folder, hosts, body, args):
+def _process_main(rank, size, folder, hosts, environment, body, args):
+    # First, because a barrier initialises CUDA, which reads its variables only then.
+    os.environ.update(environment)
     store = (hosts and hosts.enter(rank)) or f"file://{folder}/store"
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -113,7 +118,7 @@ def _process_main(rank, size, folder, hosts, body, args):
     (Path(folder) / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def on_processes(size, body, *args, hosts=None, doomed=(), seconds=200):
+def on_processes(size, body, *args, hosts=None, environment=(), doomed=(), seconds=200):
     """Returns body(group, *args) of each rank that is not `doomed`. Those ranks must then exit cleanly."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
@@ -121,7 +126,7 @@ def on_processes(size, body, *args, hosts=None, doomed=(), seconds=200):
     )
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            context.Process(target=_process_main, args=(rank, size, folder, hosts, body, args))
+            context.Process(target=_process_main, args=(rank, size, folder, hosts, environment, body, args))
             for rank in range(size)
         ]
         survivors = [rank for rank in range(size) if rank not in doomed]

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import threading
 
 import pytest
@@ -12,7 +11,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
 
 import tokenyard as ty
 from hosts import Hosts
-from ranks import on_processes, on_threads
+from ranks import FEW_QUEUES, on_processes, on_threads
 from tokenyard.integrations.transformers import check, shard_experts
 
 RANKS, EXPERTS, TOP_K, HIDDEN, NEW_TOKENS = 16, 896, 16, 3584, 8
@@ -172,8 +171,6 @@ def test_sixteen_ranks_in_graphs_match_a_naive_all_to_all(device, monkeypatch):
 
 
 def _decode_both_ways(group, device):
-    # Sixteen processes share the GPU's hardware queues.
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
     model = shard_experts(make_model(device), group, max_tokens=20, invariant=True)
     prompt = make_prompts(device)[group.rank()]
     decoder = Decoder(model, prompt)
@@ -185,4 +182,5 @@ def _decode_both_ways(group, device):
 @pytest.mark.gpu
 def test_two_nccl_hosts_of_eight_ranks_in_graphs_match_a_naive_all_to_all(device):
     hosts = Hosts("a" * 8 + "b" * 8)
-    assert_same_logits(*zip(*on_processes(RANKS, _decode_both_ways, device, hosts=hosts), strict=True))
+    both = on_processes(RANKS, _decode_both_ways, device, hosts=hosts, environment=FEW_QUEUES)
+    assert_same_logits(*zip(*both, strict=True))

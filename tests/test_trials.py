@@ -21,7 +21,7 @@ import torch.distributed as dist
 import tokenyard as ty
 from hosts import Hosts
 from plain import assert_same, expert_scales, scaled, small_batch
-from ranks import on_processes
+from ranks import FEW_QUEUES, on_processes
 
 SIZE, LOSSES, EXPERTS, ROUNDS_BETWEEN = 6, 4, 14, 4
 
@@ -104,8 +104,6 @@ def _windows():
 
 def _take_part(group, run, folder):
     """Returns the seconds that this rank took to name each lost one."""
-    # Or not all the processes could start CUDA.
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "4"
     torch.manual_seed(run.seed * SIZE + group.rank())
     shape = {"num_experts": EXPERTS, "top_k": 3, "hidden": 512, "max_tokens": 24, "device": run.device}
     # So that every kernel is loaded before a deadline runs.
@@ -149,7 +147,16 @@ def _run(seed, device):
     killed = [loss.rank for loss in run.losses if loss.how == signal.SIGKILL]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            taken = on_processes(SIZE, _take_part, run, folder, hosts=run.hosts, doomed=killed, seconds=100)
+            taken = on_processes(
+                SIZE,
+                _take_part,
+                run,
+                folder,
+                hosts=run.hosts,
+                environment=FEW_QUEUES,
+                doomed=killed,
+                seconds=100,
+            )
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error}") from error
     return max(max(seconds, default=0) for seconds in taken) - run.timeout
