@@ -17,13 +17,14 @@ def _cells(row: dict[str, Any], *names: str) -> str:
 
 
 def _sharded(results: Results) -> None:
-    print("\nDeepSeek-V3, 8 ranks     tokens         moe       peers    dispatch     experts     combine")
+    print(
+        "\nDeepSeek-V3, 8 ranks     tokens         moe       peers    dispatch     experts     combine    moe once"
+    )
     for row in sharded_layer.measure():
         results.times.append(row)
         tokens, format = row["tokens"], row["format"]
-        print(
-            f"{format:<24}{tokens:7}{_cells(row, 'us', 'peer_us', 'dispatch_us', 'experts_us', 'combine_us')}"
-        )
+        cells = _cells(row, "us", "peer_us", "dispatch_us", "experts_us", "combine_us", "single_us")
+        print(f"{format:<24}{tokens:7}{cells}")
         results.judge(
             f"{format}, {tokens} tokens: × DeepEP plus DeepGEMM, as recorded",
             row["peer_us"] / row["us"],

@@ -82,6 +82,8 @@ def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
     row |= ranks.time({"us": layer}, calls=_CALLS[tokens])
     _check(ranks, stacks)
     row |= ranks.time({"dispatch_us": dispatch, "experts_us": experts, "combine_us": Rank.combine})
+    # Between single calls the card rests, while many in a row may hold it at its power limit.
+    row |= ranks.time({"single_us": layer})
     ranks.close()
     return row
 
