@@ -1,6 +1,6 @@
 """The stand-in for DeepEP in each layout, against the exchange's own calls that move the same rows on the same SMs.
 
-Times are of CUDA graphs, so they leave out the host's, and the forms of dispatch that wait on the host.
+Times are of CUDA graphs, so they leave out the host's. What a wait on the host adds is timed apart.
 """
 
 import functools
@@ -15,8 +15,8 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard._reference import worst_row_error
 from tokenyard._threads import in_background
-from tokenyard.bench.deep_ep_layouts import LAYOUTS, Side, planes_of, ranks_wanted
-from tokenyard.bench.measure import require_close, stand_in
+from tokenyard.bench.deep_ep_layouts import LAYOUTS, WAITING, Side, planes_of, ranks_wanted
+from tokenyard.bench.measure import require_close, stand_in, time_in_turns
 from tokenyard.bench.ranks import Case, Ranks
 from tokenyard.bench.results import Results
 
@@ -73,8 +73,30 @@ def _time(ranks: Ranks, kind: type[Side]) -> dict[str, float]:
     return times
 
 
-def measure(results: Results) -> None:
-    stand_in("deep_ep")
+def _time_eagerly(ranks: Ranks, kind: type[Side]) -> float:
+    side = kind(ranks.case, ranks.all[0], ty.local_group(1)[0])
+    us = time_in_turns({"us": functools.partial(side.run, "dispatch BF16")}, flush=False)["us"]
+    side.run("combine")
+    _check(ranks, [side])
+    side.close()
+    return us
+
+
+def _waits(results: Results) -> None:
+    """On one rank, because the threads of several would take turns in Python."""
+    print("\nEager dispatch on one rank, in µs.")
+    print("layout            waiting on the host  not waiting")
+    ranks = Ranks(Case(4096, ranks=1))
+    for layout, kinds in WAITING.items():
+        us, without_us = (_time_eagerly(ranks, kind) for kind in kinds)
+        print(f"{layout:<18}{us:19.1f}{without_us:13.1f}")
+        results.times.append(
+            {"section": "deep_ep waits", "layout": layout, "us": us, "without_us": without_us}
+        )
+    ranks.close()
+
+
+def _layouts(results: Results) -> None:
     print("\n8 ranks with DeepSeek-V3's shape, in µs.")
     print("layout             tokens  step                   deep_ep    native   ratio")
     for layout, tokens, adapter, natives in LAYOUTS:
@@ -93,3 +115,9 @@ def measure(results: Results) -> None:
                 results.times.append({"section": f"deep_ep{how}", **row})
                 results.judge(f"{layout}, {tokens}, {step}: × native{how}", us / native_us, at_most=_TARGET)
         ranks.close()
+
+
+def measure(results: Results) -> None:
+    stand_in("deep_ep")
+    _layouts(results)
+    _waits(results)

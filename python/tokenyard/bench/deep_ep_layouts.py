@@ -156,6 +156,7 @@ class _NativeHalves(_NativeTwoBatches):
 
 class _Adapter(Side):
     buffer: Any
+    waits = False  # On the host, for the counts.
 
     def x(self, form: str) -> Any:
         return (self.rank.fp8.data, self.rank.fp8.scales) if form == "FP8" else self.rank.x
@@ -228,7 +229,7 @@ class _Normal(_Adapter):
             num_tokens_per_expert=per_expert,
             topk_idx=self.rank.ids,
             topk_weights=self.rank.weights,
-            num_worst_tokens=self.case.ranks * self.case.tokens,
+            num_worst_tokens=0 if self.waits else self.case.ranks * self.case.tokens,
             config=self.config,
         )
         return rows, ids, weights, handle
@@ -264,7 +265,7 @@ class _Elastic(_Normal):
         options = {
             "num_experts": self.case.experts,
             "num_sms": SMS,
-            "do_cpu_sync": False,
+            "do_cpu_sync": self.waits,
             "do_expand": self.expand,
         }
         return self.buffer.dispatch(self.x(form), self.rank.ids, self.rank.weights, **options)[:4]
@@ -282,6 +283,14 @@ class _Expanded(_Elastic):
         return ends[-1]
 
 
+class _NormalWaiting(_Normal):
+    waits = True
+
+
+class _ElasticWaiting(_Elastic):
+    waits = True
+
+
 # Each with its tokens, its calls through the stand-in, and the native calls to compare them with.
 LAYOUTS: list[tuple[str, int, type[Side], dict[str, type[Side]]]] = [
     ("low-latency, hook", 128, _LowLatencyHook, {"": _NativeHalves}),
@@ -291,3 +300,9 @@ LAYOUTS: list[tuple[str, int, type[Side], dict[str, type[Side]]]] = [
     ("expanded", 4096, _Expanded, {"": _Native}),
     ("expanded", 128, _Expanded, {"": _Native}),
 ]
+
+# Each layout's calls that wait on the host, and those that do not.
+WAITING: dict[str, tuple[type[Side], type[Side]]] = {
+    "Buffer": (_NormalWaiting, _Normal),
+    "ElasticBuffer": (_ElasticWaiting, _Elastic),
+}

@@ -21,31 +21,38 @@ def capture(work: Work) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def time_graphs(
-    graphs: Mapping[str, torch.cuda.CUDAGraph], *, flush: bool, in_order: bool = False, rounds: int = 25
+def time_in_turns(
+    works: Mapping[str, Work], *, flush: bool, in_order: bool = False, rounds: int = 25
 ) -> dict[str, float]:
-    """Median microseconds of a replay. The graphs take turns, so all meet the same clocks.
+    """Median microseconds of each on the GPU. They take turns, so all meet the same clocks.
 
-    The order rotates from round to round, unless each graph needs the one before it: `in_order`.
+    The order rotates from round to round, unless each needs the one before it: `in_order`.
     """
     larger_than_l2 = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    names = list(graphs)
+    names = list(works)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
     warm_up = 3
     for turn in range(warm_up + rounds):
         first = 0 if in_order else turn % len(names)
         for name in names[first:] + names[:first]:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            # Either keeps the GPU busy while the host queues the replay.
+            # Either keeps the GPU busy while the host queues the work.
             larger_than_l2.zero_() if flush else torch.cuda._sleep(4_000_000)
             start.record()
-            graphs[name].replay()
+            works[name]()
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()
     return {
         name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in events[name][warm_up:]) for name in names
     }
+
+
+def time_graphs(
+    graphs: Mapping[str, torch.cuda.CUDAGraph], *, flush: bool, in_order: bool = False, rounds: int = 25
+) -> dict[str, float]:
+    replays = {name: graph.replay for name, graph in graphs.items()}
+    return time_in_turns(replays, flush=flush, in_order=in_order, rounds=rounds)
 
 
 def time_on_gpu(candidates: Mapping[str, Work]) -> dict[str, float]:
