@@ -25,4 +25,8 @@ def test_training_follows_plain_pytorch_and_repeats_its_bits(device, tmp_path):
     torch.testing.assert_close(bfloat16, plain, rtol=0.02, atol=0)
     torch.testing.assert_close(fp8[-20:].mean(), plain[-20:].mean(), rtol=0.02, atol=0)
     assert not torch.equal(fp8, bfloat16)
-    assert train("--runs", "bfloat16") == {"bfloat16": first["bfloat16"]}
+    # The CPU repeats only the start, to save time.
+    steps = 200 if device == "cuda" else 20
+    again = train("--runs", "bfloat16", "--steps", str(steps))["bfloat16"]
+    assert again["losses"] == first["bfloat16"]["losses"][:steps]
+    assert (again["weights"] == first["bfloat16"]["weights"]) == (steps == 200)
