@@ -36,7 +36,10 @@ function(add_kernels name architectures)
   set_target_properties(${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}"
     CUDA_STANDARD 20
-    CUDA_VISIBILITY_PRESET hidden)
+    CUDA_VISIBILITY_PRESET hidden
+    # Most of an unoptimised kernel's compile time goes on the headers.
+    UNITY_BUILD ${TOKENYARD_UNOPTIMISED_KERNELS}
+    UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(${name} PRIVATE include src)
   target_compile_options(${name} PRIVATE --expt-relaxed-constexpr
     $<IF:$<BOOL:${TOKENYARD_UNOPTIMISED_KERNELS}>,--Ofast-compile=max,-Xptxas=--warn-on-spills>)

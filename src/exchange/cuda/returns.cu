@@ -7,7 +7,7 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kReturnThreads = 256;
 constexpr int kSummingThreads = 1024;
 
 template <bool kSending>
@@ -18,18 +18,18 @@ __global__ void __launch_bounds__(kSummingThreads, 1) move_returns(const __grid_
   kSending ? send_returns(call, lane, lanes) : receive_returns(call, lane, lanes);
 }
 
-const Kernel kSend(move_returns<true>);
-const Kernel kReceive(move_returns<false>);
+const Kernel kSendReturns(move_returns<true>);
+const Kernel kReceiveReturns(move_returns<false>);
 
 }  // namespace
 
 void launch_returns(const Queue& queue, const ReturnCall& call, bool sending) {
   const Shape& shape = call.at.shape();
   const int most_tokens = sending ? shape.ranks * shape.max_tokens : call.tokens;
-  (sending ? kSend : kReceive)
+  (sending ? kSendReturns : kReceiveReturns)
       .launch(queue,
-              {std::clamp(ceil_div(most_tokens, kThreads), 1, queue.sms),
-               call.summed ? kSummingThreads : kThreads},
+              {std::clamp(ceil_div(most_tokens, kReturnThreads), 1, queue.sms),
+               call.summed ? kSummingThreads : kReturnThreads},
               call);
 }
 

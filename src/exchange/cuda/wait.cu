@@ -9,7 +9,7 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kPlanThreads = 512;
+constexpr int kMeetThreads = 512;
 constexpr int kPublishers = 512;
 constexpr int kWeighThreads = kWarp + kPublishers;
 
@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(kWarp) combine_meet(const __grid_constant__ Wa
   meet_peers(team, args.at, kInbox);
 }
 
-__global__ void __launch_bounds__(kPlanThreads, 1) dispatch_meet(const __grid_constant__ DispatchCall call) {
+__global__ void __launch_bounds__(kMeetThreads, 1) dispatch_meet(const __grid_constant__ DispatchCall call) {
   await_previous_kernel();
-  BlockTeam<kPlanThreads> team;
+  BlockTeam<kMeetThreads> team;
   plan_receive(team, call, meet_peers(team, call.at, kOutbox));
 }
 
@@ -88,7 +88,7 @@ void meet(const Queue& queue, const CombineCall& call) {
   kCombineMeet.launch(queue, {}, {call.at, call.intent});
 }
 void meet(const Queue& queue, const DispatchCall& call) {
-  kDispatchMeet.launch(queue, {.threads = kPlanThreads}, call);
+  kDispatchMeet.launch(queue, {.threads = kMeetThreads}, call);
 }
 
 }  // namespace tokenyard::gpu

@@ -7,8 +7,8 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kWarps = 16;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kGradientWarps = 16;
+constexpr int kThreads = kGradientWarps * kWarp;
 constexpr int kStride = kWarp * 8;  // Columns that a warp takes at a time.
 
 // What all passes take. Each uses some of it.
@@ -34,38 +34,39 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1)
     differentiate(const __grid_constant__ JobArgs<Derivative> args) {
   await_previous_kernel();
-  for_each_span<kWarps>(args.list, ceil_div(args.width, 2 * kStride), [&](int /*group*/, int row, int span) {
-    const Derivative& job = args.job;
-    const int first = span * 2 * kStride + lane_index() * 8;
-    uint4 grads[2];
-    DerivativeInputs inputs[2];
+  for_each_span<kGradientWarps>(
+      args.list, ceil_div(args.width, 2 * kStride), [&](int /*group*/, int row, int span) {
+        const Derivative& job = args.job;
+        const int first = span * 2 * kStride + lane_index() * 8;
+        uint4 grads[2];
+        DerivativeInputs inputs[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int column = first + i * kStride;
-      grads[i] = load_octet(args.from, row, column, job.width);
-      inputs[i] = {load_octet(job.gate, row, column, job.width),
-                   load_octet(job.up, row, column, job.up ? job.width : 0), job.weight_of(row)};
-    }
-    with_slopes(job.activation, [&](auto slopes_at) {
+        for (int i = 0; i < 2; ++i) {
+          const int column = first + i * kStride;
+          grads[i] = load_octet(args.from, row, column, job.width);
+          inputs[i] = {load_octet(job.gate, row, column, job.width),
+                       load_octet(job.up, row, column, job.up ? job.width : 0), job.weight_of(row)};
+        }
+        with_slopes(job.activation, [&](auto slopes_at) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int column = first + i * kStride;
-        const DerivativeOutputs found = derive<kType>(slopes_at, grads[i], inputs[i], job.width - column);
-        store_octet(found.d_gate, job.d_gate, row, column, job.width);
-        if (job.d_up) store_octet(found.d_up, job.d_up, row, column, job.width);
-        if (job.middle) store_octet(found.middle, job.middle, row, column, job.width);
-        if (job.dots && column < job.width && column % kDotColumns == 0)
-          job.dots.row(row).at<float>(column / kDotColumns) = found.dot;
-      }
-    });
-  });
+          for (int i = 0; i < 2; ++i) {
+            const int column = first + i * kStride;
+            const DerivativeOutputs found = derive<kType>(slopes_at, grads[i], inputs[i], job.width - column);
+            store_octet(found.d_gate, job.d_gate, row, column, job.width);
+            if (job.d_up) store_octet(found.d_up, job.d_up, row, column, job.width);
+            if (job.middle) store_octet(found.middle, job.middle, row, column, job.width);
+            if (job.dots && column < job.width && column % kDotColumns == 0)
+              job.dots.row(row).at<float>(column / kDotColumns) = found.dot;
+          }
+        });
+      });
 }
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) dot_rows(const __grid_constant__ JobArgs<RowDots> args) {
   await_previous_kernel();
   const RowDots& job = args.job;
-  for_each_span<kWarps>(args.list, 1, [&](int group, int row, int /*span*/) {
+  for_each_span<kGradientWarps>(args.list, 1, [&](int group, int row, int /*span*/) {
     float dot = 0;
     for (int part = lane_index(); part < job.part_count; part += kWarp)
       dot += job.parts.row(row).at<float>(part);
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1) dot_rows(const __grid_constant__ 
 // dot_rows with nothing but parts, which are so few that a lane takes a row.
 __global__ void __launch_bounds__(kThreads, 1) sum_parts(const __grid_constant__ JobArgs<RowDots> args) {
   await_previous_kernel();
-  const WarpShare share(warp_index(), kWarps);
+  const WarpShare share(warp_index(), kGradientWarps);
   const Tiling tiling{kWarp, 1};
   for_each_tile(args.list, tiling, static_cast<int>(share.first), share.stride, [&](const TilePlace& place) {
     const int offset = place.index * kWarp + lane_index();
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 1) sum_parts(const __grid_constant__
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) sum_groups(const __grid_constant__ PassArgs args) {
   await_previous_kernel();
-  auto& partial = *reinterpret_cast<float (*)[kWarps][kStride]>(shared_memory());
+  auto& partial = *reinterpret_cast<float (*)[kGradientWarps][kStride]>(shared_memory());
   const int warp = warp_index();
   const int spans = ceil_div(args.width, kStride);
   for (auto item = static_cast<int>(blockIdx.x); item < args.list.groups * spans;
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 1) sum_groups(const __grid_constant_
     const int first = item % spans * kStride;
     Octet sums = {};
 #pragma unroll 4
-    for (int offset = warp; offset < count; offset += kWarps) {
+    for (int offset = warp; offset < count; offset += kGradientWarps) {
       const int row = start + offset;
       Octet values;
       unpack_octet<kType>(load_octet(args.from, row, first + lane_index() * 8, args.width), values);
@@ -139,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 1) sum_groups(const __grid_constant_
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) add_rows(const __grid_constant__ PassArgs args) {
   await_previous_kernel();
-  for_each_span<kWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
+  for_each_span<kGradientWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
     for (int column = lane_index() * 8; column < args.width; column += kStride) {
       Octet a, b;
       unpack_octet<kType>(load_octet(args.from, row, column, args.width), a);
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 1) add_rows(const __grid_constant__ 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) round_columns(const __grid_constant__ PassArgs args) {
   await_previous_kernel();
-  const WarpShare share(warp_index(), kWarps);
+  const WarpShare share(warp_index(), kGradientWarps);
   const Tiling tiling{kColumnBlock, ceil_div(args.width, kStride)};
   for_each_tile(args.list, tiling, static_cast<int>(share.first), share.stride, [&](const TilePlace& place) {
     const Tile tile = tiling.full_tile(place);
@@ -200,7 +201,7 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1) widen_weights(const __grid_constant__ JobArgs<Stack> args) {
   await_previous_kernel();
   const Stack& stack = args.job;
-  const WarpShare share(warp_index(), kWarps);
+  const WarpShare share(warp_index(), kGradientWarps);
   for (std::int64_t line = share.first; line < std::int64_t{args.list.groups} * stack.n;
        line += share.stride) {
     const auto group = static_cast<int>(line / stack.n);
@@ -219,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, 1) widen_weights(const __grid_consta
 // A warp takes 32 rows, and its lanes share out the groups to find which are used.
 __global__ void __launch_bounds__(kThreads, 1) clear_unused(const __grid_constant__ PassArgs args) {
   await_previous_kernel();
-  const WarpShare share(warp_index(), kWarps);
+  const WarpShare share(warp_index(), kGradientWarps);
   const int halves = size_of(args.to.dtype) / 2;
   const int vectors = args.to.aligned() ? args.width * halves / 8 : 0;
   for (std::int64_t first = share.first * kWarp; first < args.list.capacity;
@@ -273,7 +274,7 @@ class KernelPasses final : public GradientPasses {
 
   void sum_groups(const Matrix& rows, const Matrix& weights, int width, const Matrix& sums) override {
     for_type(rows, [&](const auto& all) {
-      launch(all.summing, {list_, width, rows, sums, weights}, kWarps * kStride * sizeof(float));
+      launch(all.summing, {list_, width, rows, sums, weights}, kGradientWarps * kStride * sizeof(float));
     });
   }
 

@@ -11,10 +11,10 @@ namespace {
 
 constexpr int kSide = 128;  // Of a tile. Each of 8 warps takes 64 down and 32 across.
 constexpr int kDepth = 64;
-constexpr int kThreads = 256;
-constexpr int kStages = 3;
+constexpr int kWgradThreads = 256;
+constexpr int kWgradStages = 3;
 constexpr int kPanelBytes = kDepth * 128;
-constexpr int kStageBytes = 4 * kPanelBytes;
+constexpr int kWgradStageBytes = 4 * kPanelBytes;
 
 struct WgradArgs {
   GroupList list;
@@ -26,10 +26,10 @@ struct WgradArgs {
 };
 
 // Sum [m][n][2h + e] belongs to line 16m + 8h + lane / 4 and column 8n + 2 (lane % 4) + e of the warp's.
-using Sums = float[4][4][4];
+using WgradSums = float[4][4][4];
 
 __device__ std::uint32_t stage_at(int step) {
-  return gpu::shared_address(gpu::shared_memory()) + step % kStages * kStageBytes;
+  return gpu::shared_address(gpu::shared_memory()) + step % kWgradStages * kWgradStageBytes;
 }
 
 // Rows past the group's end, which may hold NaN, load as zeros.
@@ -49,7 +49,7 @@ __device__ void load_stage(const WgradArgs& args, RowSpan rows, const int (&corn
 }
 
 template <DType kType>
-__device__ __forceinline__ void multiply_stage(Sums& sums, int step, int warp) {
+__device__ __forceinline__ void multiply_stage(WgradSums& sums, int step, int warp) {
   const int lane = gpu::lane_index();
   const std::uint32_t left = stage_at(step) + warp / 4 * kPanelBytes;
   const std::uint32_t right = stage_at(step) + (2 + warp / 2 % 2) * kPanelBytes;
@@ -74,8 +74,8 @@ __device__ __forceinline__ void multiply_stage(Sums& sums, int step, int warp) {
 }
 
 // Through shared memory, 16 lines at a time, so that a warp writes 32 neighbouring elements.
-__device__ __forceinline__ void store_sums(const WgradArgs& args, const Sums& sums, int group, int first_line,
-                                           int first_column) {
+__device__ __forceinline__ void store_sums(const WgradArgs& args, const WgradSums& sums, int group,
+                                           int first_line, int first_column) {
   auto& patch = reinterpret_cast<float (*)[16][gpu::kWarp + 8]>(gpu::shared_memory())[gpu::warp_index()];
   const int lane = gpu::lane_index();
   Matrix out = args.out;
@@ -96,7 +96,7 @@ __device__ __forceinline__ void store_sums(const WgradArgs& args, const Sums& su
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 1) wgrad(const __grid_constant__ WgradArgs args) {
+__global__ void __launch_bounds__(kWgradThreads, 1) wgrad(const __grid_constant__ WgradArgs args) {
   gpu::await_previous_kernel();
   const int warp = gpu::warp_index();
   const int across = ceil_div(args.sizes[1], kSide);
@@ -108,13 +108,13 @@ __global__ void __launch_bounds__(kThreads, 1) wgrad(const __grid_constant__ Wgr
     const RowSpan rows = args.list.span(group);
     if (rows.count == 0 && args.accumulate) continue;
     const int steps = ceil_div(rows.count, kDepth);
-    Sums sums = {};
+    WgradSums sums = {};
     // The first rounds only load.
 #pragma unroll 1
-    for (int step = 1 - kStages; step < steps; ++step) {
-      gpu::await_copies<kStages - 2>();
+    for (int step = 1 - kWgradStages; step < steps; ++step) {
+      gpu::await_copies<kWgradStages - 2>();
       __syncthreads();
-      if (step + kStages - 1 < steps) load_stage(args, rows, corner, step + kStages - 1);
+      if (step + kWgradStages - 1 < steps) load_stage(args, rows, corner, step + kWgradStages - 1);
       gpu::commit_copies();
       if (step >= 0) multiply_stage<kType>(sums, step, warp);
     }
@@ -123,15 +123,15 @@ __global__ void __launch_bounds__(kThreads, 1) wgrad(const __grid_constant__ Wgr
   }
 }
 
-const gpu::Kernel kForBFloat16(wgrad<DType::kBFloat16>);
-const gpu::Kernel kForFloat16(wgrad<DType::kFloat16>);
+const gpu::Kernel kWgradBFloat16(wgrad<DType::kBFloat16>);
+const gpu::Kernel kWgradFloat16(wgrad<DType::kFloat16>);
 
 }  // namespace
 
 void run(const WgradProblem& problem, const gpu::Queue& queue) {
   const Tensor& out = problem.out;
-  (problem.left.dtype == DType::kBFloat16 ? kForBFloat16 : kForFloat16)
-      .launch(queue, {queue.sms, kThreads, kStages * kStageBytes},
+  (problem.left.dtype == DType::kBFloat16 ? kWgradBFloat16 : kWgradFloat16)
+      .launch(queue, {queue.sms, kWgradThreads, kWgradStages * kWgradStageBytes},
               {.list = {problem.groups, problem.left.shape[0]},
                .sizes = {static_cast<int>(out.shape[1]), static_cast<int>(out.shape[2])},
                .operands = {Matrix(problem.left), Matrix(problem.right)},

@@ -161,8 +161,8 @@ struct Fp8Operands {
 
 const gpu::Kernel kTurnBFloat16(turn_rows<DType::kBFloat16>);
 const gpu::Kernel kTurnFloat16(turn_rows<DType::kFloat16>);
-const gpu::Kernel kForBFloat16(weight_gradient<Fp8Operands, DType::kBFloat16>);
-const gpu::Kernel kForFloat16(weight_gradient<Fp8Operands, DType::kFloat16>);
+const gpu::Kernel kFp8ToBFloat16(weight_gradient<Fp8Operands, DType::kBFloat16>);
+const gpu::Kernel kFp8ToFloat16(weight_gradient<Fp8Operands, DType::kFloat16>);
 
 }  // namespace
 }  // namespace wgrad
@@ -183,7 +183,7 @@ void run_fp8(const WgradProblem& problem, const gpu::Queue& queue, const Context
   };
   const Tensor left = turn(problem.left, args.left);
   const Tensor right = turn(problem.right, args.right);
-  (bfloat16 ? kForBFloat16 : kForFloat16).launch(queue, grid_for(args, queue), args);
+  (bfloat16 ? kFp8ToBFloat16 : kFp8ToFloat16).launch(queue, grid_for(args, queue), args);
 }
 
 }  // namespace tokenyard::sm90

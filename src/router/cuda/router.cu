@@ -7,7 +7,7 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kMostWarps = 32;
+constexpr int kMostRouterWarps = 32;
 
 struct Warp {
   static constexpr int kSize = kWarp;
@@ -36,7 +36,8 @@ struct Warp {
 };
 
 template <Scoring kScoring>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 1) route_tokens(const __grid_constant__ RouterJob job) {
+__global__ void __launch_bounds__(kMostRouterWarps* kWarp, 1)
+    route_tokens(const __grid_constant__ RouterJob job) {
   auto* scratch = reinterpret_cast<std::uint32_t*>(shared_memory()) + warp_index() * job.scratch_words();
   const WarpShare share(warp_index(), static_cast<int>(blockDim.x) / kWarp);
   await_previous_kernel();
@@ -56,7 +57,7 @@ void route(const RouterJob& job, Device device, const Context& context) {
   const int bytes = job.scratch_words() * 4;
   const int blocks = static_cast<int>(std::min<std::int64_t>(job.tokens, queue.sms));
   const int warps = static_cast<int>(std::min<std::int64_t>(
-      {ceil_div<std::int64_t>(job.tokens, blocks), kMostWarps, queue.shared_bytes / bytes}));
+      {ceil_div<std::int64_t>(job.tokens, blocks), kMostRouterWarps, queue.shared_bytes / bytes}));
   kKernels[static_cast<int>(job.scoring)].launch(queue, {blocks, warps * kWarp, warps * bytes}, job);
 }
 
