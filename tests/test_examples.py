@@ -25,7 +25,7 @@ def test_training_follows_plain_pytorch_and_repeats_its_bits(device, tmp_path):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
     plain, bfloat16, fp8 = (torch.tensor(first[name]["losses"]) for name in ("plain", "bfloat16", "fp8"))
     assert len(plain) == steps
-    assert plain[-20:].mean() < 0.55 * plain[0]
+    assert plain[-20:].mean() < 0.5 * plain[0]
     torch.testing.assert_close(bfloat16, plain, rtol=0.02, atol=0)
     torch.testing.assert_close(fp8[-20:].mean(), plain[-20:].mean(), rtol=0.02, atol=0)
     assert not torch.equal(fp8, bfloat16)
