@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import tokenyard as ty
 from ranks import on_threads
-from test_deep_ep import HIDDEN, LOCAL, World, check_replays, closing, on_ranks, same
+from test_deep_ep import HIDDEN, LOCAL, World, check_layer, check_replays, closing, dispatch, on_ranks, same
 
 MOST = 40
 WAYS_TO_WAIT = ({}, {"async_finish": True}, {"return_recv_hook": True})
@@ -141,6 +141,29 @@ def lose_a_rank(group, device):
 
 def test_others_go_on_without_a_masked_rank(device):
     on_ranks(3, device, lose_a_rank)
+
+
+def normal_calls_without_a_rank(group, device):
+    world, buffer = World(group, device, (37, 5, 9)), deep_ep.Buffer(group)
+    with closing(buffer):
+        layer(buffer, world)
+        check_layer(buffer, world, False, 0)
+        if world.rank == 1:
+            return
+        buffer.low_latency_update_mask_buffer(1, True)
+        alive = world.sources != 1
+        came = world.visits & alive
+        for worst in (60, 0):
+            rows, ids, weights, counts, handle = dispatch(buffer, world, num_worst_tokens=worst)
+            assert len(rows) == (worst or came.sum())
+            same(rows[: came.sum()], world.all.x[came])
+            same(buffer.combine(world.experts_by_rank(rows, ids, weights), handle)[0], world.layer(lost=[1]))
+        assert counts == [alive[tokens].sum() for tokens, _ in world.slots]
+        same(handle[0][:, world.rank].long(), world.sources[came].bincount(minlength=3).cumsum(0))
+
+
+def test_a_masked_rank_counts_as_having_no_tokens(device):
+    on_ranks(3, device, normal_calls_without_a_rank)
 
 
 @pytest.mark.gpu

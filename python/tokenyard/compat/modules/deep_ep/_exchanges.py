@@ -92,11 +92,18 @@ class Exchanges:
             )
 
     def all_to_all(self, words: Tensor) -> tuple[Tensor, ty.Exchange]:
-        """Row `r` of `blank_words` goes to rank `r`. Gives a row from each rank, and the exchange to check."""
+        """Row `r` of `blank_words` goes to rank `r`. Gives a row from each rank, and the exchange to check.
+
+        A masked rank's row is zeros.
+        """
         rows = words.view(torch.bfloat16)
         exchange = self.get(Shape("all to all", self.size, 1, rows.shape[1], rows.device), self.size)
         ranks = torch.arange(self.size, dtype=torch.int32, device=rows.device)[:, None]
-        return exchange.dispatch(rows, ranks, capacity=self.size).rows.view(torch.int32), exchange
+        got = exchange.dispatch(rows, ranks, capacity=self.size).rows.view(torch.int32)
+        if self.masked:
+            came, zeros = iter(got), torch.zeros_like(got[0])
+            got = torch.stack([zeros if rank in self.masked else next(came) for rank in range(self.size)])
+        return got, exchange
 
     def close(self) -> None:
         self._closed = True
