@@ -14,7 +14,8 @@ class Waiter {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit Waiter(const Interrupt& interrupt) : interrupt_(interrupt) {}
+  explicit Waiter(const Interrupt& interrupt, Clock::duration spin = std::chrono::microseconds(500))
+      : interrupt_(interrupt), spin_(spin) {}
 
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
@@ -22,7 +23,7 @@ class Waiter {
   void pause() {
     using std::chrono_literals::operator""us;
     const auto now = Clock::now();
-    if (now - start_ < 500us) {
+    if (now - start_ < spin_) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::min<Clock::duration>((now - start_) / 32, 2000us));
@@ -35,6 +36,7 @@ class Waiter {
 
  private:
   const Interrupt& interrupt_;
+  Clock::duration spin_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point last_interrupt_ = start_;
 };

@@ -1,6 +1,7 @@
 // Streams and events that free themselves. They belong to the current device.
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "core/cuda/runtime.h"
@@ -27,8 +28,9 @@ class Event {
     check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), get(), flags), "cudaStreamWaitEvent");
   }
 
+  // The GPU idles until the host wakes, so this spins, as CUDA's own waits do, for longer than a layer takes.
   void wait(const Interrupt& interrupt) const {
-    for (Waiter waiter(interrupt);; waiter.pause()) {
+    for (Waiter waiter(interrupt, std::chrono::milliseconds(50));; waiter.pause()) {
       const cudaError_t status = cudaEventQuery(get());
       if (status != cudaErrorNotReady) return check(status, "Waiting for the exchange's kernels");
     }
