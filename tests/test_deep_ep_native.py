@@ -41,7 +41,7 @@ def test_dispatch_fills_its_outputs(by_token, tokens, top_k, local, hidden, devi
 
     def body(ex):
         layout = {"by_token": by_token, "skip_bad_ids": True, **outputs[ex.rank]}
-        got, _ = _native.dispatch(ex, *batches[ex.rank], Options(align=4, capacity=capacity), **layout)
+        got = _native.Dispatch(ex, *batches[ex.rank], **layout).launch(Options(align=4, capacity=capacity))
         back = _native.combine(ex, got.rows, got.route, layout.get("slot_weights", got.weights), [], None)
         return got.rows, outputs[ex.rank], *back
 
@@ -134,7 +134,7 @@ def test_weights_on_one_rank_alone_are_a_mismatch(device):
 def test_tokens_past_the_capacity_come_back_as_nan(device):
     x, ids, weights = exact_batch(9, 4, 2, 8, device, unused=0)
     with ty.Exchange(None, num_experts=4, top_k=2, hidden=8, max_tokens=9, device=device) as ex:
-        got, _ = _native.dispatch(ex, x, ids, None, Options(capacity=6), by_token=True)
+        got = _native.Dispatch(ex, x, ids, None, by_token=True).launch(Options(capacity=6))
         out, values = _native.combine(ex, got.rows, got.route, weights[:6], [], None)
         with pytest.raises(ty.CapacityError, match="9 rows were needed"):
             ex.check()
@@ -158,7 +158,7 @@ def test_outputs_of_a_failed_dispatch_name_no_rows(by_token, device):
             member, num_experts=4, top_k=2, hidden=512, max_tokens=5, device=device, timeout=5
         ) as ex:
             if ex.rank == 0:
-                _native.dispatch(ex, x, ids, None, options, by_token=by_token, **outputs)
+                _native.Dispatch(ex, x, ids, None, by_token=by_token, **outputs).launch(options)
             else:
                 ex.dispatch(x.view(torch.float16), ids)
             with pytest.raises(ty.MismatchError):
@@ -184,7 +184,7 @@ def test_bad_layouts_are_refused_before_anything_is_sent():
             ("multiple of 512", ex, ids, Options(format="fp8", group_stride=5), {"exponents": ids}),
         ]:
             with pytest.raises(ValueError, match=message):
-                _native.dispatch(exchange, x, routing, weights, options, **layout)
+                _native.Dispatch(exchange, x, routing, weights, **layout).launch(options)
         with pytest.raises(ValueError, match="values has shape"):
             _native.combine(ex, got.rows, got.route, weights, [], None)
         with pytest.raises(ValueError, match="topk_weights has shape"):

@@ -1,61 +1,66 @@
 """The layout with one row for each token and rank, ordered by source rank and token."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 import tokenyard as ty
 from deep_ep import _native
 from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, Rows, biases, require
+from deep_ep._native import Layout, Options
+
+# The rows, and their slots' ids and weights.
+Received: TypeAlias = tuple[Rows, Tensor | None, Tensor | None]
+Launch: TypeAlias = Callable[[Options], Received]
 
 
 class ByRank:
-    """One routing, with room for `capacity` rows."""
+    """One routing."""
 
     route: ty.Route
+    _capacity: int
 
-    def __init__(self, exchange: ty.Exchange, tokens: int, capacity: int) -> None:
-        self._exchange, self._tokens, self._capacity = exchange, tokens, capacity
+    def __init__(self, exchange: ty.Exchange, tokens: int) -> None:
+        self._exchange, self._tokens = exchange, tokens
 
-    def new_slots(self, dtype: torch.dtype) -> Tensor:
-        """Room for an entry for each slot of each row's token."""
-        return torch.empty(self._capacity, self._exchange.top_k, dtype=dtype, device=self._exchange.device)
-
-    def dispatch(
+    def prepare(
         self,
         x: Payload,
-        ids: Tensor | None,
+        routing: Tensor | ty.Route,
         weights: Tensor | None,
-        options: _native.Options,
         sms: int | None,
-        **outputs: Tensor | bool | None,
-    ) -> tuple[Rows, Tensor | None]:
-        """The rows, and their tokens' weights. With no `ids` it goes along the route."""
-        found = None if weights is None else self.new_slots(torch.float32)
-        got, _ = _native.dispatch(
-            self._exchange,
-            x.values,
-            self.route if ids is None else ids,
-            weights,
-            options if ids is None else options._replace(capacity=self._capacity),
-            sms,
-            split=False,
-            by_token=True,
-            skip_bad_ids=True,
-            slot_weights=found,
-            **outputs,
+        id_type: torch.dtype | None = None,
+        **outputs: Layout,
+    ) -> Launch:
+        """What launches a dispatch. With `id_type` it gives local ids. A new route's options need a capacity."""
+        exchange = self._exchange
+        ready = _native.Dispatch(
+            exchange, x.values, routing, weights, sms, by_token=True, skip_bad_ids=True, **outputs
         )
-        self.route = got.route
-        return x.received(got, options.column_scales), found
+
+        def launch(options: Options) -> Received:
+            if options.capacity is not None:
+                self._capacity = options.capacity
+            shape = (self._capacity, exchange.top_k)
+            ids = None if id_type is None else torch.empty(shape, dtype=id_type, device=x.device)
+            found = None if weights is None else weights.new_empty(shape)
+            got = ready.launch(options, slot_experts=ids, slot_weights=found)
+            self.route = got.route
+            return x.received(got, options.column_scales), ids, found
+
+        return launch
 
     def combine(
         self, y: Tensor, weights: Tensor | None, bias: Bias, sms: int | None
     ) -> tuple[Tensor, Tensor | None]:
         """The plain sums of each token's rows, and of its rows of `weights`."""
-        exchange = self._exchange
-        require("x", y, (self._capacity, exchange.hidden), VALUES, exchange.device)
+        exchange, capacity = self._exchange, self._capacity
+        require("x", y, (capacity, exchange.hidden), VALUES, exchange.device)
         terms = biases(bias, self._tokens, y)
         if weights is not None:
-            require("topk_weights", weights, (self._capacity, None), FLOAT32, y.device)
+            require("topk_weights", weights, (capacity, None), FLOAT32, y.device)
         if weights is None or weights.shape[1] == exchange.top_k:
             return _native.combine(exchange, y, self.route, weights, terms, sms)
 

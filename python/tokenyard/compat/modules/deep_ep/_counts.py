@@ -1,6 +1,7 @@
 """How many tokens go where. The ranks trade these numbers in the calls that may wait on the host."""
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,14 +9,21 @@ from torch import Tensor
 from deep_ep._exchanges import Exchanges, blank_words
 
 
-class Counts(NamedTuple):
+@dataclass
+class Counts:
     """What this rank is about to receive."""
 
     most_tokens: int  # On any one rank.
     most_strays: int  # Of any one token, on any rank.
     tokens: int
-    per_expert: list[int]  # Each rounded up to the alignment.
+    slots: Tensor  # [local expert, source], on the host.
+    align: int
     between_ranks: Tensor  # [source, destination], on the device.
+
+    @functools.cached_property
+    def per_expert(self) -> list[int]:
+        """Each rounded up to the alignment. Most layouts need it only after their launch."""
+        return [count + -count % self.align for count in map(sum, self.slots.tolist())]
 
 
 def trade_counts(
@@ -33,20 +41,19 @@ def trade_counts(
             "Pass num_worst_tokens to a Buffer, or do_cpu_sync=False to an ElasticBuffer."
         )
     ranks = exchanges.size
-    end = 1 + ranks + len(per_expert) // ranks
-    words = blank_words(ranks, end + 1, per_rank.device)
-    words[:, 0].fill_(tokens)
-    words[:, 1 : 1 + ranks] = per_rank
-    words[:, 1 + ranks : end] = per_expert.reshape(ranks, -1)
+    end = ranks + 2 + len(per_expert) // ranks
+    words = blank_words(ranks, end, per_rank.device)
+    words[:, :ranks] = per_rank
+    words[:, ranks].fill_(tokens)
     if strays is not None and tokens:
-        words[:, end] = strays.sum(1).max()
+        words[:, ranks + 1] = strays.sum(1).max()
+    words[:, ranks + 2 : end] = per_expert.reshape(ranks, -1)
     got, exchange = exchanges.all_to_all(words)
+    columns = got.to("cpu", non_blocking=True).t()
+    own, bounds, slots = columns[exchanges.rank], columns[ranks : ranks + 2], columns[ranks + 2 : end]
+    between_ranks = got[:, :ranks]
+
+    # From here until the caller's launch, the GPU idles.
     exchange.check()
-    columns = list(zip(*got.tolist(), strict=True))
-    return Counts(
-        most_tokens=max(columns[0]),
-        most_strays=max(columns[end]),
-        tokens=sum(columns[1 + exchanges.rank]),
-        per_expert=[-(-sum(column) // align) * align for column in columns[1 + ranks : end]],
-        between_ranks=got[:, 1 : 1 + ranks],
-    )
+    most_tokens, most_strays = map(max, bounds.tolist())
+    return Counts(most_tokens, most_strays, sum(own.tolist()), slots, align, between_ranks)

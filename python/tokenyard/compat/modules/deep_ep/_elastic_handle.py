@@ -9,13 +9,11 @@ from torch import Tensor
 
 import tokenyard as ty
 from deep_ep import _native
-from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, Rows, biases, require
-from deep_ep._by_rank import ByRank
+from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, biases, require
+from deep_ep._by_rank import ByRank, Launch, Received
 from deep_ep._counts import Counts
 from deep_ep._native import Options
 from deep_ep._visits import Visits
-
-Received = tuple[Rows, Tensor | None, Tensor | None]
 
 
 class _OnDemand:
@@ -29,44 +27,54 @@ class _OnDemand:
 
 
 class EPHandle(abc.ABC):
-    """One routing. Without `counts` from the host, its sizes are the worst case's."""
+    """One routing. Without counts from the host, its sizes are the worst case's."""
 
     do_expand: bool
     _route: ty.Route
 
     def __init__(
-        self,
-        exchange: ty.Exchange,
-        topk_idx: Tensor,
-        expert_alignment: int,
-        max_tokens: int,
-        num_sms: int,
-        counts: Counts | None,
+        self, exchange: ty.Exchange, topk_idx: Tensor, expert_alignment: int, max_tokens: int, num_sms: int
     ) -> None:
         self.topk_idx, self._exchange = topk_idx, exchange
         self.num_experts, self.expert_alignment = exchange.num_experts, expert_alignment
         self.num_max_tokens_per_rank, self.num_sms = max_tokens, num_sms
-        self.num_recv_tokens_per_expert_list = counts.per_expert if counts else []
-        self.num_recv_tokens = counts.tokens if counts else exchange.size * max_tokens
+        self.num_recv_tokens_per_expert_list: list[int] = []
+        self.num_recv_tokens = exchange.size * max_tokens
         experts = exchange.num_experts // exchange.size
         worst = self.num_recv_tokens * min(topk_idx.shape[1], experts) + experts * (expert_alignment - 1)
-        self.num_expanded_tokens = sum(counts.per_expert) if counts else worst + -worst % expert_alignment
+        self.num_expanded_tokens = worst + -worst % expert_alignment
         self.num_unaligned_recv_tokens_per_expert = topk_idx.new_empty(experts, dtype=torch.int32)
         self.psum_num_recv_tokens_per_expert = topk_idx.new_empty(experts, dtype=torch.int32)
         self.psum_num_recv_tokens_per_scaleup_rank = topk_idx.new_empty(exchange.size, dtype=torch.int32)
 
-    def _outputs(self, ids: Tensor, totals: Tensor | None) -> dict[str, Any]:
-        """What the first dispatch fills."""
-        return {
+    def dispatch(
+        self,
+        x: Payload,
+        ids: Tensor,
+        weights: Tensor | None,
+        columns: bool,
+        totals: Tensor | None,
+        count: Callable[[], Counts] | None,
+    ) -> Received:
+        """The first call. It adds each expert's count to `totals`. With `count` it waits for the exact sizes."""
+        outputs = {
             "counts": self.num_unaligned_recv_tokens_per_expert,
             "ends": self.psum_num_recv_tokens_per_expert,
             "source_ends": self.psum_num_recv_tokens_per_scaleup_rank,
             "topk_ids": None if ids is self.topk_idx else self.topk_idx,
             "totals": totals,
         }
-
-    def _options(self, columns: bool) -> Options:
-        return Options(self.expert_alignment, self.num_max_tokens_per_rank, column_scales=columns)
+        launch = self._prepare(x, ids, weights, outputs)
+        capacity = self.num_expanded_tokens if self.do_expand else self.num_recv_tokens
+        if counts := count() if count else None:
+            capacity = sum(counts.per_expert) if self.do_expand else counts.tokens
+        received = launch(
+            Options(self.expert_alignment, self.num_max_tokens_per_rank, capacity, column_scales=columns)
+        )
+        if counts:
+            self.num_recv_tokens, self.num_recv_tokens_per_expert_list = counts.tokens, counts.per_expert
+            self.num_expanded_tokens = sum(counts.per_expert)
+        return received
 
     def tensors(self) -> list[object]:
         return [value for value in vars(self).values() if isinstance(value, Tensor)]
@@ -81,10 +89,9 @@ class EPHandle(abc.ABC):
         return torch.cat([numbers[:, None], sources[:, None], rows], 1)[: self.num_recv_tokens]
 
     @abc.abstractmethod
-    def dispatch(
-        self, x: Payload, ids: Tensor, weights: Tensor | None, columns: bool, totals: Tensor | None
-    ) -> Received:
-        """The first call. It adds each expert's count to `totals`."""
+    def _prepare(
+        self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: dict[str, Any]
+    ) -> Launch: ...
 
     @abc.abstractmethod
     def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int) -> Received: ...
@@ -98,21 +105,21 @@ class EPHandle(abc.ABC):
 class ByRankHandle(EPHandle):
     do_expand = False
 
-    def dispatch(
-        self, x: Payload, ids: Tensor, weights: Tensor | None, columns: bool, totals: Tensor | None
-    ) -> Received:
-        self._by_rank = ByRank(self._exchange, x.tokens, self.num_recv_tokens)
-        self._ids = self._by_rank.new_slots(ids.dtype)
-        outputs = self._outputs(ids, totals) | {"slot_experts": self._ids}
-        rows, weights = self._by_rank.dispatch(
-            x, ids, weights, self._options(columns), self.num_sms, **outputs
-        )
-        self._route = self._by_rank.route
-        # Engines change the ids in place.
-        return rows, self._ids.clone(), weights
+    def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: dict[str, Any]) -> Launch:
+        self._by_rank = ByRank(self._exchange, x.tokens)
+        ready = self._by_rank.prepare(x, ids, weights, self.num_sms, ids.dtype, **outputs)
+
+        def launch(options: Options) -> Received:
+            rows, local_ids, found = ready(options)
+            assert local_ids is not None
+            self._route, self._ids = self._by_rank.route, local_ids
+            # Engines change the ids in place.
+            return rows, local_ids.clone(), found
+
+        return launch
 
     def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int) -> Received:
-        rows, weights = self._by_rank.dispatch(x, None, weights, Options(column_scales=columns), sms)
+        rows, _, weights = self._by_rank.prepare(x, self._route, weights, sms)(Options(column_scales=columns))
         return rows, self._ids.clone(), weights
 
     def combine(
@@ -129,20 +136,19 @@ class ExpandedHandle(EPHandle):
 
     do_expand = True
 
-    def dispatch(
-        self, x: Payload, ids: Tensor, weights: Tensor | None, columns: bool, totals: Tensor | None
-    ) -> Received:
-        options = self._options(columns)._replace(capacity=self.num_expanded_tokens)
-        got, _ = _native.dispatch(
-            self._exchange, x.values, ids, weights, options, self.num_sms, **self._outputs(ids, totals)
-        )
-        self._route = got.route
-        return x.received(got, columns), None, got.weights
+    def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: dict[str, Any]) -> Launch:
+        ready = _native.Dispatch(self._exchange, x.values, ids, weights, self.num_sms, **outputs)
+
+        def launch(options: Options) -> Received:
+            got = ready.launch(options)
+            self._route = got.route
+            return x.received(got, options.column_scales), None, got.weights
+
+        return launch
 
     def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int) -> Received:
-        got, _ = _native.dispatch(
-            self._exchange, x.values, self._route, weights, Options(column_scales=columns), sms
-        )
+        ready = _native.Dispatch(self._exchange, x.values, self._route, weights, sms)
+        got = ready.launch(Options(column_scales=columns))
         return x.received(got, columns), None, got.weights
 
     def combine(

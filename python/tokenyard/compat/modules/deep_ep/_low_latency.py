@@ -140,10 +140,9 @@ class LowLatencyCalls(BufferBase):
             counts = x.new_empty(experts, dtype=torch.int32)
             scales = counts.new_empty(experts, hidden // _PACKED_WIDTH, stride).mT if packed else None
             outputs = {"counts": counts, "totals": totals, "topk_ids": handle.topk_idx, "exponents": scales}
+            ready = _native.Dispatch(wide, x, topk_idx, None, None, **outputs)
             with _counting_waits(wide, None if return_recv_hook else waits):
-                got, finish = _native.dispatch(
-                    wide, x, topk_idx, None, options, None, split=return_recv_hook, **outputs
-                )
+                got, finish = ready.start(options) if return_recv_hook else (ready.launch(options), None)
             handle.arrived = None if finish else got.route
             rows = got.rows.view(handle.shape)
             if got.scales is not None:

@@ -1,7 +1,7 @@
 """The calls of the C++ exchange that write DeepEP's layouts. Neither autograd nor a compiler follows them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from tokenyard._ops.endpoint import Sizes, native_route
 from tokenyard._ops.operands import native_values
 from tokenyard._ops.operator import Arguments
 from tokenyard.quantized import to_operand
+
+Layout: TypeAlias = Tensor | bool | None
 
 
 class Arrived(NamedTuple):
@@ -58,38 +60,55 @@ def _finisher(exchange: ty.Exchange, pending: Any, needed: list[Tensor]) -> Call
     return finish
 
 
-def dispatch(
-    exchange: ty.Exchange,
-    x: Tensor | ty.Quantized,
-    routing: Tensor | ty.Route,
-    weights: Tensor | None,
-    options: Options,
-    sms: int | None = None,
-    *,
-    split: bool = False,
-    **layout: Tensor | bool | None,
-) -> tuple[Arrived, Callable[[], None] | None]:
-    """`layout` has `by_token`, `skip_bad_ids` and the members of the C++ DispatchOutputs.
+def _viewed(layout: dict[str, Layout]) -> dict[str, Any]:
+    return {name: _bridge.view(name, it) if isinstance(it, Tensor) else it for name, it in layout.items()}
 
-    If `split`, the results are filled only by the function that comes with them.
+
+class Dispatch:
+    """A call that is ready but for its options, which may have to wait for counts while the GPU idles.
+
+    `layout` has `by_token`, `skip_bad_ids` and the members of the C++ DispatchOutputs.
     """
-    endpoint, made = exchange._endpoint, [value for value in layout.values() if isinstance(value, Tensor)]
-    context = _bridge.context(exchange.device, sms, made)
-    started: Any = (endpoint.native.start_dispatch if split else endpoint.native.dispatch)(
-        native_values("x", *to_operand(x)),
-        _bridge.view("topk_idx", routing) if isinstance(routing, Tensor) else _route(exchange, routing),
-        _bridge.optional_view("topk_weights", weights),
-        options.native(),
-        None,
-        context,
-        {name: _bridge.view(name, it) if isinstance(it, Tensor) else it for name, it in layout.items()},
-    )
-    (rows, scales, _), row_weights, plan = started.reserve(context) if split else started
-    if isinstance(routing, Tensor):
-        numbers = Sizes(*endpoint.sizes).route(len(routing), len(rows), options.max_tokens)
-        routing = ty.Route(plan, endpoint.sizes, numbers)
-    rows = rows.view(torch.float8_e4m3fn) if rows.dtype == torch.uint8 else rows
-    return Arrived(rows, scales, row_weights, routing), _finisher(exchange, started, made) if split else None
+
+    def __init__(
+        self,
+        exchange: ty.Exchange,
+        x: Tensor | ty.Quantized,
+        routing: Tensor | ty.Route,
+        weights: Tensor | None,
+        sms: int | None = None,
+        **layout: Layout,
+    ) -> None:
+        self._exchange, self._routing, self._layout = exchange, routing, _viewed(layout)
+        self._made = [value for value in layout.values() if isinstance(value, Tensor)]
+        self._context = _bridge.context(exchange.device, sms, self._made)
+        self._inputs = (
+            native_values("x", *to_operand(x)),
+            _bridge.view("topk_idx", routing) if isinstance(routing, Tensor) else _route(exchange, routing),
+            _bridge.optional_view("topk_weights", weights),
+        )
+
+    def launch(self, options: Options, **more_layout: Layout) -> Arrived:
+        native, layout = self._exchange._endpoint.native, self._layout | _viewed(more_layout)
+        return self._arrived(
+            native.dispatch(*self._inputs, options.native(), None, self._context, layout), options
+        )
+
+    def start(self, options: Options) -> tuple[Arrived, Callable[[], None]]:
+        """The results are filled only by the function that comes with them."""
+        native, context = self._exchange._endpoint.native, self._context
+        pending = native.start_dispatch(*self._inputs, options.native(), None, context, self._layout)
+        return self._arrived(pending.reserve(context), options), _finisher(
+            self._exchange, pending, self._made
+        )
+
+    def _arrived(self, results: Any, options: Options) -> Arrived:
+        (rows, scales, _), weights, plan = results
+        route, sizes = self._routing, self._exchange._endpoint.sizes
+        if isinstance(route, Tensor):
+            route = ty.Route(plan, sizes, Sizes(*sizes).route(len(route), len(rows), options.max_tokens))
+        rows = rows.view(torch.float8_e4m3fn) if rows.dtype == torch.uint8 else rows
+        return Arrived(rows, scales, weights, route)
 
 
 def combine(

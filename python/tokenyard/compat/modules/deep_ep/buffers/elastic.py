@@ -1,5 +1,7 @@
 """`ElasticBuffer`: dispatch, combine and the barrier."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -187,18 +189,20 @@ class ElasticBuffer(BufferBase):
                 )
                 max_tokens = room if num_max_tokens_per_rank is None else num_max_tokens_per_rank
                 require_room(payload.tokens, max_tokens)
-                sms, counts = _sms(num_sms, self.get_theoretical_num_sms(experts, ids.shape[1])), None
+                sms, count = _sms(num_sms, self.get_theoretical_num_sms(experts, ids.shape[1])), None
                 if do_cpu_sync or do_cpu_sync is None:
                     per_rank, per_expert, _ = destinations(ids, experts, self.num_ranks)
-                    counts = trade_counts(exchanges, payload.tokens, per_rank, per_expert, align)
+                    count = functools.partial(
+                        trade_counts, exchanges, payload.tokens, per_rank, per_expert, align
+                    )
                 invariant = bool(do_expand) and not self.allow_multiple_reduction
                 shape = Shape("rows", experts, ids.shape[1], payload.hidden, ids.device, invariant=invariant)
                 exchange = exchanges.get(shape, max(room, max_tokens))
                 kind = ExpandedHandle if do_expand else ByRankHandle
                 handle = kind(
-                    exchange, torch.empty_like(ids) if do_handle_copy else ids, align, max_tokens, sms, counts
+                    exchange, torch.empty_like(ids) if do_handle_copy else ids, align, max_tokens, sms
                 )
-                got = handle.dispatch(payload, ids, topk_weights, columns, totals)
+                got = handle.dispatch(payload, ids, topk_weights, columns, totals, count)
             call.share(got, handle.tensors())
         return *got, handle, call.event
 

@@ -19,7 +19,7 @@ from deep_ep._arguments import (
     require_positive,
     require_slots,
 )
-from deep_ep._by_rank import ByRank
+from deep_ep._by_rank import ByRank, Launch
 from deep_ep._config import Config, tokens_in
 from deep_ep._counts import trade_counts
 from deep_ep._exchanges import Group, Shape
@@ -146,7 +146,7 @@ class Buffer(LowLatencyCalls):
                 require_handle(handle, Handle, "Buffer.dispatch")
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("handle fixes the routing, so topk_idx and topk_weights must be None.")
-                rows, _ = handle.by_rank.dispatch(payload, None, None, Options(), sms)
+                rows, _, _ = handle.by_rank.prepare(payload, handle.by_rank.route, None, sms)(Options())
                 call.share(rows)
                 return rows, None, None, None, None, call.event
 
@@ -161,38 +161,34 @@ class Buffer(LowLatencyCalls):
                 slots = slots_in_ranks(require_slots(payload, topk_idx, topk_weights), in_rank, local_experts)
 
             top_k, counts = slots.shape[1], None
-            if not num_worst_tokens:
+            shape = Shape("rows", len(per_expert), top_k, payload.hidden, device)
+            room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
+            present = exchanges.most_tokens(shape)
+
+            def prepare(slots: Tensor, max_tokens: int) -> tuple[ByRank, Launch]:
+                exchange = exchanges.get(shape._replace(top_k=slots.shape[1]), max(room, max_tokens))
+                by_rank, weights = ByRank(exchange, payload.tokens), _with_width(topk_weights, exchange.top_k)
+                id_type = None if topk_idx is None else topk_idx.dtype
+                return by_rank, by_rank.prepare(payload, slots, weights, sms, id_type, local_weights=True)
+
+            if num_worst_tokens:
+                capacity = require_positive("num_worst_tokens", num_worst_tokens)
+                max_tokens = max(room, present)
+                _require_room_without_growing(payload.tokens, max_tokens)
+                by_rank, launch = prepare(slots, max_tokens)
+            else:
                 strays = in_rank ^ destinations(slots, len(per_expert), self.group_size)[2]
+                # Unless the counts call for another exchange, only the launch is left once they arrive.
+                ready = prepare(slots, present) if present else None
                 counts = trade_counts(
                     exchanges, payload.tokens, in_rank.sum(0), per_expert, expert_alignment, strays
                 )
-                if counts.most_strays:
-                    slots = with_strays(slots, strays, counts.most_strays, local_experts)
-
-            shape = Shape("rows", len(per_expert), slots.shape[1], payload.hidden, device)
-            room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
-            if counts:
                 capacity, max_tokens = counts.tokens, max(counts.most_tokens, 1)
-            else:
-                capacity = require_positive("num_worst_tokens", num_worst_tokens)
-                max_tokens = max(room, exchanges.most_tokens(shape))
-                if payload.tokens > max_tokens:
-                    raise ValueError(
-                        f"x has {payload.tokens} tokens, but this Buffer has room for {max_tokens}, and cannot grow "
-                        "in a call with num_worst_tokens. Dispatch the largest batch once without that."
-                    )
+                if counts.most_strays:
+                    slots, ready = with_strays(slots, strays, counts.most_strays, local_experts), None
+                by_rank, launch = ready if ready and max_tokens <= present else prepare(slots, max_tokens)
 
-            by_rank = ByRank(exchanges.get(shape, max(room, max_tokens)), payload.tokens, capacity)
-            ids = None if topk_idx is None else by_rank.new_slots(topk_idx.dtype)
-            rows, weights = by_rank.dispatch(
-                payload,
-                slots,
-                _with_width(topk_weights, shape.top_k),
-                Options(max_tokens=max_tokens),
-                sms,
-                slot_experts=ids,
-                local_weights=True,
-            )
+            rows, ids, weights = launch(Options(max_tokens=max_tokens, capacity=capacity))
             ids, weights = _with_width(ids, top_k), _with_width(weights, top_k)
             handle = Handle(by_rank, counts.between_ranks if counts else None)
             call.share(rows, ids, weights, handle.between_ranks)
@@ -216,6 +212,14 @@ class Buffer(LowLatencyCalls):
             out, weights = handle.by_rank.combine(x, topk_weights, bias, _sms(config))
             call.share(out, weights)
         return out, weights, call.event
+
+
+def _require_room_without_growing(tokens: int, room: int) -> None:
+    if tokens > room:
+        raise ValueError(
+            f"x has {tokens} tokens, but this Buffer has room for {room}, and cannot grow "
+            "in a call with num_worst_tokens. Dispatch the largest batch once without that."
+        )
 
 
 def _with_width(columns: Tensor | None, width: int) -> Tensor | None:
