@@ -83,7 +83,11 @@ def _time_eagerly(ranks: Ranks, kind: type[Side]) -> float:
 
 
 def _waits(results: Results) -> None:
-    """On one rank, because the threads of several would take turns in Python."""
+    """On one rank, because the threads of several would take turns in Python.
+
+    What a wait adds there is judged as part of 8 ranks' FP8 dispatch, against a native one that does not wait.
+    """
+    dispatches = {row["layout"]: row for row in results.times if row.get("step") == "dispatch FP8"}
     print("\nEager dispatch on one rank, in µs.")
     print("layout            waiting on the host  not waiting")
     ranks = Ranks(Case(4096, ranks=1))
@@ -93,6 +97,11 @@ def _waits(results: Results) -> None:
         results.times.append(
             {"section": "deep_ep waits", "layout": layout, "us": us, "without_us": without_us}
         )
+        if row := dispatches.get(layout):
+            ratio = (row["us"] + us - without_us) / row["native_us"]
+            results.judge(
+                f"{layout}, {row['tokens']}, dispatch FP8 that waits: × native", ratio, at_most=_TARGET
+            )
     ranks.close()
 
 

@@ -16,6 +16,7 @@ class Side:
     """One rank's calls in one layout. Each dispatch keeps its rows, and the experts return them as they came."""
 
     steps: tuple[str, ...] = ("dispatch FP8", "dispatch BF16", "combine")
+    waits = False  # On the host, for the counts.
     out: Tensor
 
     def __init__(self, case: Case, rank: Rank, group: Any) -> None:
@@ -85,7 +86,9 @@ class _Native(Side):
     def dispatch(self, form: str) -> Any:
         rank = self.rank
         x = rank.fp8 if form == "FP8" else rank.x
-        return self.exchange.dispatch(x, rank.ids, rank.weights, capacity=rank.capacity)
+        return self.exchange.dispatch(
+            x, rank.ids, rank.weights, capacity=None if self.waits else rank.capacity
+        )
 
     def combine(self, with_weights: bool) -> Tensor:
         return self.exchange.combine(self.got["BF16"].rows, self.got["BF16"].route)
@@ -156,7 +159,6 @@ class _NativeHalves(_NativeTwoBatches):
 
 class _Adapter(Side):
     buffer: Any
-    waits = False  # On the host, for the counts.
 
     def x(self, form: str) -> Any:
         return (self.rank.fp8.data, self.rank.fp8.scales) if form == "FP8" else self.rank.x
@@ -283,6 +285,10 @@ class _Expanded(_Elastic):
         return ends[-1]
 
 
+class _NativeWaiting(_Native):
+    waits = True
+
+
 class _NormalWaiting(_Normal):
     waits = True
 
@@ -303,6 +309,7 @@ LAYOUTS: list[tuple[str, int, type[Side], dict[str, type[Side]]]] = [
 
 # Each layout's calls that wait on the host, and those that do not.
 WAITING: dict[str, tuple[type[Side], type[Side]]] = {
+    "native": (_NativeWaiting, _Native),
     "Buffer": (_NormalWaiting, _Normal),
     "ElasticBuffer": (_ElasticWaiting, _Elastic),
 }

@@ -83,7 +83,7 @@ def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
     _check(ranks, stacks)
     row |= ranks.time({"dispatch_us": dispatch, "experts_us": experts, "combine_us": Rank.combine})
     # Between single calls the card rests, while many in a row may hold it at its power limit.
-    row |= ranks.time({"single_us": layer})
+    row |= ranks.time({"single_us": layer}) if _CALLS[tokens] > 1 else {"single_us": row["us"]}
     ranks.close()
     return row
 
