@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -56,6 +58,16 @@ struct RankGroup {
   std::shared_ptr<HostLink> link{};   // Only CPU ranks on several hosts need one.
   std::optional<std::string> host{};  // In place of TOKENYARD_HOST_ID.
 };
+
+// Collective. Runs `step`, and returns its result on each rank. If it throws on one rank, every rank throws.
+// It may take any time: `timeout` bounds how much later than this rank a peer may start it, or finish it.
+std::vector<std::string> all_gather(const RankGroup& group, double timeout,
+                                    const std::function<std::string()>& step,
+                                    const std::function<void()>& interrupt = {});
+
+// Tells the peers that are making an Exchange why this rank cannot, and throws `error`.
+[[noreturn]] void refuse_set_up(const RankGroup& group, double timeout, const std::exception_ptr& error,
+                                const std::function<void()>& interrupt = {});
 
 // The members of a group of `size` ranks, for the threads of this process.
 std::vector<RankGroup> local_group(int size);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "callbacks.h"
 #include "tensors.h"
 #include "tokenyard/balance.h"
 
@@ -96,6 +97,28 @@ class ForeignLink final : public HostLink {
   Held link_;
 };
 
+Store& store_of(const RankGroup& group) {
+  if (!group.store) throw ValueError("A rank on its own has no store.");
+  return *group.store;
+}
+
+void store_set(const RankGroup& group, const std::string& key, const nb::bytes& value) {
+  const std::string bytes(value.c_str(), value.size());
+  without_gil([&] { store_of(group).set(key, bytes); });
+}
+
+std::optional<nb::bytes> store_get(const RankGroup& group, const std::string& key) {
+  const auto value = without_gil([&] { return store_of(group).get(key); });
+  return value ? std::optional(nb::bytes(value->data(), value->size())) : std::nullopt;
+}
+
+std::vector<std::string> call_all_gather(const RankGroup& group, double timeout, const nb::callable& step) {
+  PythonSteps steps;
+  return steps.run([&] {
+    return all_gather(group, timeout, [&] { return steps.call<std::string>(step); }, raise_pending_signals);
+  });
+}
+
 }  // namespace
 
 void bind_group(nb::module_& module) {
@@ -109,7 +132,10 @@ void bind_group(nb::module_& module) {
           },
           nb::arg("rank"), nb::arg("size"), nb::arg("store"), nb::arg("link").none() = nb::none())
       .def_ro("rank", &RankGroup::rank)
-      .def_ro("size", &RankGroup::size);
+      .def_ro("size", &RankGroup::size)
+      .def("store_set", store_set)
+      .def("store_get", store_get);
+  module.def("all_gather", call_all_gather);
   module.def("local_group", local_group);
   module.def("local_hosts", local_hosts);
   module.def("default_experts", default_experts);

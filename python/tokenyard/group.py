@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tokenyard import _C, _bridge
 from tokenyard._link import GroupLink
-from tokenyard._threads import in_background
+from tokenyard._threads import Worker
 from tokenyard.errors import PeerTimeout
 
 RankGroup = _C.RankGroup
@@ -37,9 +37,10 @@ class _GroupStore:
         self._store = group.get_group_store()
         self._server = [rank for rank, world in enumerate(dist.get_process_group_ranks(group)) if world == 0]
         self._timeout = min(max(timeout, 1.0), threading.TIMEOUT_MAX)
+        self._worker = Worker()
 
     def set(self, key: str, value: bytes) -> None:
-        self._ask(lambda: self._store.set(key, value.decode(errors="replace")))
+        self._ask(lambda: self._store.set(key, value))  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes | None:
         return self._ask(lambda: self._store.get(key) if self._store.check([key]) else None)
@@ -49,10 +50,12 @@ class _GroupStore:
 
     def _ask(self, request: Callable[[], _T]) -> _T:
         try:
-            return in_background(request).result(self._timeout)
+            return self._worker.run(request, self._timeout)
         except (futures.TimeoutError, dist.DistError) as error:
             message = (
-                "The process group's store did not answer during set-up. Check that global rank 0 is alive."
+                "The process group's store did not answer, and ranks can neither set up nor recover without it. "
+                "Check that whoever serves it is alive: with tcp:// or env://, global rank 0. To outlive that "
+                "rank, use a FileStore, or a TCPStore that another process serves."
             )
             raise PeerTimeout(message, self._server) from error
 
@@ -68,6 +71,15 @@ def as_rank_group(group: AnyGroup, timeout: float) -> RankGroup:
         f"group is {group!r}, but must be a torch.distributed process group that this rank is in, "
         "one member of local_group(), or None."
     )
+
+
+def all_gather(group: RankGroup, timeout: float, step: Callable[[], str]) -> list[str]:
+    """Runs `step`, and returns its result on each rank. If it raises on one rank, every rank raises.
+
+    Peers get a ValueError or a TypeError as such, and anything else as a RuntimeError, with the rank and the message.
+    The step may take any time: `timeout` bounds how much later than this rank a peer may start it, or finish it.
+    """
+    return _C.all_gather(group, float(timeout), step)
 
 
 def default_experts(num_experts: int, rank: int, size: int) -> range:

@@ -135,4 +135,9 @@ std::vector<std::string> Bootstrap::collect() {
   }
 }
 
+std::vector<std::string> all_gather(const RankGroup& group, double timeout,
+                                    const std::function<std::string()>& step, const Interrupt& interrupt) {
+  return Bootstrap(group, timeout, interrupt).all_gather(step);
+}
+
 }  // namespace tokenyard
