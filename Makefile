@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python .venv/bin/python
 SOURCES = $(shell find include src python/binding examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format sanitize sanitized-programs install test-program
+.PHONY: demo test test-newest lint format sanitize sanitized-programs install test-program
 
 demo: install
 	.venv/bin/tokenyard demo $(ARGS)
@@ -12,6 +12,14 @@ demo: install
 test: test-program
 	build/python/tokenyard_tests --gtest_brief=1
 	.venv/bin/pytest -q $(ARGS)
+
+# What a user gets today: the wheel, with the newest transformers and PyTorch that it allows.
+test-newest: install
+	rm -rf build/newest
+	.venv/bin/uv venv --quiet --python .venv/bin/python build/newest
+	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/newest .
+	.venv/bin/uv pip install --python build/newest/bin/python --group test-tools "$$(echo build/newest/*.whl)[transformers]"
+	build/newest/bin/pytest -q tests/test_transformers*.py $(ARGS)
 
 lint: .venv/has-lint test-program
 	.venv/bin/ruff check .
