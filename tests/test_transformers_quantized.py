@@ -1,5 +1,6 @@
 """FP8 and MXFP4 checkpoints give what transformers makes of them once it has widened them."""
 
+import copy
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import tokenyard as ty
 from plain import uneven
@@ -19,11 +21,13 @@ WIDE = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 1
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-def save_quantized(kind, folder):
+def save_quantized(kind, folder, wide=(), **changes):
     """As the models' makers store them: gpt-oss in MXFP4, and any other in FP8, attention included."""
-    make_model(kind, **WIDE).save_pretrained(folder)
+    make_model(kind, **WIDE | changes).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     for key, weight in list(tensors.items()):
+        if key.startswith(wide):
+            continue
         if kind == "gpt_oss" and key.endswith(("experts.gate_up_proj", "experts.down_proj")):
             stored = ty.quantize(uneven(tensors.pop(key).mT.contiguous()), "mxfp4")
             tensors[key + "_blocks"], tensors[key + "_scales"] = (
@@ -34,7 +38,8 @@ def save_quantized(kind, folder):
             stored = ty.quantize(uneven(weight), "fp8_block")
             tensors[key], tensors[key + "_scale_inv"] = stored.data, stored.scales
     save_file(tensors, folder / "model.safetensors")
-    set_quantization(folder, {"quant_method": "mxfp4"} if kind == "gpt_oss" else FP8)
+    settings = {"quant_method": "mxfp4"} if kind == "gpt_oss" else FP8
+    set_quantization(folder, settings | {"modules_to_not_convert": list(wide)})
 
 
 def set_quantization(folder, settings):
@@ -42,11 +47,39 @@ def set_quantization(folder, settings):
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
+def widening(kind):
+    return Mxfp4Config(dequantize=True) if kind == "gpt_oss" else FineGrainedFP8Config(dequantize=True)
+
+
 def load_widened(kind, folder):
-    config = Mxfp4Config(dequantize=True) if kind == "gpt_oss" else FineGrainedFP8Config(dequantize=True)
-    return AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, experts_implementation="eager"
-    ).float()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=widening(kind), experts_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    return model.float()
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 15, device=model.device)[None]).logits[0]
+
+
+def stored_bits(model):
+    """The type and the bytes of the quantised weights' elements and scales."""
+    state = model.state_dict()
+    return {
+        key: (tensor.dtype, tensor.cpu().view(torch.uint8).numpy().tobytes())
+        for key, tensor in state.items()
+        if key.endswith("_scale_inv") or key + "_scale_inv" in state
+    }
+
+
+@pytest.fixture(scope="module", params=["gpt_oss", "mixtral"])
+def checkpoint(request, tmp_path_factory):
+    """A kind of model, and its quantised checkpoint, whose first layer's experts are left wide."""
+    folder = tmp_path_factory.mktemp(request.param)
+    save_quantized(request.param, folder, wide=("model.layers.0",) * (request.param != "gpt_oss"))
+    return request.param, folder
 
 
 def _load_and_generate(group, folder):
@@ -95,7 +128,7 @@ def test_transformers_own_quantised_experts(format, scale_format, sharded, devic
     model = make_model(
         "qwen3_moe", **WIDE, expert_dtype="fp4" if format == "mxfp4" else "fp8", swiglu_limit=0.5
     )
-    settings = FineGrainedFP8Config(scale_fmt=scale_format)
+    settings = FineGrainedFP8Config(scale_fmt=scale_format, expert_dtype=model.config.expert_dtype)
     dense = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     replace_with_fp8_linear(model, dense, settings)
     experts, used = model.to_empty(device=device).model.layers[0].mlp.experts, []
@@ -126,7 +159,129 @@ def test_transformers_own_quantised_experts(format, scale_format, sharded, devic
     ],
 )
 def test_checkpoint_that_cannot_be_read_is_refused(settings, message, tmp_path):
-    make_model("mixtral").save_pretrained(tmp_path)
+    save_quantized("mixtral", tmp_path, intermediate_size=64)
     set_quantization(tmp_path, settings)
     with pytest.raises(ValueError, match=message):
         from_pretrained(tmp_path, None, max_tokens=8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda scales: None, "no .*w2.weight_scale_inv"),
+        (lambda scales: scales.flatten()[0], r"cannot read .*w2.weight as fp8_block"),
+    ],
+)
+def test_missing_or_misshapen_scales_are_refused(change, message, tmp_path):
+    save_quantized("mixtral", tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    key = "model.layers.1.block_sparse_moe.experts.2.w2.weight_scale_inv"
+    if (scales := change(tensors.pop(key))) is not None:
+        tensors[key] = scales
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path, None, max_tokens=8)
+
+
+@pytest.mark.parametrize("option", ["dtype", "torch_dtype"])
+def test_type_option_sets_all_but_the_stored_experts(checkpoint, option):
+    model = from_pretrained(checkpoint[1], None, max_tokens=16, **{option: torch.bfloat16})
+    layer = model.model.layers[-1]
+    assert (layer.self_attn.o_proj.weight.dtype, layer.mlp.experts.down_proj.itemsize) == (torch.bfloat16, 1)
+    assert logits(model).dtype == torch.bfloat16
+
+
+def test_checkpoint_is_widened_on_request(checkpoint):
+    kind, folder = checkpoint
+    model = from_pretrained(folder, None, max_tokens=16, quantization_config=widening(kind))
+    assert worst_row_error(logits(model), logits(load_widened(kind, folder))) < 1e-4
+
+
+def test_cast_keeps_elements_and_scales_and_casts_the_rest(checkpoint, device):
+    model = from_pretrained(checkpoint[1], None, max_tokens=16)
+    before = stored_bits(model)
+    x, ids = torch.randn(9, 256, device=device), torch.randint(3, (9, 2), device=device)
+    for dtype, cast in [
+        (torch.float32, lambda: model.to(device, torch.float32)),
+        (torch.float16, model.half),
+        (torch.bfloat16, model.bfloat16),
+        (torch.float32, model.float),
+    ]:
+        cast()
+        assert stored_bits(model) == before
+        assert {tensor.dtype for key, tensor in model.state_dict().items() if key not in before} == {dtype}
+        loaded = from_pretrained(checkpoint[1], None, max_tokens=16, dtype=dtype, device=device)
+        with torch.no_grad():
+            found, expected = (
+                one.model.layers[-1].mlp.experts(x.to(dtype), ids, x[:, :2].abs()) for one in (model, loaded)
+            )
+        # Only gpt-oss has biases, which the earlier casts have rounded.
+        assert worst_row_error(found, expected) <= (0.01 if checkpoint[0] == "gpt_oss" else 0)
+
+
+def test_saved_model_is_intact_and_opens_in_both_loaders(checkpoint, device, tmp_path):
+    kind, folder = checkpoint
+    model = from_pretrained(folder, None, max_tokens=16, device=device)
+    before = logits(model)
+    model.save_pretrained(tmp_path, max_shard_size="1MB")
+    assert torch.equal(logits(model), before)
+    again = from_pretrained(tmp_path, None, max_tokens=16, device=device)
+    assert stored_bits(again) == stored_bits(model)
+    assert torch.equal(logits(again), before)
+    assert worst_row_error(logits(load_widened(kind, tmp_path)), logits(load_widened(kind, folder))) < 1e-4
+
+
+@pytest.fixture
+def loaded_by_transformers(tmp_path, monkeypatch):
+    """With `FP8Experts`, which transformers otherwise makes only if it finds a recent GPU."""
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    save_quantized("mixtral", tmp_path / "first")
+    from_pretrained(tmp_path / "first", None, max_tokens=16).save_pretrained(tmp_path / "second")
+    model, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "second", experts_implementation="tokenyard", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert type(model.model.layers[0].mlp.experts).__name__ == "FP8Experts"
+    return model
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_transformers_own_fp8_model_is_cast_and_saved(loaded_by_transformers, sharded, device, tmp_path):
+    model = loaded_by_transformers.to(device)
+    if sharded:
+        shard_experts(model, None, max_tokens=16)
+    ours = from_pretrained(tmp_path / "first", None, max_tokens=16, device=device)
+    model.save_pretrained(tmp_path / "third")
+    for found in (model, from_pretrained(tmp_path / "third", None, max_tokens=16, device=device)):
+        assert worst_row_error(logits(found), logits(ours)) < 1e-4
+    first, third = (logits(load_widened("mixtral", tmp_path / name)) for name in ("first", "third"))
+    assert worst_row_error(third, first) < 1e-4
+    assert stored_bits(model.to(torch.bfloat16)) == stored_bits(ours)
+
+
+def test_copy_casts_and_saves_itself_or_the_state_it_is_given(loaded_by_transformers, tmp_path):
+    twin = copy.deepcopy(loaded_by_transformers).to(torch.bfloat16)
+    twin.model.layers[0].mlp.experts.down_proj_scale_inv.detach().mul_(2)
+    twin.save_pretrained(tmp_path / "own")
+    twin.save_pretrained(tmp_path / "given", state_dict=loaded_by_transformers.state_dict())
+    assert stored_bits(twin) != stored_bits(loaded_by_transformers)
+    for name, model in {"own": twin, "given": loaded_by_transformers}.items():
+        assert stored_bits(from_pretrained(tmp_path / name, None, max_tokens=16)) == stored_bits(model)
+
+
+def test_live_model_takes_quantised_weights_and_refuses_others_untouched(checkpoint, device):
+    kind, folder = checkpoint
+    model, other = (from_pretrained(folder, None, max_tokens=16, device=device) for _ in range(2))
+    before = logits(model)
+    for parameter in other.parameters():
+        values = parameter.detach()
+        values.copy_(values.view(torch.uint8).flip(0).view(values.dtype))
+    state = other.state_dict()
+    elements_alone = {key: tensor for key, tensor in state.items() if not key.endswith("_scale_inv")}
+    for bad in (load_widened(kind, folder).state_dict(), elements_alone):
+        with pytest.raises(ValueError, match="gate_up_proj is quantised"):
+            model.load_state_dict(bad, strict=False)
+    assert torch.equal(logits(model), before)
+    model.load_state_dict(state)
+    assert torch.equal(logits(model), logits(other))
+    assert not torch.equal(logits(model), before)

@@ -3,10 +3,12 @@
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from tokenyard.integrations.transformers.implementation import check_requests
 from tokenyard.integrations.transformers.loading import from_pretrained
 from tokenyard.integrations.transformers.sharding import check, experts_forward, shard_experts
 
 ALL_EXPERTS_FUNCTIONS.register("tokenyard", experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register("tokenyard", experts_forward)
+check_requests()
 
 __all__ = ["check", "from_pretrained", "shard_experts"]

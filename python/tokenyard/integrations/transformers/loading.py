@@ -1,64 +1,201 @@
-"""Loads one rank's share of a checkpoint."""
+"""Loads one rank's share of a checkpoint.
+
+transformers' own `from_pretrained` does the work, so it picks the files and follows the options. It has no public
+hook for reading part of a checkpoint, so this steps in twice: where it fetches the files that an index lists, and
+where it reads them.
+"""
 
 import contextlib
 import copy
 import json
 import re
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.utils.peft_utils import find_adapter_config_file
 
-from tokenyard.group import AnyGroup, as_rank_group, default_experts
-from tokenyard.integrations.transformers.checkpoints import fit_tensors, make_room, take_format
-from tokenyard.integrations.transformers.modules import find_experts
+from tokenyard.group import AnyGroup, all_gather, as_rank_group
+from tokenyard.integrations.transformers.checkpoints import Format, format_of, make_room, take_settings
+from tokenyard.integrations.transformers.modules import (
+    find_experts,
+    is_quantized,
+    parameter_names,
+    weight_names,
+)
+from tokenyard.integrations.transformers.quantized import describe, protect_quantized
+from tokenyard.integrations.transformers.reading import Reader
 from tokenyard.integrations.transformers.sharding import connect, keep_share
 from tokenyard.integrations.transformers.steps import ShardedLayers
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
 
-# A checkpoint either numbers its experts in their tensors' names, or stacks them along the first dimension.
-_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+_LOAD_WHOLE = "Load the model with transformers, then call shard_experts."
+_LOAD_ADAPTER = "Load the base model, then add the adapter with peft."
+_REFUSED = {
+    **dict.fromkeys(("gguf_file", "ignore_mismatched_sizes", "state_dict"), _LOAD_WHOLE),
+    **dict.fromkeys(
+        ("device_mesh", "distributed_config", "tp_plan", "tp_size"), "`group` spreads the model."
+    ),
+    **dict.fromkeys(("adapter_kwargs", "adapter_name"), _LOAD_ADAPTER),
+}
+
+# transformers changes global state as it loads, such as the default dtype, and ranks may be threads.
+_LOADING = threading.Lock()
 
 
-def _weight_files(name: str, share: range, hub: dict[str, Any]) -> list[str]:
-    """The checkpoint's files that hold anything for this rank. No other is downloaded."""
-    index = cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False, **hub)
-    files = {SAFE_WEIGHTS_NAME}
-    if index is not None:
-        keys = json.loads(Path(index).read_bytes())["weight_map"]
-        files = {
-            file for key, file in keys.items() if not (found := _NUMBER.search(key)) or int(found[0]) in share
-        }
-    return [str(cached_file(name, file, **hub)) for file in sorted(files)]
+def _refuse_options(name: str, options: dict[str, Any], hub: dict[str, Any]) -> None:
+    for option, advice in _REFUSED.items():
+        if options.get(option):
+            raise ValueError(f"tokenyard's from_pretrained does not take {option}. {advice}")
+    if (asked := options.pop("experts_implementation", None)) not in (None, "tokenyard"):
+        raise ValueError(f"experts_implementation is {asked!r}, but a sharded model runs only 'tokenyard'.")
+    if adapter := find_adapter_config_file(name, **hub):
+        raise ValueError(f"{adapter} describes an adapter, which tokenyard does not load. {_LOAD_ADAPTER}")
 
 
-def _read_share(files: list[str], experts: int, share: range) -> dict[str, Tensor]:
-    """The checkpoint as if the model had only this rank's experts."""
-    tensors = {}
+def _configure(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The configuration with the options that override it, and the other options."""
+    given = options.pop("config", None)
+    if isinstance(given, PreTrainedConfig):
+        return copy.deepcopy(given), options
+    # These are fields of a configuration too, but mean more to a model.
+    kept = {
+        key: options.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in options
+    }
+    config, rest = AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **hub, **options)
+    return config, rest | kept
+
+
+@contextlib.contextmanager
+def _only_needed_files(reader: Reader) -> Iterator[None]:
+    """Hides from this thread the files of an index that hold only other ranks' experts, so none is downloaded."""
+    fetch, thread = vars(modeling_utils)["get_checkpoint_shard_files"], threading.get_ident()
+
+    def fetch_needed(name: str, index_file: str, **hub: Any) -> Any:
+        if threading.get_ident() != thread:
+            return fetch(name, index_file, **hub)
+        try:
+            index = json.loads(Path(index_file).read_bytes())
+            files = dict(index["weight_map"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{index_file} is not JSON with a weight_map: {error}") from None
+        reader.learn(files)
+        needed = {key: file for key, file in files.items() if reader.needs(key)}
+        with tempfile.NamedTemporaryFile("w", suffix=Path(index_file).name) as own:
+            json.dump({"metadata": index.get("metadata") or {}, "weight_map": needed}, own)
+            own.flush()
+            return fetch(name, own.name, **hub)
+
+    vars(modeling_utils)["get_checkpoint_shard_files"] = fetch_needed
+    try:
+        yield
+    finally:
+        vars(modeling_utils)["get_checkpoint_shard_files"] = fetch
+
+
+def _require_none(name: str, problem: str, keys: Iterable[str]) -> None:
+    if keys := sorted(keys):
+        more = f" and {len(keys) - 4} more" if keys[4:] else ""
+        raise ValueError(f"The checkpoint of {name} {problem}: {', '.join(keys[:4])}{more}.")
+
+
+def _read_into(model: Any, reader: Reader, format: Format | None, files: list[str], how: Any) -> Any:
+    """Loads the share with transformers' `LoadStateDictConfig`. Returns its report, and the experts' scales."""
+    places = {str(place) for place in (how.device_map or {}).values()}
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError(
+            "device_map offloads layers, which a sharded model cannot do. Name this rank's device."
+        )
+    tensors: dict[str, torch.Tensor] = {}
     for file in files:
-        with safe_open(file, framework="pt") as stored:
-            for key in stored.keys():  # noqa: SIM118 (it is not iterable)
-                part = stored.get_slice(key)
-                shape = part.get_shape()
-                if found := _NUMBER.search(key):
-                    if int(found[0]) >= experts:
-                        raise ValueError(
-                            f"The checkpoint has {key}, but the model's layers have {experts} experts."
-                        )
-                    if int(found[0]) in share:
-                        tensors[_NUMBER.sub(str(int(found[0]) - share.start), key)] = stored.get_tensor(key)
-                elif shape[:1] == [experts] and (len(shape) == 3 or ".experts." in key):
-                    if share:
-                        tensors[key] = part[share.start : share.stop].clone()
-                else:
-                    tensors[key] = stored.get_tensor(key)
-    return tensors
+        try:
+            stored = modeling_utils.load_state_dict(file, "cpu", how.weights_only, how.disable_mmap)
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from None
+        tensors.update(reader.take(stored))
+    modules = find_experts(model)
+    for name in reader.quantized_modules():
+        assert format is not None
+        make_room(modules[name], format)
+    scales = reader.prepare(tensors, how.dtype)
+    empty = [
+        f"{name}.{own}" for name, m in modules.items() if not len(m.down_proj) for own in parameter_names(m)
+    ]
+    model._keys_to_ignore_on_load_missing |= {re.escape(key) + "$" for key in (*scales, *empty)}
+    for module in modules.values():
+        # transformers cannot initialise quantised types, and anything that is missing is an error.
+        module._is_hf_initialized = True
+    return PreTrainedModel._load_pretrained_model(model, tensors, files, how), scales
+
+
+def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tuple[Any, Any, dict[str, int]]:
+    """The model with this rank's experts alone, transformers' report, and each module's whole number of experts."""
+    hub = {key: value for key in _HUB_OPTIONS if (value := options.pop(key, None)) is not None}
+    _refuse_options(name, options, hub)
+    config, options = _configure(name, options, hub)
+    settings = take_settings(name, config, options.pop("quantization_config", None))
+    remote = {key: options[key] for key in ("trust_remote_code",) if key in options}
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **remote)
+    whole: Any = type(outline)
+    if not isinstance(config, type(outline.config)):
+        config = config.get_text_config()
+    format = format_of(settings, config)
+    if format and config.dtype is None:
+        config.dtype = torch.bfloat16
+    reader = Reader(
+        outline, rank, size, format, settings.pop("dequantize", False), options.get("key_mapping")
+    )
+    read: list[dict[str, torch.Tensor]] = []
+
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        whole.__init__(self, *args, **kwargs)
+        for module in find_experts(self).values():
+            keep_share(module, rank, size)
+
+    def load(model: Any, _: None, files: list[str], how: Any) -> Any:
+        (report, offloaded), scales = _read_into(model, reader, format, files, how)
+        _require_none(name, "has tensors that do not fit together for", report.conversion_errors)
+        misfits = [f"{key} is {list(got)}, not {list(want)}" for key, got, want in report.mismatched_keys]
+        _require_none(name, "has tensors of the wrong shape", misfits)
+        read.append(scales)
+        return report, offloaded
+
+    # transformers builds the model that it loads into, so a subclass under the same name steps in.
+    methods = {"__init__": initialise, "_load_pretrained_model": staticmethod(load)}
+    shrunk: Any = type(whole.__name__, (whole,), {**methods, "__module__": whole.__module__})
+    with _only_needed_files(reader):
+        model, report = shrunk.from_pretrained(
+            name, config=config, output_loading_info=True, **hub, **options
+        )
+    model.__class__ = whole
+    if not read:
+        raise ValueError(f"{name} is not a checkpoint that can be read in part. {_LOAD_WHOLE}")
+    _require_none(name, "has tensors that the model would not use", report["unexpected_keys"])
+    _require_none(name, "lacks", report["missing_keys"])
+    for key, scales in read.pop().items():
+        model.get_parameter(key).detach().copy_(scales)
+    if quantized := list(filter(is_quantized, find_experts(model).values())):
+        for module in quantized:
+            for weight in weight_names(module):
+                getattr(module, weight).requires_grad_(False)
+        model.config.quantization_config = describe(model, settings)
+        protect_quantized(model)
+    return model, report, reader.experts
 
 
 def from_pretrained(
@@ -71,67 +208,31 @@ def from_pretrained(
     invariant: bool = False,
     sms: int | None = None,
     **options: Any,
-) -> PreTrainedModel:
+) -> Any:
     """A causal language model, as after `shard_experts`, having read only this rank's experts. It is collective.
 
-    `name` is a model on the Hugging Face Hub or a folder, with safetensors weights. Other options, such as `dtype`,
-    go to transformers. `timeout` also bounds how much longer one rank may take to load than another. The experts
-    of an FP8 or MXFP4 checkpoint stay as they are stored, and its other layers are widened.
+    `name` is a model on the Hugging Face Hub or a folder. Other options, such as `dtype`, go to transformers. With
+    `output_loading_info` it also returns transformers' report. If one rank fails to load, every rank raises.
+    `timeout` also bounds how much longer one rank may take to load than another. The experts of an FP8 or MXFP4
+    checkpoint stay as they are stored, and its other layers are widened.
     """
-    name = str(name)
-    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    config = copy.deepcopy(options.pop("config", None)) or AutoConfig.from_pretrained(name, **hub)
-    format = take_format(name, config)
     members = as_rank_group(group, timeout)
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config)
-    counts = {len(module.down_proj) for module in find_experts(outline).values()}
-    if len(counts) > 1:
-        raise ValueError(
-            f"{name} has layers of {sorted(counts)} experts. Load it whole, then call shard_experts."
-        )
-    experts = counts.pop()
-    share = default_experts(experts, members.rank, members.size)
+    with_report = options.pop("output_loading_info", False)
+    loaded: list[Any] = []
 
-    # transformers builds the model that it loads into, so a subclass under the same name shrinks the experts.
-    whole: Any = type(outline)
+    def load() -> str:
+        with _LOADING:
+            loaded.extend(_load_share(str(name), members.rank, members.size, options))
+        if device is not None:
+            loaded[0].to(device)
+        return ""
 
-    def initialise(self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        whole.__init__(self, *args, **kwargs)
-        for module in find_experts(self).values():
-            keep_share(module, members.rank, members.size)
-            # transformers initialises what a checkpoint lacks, which it cannot do for quantised types.
-            if format and share:
-                make_room(module, format)
-
-    shrunk: Any = type(whole.__name__, (whole,), {"__init__": initialise, "__module__": whole.__module__})
-    tensors = _read_share(_weight_files(name, share, hub), experts, share)
-    if format:
-        asked = options.get("dtype", "auto")
-        dtype = (config.dtype or torch.bfloat16) if asked == "auto" else asked
-        options["dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        fit_tensors(tensors, options["dtype"])
-    model, report = shrunk.from_pretrained(
-        None, config=outline.config, state_dict=tensors, output_loading_info=True, **options
-    )
-    model.__class__ = whole
-    modules = find_experts(model)
-    if share and (
-        missing := sorted(key for key in report["missing_keys"] if key.rpartition(".")[0] in modules)
-    ):
-        raise ValueError(f"The checkpoint of {name} has nothing that tokenyard can read for {missing[0]}.")
-    if format and not share:
-        for module in modules.values():
-            make_room(module, format)
-    model.name_or_path = model.config.name_or_path = name
-    with contextlib.suppress(OSError):  # Not every checkpoint has one.
-        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
-    if device is not None:
-        model.to(device)
+    all_gather(members, timeout, load)
+    model, report, experts = loaded
     connect(
         model,
         ShardedLayers(
-            list(modules.values()),
+            [model.get_submodule(key) for key in experts],
             members,
             max_tokens=max_tokens,
             timeout=timeout,
@@ -139,5 +240,4 @@ def from_pretrained(
             sms=sms,
         ),
     )
-    loaded: PreTrainedModel = model
-    return loaded
+    return (model, report) if with_report else model

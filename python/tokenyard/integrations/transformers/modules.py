@@ -1,20 +1,27 @@
 """Reads transformers' expert modules: which there are, and their weights and activation."""
 
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import _default_apply_gate
+from transformers.integrations.moe import _default_apply_gate, use_experts_implementation
 
 import tokenyard as ty
 from tokenyard.layer import AnyActivation, Weight
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+# What else this version of transformers lets experts ask of an implementation, such as a norm after each.
+_OTHER_FLAGS = [
+    name
+    for name, option in inspect.signature(use_experts_implementation).parameters.items()
+    if option.default is False and name not in _FLAGS
+]
 
 # By the class of `act_fn`. Any other runs unfused.
 _GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUActivation": "geglu", "GELUTanh": "geglu_tanh"}
 _UNGATED = {"ReLU": "relu", "ReLUSquaredActivation": "relu2", "GELUActivation": "gelu"}
-
 
 # After a quantised weight's name.
 SCALES = "_scale_inv"
@@ -24,20 +31,20 @@ def weight_names(module: Any) -> list[str]:
     return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
-def _is_quantized(module: Any) -> bool:
-    return hasattr(module, "down_proj" + SCALES)
+def is_quantized(module: Any) -> bool:
+    return "down_proj" + SCALES in module._parameters
 
 
 def parameter_names(module: Any) -> list[str]:
     """The two weights, and any biases and scales that they have."""
-    suffixes = [""] + ["_bias"] * module.has_bias + [SCALES] * _is_quantized(module)
+    suffixes = [""] + ["_bias"] * module.has_bias + [SCALES] * is_quantized(module)
     return [name + suffix for suffix in suffixes for name in weight_names(module)]
 
 
 def _weight(module: Any, name: str) -> Weight:
     """As `[experts, n, k]`, without a copy of the elements."""
     data: Tensor = getattr(module, name)
-    if not _is_quantized(module):
+    if not is_quantized(module):
         return data.mT if module.is_transposed else data
     scales = getattr(module, name + SCALES)
     if data.dtype in (torch.int8, torch.uint8):
@@ -47,48 +54,86 @@ def _weight(module: Any, name: str) -> Weight:
     return ty.Quantized(data, scales.float(), "fp8_block")
 
 
+def configured_type(config: Any) -> torch.dtype:
+    """Saving a model leaves the type's name in its configuration."""
+    dtype: torch.dtype = getattr(torch, config.dtype) if isinstance(config.dtype, str) else config.dtype
+    return dtype or torch.bfloat16
+
+
 def value_type(module: Any) -> torch.dtype:
     """The type in which the module's tokens travel and its results come back."""
-    dtype: torch.dtype = (
-        (module.config.dtype or torch.bfloat16) if _is_quantized(module) else module.down_proj.dtype
-    )
-    return (
-        torch.bfloat16
-        if dtype == torch.float32 and _is_quantized(module) and module.down_proj.is_cuda
-        else dtype
-    )
+    dtype: torch.dtype = module.down_proj.dtype
+    if not is_quantized(module):
+        return dtype
+    # It follows the model's casts: see quantized.py.
+    dtype = getattr(module, "tokenyard_dtype", None) or configured_type(module.config)
+    return torch.bfloat16 if dtype == torch.float32 and module.down_proj.is_cuda else dtype
+
+
+def _has_interface(module: Any) -> bool:
+    return all(hasattr(module, flag) for flag in _FLAGS)
+
+
+def _problem(module: Any) -> str | None:
+    if not _has_interface(module):
+        return "it does not use transformers' experts interface"
+    if asked := [flag for flag in _OTHER_FLAGS if getattr(module, flag, False)]:
+        return f"it sets {asked[0]}"
+    # A parametrization, such as LoRA's, turns a parameter into a property.
+    own = [name for name, parameter in module._parameters.items() if parameter is not None]
+    found = sorted([*own, *module._modules.get("parametrizations", ())])
+    if found != sorted(parameter_names(module)):
+        return f"its parameters are {found}, rather than {sorted(parameter_names(module))}"
+    if "down_proj" not in own:
+        return None
+    dtype = module.down_proj.dtype
+    if not is_quantized(module):
+        wide = dtype in (torch.bfloat16, torch.float16, torch.float32)
+        return None if wide else f"its weights are {dtype}, rather than bfloat16, float16 or float32"
+    if dtype.itemsize > 1:
+        return f"its quantised weights have been cast to {dtype}"
+    block = getattr(module, "block_size", (128, 128))
+    if dtype.is_floating_point and list(block or ()) not in ([128, 128], [1, 32]):
+        return f"its FP8 blocks are {block}, rather than 128 × 128 or 1 × 32"
+    return None
 
 
 def require_supported(name: str, module: Any) -> None:
     """Raises for experts that tokenyard would otherwise compute wrongly, or leave unsharded."""
-    problem = None
-    if not all(hasattr(module, flag) for flag in _FLAGS):
-        problem = "it does not use transformers' experts interface"
-    elif (found := sorted(dict(module.named_parameters(recurse=False)))) != sorted(parameter_names(module)):
-        problem = f"its parameters are {found}, rather than {sorted(parameter_names(module))}"
-    elif _is_quantized(module):
-        block = getattr(module, "block_size", (128, 128))
-        if module.down_proj.is_floating_point() and list(block or ()) not in ([128, 128], [1, 32]):
-            problem = f"its FP8 blocks are {block}, rather than 128 × 128 or 1 × 32"
-    elif module.down_proj.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        problem = f"its weights are {module.down_proj.dtype}, rather than bfloat16, float16 or float32"
-    if problem:
+    if problem := _problem(module):
         raise ValueError(f"tokenyard does not support {name} ({type(module).__name__}): {problem}.")
+
+
+def expert_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules that hold routed experts, supported or not. For a wrapper, such as peft's, the module inside."""
+    if _has_interface(module):
+        yield name, module
+        return
+    inside = [
+        found
+        for own, child in module.named_children()
+        for found in expert_modules(child, f"{name}.{own}" if name else own)
+    ]
+    kind = type(module).__name__
+    named_so = name.rpartition(".")[2] == "experts" or (kind.endswith("Experts") and "Shared" not in kind)
+    # A kernel from the Hub that replaces a whole block reads its experts' weights, and never calls them.
+    forward = getattr(module.forward, "__func__", type(module).forward)
+    replaced = hasattr(module, "kernel_layer_name") and forward is not type(module).forward
+    if (inside and replaced) or (named_so and not any(_has_interface(found) for _, found in inside)):
+        yield name, module
+    else:
+        yield from inside
 
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
     """The model's expert modules, by name."""
-    found = {
-        name: module
-        for name, module in model.named_modules()
-        if hasattr(module, "is_concatenated") or name.rpartition(".")[2] == "experts"
-    }
+    found = dict(expert_modules(model))
     if not found:
         raise ValueError(
             f"model is a {type(model).__name__} with no expert modules, but must be a mixture of experts."
         )
     for name, module in found.items():
-        require_supported(name, module)
+        require_supported(f"{type(model).__name__}'s {name}", module)
     return found
 
 
@@ -103,8 +148,10 @@ def _activation(module: Any) -> AnyActivation:
         return ty.Activation("gpt_oss", alpha=module.alpha, limit=module.limit, interleaved=True)
     gate: AnyActivation = module._apply_gate
     if type(module).__name__ == "FP8Experts":
+        if getattr(module, "gate_softcap", None) is not None or getattr(module, "limit_after_act", False):
+            return gate
         if module.swiglu_alpha is not None:
-            return ty.Activation("gpt_oss", alpha=module.swiglu_alpha, limit=module.swiglu_limit)
+            return ty.Activation("gpt_oss", alpha=module.swiglu_alpha, limit=module.limit)
         kind = _GATED.get(type(module.act_fn).__name__)
         return ty.Activation(kind, limit=module.limit) if kind else gate
     if getattr(gate, "__func__", None) is _default_apply_gate:

@@ -1,0 +1,145 @@
+"""A live model with quantised weights: casting it, loading into it and saving it.
+
+A quantised weight is two parameters, the elements and their scales, which mean nothing apart or in another type.
+What is installed here is a hook or a `functools.partial` of a plain function, so `deepcopy` binds it to the copy.
+"""
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from tokenyard.integrations.transformers.modules import SCALES, configured_type, expert_modules, is_quantized
+
+
+def _own_weights(module: nn.Module) -> list[str]:
+    return [name for name in module._parameters if name + SCALES in module._parameters]
+
+
+def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The name, the elements and the scales of every quantised weight."""
+    for path, module in model.named_modules():
+        for name in _own_weights(module):
+            yield f"{path}.{name}" if path else name, getattr(module, name), getattr(module, name + SCALES)
+
+
+def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """`nn.Module._apply`, through which every cast and move goes. Elements and scales only move."""
+    stored = [getattr(module, name + suffix) for name in _own_weights(module) for suffix in ("", SCALES)]
+
+    def probe(dtype: torch.dtype) -> Tensor:
+        return convert(torch.empty(0, dtype=dtype, device=stored[0].device))
+
+    def convert_or_move(tensor: Tensor) -> Tensor:
+        if any(tensor is own for own in stored) and (cast := probe(tensor.dtype)).dtype != tensor.dtype:
+            return tensor.to(cast.device)
+        return convert(tensor)
+
+    dtype = probe(module.tokenyard_dtype).dtype
+    result = type(module)._apply(module, convert_or_move, *args, **kwargs)
+    module.tokenyard_dtype = dtype
+    return result
+
+
+def _check_state(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Before `load_state_dict` copies anything, as it would round wide weights to elements under the old scales."""
+    for name, elements, scales in _weights(module):
+        key = prefix + name
+        given = state.get(key), state.get(key + SCALES)
+        if given[0] is None and given[1] is None:
+            continue
+        types = [getattr(tensor, "dtype", "missing") for tensor in given]
+        if types[0] != elements.dtype or types[1] != scales.dtype:
+            raise ValueError(
+                f"{key} is quantised, and takes {elements.dtype} elements together with {scales.dtype} scales in "
+                f"{key + SCALES}, but they are {types[0]} and {types[1]} in the state dict. Quantise the weights "
+                "with tokenyard.quantize, or load them into a model that is not quantised."
+            )
+
+
+def describe(model: Any, given: Any) -> dict[str, Any]:
+    """The `quantization_config` of the model as it is now, with whatever else `given` said of it."""
+    settings: dict[str, Any] = dict(given.to_dict() if hasattr(given, "to_dict") else given or {})
+    experts = dict(expert_modules(model))
+    wide = [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or name in experts) and not _own_weights(module)
+    ]
+    declared = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
+    settings["modules_to_not_convert"] = list(dict.fromkeys([*declared, *wide]))
+    module = next(filter(is_quantized, experts.values()))
+    if module.down_proj.dtype == torch.uint8:
+        return settings | {"quant_method": "mxfp4"}
+    derived = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(getattr(module, "block_size", None) or (128, 128)),
+        "scale_fmt": "ue8m0" if getattr(module, "down_proj" + SCALES).itemsize == 1 else "float",
+        "expert_dtype": "fp4" if module.down_proj.dtype == torch.int8 else "fp8",
+    }
+    return derived | settings
+
+
+def _as_stored(model: Any, state: dict[str, Tensor], original_format: bool) -> dict[str, Tensor]:
+    """`state` under a checkpoint's names. Scales go through the conversions of their weights."""
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    state = remove_tied_weights_from_state_dict(state, model)
+    scales = {}
+    for name, elements, _ in _weights(model):
+        if name not in state:
+            continue
+        if elements.dtype == torch.uint8:
+            state[name + "_blocks"] = state.pop(name).unflatten(-1, (-1, 16))
+            state[name + "_scales"] = state.pop(name + SCALES)
+        elif original_format:
+            # Splitting a stack copies it, which a GPU may have no room for.
+            state[name], scales[name] = state[name].cpu(), state.pop(name + SCALES).cpu()
+    if not original_format:
+        return state
+    state = revert_weight_conversion(model, state)
+    for key, tensor in revert_weight_conversion(model, scales).items():
+        # As it splits a stack, transformers 5.17 drops every dimension of size 1.
+        rows = math.ceil(len(state[key]) / 128)
+        state[key + SCALES] = tensor.reshape(rows, -1) if tensor.ndim < state[key].ndim else tensor
+    return state
+
+
+def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
+    """transformers changes the configuration as it saves, so it is given a shallow copy of the model."""
+    saved = object.__new__(type(model))
+    vars(saved).update(vars(model), config=copy.deepcopy(model.config))
+    # A quantiser would replace `state_dict`.
+    vars(saved).pop("hf_quantizer", None)
+    call = inspect.signature(type(model).save_pretrained).bind(saved, *args, **options)
+    # With an adapter, transformers saves nothing else.
+    if not getattr(model, "_hf_peft_config_loaded", False):
+        saved.config.quantization_config = describe(model, getattr(model.config, "quantization_config", None))
+        state = call.arguments.get("state_dict")
+        state = dict(model.state_dict() if state is None else state)
+        _check_state(model, state, "")
+        state = _as_stored(model, state, call.arguments.get("save_original_format", True))
+        call.arguments.update(state_dict=state, save_original_format=False)
+    return type(model).save_pretrained(*call.args, **call.kwargs)
+
+
+def protect_quantized(model: Any) -> None:
+    """Makes casts, `load_state_dict` and `save_pretrained` right for a model with quantised experts."""
+    if not any(is_quantized(module) for _, module in expert_modules(model)):
+        return
+    for module in model.modules():
+        if "tokenyard_dtype" in vars(module) or next(_weights(module), None) is None:
+            continue
+        module.tokenyard_dtype = configured_type(model.config)
+        module.register_load_state_dict_pre_hook(_check_state)
+        if _own_weights(module):
+            module._apply = functools.partial(_apply, module)
+    vars(model).setdefault("save_pretrained", functools.partial(_save_pretrained, model))
