@@ -148,6 +148,14 @@ def test_adapter_beside_the_weights_is_not_ignored(tmp_path):
         from_pretrained(tmp_path, None, max_tokens=16)
 
 
+def test_distributed_checkpoint_is_refused(tmp_path):
+    """transformers 5.17 does not know them, and finds no weights."""
+    save(tmp_path, 0)
+    (tmp_path / "model.safetensors").rename(tmp_path / "shard-00001-model-00001-of-00001.safetensors")
+    with pytest.raises((ValueError, OSError), match=r"is a distributed checkpoint|no file named"):
+        from_pretrained(tmp_path, None, max_tokens=16)
+
+
 FAULTS = {
     "would not use: .*_scale": lambda all: all.update({EXPERT.format(2) + "_scale": torch.ones(())}),
     "would not use: stray": lambda all: all.update(stray=torch.ones(3)),

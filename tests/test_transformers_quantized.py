@@ -183,6 +183,49 @@ def test_missing_or_misshapen_scales_are_refused(change, message, tmp_path):
         from_pretrained(tmp_path, None, max_tokens=8)
 
 
+def test_fp4_experts_with_scales_under_another_name_load_and_save(device, tmp_path):
+    """As DeepSeek-V4 stores them. Gemma 4 also has a parameter that is called `scale`."""
+    sizes = {"num_experts": 4, "top_k_experts": 2, "vocab_size_per_layer_input": 200, "head_dim": 16}
+    make_model("gemma4_text", enable_moe_block=True, **WIDE, **sizes).save_pretrained(tmp_path / "gemma")
+    set_quantization(tmp_path / "gemma", FP8)
+    loaded = from_pretrained(tmp_path / "gemma", None, max_tokens=16)
+    assert "model.layers.0.router.scale" in loaded.state_dict()
+
+    for name in ("narrow", "wide"):
+        make_model("mixtral", **WIDE).save_pretrained(tmp_path / name)
+    wide = load_file(tmp_path / "wide/model.safetensors")
+    narrow = dict(wide)
+    for key in [key for key in wide if ".experts." in key]:
+        stored = ty.quantize(uneven(wide[key]), "mxfp4")
+        wide[key], narrow[key] = stored.dequantize(), stored.data.view(torch.int8)
+        narrow[key.replace(".weight", ".scale")] = stored.scales.view(torch.float8_e8m0fnu)
+    for name, tensors in {"narrow": narrow, "wide": wide}.items():
+        save_file(tensors, tmp_path / name / "model.safetensors")
+    set_quantization(tmp_path / "narrow", FP8 | {"expert_dtype": "fp4", "scale_fmt": "ue8m0"})
+    model = from_pretrained(tmp_path / "narrow", None, max_tokens=16, device=device)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "wide").to(device)
+    x, ids = torch.randn(9, 256, device=device), torch.randint(3, (9, 2), device=device)
+    with torch.no_grad():
+        found, expected = (one.model.layers[1].mlp.experts(x, ids, x[:, :2].abs()) for one in (model, plain))
+    assert worst_row_error(found, expected) < 0.015
+    model.save_pretrained(tmp_path / "again")
+    assert stored_bits(from_pretrained(tmp_path / "again", None, max_tokens=16)) == stored_bits(model)
+    assert worst_row_error(logits(load_widened("mixtral", tmp_path / "again")), logits(plain).cpu()) < 1e-3
+
+
+def test_scales_that_only_another_file_declares_are_not_dropped(tmp_path):
+    """ModelOpt's FP8 has one scale a tensor."""
+    make_model("qwen3_moe").save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key + "_scale"] = tensors[key].abs().max() / 448
+        tensors[key] = (tensors[key] / tensors[key + "_scale"]).to(torch.float8_e4m3fn)
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(ValueError, match=r"would not use: .*_scale"):
+        from_pretrained(tmp_path, None, max_tokens=16)
+
+
 @pytest.mark.parametrize("option", ["dtype", "torch_dtype"])
 def test_type_option_sets_all_but_the_stored_experts(checkpoint, option):
     model = from_pretrained(checkpoint[1], None, max_tokens=16, **{option: torch.bfloat16})

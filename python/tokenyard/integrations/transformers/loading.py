@@ -175,8 +175,15 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
         read.append(scales)
         return report, offloaded
 
+    def refuse(*_: Any) -> None:
+        raise ValueError(f"{name} is a distributed checkpoint, which cannot be read in part. {_LOAD_WHOLE}")
+
     # transformers builds the model that it loads into, so a subclass under the same name steps in.
-    methods = {"__init__": initialise, "_load_pretrained_model": staticmethod(load)}
+    methods = {
+        "__init__": initialise,
+        "_load_pretrained_model": staticmethod(load),
+        "_load_and_finalize_distributed_pretrained_model": refuse,
+    }
     shrunk: Any = type(whole.__name__, (whole,), {**methods, "__module__": whole.__module__})
     with _only_needed_files(reader):
         model, report = shrunk.from_pretrained(
@@ -184,7 +191,7 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
         )
     model.__class__ = whole
     if not read:
-        raise ValueError(f"{name} is not a checkpoint that can be read in part. {_LOAD_WHOLE}")
+        raise ValueError(f"transformers read {name} in a way that tokenyard cannot follow. {_LOAD_WHOLE}")
     _require_none(name, "has tensors that the model would not use", report["unexpected_keys"])
     _require_none(name, "lacks", report["missing_keys"])
     for key, scales in read.pop().items():

@@ -28,6 +28,8 @@ from tokenyard.integrations.transformers.checkpoints import FP8, MXFP4, Format, 
 from tokenyard.integrations.transformers.modules import SCALES, find_experts
 
 _LAST_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)(?!.*\.\d+\.)")
+# What some FP8 checkpoints, such as DeepSeek-V4's, call `weight_scale_inv`.
+_OTHER_SCALES = re.compile(r"\.(scale|qscale_weight)$")
 
 
 class _Source(NamedTuple):
@@ -58,7 +60,7 @@ class Reader:
 
     def learn(self, keys: Iterable[str]) -> None:
         """Takes note of tensors that the checkpoint has, for any rank."""
-        for key in sorted(keys, key=dot_natural_key):
+        for key in sorted(map(self._usual, keys), key=dot_natural_key):
             name = self._name(key)
             if name not in self._sources:
                 self._sources[name] = self._source(name)
@@ -66,7 +68,7 @@ class Reader:
                 self._scaled.add(name)
 
     def needs(self, key: str) -> bool:
-        source = self._sources[self._name(key)]
+        source = self._sources[self._name(self._usual(key))]
         if source is None or source.experts is None or source.expert is None:
             return True
         return source.expert in self._share(source.experts)
@@ -79,8 +81,11 @@ class Reader:
     def take(self, stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """This rank's part of one file. Its tensors are mapped, so the rest is not read."""
         self.learn(stored)
-        for key in filter(self.needs, stored):
-            source, tensor = self._sources[self._name(key)], stored[key]
+        for given in filter(self.needs, stored):
+            key = self._usual(given)
+            if key != given and key in stored:
+                raise ValueError(f"The checkpoint has both {given} and {key}.")
+            source, tensor = self._sources[self._name(key)], stored[given]
             if source and source.experts and source.expert is None:
                 if tensor.shape[:1] != (source.experts,):
                     raise ValueError(
@@ -122,6 +127,14 @@ class Reader:
 
     def _share(self, experts: int) -> range:
         return default_experts(experts, self._rank, self._size)
+
+    def _usual(self, key: str) -> str:
+        if self._format in (None, MXFP4) or not _OTHER_SCALES.search(key):
+            return key
+        # A model may have a parameter that is called `scale`.
+        own = self._source(key)
+        is_own = own and _OTHER_SCALES.search(own.parameter)
+        return key if is_own else _OTHER_SCALES.sub(".weight" + SCALES, key)
 
     def _name(self, key: str) -> str:
         for suffix in filter(None, self._format.suffixes if self._format else ()):
