@@ -3,6 +3,7 @@
 import copy
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -310,6 +311,14 @@ def test_copy_casts_and_saves_itself_or_the_state_it_is_given(loaded_by_transfor
     assert stored_bits(twin) != stored_bits(loaded_by_transformers)
     for name, model in {"own": twin, "given": loaded_by_transformers}.items():
         assert stored_bits(from_pretrained(tmp_path / name, None, max_tokens=16)) == stored_bits(model)
+
+
+def test_adapter_on_quantised_experts_is_refused(checkpoint, device):
+    """Adding it to the elements would round it away."""
+    model = from_pretrained(checkpoint[1], None, max_tokens=16, device=device)
+    settings = peft.LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(ValueError, match="down_proj is quantised"):
+        logits(peft.get_peft_model(model, settings))
 
 
 def test_live_model_takes_quantised_weights_and_refuses_others_untouched(checkpoint, device):

@@ -46,6 +46,11 @@ def _weight(module: Any, name: str) -> Weight:
     data: Tensor = getattr(module, name)
     if not is_quantized(module):
         return data.mT if module.is_transposed else data
+    if name not in module._parameters:
+        raise ValueError(
+            f"The experts' {name} is quantised, so an adapter such as LoRA cannot be added to it. Adapt other "
+            "layers, or load the model with a quantization_config that has dequantize=True."
+        )
     scales = getattr(module, name + SCALES)
     if data.dtype in (torch.int8, torch.uint8):
         return ty.Quantized(data.view(torch.uint8), scales, "mxfp4")
