@@ -330,10 +330,30 @@ def test_live_model_takes_quantised_weights_and_refuses_others_untouched(checkpo
         values.copy_(values.view(torch.uint8).flip(0).view(values.dtype))
     state = other.state_dict()
     elements_alone = {key: tensor for key, tensor in state.items() if not key.endswith("_scale_inv")}
-    for bad in (load_widened(kind, folder).state_dict(), elements_alone):
-        with pytest.raises(ValueError, match="gate_up_proj is quantised"):
+    wide, last = load_widened(kind, folder).state_dict(), "model.layers.2.mlp.experts.down_proj"
+    for bad in (elements_alone, state | {last: wide[last]}, wide | {last: wide[last][:1]}):
+        with pytest.raises(ValueError, match=r"_proj (is quantised|has shape)"):
             model.load_state_dict(bad, strict=False)
     assert torch.equal(logits(model), before)
     model.load_state_dict(state)
     assert torch.equal(logits(model), logits(other))
     assert not torch.equal(logits(model), before)
+
+
+def test_live_model_quantises_the_wide_weights_that_it_is_given(checkpoint, device):
+    kind, folder = checkpoint
+    model, trained = from_pretrained(folder, None, max_tokens=16, device=device), make_model(kind, **WIDE)
+    for parameter in trained.parameters():
+        parameter.data = parameter.data.flip(0)
+    model.load_state_dict(trained.to(device).state_dict())
+    experts = trained.model.layers[-1].mlp.experts
+    for weight in (experts.gate_up_proj.detach(), experts.down_proj.detach()):
+        rows, format = (weight.mT, "mxfp4") if kind == "gpt_oss" else (weight, "fp8_block")
+        rows.copy_(ty.quantize(rows.contiguous(), format).dequantize())
+    x, ids = torch.randn(9, 256, device=device), torch.randint(3, (9, 2), device=device)
+    with torch.no_grad():
+        found, expected = (
+            one.model.layers[-1].mlp.experts(x, ids, x[:, :2].abs()) for one in (model, trained)
+        )
+    assert model.model.layers[-1].mlp.experts.down_proj.itemsize == 1
+    assert worst_row_error(found, expected) < (0.015 if kind == "gpt_oss" else 0.08)

@@ -25,6 +25,7 @@ _UNGATED = {"ReLU": "relu", "ReLUSquaredActivation": "relu2", "GELUActivation": 
 
 # After a quantised weight's name.
 SCALES = "_scale_inv"
+WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def weight_names(module: Any) -> list[str]:
@@ -41,6 +42,12 @@ def parameter_names(module: Any) -> list[str]:
     return [name + suffix for suffix in suffixes for name in weight_names(module)]
 
 
+def format_name(elements: Tensor, scales: Tensor) -> str:
+    if elements.dtype in (torch.int8, torch.uint8):
+        return "mxfp4"
+    return "mxfp8" if scales.itemsize == 1 and scales.shape[:-1] == elements.shape[:-1] else "fp8_block"
+
+
 def _weight(module: Any, name: str) -> Weight:
     """As `[experts, n, k]`, without a copy of the elements."""
     data: Tensor = getattr(module, name)
@@ -52,11 +59,9 @@ def _weight(module: Any, name: str) -> Weight:
             "layers, or load the model with a quantization_config that has dequantize=True."
         )
     scales = getattr(module, name + SCALES)
-    if data.dtype in (torch.int8, torch.uint8):
-        return ty.Quantized(data.view(torch.uint8), scales, "mxfp4")
-    if scales.itemsize == 1 and scales.shape[1] == data.shape[1]:
-        return ty.Quantized(data, scales, "mxfp8")
-    return ty.Quantized(data, scales.float(), "fp8_block")
+    format = format_name(data, scales)
+    data = data.view(torch.uint8) if format == "mxfp4" else data
+    return ty.Quantized(data, scales.float() if format == "fp8_block" else scales, format)
 
 
 def configured_type(config: Any) -> torch.dtype:
@@ -93,7 +98,7 @@ def _problem(module: Any) -> str | None:
         return None
     dtype = module.down_proj.dtype
     if not is_quantized(module):
-        wide = dtype in (torch.bfloat16, torch.float16, torch.float32)
+        wide = dtype in WIDE_TYPES
         return None if wide else f"its weights are {dtype}, rather than bfloat16, float16 or float32"
     if dtype.itemsize > 1:
         return f"its quantised weights have been cast to {dtype}"

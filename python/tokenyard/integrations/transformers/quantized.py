@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,15 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from tokenyard.integrations.transformers.modules import SCALES, configured_type, expert_modules, is_quantized
+import tokenyard as ty
+from tokenyard.integrations.transformers.modules import (
+    SCALES,
+    WIDE_TYPES,
+    configured_type,
+    expert_modules,
+    format_name,
+    is_quantized,
+)
 
 
 def _own_weights(module: nn.Module) -> list[str]:
@@ -48,20 +56,45 @@ def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwarg
     return result
 
 
-def _check_state(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def _quantize_like(
+    key: str, wide: Tensor, elements: Tensor, scales: Tensor, round_scale: bool
+) -> tuple[Tensor, Tensor]:
+    """The elements and scales of `wide`, which is laid out as in the model that is not quantised."""
+    format = format_name(elements, scales)
+    is_transposed, packed = elements.dtype == torch.uint8, 2 if format == "mxfp4" else 1
+    *others, n, k = elements.shape
+    shape = [*others, k * packed, n] if is_transposed else [*others, n, k * packed]
+    if list(wide.shape) != shape:
+        raise ValueError(f"{key} has shape {list(wide.shape)} in the state dict, but must have {shape}.")
+    values = wide.detach()
+    values = (values.mT if is_transposed else values).contiguous()
+    blocks = format == "fp8_block"
+    stored = ty.quantize(values, format, round_scale=blocks and (round_scale or scales.itemsize == 1))
+    if stored.scales.shape[-2:] != scales.shape[-2:]:
+        raise ValueError(
+            f"tokenyard cannot quantise {key} in this model's blocks. Give its elements and scales."
+        )
+    new_scales = stored.scales.to(scales.dtype) if blocks else stored.scales.view(scales.dtype)
+    return stored.data.view(elements.dtype), new_scales
+
+
+def _fit_state(round_scale: bool, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Before `load_state_dict` copies anything, as it would round wide weights to elements under the old scales."""
     for name, elements, scales in _weights(module):
         key = prefix + name
-        given = state.get(key), state.get(key + SCALES)
-        if given[0] is None and given[1] is None:
-            continue
-        types = [getattr(tensor, "dtype", "missing") for tensor in given]
-        if types[0] != elements.dtype or types[1] != scales.dtype:
+        types = [getattr(state.get(own), "dtype", "missing") for own in (key, key + SCALES)]
+        if types[0] in WIDE_TYPES and types[1] == "missing":
+            state[key], state[key + SCALES] = _quantize_like(key, state[key], elements, scales, round_scale)
+        elif types not in (["missing"] * 2, [elements.dtype, scales.dtype]):
             raise ValueError(
-                f"{key} is quantised, and takes {elements.dtype} elements together with {scales.dtype} scales in "
-                f"{key + SCALES}, but they are {types[0]} and {types[1]} in the state dict. Quantise the weights "
-                "with tokenyard.quantize, or load them into a model that is not quantised."
+                f"{key} is quantised, and takes either {elements.dtype} elements together with {scales.dtype} "
+                f"scales in {key + SCALES}, or wide weights alone. The state dict's are {types[0]} and {types[1]}."
             )
+
+
+def _rounds_scales(model: Any) -> bool:
+    """Whether the checkpoint promises that its scales are powers of two."""
+    return describe(model, getattr(model.config, "quantization_config", None)).get("scale_fmt") == "ue8m0"
 
 
 def describe(model: Any, given: Any) -> dict[str, Any]:
@@ -125,7 +158,7 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
         saved.config.quantization_config = describe(model, getattr(model.config, "quantization_config", None))
         state = call.arguments.get("state_dict")
         state = dict(model.state_dict() if state is None else state)
-        _check_state(model, state, "")
+        _fit_state(_rounds_scales(model), model, state, "")
         state = _as_stored(model, state, call.arguments.get("save_original_format", True))
         call.arguments.update(state_dict=state, save_original_format=False)
     return type(model).save_pretrained(*call.args, **call.kwargs)
@@ -135,11 +168,12 @@ def protect_quantized(model: Any) -> None:
     """Makes casts, `load_state_dict` and `save_pretrained` right for a model with quantised experts."""
     if not any(is_quantized(module) for _, module in expert_modules(model)):
         return
+    fit_state = functools.partial(_fit_state, _rounds_scales(model))
     for module in model.modules():
         if "tokenyard_dtype" in vars(module) or next(_weights(module), None) is None:
             continue
         module.tokenyard_dtype = configured_type(model.config)
-        module.register_load_state_dict_pre_hook(_check_state)
+        module.register_load_state_dict_pre_hook(fit_state)
         if _own_weights(module):
             module._apply = functools.partial(_apply, module)
     vars(model).setdefault("save_pretrained", functools.partial(_save_pretrained, model))
