@@ -157,13 +157,6 @@ def test_bad_token_affects_only_its_own_result(value, device):
     assert_same(spoiled, clean)
 
 
-def test_bad_id_without_an_exchange_gives_nan(device):
-    gate_up, down = random_weight(3, 16, 8, device), random_weight(3, 8, 8, device)
-    batch = random_batch(4, 3, 2, 8, device)
-    batch.ids[2, 0] = 3
-    assert ty.moe(*batch, gate_up, down).isnan().all(1).tolist() == [False, False, True, False]
-
-
 @pytest.mark.portable_too
 @pytest.mark.gpu
 def test_invariant_layer_has_the_same_bits_on_any_number_of_ranks(device):

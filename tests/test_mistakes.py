@@ -222,6 +222,9 @@ def test_overflow_poisons_the_tokens_that_did_not_fit(short_by, invariant, devic
             ) as caught:
                 ex.check()
             assert pickle.loads(pickle.dumps(caught.value)).rows_needed == 16
+        else:
+            with pytest.raises(ty.CapacityError, match="16 rows on rank 0"):
+                ex.check()
         return got, out, round_trip(ex, batch, capacity=16)[1]
 
     results = on_exchanges(2, device, body, invariant=invariant, **SHAPE)

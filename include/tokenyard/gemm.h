@@ -23,8 +23,8 @@ struct GemmOptions {
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups,
                     const GemmOptions& options = {}, const Context& context = {});
 
-// Other libraries' ways to say which rows meet which weights. The values are not checked: a group is cut to
-// the rows that exist, and an index that names no group counts as -1.
+// Other libraries' ways to say which rows meet which weights. A group is cut to the rows that exist, which
+// a GPU leaves for check() to throw, and an index that names no group counts as -1.
 struct RowLayout {
   enum class Kind : std::uint8_t {
     kIndices,  // Each row's group, or -1. A block has its first row's group, up to its last row that has one.

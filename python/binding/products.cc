@@ -4,6 +4,7 @@
 
 #include "tensors.h"
 #include "tokenyard/backward.h"
+#include "tokenyard/check.h"
 
 namespace tokenyard::python {
 namespace {
@@ -207,6 +208,7 @@ void bind_products(nb::module_& module) {
       .def("backward", &MoeCall::backward);
   module.def("grouped_gemm_wgrad", call_wgrad);
   module.def("clear_unused_rows", call_clear);
+  module.def("check", [] { without_gil([] { check(Device::cpu()); }); });
 }
 
 }  // namespace tokenyard::python

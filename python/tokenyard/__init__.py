@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from tokenyard._check import check
 from tokenyard.activation import Activation
 from tokenyard.errors import CapacityError, MismatchError, PeerTimeout, RoutingError
 from tokenyard.exchange import Exchange, Pending
@@ -31,6 +32,7 @@ __all__ = [
     "RoutingError",
     "Stats",
     "balance",
+    "check",
     "experts",
     "grouped_gemm",
     "grouped_gemm_wgrad",

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/device_errors.h"
 #include "core/matrix.h"
 #include "core/portable.h"
 #include "exchange/signature.h"
@@ -19,6 +20,7 @@ struct Report {
   std::int32_t rows_needed = 0;        // By the latest dispatch.
   std::int32_t overflow_needed = 0;    // 0, or the most that an overflowing dispatch needed...
   std::int32_t overflow_capacity = 0;  // ...and what that one had.
+  Overflow peer_overflow;              // The latest that cost this rank a token.
 
   std::uint32_t stopped = 0;  // Once set, the fields below say where and why.
   Box box = kOutbox;
@@ -56,6 +58,10 @@ struct Endpoint {
 
   TY_HD void raise_status() const {
     if (status != nullptr) store_unfenced(*status, 1);
+  }
+  TY_HD void report_overflow(Overflow of_peer) const {
+    raise_status();
+    store_release(report->peer_overflow, of_peer);
   }
   TY_HD void count(PeerCounter counter, int other, std::uint64_t amount) const {
     if (counted && other != rank) add_to(own().counters(counter)[other], amount);
@@ -136,6 +142,7 @@ struct DispatchCall {
   Pass pass;
 
   Outputs outputs;
+  DeviceErrors* errors = nullptr;  // In place of the report, if the exchange is local.
 
   // Whether `receive` writes more than rows by expert and their weights.
   TY_HD bool has_other_layout() const { return by_token || outputs.exponents; }
@@ -186,6 +193,23 @@ struct CombineCall {
 
   TY_HD bool has_extras() const { return weighed || biases != 0; }
   TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
+
+  // Send: with a sum that is poisoned.
+  TY_HD void tell_of_overflow(int source) const {
+    if (source == at.rank) return;
+    store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
+  }
+
+  // Receive. A mirror leaves it for its relay to send on.
+  TY_HD void hear_of_overflow() const {
+    if (at.local() || relayed) return;
+    const Overflow told = load_acquire(at.own_box().overflow());
+    if (!told) return;
+    // First, so that the report's release orders it before the buffer is offered again.
+    store_unfenced(at.own_box().overflow(), Overflow{});
+    at.report_overflow(told);
+  }
+
   TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }
   TY_HD Term result_term(int row, int source, int token, int slot) const {
     if (!weighed) return result_term(row);

@@ -11,14 +11,17 @@
 
 namespace tokenyard {
 
+TY_HD void report_bad_id(const DispatchCall& call, std::int64_t id) {
+  if (call.at.local()) return call.errors->note_bad_id(id, call.at.shape().experts);
+  call.at.report->bad_id = id;
+  call.at.raise_status();
+}
+
 // Send: writes one slot's expert into the window, and returns it.
 TY_HD std::int16_t publish_expert(const DispatchCall& call, const Seating& seating, int token, int slot) {
   const std::int64_t id = call.ids.integer(token, slot);
   const std::int16_t expert = seating.seat(id, token * call.at.shape().top_k + slot);
-  if (expert == kBadId && !call.at.local() && !call.skips_bad_ids) {
-    call.at.report->bad_id = id;
-    call.at.raise_status();
-  }
+  if (expert == kBadId && !call.skips_bad_ids) report_bad_id(call, id);
   call.at.own_box().experts(token)[slot] = expert;
   if (call.has_outputs && call.outputs.ids) store_integer(call.outputs.ids, token, slot, id);
   return expert;

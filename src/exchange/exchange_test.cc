@@ -132,6 +132,7 @@ TEST(Exchange, OverflowWritesNothingPastTheCapacity) {
       const auto out = values_of(exchange.combine(got.rows.data, got.route, {.weights = got.weights}));
       const auto right = batch.expected(echo);
       for (std::size_t i = 0; i < out.size(); ++i) EXPECT_TRUE(out[i] == right[i] || std::isnan(out[i]));
+      EXPECT_THROW(exchange.check(), CapacityError) << "for the tokens that its peers had no room for";
     }
   });
 }

@@ -8,6 +8,20 @@
 #include "transport/bootstrap.h"
 
 namespace tokenyard {
+namespace {
+
+std::string describe_overflow(const Overflow& overflow, int rank) {
+  return text("A dispatch needed ", overflow.rows_needed, " rows on rank ", overflow.rank,
+              ", which had less capacity, so tokens of rank ", rank, " came back as NaN.");
+}
+
+}  // namespace
+
+Findings::Findings(const Connection& connection, const ExchangeConfig& config)
+    : connection_(connection), at_(connection.at), config_(config) {
+  // Allocating them later could wait for a kernel that is waiting for this rank.
+  device_errors(config.device);
+}
 
 void Findings::abandon(const std::exception_ptr& cause, const Context& context) {
   try {
@@ -57,7 +71,9 @@ void Findings::resume(const Context& context) {
 
 void Findings::update_status(const Context& context) const {
   if (at_.status == nullptr) return;
-  const std::int32_t status = stop_ || at_.report->bad_id != 0 || at_.report->overflow_needed != 0 ? 1 : 0;
+  const Report& report = *at_.report;
+  const std::int32_t status =
+      stop_ || report.bad_id != 0 || report.overflow_needed != 0 || report.peer_overflow ? 1 : 0;
   connection_.timeline->copy(at_.status, &status, sizeof(status), context);
 }
 
@@ -80,24 +96,37 @@ void Findings::warn_of_mistakes() {
   if (needed != 0 && !std::exchange(warned_of_overflow_, true)) {
     warn(text("A dispatch on rank ", at_.rank, " needed a capacity of ", needed, " rows and had less."));
   }
+  const Overflow of_peer = load_acquire(at_.report->peer_overflow);
+  if (of_peer && !std::exchange(warned_of_overflow_, true)) warn(describe_overflow(of_peer, at_.rank));
 }
 
-void Findings::throw_mistakes(const Context& context) {
+std::exception_ptr Findings::take_mistake() {
   Report& report = *at_.report;
   if (const auto id = std::exchange(report.bad_id, 0); id != 0) {
     warned_of_id_ = false;
-    update_status(context);
-    throw RoutingError(describe_bad_id(id));
+    return std::make_exception_ptr(RoutingError(describe_bad_id(id)));
   }
-  if (const auto needed = std::exchange(report.overflow_needed, 0); needed != 0) {
-    warned_of_overflow_ = false;
-    update_status(context);
-    throw CapacityError(
-        text("capacity was ", report.overflow_capacity, " on rank ", at_.rank, ", but ", needed,
-             " rows were needed. The tokens that did not fit came back as NaN. Raise capacity or "
-             "group_stride, or leave them out."),
-        needed);
+  const auto needed = std::exchange(report.overflow_needed, 0);
+  const Overflow of_peer = std::exchange(report.peer_overflow, {});
+  if (needed == 0 && !of_peer) return nullptr;
+  warned_of_overflow_ = false;
+  std::string message;
+  if (needed != 0) {
+    message = text("capacity was ", report.overflow_capacity, " on rank ", at_.rank, ", but ", needed,
+                   " rows were needed. The tokens that did not fit came back as NaN. ");
   }
+  if (of_peer) message += describe_overflow(of_peer, at_.rank) + " ";
+  message +=
+      "Raise capacity or group_stride, or leave them out. A call's max_tokens must bound every rank's "
+      "tokens.";
+  return std::make_exception_ptr(CapacityError(message, needed != 0 ? needed : of_peer.rows_needed));
+}
+
+void Findings::throw_mistakes(const Context& context) {
+  const std::exception_ptr mistake = take_mistake();
+  if (!mistake) return;
+  update_status(context);
+  std::rethrow_exception(mistake);
 }
 
 }  // namespace tokenyard

@@ -10,8 +10,7 @@ namespace tokenyard {
 
 class Findings {
  public:
-  Findings(const Connection& connection, const ExchangeConfig& config)
-      : connection_(connection), at_(connection.at), config_(config) {}
+  Findings(const Connection& connection, const ExchangeConfig& config);
 
   // For a call that threw half way. The ranks are out of step, so the exchange stops.
   void abandon(const std::exception_ptr& cause, const Context& context);
@@ -26,6 +25,9 @@ class Findings {
 
   // Throws each mistake once. No kernel may be running.
   void throw_mistakes(const Context& context);
+
+  // One of them, which is then forgotten, or null. It leaves the status as it is.
+  std::exception_ptr take_mistake();
 
  private:
   std::string describe_bad_id(std::int64_t id) const;

@@ -31,7 +31,10 @@ class LocalExchange final : public AnyExchange {
     DispatchCall call = make_dispatch(at, x, ids, weights, packed, route);
     Dispatched got = allocate_rows(call, route, weights.has_value(), packed, context);
     const auto steps = make_steps(device_, context, no_interrupt_);
+    DeviceErrors on_cpu;
+    call.errors = device_.is_cuda() ? device_errors(device_) : &on_cpu;
     steps->send(call);
+    throw_found(on_cpu);
     steps->meet(call);
     steps->receive(call);
     return got;

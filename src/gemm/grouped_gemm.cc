@@ -16,9 +16,20 @@ void check_bias(std::string_view name, const std::optional<Tensor>& bias, const 
   rows.format == Format::kPlain ? require_dtype(name, *bias, {rows.data.dtype}) : require_values(name, *bias);
 }
 
+void check_row_weights(const std::optional<Tensor>& weights, std::int64_t capacity, Device device) {
+  if (!weights) return;
+  require_tensor("weights", *weights, device, {{"capacity", capacity}});
+  require_dtype("weights", *weights, {DType::kFloat32});
+}
+
+void check_writers(const Groups& groups, std::int64_t capacity, const Context& context) {
+  if (!groups.counts.device.is_cuda()) check_disjoint(groups, capacity, context);
+}
+
 void check_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                 const Context& context) {
   check_rows(rows, groups, context);
+  check_writers(groups, rows.data.shape[0], context);
   check_operands(rows, w, groups.counts.shape[0], options);
 }
 

@@ -44,6 +44,11 @@ struct GemmProblem {
 void check_bias(std::string_view name, const std::optional<Tensor>& bias, const Values& rows,
                 std::initializer_list<Dim> dims);
 
+void check_row_weights(const std::optional<Tensor>& weights, std::int64_t capacity, Device device);
+
+// That no two groups write one row. A GPU would need a launch to find out, so only the CPU checks.
+void check_writers(const Groups& groups, std::int64_t capacity, const Context& context);
+
 // All but options.out.
 void check_gemm(const Values& rows, const Values& w, const Groups& groups, const GemmOptions& options,
                 const Context& context);

@@ -1,5 +1,8 @@
 #include "gemm/rows.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "formats/values.h"
 #include "tokenyard/limits.h"
 
@@ -40,6 +43,23 @@ void check_groups(const Groups& groups, Device device, std::int64_t capacity) {
     throw ValueError(text("groups has start ", start, " and count ", count, " for group ", group,
                           ", but must stay within the ", capacity, " rows."));
   }
+}
+
+void check_disjoint(const Groups& groups, std::int64_t capacity, [[maybe_unused]] const Context& context) {
+#ifdef TOKENYARD_CUDA
+  if (groups.counts.device.is_cuda()) return gpu::check_disjoint(groups, capacity, context);
+#endif
+  const GroupList list(groups, capacity);
+  std::vector<int> order;
+  for (int group = 0; group < list.size(); ++group) {
+    if (list.span(group).count > 0) order.push_back(group);
+  }
+  std::ranges::sort(order, {}, [&](int group) { return list.span(group).start; });
+  const auto first =
+      std::ranges::adjacent_find(order, [&](int a, int b) { return list.span(a).overlaps(list.span(b)); });
+  if (first == order.end()) return;
+  throw ValueError(text("groups ", first[0], " and ", first[1], " both have row ", list.span(first[1]).start,
+                        ", but each must have rows of its own."));
 }
 
 DType result_type(const Values& rows, const std::optional<Tensor>& out) {

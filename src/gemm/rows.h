@@ -14,6 +14,9 @@ void check_rows(const Values& rows, const Context& context);
 void check_rows(const Values& rows, const Groups& groups, const Context& context);
 void check_groups(const Groups& groups, Device device, std::int64_t capacity);
 
+// After check_groups. The CPU throws if two groups share a row, and a GPU leaves that to check().
+void check_disjoint(const Groups& groups, std::int64_t capacity, const Context& context);
+
 // The type of a result: that of plain rows, or else that of `out`, or else bfloat16.
 DType result_type(const Values& rows, const std::optional<Tensor>& out);
 
@@ -40,6 +43,7 @@ void convert_rows(const Values& from, const Values& to, const Spans& groups, con
 }
 namespace gpu {
 void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context);
-}
+void check_disjoint(const Groups& groups, std::int64_t capacity, const Context& context);
+}  // namespace gpu
 
 }  // namespace tokenyard

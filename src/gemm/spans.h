@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "core/device_errors.h"
 #include "core/matrix.h"
 #include "formats/decoding.h"
 #include "tokenyard/gemm.h"
@@ -15,6 +16,10 @@ namespace tokenyard {
 struct RowSpan {
   int start;
   int count;
+
+  TY_HD bool overlaps(const RowSpan& other) const {
+    return count > 0 && other.count > 0 && start < other.start + other.count && other.start < start + count;
+  }
 };
 
 // Neighbouring blocks of rows that have the same index, less the padding at their end.
@@ -55,13 +60,15 @@ struct GroupList {
   Matrix starts, counts;
   int groups = 0;
   int capacity = 0;
+  DeviceErrors* errors = nullptr;
 
   GroupList() = default;
   GroupList(const Groups& of, std::int64_t rows)
       : starts(of.starts),
         counts(of.counts),
         groups(static_cast<int>(of.counts.shape[0])),
-        capacity(static_cast<int>(rows)) {}
+        capacity(static_cast<int>(rows)),
+        errors(device_errors(of.counts.device)) {}
 
   TY_HD int size() const { return groups; }
   TY_HD static int group(int entry) { return entry; }
@@ -71,7 +78,9 @@ struct GroupList {
  protected:
   // To the rows that exist, so that bad input cannot reach other memory.
   TY_HD RowSpan cut(int start, int count) const {
-    return {start, start < 0 ? 0 : std::max(0, std::min(count, capacity - start))};
+    const int kept = start < 0 ? 0 : std::max(0, std::min(count, capacity - start));
+    if (kept < count && errors != nullptr) store_unfenced(errors->group_outside_rows, 1U);
+    return {start, kept};
   }
 };
 

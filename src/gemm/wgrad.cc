@@ -60,6 +60,8 @@ Tensor grouped_gemm_wgrad(const Tensor& grad, const Values& rows, const Groups& 
     require_output(*options.out, {.dtype = options.out->dtype, .device = device},
                    {{"groups", count}, {"n", grad.shape[1]}, {"k", width_of(rows)}});
   }
+  // Each row is quantised once, as part of one group.
+  if (options.format == Format::kFp8) check_disjoint(groups, grad.shape[0], context);
   Tensor out = options.out ? *options.out
                            : context.allocate({count, grad.shape[1], width_of(rows)}, grad.dtype, device);
   run({grad, plain_rows(rows, grad.dtype, groups, context), groups, out, options.accumulate}, options.format,

@@ -153,6 +153,7 @@ void check_row_options(const Experts& weights, const ExpertsOptions& options, st
 void check_inputs(const Values& rows, const Experts& weights, const Groups& groups,
                   const ExpertsOptions& options, DType dtype, const Context& context) {
   check_rows(rows, groups, context);
+  check_writers(groups, rows.data.shape[0], context);
   check_stacks(weights, groups.counts.shape[0], rows, options.format);
   check_row_options(weights, options, rows.data.shape[0], dtype, rows.data.device);
 }

@@ -85,6 +85,14 @@ struct Ticket {
   std::uint8_t buffer_of[kMaxRanks];  // The buffer that each rank has for this call.
 };
 
+// A rank that had no room for some rows, and so returned their tokens as NaN.
+struct alignas(8) Overflow {
+  std::int32_t rank = 0;
+  std::int32_t rows_needed = 0;
+
+  TY_HD explicit operator bool() const { return rows_needed != 0; }
+};
+
 // What the caller can change without making its graphs stale.
 struct Terms {
   std::uint32_t epoch = 0;     // Counts set-ups and placements. A route of another epoch is void.
@@ -106,6 +114,9 @@ struct Control {
 
   // Across hosts: a call's number, and how many of its tokens are ready.
   std::uint64_t progress[kBoxes] = {};
+
+  // For each buffer of the inbox. Peers write it with their sums, and the owner clears it.
+  Overflow overflows[kMaxInFlight] = {};
 };
 
 }  // namespace tokenyard

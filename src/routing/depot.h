@@ -32,6 +32,7 @@ struct alignas(16) ParcelHeader {
   std::int32_t tokens = 0;
   std::int32_t rows = 0;
   Signature signature = 0;
+  Overflow overflow{};  // In a reply.
 };
 
 // A token in a parcel.

@@ -96,6 +96,8 @@ class WindowView {
 
   TY_HD Control& control() const { return *section<Control>(0); }
 
+  TY_HD Overflow& overflow() const { return control().overflows[buffer_]; }
+
   // One entry per peer.
   TY_HD Signal* sent(Box box) const { return section<Signal>(layout_.sent, buffer_ * kBoxes + box, ranks()); }
   TY_HD Signal* offered(Box box) const {

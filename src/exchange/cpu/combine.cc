@@ -22,7 +22,9 @@ class Sum {
   void add_result(int source, int token, int slot) const {
     const int row = call_.route.rows(source, token)[slot];
     if (row >= 0) add(call_.result_term(row, source, token, slot));
-    if (call_.poisons(row)) poison();
+    if (!call_.poisons(row)) return;
+    poison();
+    call_.tell_of_overflow(source);
   }
 
   void add_results(int source, int token) const {
@@ -105,6 +107,7 @@ void send(const CombineCall& call, int threads) {
 
 void receive(const CombineCall& call, int threads) {
   const Endpoint& at = call.at;
+  call.hear_of_overflow();
   for_each_row(call.tokens - call.pass.begin, at.shape().hidden, threads, [&](int index) {
     const int token = call.pass.begin + index;
     const Arrival& arrival = call.route.arrivals()[token];

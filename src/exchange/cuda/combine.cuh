@@ -48,6 +48,7 @@ template <class Summer>
 __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit& visit, Pieces pieces) {
   const int rows[kSlotsPerLane] = {row_of_slot(call, visit.source, visit.token, lane_index()),
                                    row_of_slot(call, visit.source, visit.token, kWarp + lane_index())};
+  if (call.poisons(rows[0]) || call.poisons(rows[1])) call.tell_of_overflow(visit.source);
   const bool each_slot = call.at.shape().invariant;
   std::uint64_t left = std::uint64_t{__ballot_sync(kAllLanes, rows[1] != kElsewhere)} << kWarp |
                        __ballot_sync(kAllLanes, rows[0] != kElsewhere);
@@ -97,7 +98,10 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
       const int place = first + lane_index();
       summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
     }
-    summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
+    const bool is_nan =
+        summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
+    // Only a NaN is worth the read.
+    if (is_nan && !stopped && lane_index() == 0) call.hear_of_overflow();
   });
 }
 

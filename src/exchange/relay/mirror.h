@@ -61,7 +61,11 @@ TY_HD void admit_parcels(const Job& job) {
 // Before replies leave.
 TY_HD void seal_replies(const Job& job) {
   const Errand errand = check_mirrors(job) ? Errand::kReply : Errand::kStop;
-  for (int mirror = 0; mirror < job.depot.mirrors; ++mirror) job.incoming(mirror).header()->errand = errand;
+  for (int mirror = 0; mirror < job.depot.mirrors; ++mirror) {
+    ParcelHeader& header = *job.incoming(mirror).header();
+    header.errand = errand;
+    if (errand == Errand::kReply) header.overflow = load_acquire(job.mirror_end(mirror).own_box().overflow());
+  }
 }
 
 // A mirror has no experts here, so in a combine it has nothing to send but its flag.
@@ -153,6 +157,7 @@ TY_HD void close_mirror(Team& team, const Job& job, int mirror) {
   const Endpoint at = job.mirror_end(mirror);
   if (job.box() == kOutbox && team.lane() == 0) publish_progress(at, kOutbox, Pass::kEnd);
   if (job.box() == kOutbox || job.sized_on_host) meet_peers(team, at, job.box());
+  if (job.box() == kInbox && team.lane() == 0) store_unfenced(at.own_box().overflow(), Overflow{});
   team.sync();
   announce(at, job.box(), Flag::kOffered, team.lane(), team.size());
 }

@@ -93,8 +93,9 @@ TY_HD void check_replies(const Job& job) {
     fault.blamed = job.ledger->link.silent;
   } else {
     for (int remote = 0; remote < job.depot.remotes; ++remote) {
-      if (job.outgoing(remote).header()->errand != Errand::kReply)
-        fault.blamed.add(job.table(job.depot.relays)[remote]);
+      const ParcelHeader& header = *job.outgoing(remote).header();
+      if (header.errand != Errand::kReply) fault.blamed.add(job.table(job.depot.relays)[remote]);
+      if (header.overflow) job.at.report_overflow(header.overflow);
     }
     if (!fault) return;
   }

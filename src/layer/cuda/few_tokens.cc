@@ -68,7 +68,8 @@ Tensor moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& 
                      .gate = gate,
                      .up = first.up ? projection_of(*first.up, first.up_bias) : gate,
                      .down = projection_of(stacks.down, weights.down_bias),
-                     .activation = weights.activation};
+                     .activation = weights.activation,
+                     .errors = device_errors(x.device)};
   std::ranges::transform(bias, args.bias, [](const Tensor& term) { return Matrix(term); });
   launch_few_tokens(Queue(x.device, context), args);
   return out;

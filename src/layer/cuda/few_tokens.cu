@@ -145,6 +145,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
     const float weight = args.weights.real(slot / args.top_k, slot % args.top_k);
     weights[slot] = id < 0 ? 0.0F : weight;
     if (id >= 0 && id < args.experts) continue;
+    if (id >= 0 && blockIdx.x == 0) args.errors->note_bad_id(id, args.experts);
     for (float& result : results[slot]) result = id < 0 ? 0.0F : quiet_nan();
   }
   for (int slot = warp_index(); slot < args.slots(); slot += threads / kWarp) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/cuda/runtime.h"
+#include "core/device_errors.h"
 #include "core/matrix.h"
 #include "tokenyard/activation.h"
 
@@ -25,6 +26,7 @@ struct FewTokensArgs {
   Projection gate, up, down;  // With no gate, `up` is `gate` again.
   Activation activation;
   Matrix bias[2];  // As in combine.
+  DeviceErrors* errors;
 
   TY_HD int slots() const { return tokens * top_k; }
 };

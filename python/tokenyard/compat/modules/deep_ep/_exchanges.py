@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tokenyard as ty
+from tokenyard._check import include_in_check
 from tokenyard.group import RankGroup
 
 Group: TypeAlias = dist.ProcessGroup | RankGroup
@@ -77,6 +78,7 @@ class Exchanges:
                 in_flight=shape.in_flight,
                 invariant=shape.invariant,
             )
+            include_in_check(self)
             self._made.setdefault(shape, []).append(exchange)
         return self._made[shape][-1]
 
