@@ -17,8 +17,9 @@ def three_steps(batch, gate_up, down, **options):
         None, num_experts=len(down), top_k=top_k, hidden=down.shape[1], max_tokens=tokens, device=down.device
     ) as ex:
         got = ex.dispatch(*batch)
-        y = ty.experts(got.rows, gate_up, down, got.route.groups, **options)
-        return ex.combine(y, got.route, weights=got.weights)
+        early, late = (got.weights, None) if batch.x.dtype == torch.float16 else (None, got.weights)
+        y = ty.experts(got.rows, gate_up, down, got.route.groups, weights=early, **options)
+        return ex.combine(y, got.route, weights=late)
 
 
 def check(batch, gate_up, down, activation, **biases):

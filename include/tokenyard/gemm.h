@@ -14,6 +14,9 @@ struct GemmOptions {
   std::optional<Tensor> bias;      // [groups, n]
   std::optional<Tensor> out;       // Its rows in no group stay untouched.
   Format format = Format::kPlain;  // As in ExpertsOptions.
+
+  // float32 [capacity]: scales each row's result before it is rounded. Only grouped_gemm takes it.
+  std::optional<Tensor> weights{};
 };
 
 // out[r] = w[g] · rows[r] + bias[g] for each row r of group g.

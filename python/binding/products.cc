@@ -67,11 +67,12 @@ nb::tuple convert(const Gradients& found) {
 class GemmCall {
  public:
   GemmCall(const ValuesTuple& rows, const ValuesTuple& w, const GroupsTuple& groups, const Capsule& bias,
-           int format, const Capsule& out)
+           int format, const Capsule& out, const Capsule& weights)
       : rows_(to_values("rows", rows)),
         w_(to_values("w", w)),
         groups_(to_groups(groups)),
-        options_{to_tensor("bias", bias), to_tensor("out", out), static_cast<Format>(format)} {}
+        options_{to_tensor("bias", bias), to_tensor("out", out), static_cast<Format>(format),
+                 to_tensor("weights", weights)} {}
 
   nb::object forward(const ContextTuple& where) const {
     return to_python(
@@ -192,7 +193,7 @@ void call_clear(const nb::capsule& rows, const GroupsTuple& groups, const Contex
 void bind_products(nb::module_& module) {
   using Count = std::optional<std::int64_t>;
   nb::class_<GemmCall>(module, "GemmCall")
-      .def(nb::init<ValuesTuple, ValuesTuple, GroupsTuple, Capsule, int, Capsule>())
+      .def(nb::init<ValuesTuple, ValuesTuple, GroupsTuple, Capsule, int, Capsule, Capsule>())
       .def("forward", &GemmCall::forward)
       .def("backward", &GemmCall::backward);
   nb::class_<ExpertsCall>(module, "ExpertsCall")

@@ -170,6 +170,7 @@ class GemmCall:
         bias: _Capsule | None,
         format: int,
         out: _Capsule | None,
+        weights: _Capsule | None,
         /,
     ) -> None: ...
     def forward(self, context: _Context, /) -> Tensor: ...

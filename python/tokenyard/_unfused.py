@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokenyard import _bridge
 from tokenyard._ops.gradients import inside_groups
+from tokenyard._ops.moe import weighs_in_experts
 from tokenyard.gemm import Groups, multiply
 from tokenyard.quantized import Quantized
 
@@ -54,8 +55,8 @@ def experts(
     if torch.is_autocast_enabled(rows.device.type) and isinstance(middle, Tensor):
         middle = middle.to(_type_beside(down, dtype))
     _check(middle, [rows.shape[0], down.shape[2]], _type_beside(down, dtype), rows.device)
-    if weights is None and middle.dtype == dtype:
-        return multiply(middle, down, groups, down_bias, format, sms, out=out, clear=True)
+    if middle.dtype == dtype and (weights is None or weighs_in_experts(dtype)):
+        return multiply(middle, down, groups, down_bias, format, sms, out=out, clear=True, weights=weights)
     y = multiply(middle, down, groups, down_bias, format, sms, clear=True)
     inside = inside_groups(groups.starts, groups.counts, len(y))
     y = (y if weights is None else y * weights.where(inside, 0)[:, None]).to(dtype)

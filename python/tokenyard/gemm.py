@@ -57,13 +57,21 @@ def multiply(
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
     clear: bool = False,
+    weights: Tensor | None = None,
 ) -> Tensor:
-    """`grouped_gemm`, with the operator's `dtype` and `clear`."""
+    """`grouped_gemm`, with the operator's `dtype`, `clear` and `weights`."""
     named = rows_arguments(rows, groups)
     named["w"], named["w_format"] = to_operand(w)
     clear = clear or (tracked(named["rows"], named["w"], bias) and not isinstance(groups, DispatchedGroups))
     result: Tensor = gemm.grouped_gemm(
-        **named, bias=bias, format=native_format(format), out=out, dtype=dtype, clear=clear, sms=sms
+        **named,
+        bias=bias,
+        format=native_format(format),
+        out=out,
+        dtype=dtype,
+        clear=clear,
+        sms=sms,
+        weights=weights,
     )[0]
     return result
 

@@ -200,7 +200,8 @@ def moe(
     got = _calls.dispatch(
         endpoint, x, topk_ids, topk_weights, format=travels_as, **bounds, sms=sms, needed=own
     )()
+    early, late = (got.weights, None) if moe_operators.weighs_in_experts(x.dtype) else (None, got.weights)
     y = _unfused.experts(
-        got.rows, stacks, biases, got.route.groups, activation, None, format, None, x.dtype, sms
+        got.rows, stacks, biases, got.route.groups, activation, early, format, None, x.dtype, sms
     )
-    return _calls.combine(endpoint, y, got.route, got.weights, None, out, sms, bias=named["bias"])()
+    return _calls.combine(endpoint, y, got.route, late, None, out, sms, bias=named["bias"])()

@@ -39,6 +39,7 @@ void check_operands(const Values& rows, const Values& w, std::int64_t groups, co
   require_range("n, the second dimension of w,", w.data.shape[1], 1, std::int64_t{2} * kMaxWidth);
   check_bias("bias", options.bias, rows, {count, {"n", w.data.shape[1]}});
   require_row_format(options.format, "k", width_of(rows));
+  check_row_weights(options.weights, rows.data.shape[0], rows.data.device);
 }
 
 Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context) {
@@ -76,8 +77,8 @@ void run_derivative(GemmProblem problem, const Derivative& derivative, const Con
 #ifdef TOKENYARD_CUDA
   if (rows.device.is_cuda() && gpu::run_derivative(problem, derivative, context)) return;
 #endif
-  problem.out =
-      scratch_rows(Format::kPlain, derivative.gate.dtype, rows.shape[0], problem.w.n(), rows.device, context);
+  const DType type = intermediate_type(derivative.gate.dtype, rows.device);
+  problem.out = scratch_rows(Format::kPlain, type, rows.shape[0], problem.w.n(), rows.device, context);
   problem.padded_out = true;
   run(problem, context);
   make_passes(problem.groups, rows.shape[0], context)->differentiate(Matrix(problem.out.data), derivative);
@@ -106,6 +107,7 @@ GemmProblem bare_product(const Values& rows, const Values& w, const Spans& group
   GemmProblem problem{.rows = rows_in(entering_format(options.format, w), rows, groups, context),
                       .w = weights_for(options.format, Weights(w), context),
                       .bias = options.bias,
+                      .row_weights = options.weights,
                       .groups = groups,
                       .out = out};
   if (problem.rows.format != rows.format) problem.groups.scale_skip = 0;

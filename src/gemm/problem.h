@@ -27,6 +27,11 @@ struct GemmProblem {
   std::optional<Activation> activation;
   std::optional<Tensor> row_weights;
   bool weigh_bias_alone = false;  // The rows have had their weights already.
+
+  // For two GPU products with float16 rows between them, which a weight above 1 could overflow. The first
+  // leaves such a weight out, and the second applies it to its result.
+  bool large_weights_last = false;
+
   Spans groups;
   Values out;               // [capacity, n]
   bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.

@@ -20,6 +20,12 @@ void check_disjoint(const Groups& groups, std::int64_t capacity, const Context& 
 // The type of a result: that of plain rows, or else that of `out`, or else bfloat16.
 DType result_type(const Values& rows, const std::optional<Tensor>& out);
 
+// That of values between two products of `dtype`. The CPU multiplies in float32, so it can spare them
+// float16's narrow range.
+inline DType intermediate_type(DType dtype, Device device) {
+  return dtype == DType::kFloat16 && !device.is_cuda() ? DType::kFloat32 : dtype;
+}
+
 // The format in which rows meet `weights`, if the caller asked for `asked`. kPlain takes them as they are.
 inline Format entering_format(Format asked, const Values& weights) {
   return asked == Format::kPlain && weights.format == Format::kFp8Block ? Format::kFp8 : asked;

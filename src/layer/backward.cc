@@ -40,6 +40,12 @@ class Products {
     return scratch_rows(Format::kPlain, dtype_, capacity_, width, device_, context_).data;
   }
 
+  // The same, for values that only another product will read.
+  Tensor intermediate(std::int64_t width) const {
+    const DType type = intermediate_type(dtype_, device_);
+    return scratch_rows(Format::kPlain, type, capacity_, width, device_, context_).data;
+  }
+
   // The product that takes `grad` back through `w`. It has no `out` yet.
   GemmProblem back_through(const Tensor& grad, const Weights& w) const {
     const Weights plain(transposed(w.format == Format::kPlain ? w.data : widened(w)));
@@ -131,9 +137,9 @@ class ExpertsBackward {
     const int part_count = ceil_div(inner, kDotColumns);
     const Activation& activation = weights_.activation;
     const Tensor first = product();
-    Tensor d_first = products_.scratch(stacks_.product_width());
+    Tensor d_first = products_.intermediate(stacks_.product_width());
     std::optional<Tensor> middle, parts;
-    if (wanted_.down) middle = products_.scratch(inner);
+    if (wanted_.down) middle = products_.intermediate(inner);
     if (wanted_.weights && options_.weights)
       parts = context_.allocate({capacity, part_count}, DType::kFloat32, grad_.device);
 
@@ -198,6 +204,8 @@ Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Va
   const Traced range("tokenyard grouped_gemm backward");
   check_gemm(rows, w, groups, options, context);
   check_grad(grad, rows, {"n", w.data.shape[1]});
+  if (options.weights)
+    throw ValueError("weights is set, but a backward pass takes none. Scale grad by them.");
   const Weights weights(w);
   const Products products(grad, groups, options.format, context);
   products.check(weights);

@@ -33,6 +33,12 @@ DType type_beside(const Weights& weights, DType result) {
   return weights.format == Format::kPlain ? weights.data.dtype : result;
 }
 
+// Whether a GPU's first product both multiplies and stores in float16.
+bool runs_in_float16(const GemmProblem& first) {
+  return first.out.data.dtype == DType::kFloat16 && first.w.format != Format::kFp8Block &&
+         type_beside(first.w, DType::kFloat16) == DType::kFloat16;
+}
+
 // Has the first product fill `product` on its way. Returns false, and leaves it as it was, if it cannot.
 bool keep_product(GemmProblem& first, const Tensor& product, const Activation& activation,
                   const Context& context) {
@@ -139,10 +145,7 @@ void require_named_activation(const Experts& weights) {
 
 void check_row_options(const Experts& weights, const ExpertsOptions& options, std::int64_t capacity,
                        DType dtype, Device device) {
-  if (options.weights) {
-    require_tensor("weights", *options.weights, device, {{"capacity", capacity}});
-    require_dtype("weights", *options.weights, {DType::kFloat32});
-  }
+  check_row_weights(options.weights, capacity, device);
   if (!options.product) return;
   require_named_activation(weights);
   require_tensor("product", *options.product, device,
@@ -207,8 +210,10 @@ void run_experts(const Values& rows, const Experts& weights, const Spans& groups
     first.row_weights = options.weights;
     // 4-bit weights meet FP8 rows in 16 bits, so that is how the rows are best left for them.
     first.rounded = middle == Format::kFp8 && has_4_bits(second.w.format) && rounds_result(first, context);
-    first.out = second.rows = scratch_rows(first.rounded ? Format::kPlain : middle, middle_type, out.shape[0],
-                                           inner, out.device, context);
+    first.out = second.rows =
+        scratch_rows(first.rounded ? Format::kPlain : middle, intermediate_type(middle_type, out.device),
+                     out.shape[0], inner, out.device, context);
+    first.large_weights_last = second.large_weights_last = options.weights && runs_in_float16(first);
     first.padded_out = second.weigh_bias_alone = true;
     first.link = Link::kFirst;
     second.link = Link::kSecond;

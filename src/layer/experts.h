@@ -41,6 +41,10 @@ void check_inputs(const Values& rows, const Experts& weights, const Groups& grou
 void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
                  const ExpertsOptions& options, const Tensor& out, const Context& context);
 
+// Whether the layer gives the top-k weights to the experts, rather than to combine. In float16, an expert's
+// result may fit only once it is weighted.
+inline bool weighs_in_experts(DType dtype) { return dtype == DType::kFloat16; }
+
 // The format in which rows enter the first product, or kPlain if it takes them as they are.
 Format first_format(const Experts& weights, Format format);
 

@@ -119,13 +119,14 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   // The experts write their results over plain dispatched rows, which nobody else has seen.
   const bool plain = got.rows.format == Format::kPlain;
   ExpertsOptions steps{.out = plain ? got.rows.data : allocate(x.shape[1]), .format = options.format};
+  CombineOptions summing{.out = options.out, .bias = terms};
+  (weighs_in_experts(x.dtype) ? steps.weights : summing.weights) = got.weights;
   if (options.saved != nullptr) {
     if (plain) steps.product = allocate(Stacks(weights).product_width());
     *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.product, topk_ids.shape[1]};
   }
   return layer.exchange().combine(experts(got.rows, weights, got.route.groups, steps, layer.context),
-                                  got.route, {.weights = got.weights, .out = options.out, .bias = terms},
-                                  layer.context);
+                                  got.route, summing, layer.context);
 }
 
 Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& saved, const Experts& weights,

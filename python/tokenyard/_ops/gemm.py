@@ -1,7 +1,7 @@
 """The operators behind `grouped_gemm` and `grouped_gemm_wgrad`.
 
 `dtype` is that of the result, where quantised rows leave it open. With `clear`, rows in no group are zeros in the
-result and in the rows' gradient.
+result and in the rows' gradient. `weights` scale each row's result before it is rounded.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ _OPERANDS = f"Tensor?[] rows, int rows_format, Tensor?[] w, int w_format, {GROUP
 _WGRAD = f"Tensor grad, Tensor?[] rows, int rows_format, {GROUPS}, bool accumulate, int format, SymInt? sms"
 
 
-def _native(a: Arguments, out: Tensor | None) -> _C.GemmCall:
+def _native(a: Arguments, out: Tensor | None, weights: Tensor | None) -> _C.GemmCall:
     return _C.GemmCall(
         native_values("rows", a.rows, a.rows_format),
         native_values("w", a.w, a.w_format),
@@ -25,19 +25,23 @@ def _native(a: Arguments, out: Tensor | None) -> _C.GemmCall:
         _bridge.optional_view("bias", a.bias),
         a.format,
         _bridge.optional_view("out", out),
+        _bridge.optional_view("weights", weights),
     )
 
 
 class GroupedGemm(Operator):
-    schema = f"grouped_gemm({_OPERANDS}, Tensor? out, ScalarType? dtype, bool clear, SymInt? sms) -> Tensor"
-    inputs = ("rows", "w", "bias", "out")
+    schema = (
+        f"grouped_gemm({_OPERANDS}, Tensor? out, ScalarType? dtype, bool clear, SymInt? sms, "
+        "Tensor? weights=None) -> Tensor"
+    )
+    inputs = ("rows", "w", "bias", "out", "weights")
 
     def check(self, a: Arguments) -> object:
-        return _native(a, a.out), _bridge.optional_integer("sms", a.sms, 32)
+        return _native(a, a.out, a.weights), _bridge.optional_integer("sms", a.sms, 32)
 
     def run(self, a: Arguments) -> Results:
         out = self.shapes(a)[0] if a.dtype and a.out is None else a.out
-        result = _native(a, out).forward(_bridge.context(device_of(a.rows), a.sms))
+        result = _native(a, out, a.weights).forward(_bridge.context(device_of(a.rows), a.sms))
         result = result if out is None else out
         if a.clear and a.out is None:
             gradients.clear_unused(result, a)
@@ -55,11 +59,20 @@ class GroupedGemm(Operator):
         if (grad := grads[0]) is None:
             return {}
         wanted = ["rows" in needed, False, "w" in needed, False, "bias" in needed]
+        scaled = grad if a.weights is None else (grad * a.weights[:, None]).to(grad.dtype)
         rows, _, w, _, _, bias, _ = grouped_gemm_backward.call(
-            a, grad=dense(gradients.as_weights_type(grad, a.rows, a.w)), wanted=wanted
+            a, grad=dense(gradients.as_weights_type(scaled, a.rows, a.w)), wanted=wanted
         )
         out = gradients.outside_groups(grad, a) if "out" in needed else None
-        return {"rows": rows, "w": w, "bias": bias, "out": out}
+        weights = self._weights_gradient(a, grad) if "weights" in needed else None
+        return {"rows": rows, "w": w, "bias": bias, "out": out, "weights": weights}
+
+    def _weights_gradient(self, a: Arguments, grad: Tensor) -> Tensor:
+        """The unweighted results may not fit their type, so they are worked out again at the weights' size."""
+        scales = a.weights.detach().abs().clamp(2**-10, 1)
+        (y,) = self.call(a, weights=scales, dtype=grad.dtype)
+        found: Tensor = (y.float() * grad).sum(1) / scales
+        return found.where(gradients.inside_groups(a.starts, a.counts, len(y)), 0)
 
 
 class GroupedGemmBackward(Operator):
@@ -71,7 +84,7 @@ class GroupedGemmBackward(Operator):
     outputs = 7
 
     def run(self, a: Arguments) -> Results:
-        found = _native(a, None).backward(
+        found = _native(a, None, None).backward(
             _bridge.view("grad", a.grad), tuple(a.wanted), _bridge.context(a.grad.device, a.sms)
         )
         if a.clear:
@@ -120,7 +133,14 @@ class GroupedGemmWgrad(Operator):
         w = whole.to(a.grad.dtype)
 
         def product(**operands: Any) -> Tensor:
-            options = {"w_format": 0, "bias": None, "format": 0, "dtype": w.dtype, "clear": True}
+            options = {
+                "w_format": 0,
+                "bias": None,
+                "format": 0,
+                "dtype": w.dtype,
+                "clear": True,
+                "weights": None,
+            }
             result: Tensor = grouped_gemm.call(a, **operands, **options)[0]
             return result
 

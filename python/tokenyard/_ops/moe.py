@@ -29,6 +29,11 @@ def first_format(format: int, gate_up_format: int) -> int:
     return format or (native_format("fp8") if gate_up_format == native_format("fp8_block") else 0)
 
 
+def weighs_in_experts(dtype: torch.dtype) -> bool:
+    """Rather than in combine, as the native `moe` does. In float16, a result may fit only once it is weighted."""
+    return dtype == torch.float16
+
+
 def _native(a: Arguments) -> _C.MoeCall:
     x = _bridge.view("x", a.x)
     exchange: Any = native_exchange(a, 0, a.x.device) if a.exchange[0] else None
@@ -93,6 +98,7 @@ class Moe(Collective):
         route = sizes.route(a.x.shape[0], rows.shape[0], a.max_tokens)
         starts, counts = sizes.groups_in(plan)
         keep = wanted and keeping_is_free(a) and not _being_checkpointed()
+        early = weighs_in_experts(a.x.dtype)
         y, product = experts.call(
             a,
             rows=[None, *planes[:2], planes[2] if format == native_format("nvfp4") else None]
@@ -102,21 +108,26 @@ class Moe(Collective):
             starts=starts,
             counts=counts,
             expected_rows=route[2],
-            weights=None,
+            weights=weights if early else None,
             out=None,
             dtype=a.x.dtype,
             keep=keep,
             clear=False,
         )
         del rows, planes
-        along = {"plan": plan, "route": route, "weights": weights}
-        out, _ = combine.call(a, y=y, **along, format=0, out=None, unsure=False, bias=a.bias)
+        along = {"plan": plan, "route": route}
+        out, _ = combine.call(
+            a, y=y, **along, weights=None if early else weights, format=0, out=None, bias=a.bias
+        )
         if not wanted:
             return (out,), None
         kept = {
             name: getattr(a, name) for name in ("x", *EXPERT_INPUTS, "weight_formats", "activation", "format")
         }
-        return (out,), for_backward(a) | along | kept | {"product": product if keep else None}
+        return (out,), for_backward(a) | along | kept | {
+            "weights": weights,
+            "product": product if keep else None,
+        }
 
     def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
         grad = torch.zeros_like(a.x) if grads[0] is None else dense(grads[0])

@@ -9,6 +9,10 @@
 
 namespace tokenyard::gpu {
 
+// One of the two is the weight, and the other is 1.
+TY_HD float early_factor(float weight) { return fabsf(weight) > 1.0F ? 1.0F : weight; }
+TY_HD float late_factor(float weight) { return fabsf(weight) > 1.0F ? weight : 1.0F; }
+
 // A product's kernel writes 16 bytes at a time, so `out` is aligned, and its rows are whole or padded.
 struct EpilogueArgs {
   int n = 0;
@@ -16,6 +20,7 @@ struct EpilogueArgs {
   bool gated = false;
   bool weigh_bias_alone = false;
   bool zero_padding = false;
+  bool large_weights_last = false;
   Activation activation;
   Matrix out;
   Matrix out_scales;
@@ -29,6 +34,7 @@ struct EpilogueArgs {
         gated(problem.up.has_value()),
         weigh_bias_alone(problem.weigh_bias_alone),
         zero_padding(problem.zero_padding),
+        large_weights_last(problem.large_weights_last),
         activation(problem.activation.value_or(Activation{})),
         out(problem.out.data),
         out_scales(problem.out.scales),
@@ -38,6 +44,18 @@ struct EpilogueArgs {
   TY_HD bool weighs_results() const { return row_weights && !weigh_bias_alone; }
   TY_HD bool weighs_bias() const { return row_weights && weigh_bias_alone; }
   TY_HD float weight_of(int row) const { return row_weights.row(row).at<float>(0); }
+
+  // The weight's two factors, for a kernel of type kType: see GemmProblem::large_weights_last.
+  template <DType kType>
+  TY_HD float early_weight_of(int row) const {
+    return kType == DType::kFloat16 && large_weights_last ? early_factor(weight_of(row)) : weight_of(row);
+  }
+  TY_HD float late_weight_of(int row) const { return late_factor(weight_of(row)); }
+
+  template <DType kType>
+  TY_HD bool weighs_late() const {
+    return kType == DType::kFloat16 && large_weights_last && weigh_bias_alone;
+  }
 };
 
 // Whether `tensor` lies in contiguous lines along dimension `dim`, each starting on 16 bytes.

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) gate_rows(const __grid_const
   await_previous_kernel();
   const EpilogueArgs& epilogue = args.epilogue;
   for_each_span<kWarps>(args.list, ceil_div(epilogue.n, kSpan), [&](int group, int row, int span) {
-    const float weight = epilogue.weighs_results() ? epilogue.weight_of(row) : 1.0F;
+    const float weight = epilogue.weighs_results() ? epilogue.early_weight_of<DType::kFloat16>(row) : 1.0F;
     const int end = min((span + 1) * kSpan, epilogue.n);
     with_activation<true>(epilogue.activation, [&](auto activate) {
 #pragma unroll 4

@@ -13,10 +13,11 @@ using Sums = float[kWarpSide / 16][kWarpSide / 8][4];
 using Patch = float[16][kWarpSide + 8];
 
 // The biased sums of one row and 8 columns, of the gate or the up projection.
-__device__ inline void read_sums(const GemmArgs& args, const float* from, int part, int group, int row,
-                                 int column, gpu::Octet& values) {
+template <DType kType>
+__device__ void read_sums(const GemmArgs& args, const float* from, int part, int group, int row, int column,
+                          gpu::Octet& values) {
   const gpu::EpilogueArgs& epilogue = args.epilogue;
-  const float bias_weight = epilogue.weighs_bias() ? epilogue.weight_of(row) : 1.0F;
+  const float bias_weight = epilogue.weighs_bias() ? epilogue.early_weight_of<kType>(row) : 1.0F;
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     values[i] = reinterpret_cast<const float*>(__builtin_assume_aligned(from, 16))[i];
@@ -42,19 +43,19 @@ __device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patc
     const float* from = &patch[index >> octet_bits][offset];
     gpu::Octet values;
     gpu::Octet up = {};
-    read_sums(args, from, 0, group, row, column, values);
+    read_sums<kType>(args, from, 0, group, row, column, values);
     const auto apply = [&](auto activate) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = activate(values[i], up[i]);
     };
     if (epilogue.gated) {
-      read_sums(args, from + kWarpSide / 2, 1, group, row, column, up);
+      read_sums<kType>(args, from + kWarpSide / 2, 1, group, row, column, up);
       with_activation<true>(epilogue.activation, apply);
     } else if (epilogue.activated) {
       with_activation<false>(epilogue.activation, apply);
     }
-    if (epilogue.weighs_results()) {
-      const float weight = epilogue.weight_of(row);
+    if (const bool late = epilogue.weighs_late<kType>(); late || epilogue.weighs_results()) {
+      const float weight = late ? epilogue.late_weight_of(row) : epilogue.early_weight_of<kType>(row);
 #pragma unroll
       for (float& value : values) value *= weight;
     }

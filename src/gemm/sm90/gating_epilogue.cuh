@@ -37,7 +37,7 @@ class GatingEpilogue {
         gpu::unpack_octet<kType>(read(octet), gate);
         gpu::unpack_octet<kType>(read(kOctets + octet), up);
       }
-      const float weight = args_.weighs_results() ? args_.weight_of(row) : 1.0F;
+      const float weight = args_.weighs_results() ? args_.early_weight_of<kType>(row) : 1.0F;
       with_activation<true>(args_.activation, [&](auto activate) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) gate[i] = weight * activate(gate[i] + bias[0][i], up[i] + bias[1][i]);

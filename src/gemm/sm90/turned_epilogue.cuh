@@ -33,7 +33,7 @@ class ForwardEpilogue {
         batches_.store(sums, h, tile, column, training.kept[h], training.kept_maps[h], args_.n);
     }
     if (kGated || args_.activated) apply_activation(sums, tile);
-    if (args_.weighs_results()) weigh_rows(sums, tile);
+    if (args_.weighs_results() || weighs_late()) weigh_rows(sums, tile);
     if (rounded) return store_rounded(sums, tile);
     batches_.store(sums, 0, tile, column, args_.out, all_.out, args_.n);
   }
@@ -56,9 +56,8 @@ class ForwardEpilogue {
                args_.n - 1);
   }
 
-  __device__ float weight_of_sum(const Tile& tile, int i) const {
-    return args_.weight_of(tile.first_row +
-                           min(i / 4 * 8 + gpu::lane_index() % 4 * 2 + i % 2, tile.rows - 1));
+  __device__ static int row_of_sum(const Tile& tile, int i) {
+    return tile.first_row + min(i / 4 * 8 + gpu::lane_index() % 4 * 2 + i % 2, tile.rows - 1);
   }
 
   __device__ __forceinline__ void apply_outer_scale(Sums& sums, const Tile& tile, int column) const {
@@ -78,7 +77,7 @@ class ForwardEpilogue {
     for (int h = 0; h < 2; ++h) bias[h] = args_.bias[kGated ? h : 0].real(tile.group, own_column(column, h));
     const bool weighted = !kGated && args_.weighs_bias();
     for_each_pair(tile, [&](int i) {
-      const float weight = weighted ? weight_of_sum(tile, i) : 1.0F;
+      const float weight = weighted ? args_.early_weight_of<kType>(row_of_sum(tile, i)) : 1.0F;
       sums[i] = fmaf(weight, bias[0], sums[i]);
       sums[i + 2] = fmaf(weight, bias[1], sums[i + 2]);
     });
@@ -95,9 +94,12 @@ class ForwardEpilogue {
     });
   }
 
+  __device__ bool weighs_late() const { return !kGated && args_.weighs_late<kType>(); }
+
   __device__ __forceinline__ void weigh_rows(Sums& sums, const Tile& tile) const {
     for_each_pair(tile, [&](int i) {
-      const float weight = weight_of_sum(tile, i);
+      const int row = row_of_sum(tile, i);
+      const float weight = weighs_late() ? args_.late_weight_of(row) : args_.early_weight_of<kType>(row);
       sums[i] *= weight;
       if constexpr (!kGated) sums[i + 2] *= weight;
     });

@@ -5,6 +5,7 @@
 
 #include "formats/minifloat.h"
 #include "gemm/activate.h"
+#include "gemm/cuda/args.h"
 #include "layer/cuda/few_tokens.h"
 #include "layer/cuda/warp_product.cuh"
 
@@ -63,6 +64,12 @@ __device__ float bias_of(const Projection& of, int expert, int column, int n) {
   return of.bias ? of.bias.real(expert, min(column, n - 8) + lane_index() / 4) : 0.0F;
 }
 
+// The part of a slot's weight that the experts apply. As in the three steps, only float16 has one.
+template <DType kType>
+__device__ float weight_in_experts(const FewTokensArgs& args, int slot) {
+  return kType == DType::kFloat16 ? args.weights.real(slot / args.top_k, slot % args.top_k) : 1.0F;
+}
+
 TY_HD int first_columns(const FewTokensArgs& args) { return args.activation.gated() ? 8 : 16; }
 TY_HD int first_tiles(const FewTokensArgs& args) { return ceil_div(args.inner, first_columns(args)); }
 
@@ -89,10 +96,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    const Row to = args.middle.row(party.slot_of(j)).from(lane_index() / 4);
+    const int slot = party.slot_of(j);
+    const Row to = args.middle.row(slot).from(lane_index() / 4);
+    const float weight = early_factor(weight_in_experts<kType>(args, slot));
     const auto store = [&](int column, float value) {
       if (Party::member(j) < party.size && column < args.inner)
-        to.at<std::uint16_t>(column) = static_cast<std::uint16_t>(pack<kType>(value, 0.0F));
+        to.at<std::uint16_t>(column) = static_cast<std::uint16_t>(pack<kType>(value * weight, 0.0F));
     };
     const float first = sums[j] + biases[0];
     const float second = sums[j + 2] + biases[1];
@@ -123,8 +132,14 @@ __device__ void multiply_down(const FewTokensArgs& args, const Party& party, int
   product.finish<kType>(sums);
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    float* to = results[party.slot_of(j)] + lane_index() / 4;
-    const float2 rounded = unpack<kType>(pack<kType>(sums[j] + biases[0], sums[j + 2] + biases[1]));
+    const int slot = party.slot_of(j);
+    float* to = results[slot] + lane_index() / 4;
+    const float weight = weight_in_experts<kType>(args, slot);
+    const auto finish = [&](float sum, float bias) {
+      return fmaf(early_factor(weight), bias, sum) * late_factor(weight);
+    };
+    const float2 rounded =
+        unpack<kType>(pack<kType>(finish(sums[j], biases[0]), finish(sums[j + 2], biases[1])));
     if (Party::member(j) >= party.size) continue;
     to[0] = rounded.x;
     to[8] = rounded.y;
@@ -142,7 +157,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   const Slots slots(args);
   for (int slot = static_cast<int>(threadIdx.x); slot < args.slots(); slot += threads) {
     const std::int64_t id = args.ids.integer(slot / args.top_k, slot % args.top_k);
-    const float weight = args.weights.real(slot / args.top_k, slot % args.top_k);
+    const float weight =
+        kType == DType::kFloat16 ? 1.0F : args.weights.real(slot / args.top_k, slot % args.top_k);
     weights[slot] = id < 0 ? 0.0F : weight;
     if (id >= 0 && id < args.experts) continue;
     if (id >= 0 && blockIdx.x == 0) args.errors->note_bad_id(id, args.experts);
