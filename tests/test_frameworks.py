@@ -163,7 +163,7 @@ def compiled_rank(group, device):
     case = Case([30, 0, 20], 2, device)
     # One rank stays eager, so the others have to keep its order. It has no checkpoint's second exchange to match.
     layer = torch.compile(tangled, fullgraph=True) if group.rank() < 2 else untangled
-    with ty.Exchange(group, device=device, timeout=250, training=device == "cuda", **case.sizes) as ex:
+    with ty.Exchange(group, device=device, timeout=250, **case.sizes) as ex:
         found = case.step(layer, ex, case.leaves(ex.rank, case.values if ex.rank == 1 else ()))
         ex.check()
     return _pytree.tree_map(torch.Tensor.cpu, found)
@@ -187,7 +187,7 @@ def test_compiler_neither_drops_nor_reorders_an_exchange(device):
 )
 def test_checkpoint_gives_the_same_bits(layer, saved, dispatches, device):
     case = Case([30, 0, 20], 4, device)
-    options = {"frozen": {1: case.values}, "training": device == "cuda"}
+    options = {"frozen": {1: case.values}}
     assert_same(case.on_ranks(checkpointed(layer, saved), **options), case.on_ranks(layer, **options))
     with ty.Exchange(None, device=device, **case.sizes) as ex, Recorder() as recorder:
         case.step(checkpointed(layer, saved), ex, full_leaves(case))

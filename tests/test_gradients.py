@@ -11,7 +11,7 @@ import tokenyard as ty
 from plain import ACTIVATIONS, assert_same, exact_batch, make_groups, random_weight, spans, value_types
 from ranks import on_exchanges
 from tokenyard import _reference
-from training import SWIGLU, WAYS, Case, assert_gradient_close, weighed_in_experts, whole_layer
+from training import SWIGLU, WAYS, Case, assert_gradient_close, whole_layer
 
 FP8_TOLERANCE = 0.2
 
@@ -36,7 +36,7 @@ def test_ranks_without_tokens_or_experts_take_part_in_backward(layer, tokens, ex
 )
 def test_rank_with_frozen_inputs_still_serves_its_peers(layer, frozen, device):
     case = Case([20, 30, 0], 6, device)
-    found = case.on_ranks(layer, {1: frozen, 2: frozen}, training=device == "cuda")
+    found = case.on_ranks(layer, {1: frozen, 2: frozen})
     assert [set(case.values) - set(rank) for rank in found] == [set(), set(frozen), set(frozen)]
     case.assert_right(found)
 
@@ -47,15 +47,6 @@ def test_results_need_no_gradient_if_no_rank_does(layer, device):
     inputs = [{"ids": case.share("x", case.ids, r), **case.leaves(r, case.values)} for r in range(2)]
     outs = on_exchanges(2, device, lambda ex: layer(ex, **inputs[ex.rank]), **case.sizes)
     assert not any(out.requires_grad for out in outs)
-
-
-@pytest.mark.gpu
-def test_gpu_rank_that_cannot_know_its_peers_needs_says_what_to_do(device):
-    case = Case([5, 6], 4, device)
-    frozen = dict.fromkeys(range(2), ("x", "topk_weights"))
-    with pytest.raises(RuntimeError, match="training=True"):
-        case.on_ranks(weighed_in_experts, frozen)
-    case.assert_right(case.on_ranks(whole_layer, frozen))
 
 
 @pytest.mark.parametrize("layer", WAYS)

@@ -295,6 +295,10 @@ class Exchange : public AnyExchange {
   const std::string& describe_links() const;  // Why the hosts are these and what joins them, for people.
   void set_sms(std::optional<int> sms);
 
+  // The number of its present windows, which is the same on every rank and unique on the group.
+  int setup() const;
+  int neighbours() const;  // The ranks of this process on this device, this one included.
+
  private:
   std::shared_ptr<class Sequencer> sequencer_;
 };

@@ -238,6 +238,8 @@ void bind_exchange(nb::module_& module) {
       .def("set_sms", &Exchange::set_sms, ReleaseGil())
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def("describe_links", &Exchange::describe_links)
+      .def_prop_ro("setup", &Exchange::setup)
+      .def_prop_ro("neighbours", &Exchange::neighbours)
       .def_prop_ro("hosts", &Exchange::hosts)
       .def_prop_ro("network_bytes", &Exchange::network_bytes, ReleaseGil())
       .def_prop_ro("window_bytes", &Exchange::window_bytes);

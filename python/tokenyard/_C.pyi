@@ -97,6 +97,8 @@ class Exchange(AnyExchange):
     excluded: list[int]
     hosts: list[int]
     network_bytes: int
+    setup: int
+    neighbours: int
     def __init__(
         self,
         group: RankGroup,

@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from tokenyard._transforms import refuse_tangents
 
 # In the order of the native DType.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
@@ -14,6 +18,19 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int6
 
 class WrapperError(TypeError):
     """A tensor only wraps others, as a DTensor does. PyTorch's dispatcher may be able to unwrap it."""
+
+
+class LazyError(ValueError):
+    """A tensor's values are not in its memory: it is a negated view, or zeros that have none. See `resolved`."""
+
+
+def _resolve(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
+def resolved(values: Any) -> Any:
+    """With a copy in place of each tensor that would raise LazyError."""
+    return _pytree.tree_map_only(Tensor, _resolve, values)
 
 
 def require_tensor(name: str, tensor: object) -> None:
@@ -26,12 +43,20 @@ def require_memory(name: str, tensor: Tensor) -> None:
         raise ValueError(
             f"{name} is {tensor.layout} on {tensor.device}, but must be dense, on the CPU or a CUDA GPU."
         )
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise WrapperError(
+            f"{name} is a {type(tensor).__name__}, which has no memory of its own, or gives it another meaning. "
+            "Pass the tensor that it wraps, as to_local() or wait() gives it."
+        )
+    if tensor.is_neg():
+        raise LazyError(f"{name} is a negated view, which this call cannot take. Pass its resolve_neg().")
+    if forward_ad._current_level >= 0:
+        refuse_tangents(tensor)
     # Its storage's address is null.
     if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel():
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise WrapperError(
-                f"{name} is a {type(tensor).__name__}, which has no memory of its own. "
-                "Pass the tensor that it wraps, as to_local() or wait() gives it."
+        if tensor._is_zerotensor():
+            raise LazyError(
+                f"{name} is zeros that have no memory, which this call cannot take. Pass its clone()."
             )
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but its memory has been freed.")
 

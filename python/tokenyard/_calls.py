@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from tokenyard import _bridge
@@ -13,6 +12,7 @@ from tokenyard._ops.endpoint import Endpoint, Sizes
 from tokenyard._ops.halves import Receive
 from tokenyard._ops.operands import like
 from tokenyard._ops.operator import Results, tracked
+from tokenyard._transforms import traced
 from tokenyard.quantized import Quantized, from_operand, to_operand
 from tokenyard.route import Dispatched, Route
 
@@ -44,7 +44,7 @@ def compiled_capacity(
     endpoint: Endpoint, capacity: int | None, max_tokens: int | None, align: int = 1
 ) -> int | None:
     """A compiled graph cannot wait for the counts, so it takes the worst case."""
-    if capacity is None and torch.compiler.is_compiling():
+    if capacity is None and traced():
         return Sizes(*endpoint.sizes).worst_case(max_tokens, align)
     return capacity
 
@@ -76,6 +76,7 @@ def dispatch(
     operand, x_format = to_operand(x, as_rows=True)
     if route is None and group_stride is None:
         capacity = compiled_capacity(endpoint, capacity, max_tokens, align)
+    own = tracked(operand, topk_weights)
     named = {
         "x": operand,
         "x_format": x_format,
@@ -89,11 +90,11 @@ def dispatch(
         "max_tokens": max_tokens,
         "capacity": capacity,
         "group_stride": group_stride,
-        **endpoint.arguments(tracked(operand, topk_weights), sms, needed=needed),
+        **endpoint.arguments("dispatch", own or needed, sms, endpoint.anchor if needed and not own else None),
     }
     receive = _begin(exchange.dispatch, halves.start_dispatch, endpoint, named, split)
     tokens, weighted = like(operand, x_format).shape[0], topk_weights is not None
-    travels_as, unsure = FORMATS[x_format] or format, endpoint.unsure(named["vote"])
+    travels_as = FORMATS[x_format] or format
 
     def finish(reserving: bool = False) -> Any:
         rows, weights, anchor, plan, data, scales, outer_scale, _ = receive(reserving)
@@ -102,14 +103,11 @@ def dispatch(
         along = route
         if along is None:
             bound = (
-                max_tokens
-                if torch.compiler.is_compiling()
-                else _bridge.optional_integer("max_tokens", max_tokens)
+                max_tokens if max_tokens is None or traced() else _bridge.integer("max_tokens", max_tokens)
             )
             along = Route(plan, endpoint.sizes, Sizes(*endpoint.sizes).route(tokens, rows.shape[0], bound))
-            along._unsure = unsure
         if anchor is not None and anchor.requires_grad:
-            along._anchor, along._unsure = anchor, False
+            along._anchor = anchor
         return Dispatched(rows, weights if weighted else None, along)
 
     return finish
@@ -135,11 +133,10 @@ def combine(
         "weights": weights,
         "format": native_format(format),
         "out": out,
-        "unsure": route._unsure,
         **_biases(bias, out),
-        **endpoint.arguments(tracked(y, weights, route._anchor), sms, route._anchor),
+        **endpoint.arguments("combine", tracked(y, weights, route._anchor), sms, route._anchor),
     }
-    if out is not None and not split and endpoint.order is not None and not torch.compiler.is_compiling():
+    if out is not None and not split and endpoint.order is not None and not traced():
         receive = halves.start_combine(endpoint, named, whole=True)
     else:
         receive = _begin(exchange.combine, halves.start_combine, endpoint, named, split)
@@ -149,8 +146,8 @@ def combine(
 def _begin(
     whole: Any, start: Any, endpoint: Endpoint, named: dict[str, Any], split: bool
 ) -> Receive[Results]:
-    """In a compiled graph, the start makes the whole call."""
-    if split and not torch.compiler.is_compiling():
+    """In a traced graph, the start makes the whole call."""
+    if split and not traced():
         receive: Receive[Results] = start(endpoint, named)
         return receive
     results: Results = whole(**named)

@@ -139,7 +139,7 @@ class Exchange:
         native.set_status(_bridge.view("status", self.status[None]), self.status.detach())
         sizes = Sizes(0, self.size, 0, 0, self.top_k, self.max_tokens, 1)
         self._endpoint = Endpoint(sizes, training=bool(training))
-        self._endpoint.connect(native, self.device)
+        self._endpoint.connect(native, self.device, members, float(timeout))
 
     @property
     def local_experts(self) -> list[int]:

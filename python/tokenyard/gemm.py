@@ -11,6 +11,8 @@ from tokenyard._autocast import autocast
 from tokenyard._formats import native_format
 from tokenyard._ops import gemm
 from tokenyard._ops.operator import tracked
+from tokenyard._tracking import use_weights
+from tokenyard._transforms import traced_without_guards
 from tokenyard.quantized import Quantized, to_operand
 
 
@@ -26,12 +28,15 @@ class Groups:
     expected_rows: int | None = None
 
 
+@dataclass(frozen=True, eq=False)
 class DispatchedGroups(Groups):
     """A route's. The exchange never reads the rows outside them, so autograd need not have zeros there."""
 
+    handle: int = 0  # Of that exchange.
 
-for _type in (Groups, DispatchedGroups):
-    _pytrees.register(_type, ("starts", "counts"), ("expected_rows",))
+
+_pytrees.register(Groups, ("starts", "counts"), ("expected_rows",))
+_pytrees.register(DispatchedGroups, ("starts", "counts"), ("expected_rows", "handle"))
 
 
 def groups_arguments(groups: Groups) -> dict[str, Any]:
@@ -44,6 +49,11 @@ def groups_arguments(groups: Groups) -> dict[str, Any]:
 def rows_arguments(rows: Tensor | Quantized, groups: Groups) -> dict[str, Any]:
     operand, format = to_operand(rows, as_rows=True)
     return {"rows": operand, "rows_format": format, **groups_arguments(groups)}
+
+
+def needs_clearing(groups: Groups, *inputs: Any) -> bool:
+    """Whether autograd may read the rows in no group, in a product of these inputs or in its gradient."""
+    return not isinstance(groups, DispatchedGroups) and (tracked(*inputs) or traced_without_guards())
 
 
 def multiply(
@@ -62,7 +72,7 @@ def multiply(
     """`grouped_gemm`, with the operator's `dtype`, `clear` and `weights`."""
     named = rows_arguments(rows, groups)
     named["w"], named["w_format"] = to_operand(w)
-    clear = clear or (tracked(named["rows"], named["w"], bias) and not isinstance(groups, DispatchedGroups))
+    clear = clear or needs_clearing(groups, named["rows"], named["w"], bias)
     result: Tensor = gemm.grouped_gemm(
         **named,
         bias=bias,
@@ -92,6 +102,8 @@ def grouped_gemm(
     no group stay untouched. Rows meet `"fp8_block"` weights as `"fp8"`, and quantised rows give bfloat16. `format` is
     as for `experts`.
     """
+    if isinstance(groups, DispatchedGroups):
+        use_weights(groups.handle, (w, bias))
     rows, w, bias = autocast([rows, w], [bias], out)
     return multiply(rows, w, groups, bias, format, sms, out=out)
 

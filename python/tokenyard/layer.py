@@ -14,9 +14,11 @@ from tokenyard._ops import moe as moe_operators
 from tokenyard._ops.endpoint import Endpoint
 from tokenyard._ops.operands import EXPERT_INPUTS
 from tokenyard._ops.operator import Arguments, tracked
+from tokenyard._tracking import use_weights
+from tokenyard._transforms import intercepted
 from tokenyard.activation import Activation, native_activation
 from tokenyard.exchange import Exchange
-from tokenyard.gemm import DispatchedGroups, Groups, rows_arguments
+from tokenyard.gemm import DispatchedGroups, Groups, needs_clearing, rows_arguments
 from tokenyard.quantized import Quantized, as_stack, to_operand
 
 AnyActivation: TypeAlias = str | Activation | Callable[[Tensor], Tensor]
@@ -81,7 +83,7 @@ def _experts_arguments(
 
 def _may_be_followed() -> bool:
     """A callable activation may have parameters of its own, so its arguments do not say."""
-    return torch.is_grad_enabled() or torch.compiler.is_compiling()
+    return torch.is_grad_enabled() or intercepted()
 
 
 def _local_endpoint(x: Tensor, topk_ids: Tensor, down: Weight) -> Endpoint:
@@ -113,9 +115,10 @@ def experts(
     `[experts, hidden, inner]`. A callable `activation` takes the whole first product and runs unfused. `format` is
     that of the rows entering each product: by default `"fp8"` for `"fp8_block"` weights, and otherwise as they come.
     """
-    rows, *stacks, gate_up_bias, down_bias = autocast(
-        [rows, *_stacks(gate_up, down)], [gate_up_bias, down_bias], out
-    )
+    stacks = _stacks(gate_up, down)
+    if isinstance(groups, DispatchedGroups):
+        use_weights(groups.handle, (*stacks, gate_up_bias, down_bias))
+    rows, *stacks, gate_up_bias, down_bias = autocast([rows, *stacks], [gate_up_bias, down_bias], out)
     biases = [gate_up_bias, down_bias]
     named = {**rows_arguments(rows, groups), **_experts_arguments(stacks, biases, activation, format)}
     named.update(weights=weights, out=out, dtype=None, keep=False, sms=sms)
@@ -124,9 +127,7 @@ def experts(
             experts_operators.experts.check_early(Arguments(**named))
         dtype = rows.dtype if isinstance(rows, Tensor) else torch.bfloat16 if out is None else out.dtype
         return _unfused.experts(rows, stacks, biases, groups, activation, weights, format, out, dtype, sms)
-    clear = not isinstance(groups, DispatchedGroups) and tracked(
-        *[named[name] for name in ("rows", "weights", *EXPERT_INPUTS)]
-    )
+    clear = needs_clearing(groups, *[named[name] for name in ("rows", "weights", *EXPERT_INPUTS)])
     result: Tensor = experts_operators.experts(**named, clear=clear)[0]
     return result
 
@@ -164,6 +165,8 @@ def moe(
     if exchange is not None and not isinstance(exchange, Exchange):
         raise TypeError(f"exchange is a {type(exchange).__name__}, but must be a tokenyard.Exchange or None.")
     stacks = _stacks(gate_up, down)
+    if exchange is not None:
+        use_weights(exchange._endpoint.sizes[0], (*stacks, gate_up_bias, down_bias))
     x, *cast, topk_weights, gate_up_bias, down_bias = autocast(
         [x, *stacks, *_shared_stacks(shared)], [topk_weights, gate_up_bias, down_bias], out
     )
@@ -182,11 +185,11 @@ def moe(
         x, topk_weights, *[named[name] for name in EXPERT_INPUTS], *map(of_shared.get, EXPERT_INPUTS)
     )
     named.update(x=x, topk_ids=topk_ids, topk_weights=topk_weights, max_tokens=max_tokens, capacity=capacity)
-    named.update(endpoint.arguments(own, sms), out=out, bias=None)
+    named.update(endpoint.arguments("moe", own, sms), out=out, bias=None)
     unfused = callable(activation) and _may_be_followed()
     if of_shared:
         named["shared"] = of_shared
-        if unfused or own or tracked(named["anchor"]) or torch.compiler.is_compiling():
+        if unfused or own or tracked(named["anchor"]) or intercepted():
             _check_moe(named)
             del named["shared"]
             named["bias"] = _shared_result(x, shared_stacks, activation, format, sms)

@@ -8,6 +8,7 @@ from torch import Tensor
 from tokenyard import _bridge, _pytrees
 from tokenyard._formats import LAYOUTS, layout_of, native_format
 from tokenyard._ops import quantize as operators
+from tokenyard._transforms import refuse_tangents, traced_without_guards
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -54,6 +55,7 @@ class Quantized:
         self, data: Tensor, scales: Tensor, format: str, outer_scale: Tensor | float | None = None
     ) -> None:
         layout = layout_of(format)
+        refuse_tangents((data, scales))
         self.format = format
         self.data = _typed("data", data, layout.data, format)
         self.scales = _typed("scales", scales, layout.scales, format)
@@ -139,7 +141,7 @@ def from_operand(
     values = Quantized(
         data.view(layout.data), scales.view(layout.scales), format, outer_scale if format == "nvfp4" else None
     )
-    if carrier is not None and carrier.requires_grad:
+    if carrier is not None and (carrier.requires_grad or traced_without_guards()):
         values._carrier = carrier
     return values
 

@@ -22,12 +22,13 @@ class Route:
         self._numbers = numbers
         # Of the latest dispatch along it that autograd followed. See _ops/endpoint.py.
         self._anchor: Tensor | None = None
-        self._unsure = False
 
     @property
     def groups(self) -> Groups:
         """The rows of each local expert."""
-        return DispatchedGroups(*Sizes(*self._exchange).groups_in(self._plan), self._numbers[2])
+        return DispatchedGroups(
+            *Sizes(*self._exchange).groups_in(self._plan), self._numbers[2], self._exchange[0]
+        )
 
     @property
     def rows_needed(self) -> Tensor:
@@ -49,5 +50,5 @@ class Dispatched(Generic[_Rows]):
     route: Route
 
 
-_pytrees.register(Route, ("_plan", "_anchor"), ("_exchange", "_numbers", "_unsure"))
+_pytrees.register(Route, ("_plan", "_anchor"), ("_exchange", "_numbers"))
 _pytrees.register(Dispatched, ("rows", "weights", "route"))

@@ -286,6 +286,8 @@ void Exchange::set_sms(std::optional<int> sms) { sequencer_->set_sms(sms); }
 std::optional<int> Exchange::default_sms() const { return sequencer_->default_sms(); }
 
 int Exchange::rank() const { return sequencer_->at().rank; }
+int Exchange::setup() const { return sequencer_->connection().setup; }
+int Exchange::neighbours() const { return sequencer_->at().neighbours; }
 int Exchange::size() const { return sequencer_->at().shape().ranks; }
 const ExchangeConfig& Exchange::config() const { return sequencer_->config(); }
 std::int64_t Exchange::window_bytes() const { return sequencer_->connection().bytes; }

@@ -1,7 +1,8 @@
 """An exchange as the operators know it, and what keeps every rank's calls the same under autograd and compilers.
 
 Autograd skips a call whose inputs need no gradient, which would leave the peers waiting. So a rank that has to take
-part is given an *anchor*: an empty tensor that needs one. Dispatch hands it on to combine through the route.
+part is given an *anchor*: an empty tensor that needs one. Dispatch hands it on to combine through the route. CPU ranks
+vote in every call on whether they have to, and GPU ranks once: see poll.py.
 
 A compiler may drop, reorder or repeat an operator that seems to have no effect. So each exchange operator is
 declared to change `order`, which all exchanges on a device share. Backward passes change `back` instead, because
@@ -21,7 +22,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tokenyard import _C, _bridge
 from tokenyard._ops.operator import Arguments, Operator, Results
+from tokenyard._ops.poll import Poll
 from tokenyard._threads import in_background
+from tokenyard._transforms import traced
 
 FORWARD = "SymInt[] exchange, Tensor(a!)? order, Tensor? back, Tensor? anchor, bool vote, SymInt? sms"
 BACKWARD = "SymInt[] exchange, Tensor(a!)? back, SymInt? sms"
@@ -101,22 +104,32 @@ class Endpoint:
         self.sizes = sizes
         self.sms = sms
         self.training = training
-        self.polls = False
+        self.votes = False
+        self.polls: dict[str, Poll] = {}
+        self.shares_gpu = False
         self.order: Tensor | None = None
         self.back: Tensor | None = None
         self.anchor: Tensor | None = None
 
-    def connect(self, native: _C.Exchange, device: torch.device) -> None:
+    def connect(self, native: _C.Exchange, device: torch.device, group: _C.RankGroup, timeout: float) -> None:
         self.native = native
         self.device = device
         self.renew()
         # CPU ranks wait for each other in every call, so they can find out whether any needs gradients.
-        self.polls = device.type == "cpu" and self.sizes[1] > 1
+        self.votes = device.type == "cpu" and group.size > 1
+        if device.type == "cuda" and group.size > 1:
+            self.polls = {} if self.training else self.make_polls(group, timeout)
+            self.shares_gpu = native.neighbours > 1
+        self._keep_backward_on_this_thread()
         with torch.inference_mode(False):
             self.order, self.back = _order_tensors(device)
             self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         # The native destructor would wait for queued kernels with the GIL held.
         weakref.finalize(self, _close_unreachable, native)
+
+    def make_polls(self, group: _C.RankGroup, timeout: float) -> dict[str, Poll]:
+        kinds = ("dispatch", "combine", "moe")
+        return {kind: Poll(kind, group, self.native, self.device, timeout) for kind in kinds}
 
     def renew(self) -> None:
         """Takes the present placement and hosts, under a new handle. What has the last one is void."""
@@ -131,21 +144,32 @@ class Endpoint:
         _live[now.handle] = self
 
     def arguments(
-        self, own: bool, sms: int | None, anchor: Tensor | None = None, needed: bool = False
+        self, kind: str, own: bool, sms: int | None, anchor: Tensor | None = None
     ) -> dict[str, Any]:
         """Those in FORWARD, for a call whose `own` inputs need gradients or not."""
-        enabled = torch.is_grad_enabled()
-        vote = (
-            own or needed or (enabled and (self.training or (self.polls and torch.compiler.is_compiling())))
-        )
-        if not own and (vote or (enabled and self.polls)):
+        self._keep_backward_on_this_thread()
+        wanted = self._wanted(kind, own) if torch.is_grad_enabled() else False
+        if not own and wanted is not False:
             anchor = self.anchor
         order = {"order": self.order, "back": self.back}
-        return {"exchange": self.sizes, **order, "anchor": anchor, "vote": vote, "sms": sms}
+        return {"exchange": self.sizes, **order, "anchor": anchor, "vote": own or bool(wanted), "sms": sms}
 
-    def unsure(self, vote: bool) -> bool:
-        """Whether a call that was not recorded here may have been on another rank."""
-        return torch.is_grad_enabled() and not vote and not self.polls and self.sizes[1] > 1
+    def _wanted(self, kind: str, own: bool) -> bool | None:
+        """Whether any rank needs gradients, or None if only the call's end will tell."""
+        if self.polls:
+            poll = self.polls[kind]
+            # A compiler has to read the answer only once there is one.
+            if torch.compiler.is_compiling() or poll.answer is None:
+                poll.tell(own, traced())
+            return poll.answer
+        if self.training or not self.votes:
+            return self.training
+        return True if traced() else None
+
+    def _keep_backward_on_this_thread(self) -> None:
+        """Autograd has one thread for a GPU, on which a rank's backward pass would wait for those queued behind it."""
+        if self.shares_gpu and not torch.compiler.is_compiling():
+            torch.autograd.set_multithreading_enabled(False)
 
 
 def endpoint_of(a: Arguments) -> Endpoint | None:
@@ -160,8 +184,8 @@ def native_exchange(a: Arguments, hidden: int, device: torch.device) -> _C.AnyEx
         return _C.local_exchange(num_experts, top_k, hidden, tokens, device.index)
     if (endpoint := endpoint_of(a)) is None:
         raise ValueError(
-            "This Exchange is closed, or has had exclude() or rebalance() called, since this graph was made. "
-            "Run the forward pass again."
+            "This Exchange has been closed or collected, or has had exclude() or rebalance() called, since this "
+            "graph was made. Run the forward pass again, on one that lasts until the backward pass."
         )
     return endpoint.native
 

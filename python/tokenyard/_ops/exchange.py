@@ -1,6 +1,7 @@
 """The operators behind `dispatch` and `combine`.
 
-`vote` says that this rank needs gradients. On the CPU the last result says whether any rank does.
+`vote` says that this rank needs gradients. On the CPU the last result says whether any rank does. A traced graph
+may be run with inputs that need them where its examples did not, so the derivative looks at them again.
 """
 
 from typing import Any
@@ -21,23 +22,26 @@ from tokenyard._ops.endpoint import (
     native_route,
 )
 from tokenyard._ops.operands import Like, dense, device_of, empty_planes, like, make_carrier, native_values
-from tokenyard._ops.operator import Arguments, Gradients, Results
+from tokenyard._ops.operator import Arguments, Gradients, Results, carrier
 
 BIASES = ("bias", "second_bias")
 # What a combine keeps if no rank needs the gradient of its rows.
 FOR_BIASES_ALONE: dict[str, Any] = {"plan": None}
 
 
-def _need_gradients(*tensors: Tensor | None) -> bool:
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def need_gradients(*values: Any) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in map(carrier, values))
 
 
 def _poll(device: torch.device, any_vote: bool) -> Tensor | None:
     return torch.tensor([any_vote], device=device) if device.type == "cpu" else None
 
 
-def wanted_by_any(a: Arguments, poll: Tensor) -> bool:
-    return bool(a.vote or poll.any())
+def wanted_by_any(a: Arguments, kind: str, votes: Tensor) -> bool:
+    if a.vote:
+        return True
+    endpoint = endpoint_of(a)
+    return endpoint.polls[kind].hear() if endpoint is not None and endpoint.polls else bool(votes.any())
 
 
 def for_backward(a: Arguments) -> dict[str, Any]:
@@ -127,8 +131,9 @@ class Dispatch(Collective):
         return for_backward(a) | along | {"hidden": rows.shape[1], "dtype": rows.dtype}
 
     def forward(self, a: Arguments) -> tuple[Results, dict[str, Any] | None]:
+        a.vote = a.vote or need_gradients(a.x, a.topk_weights)
         results = self.call(a)
-        if not wanted_by_any(a, results[-1]):
+        if not wanted_by_any(a, "dispatch", results[-1]):
             return results, None
         kept = self.keep(a, like(a.x, a.x_format).shape[0], results)
         return results, kept | {"weighted": a.topk_weights is not None}
@@ -162,10 +167,10 @@ class DispatchBackward(Collective):
 
 
 class Combine(Collective):
-    """`unsure` is as in Endpoint, for the route's dispatch. A bias has no vote: its gradient concerns no peer."""
+    """A bias has no vote: its gradient concerns no peer."""
 
     schema = (
-        f"combine(Tensor y, {ROUTE}, Tensor? weights, int format, Tensor? out, bool unsure, {FORWARD}, "
+        f"combine(Tensor y, {ROUTE}, Tensor? weights, int format, Tensor? out, {FORWARD}, "
         "Tensor? bias=None, Tensor? second_bias=None) -> (Tensor, Tensor)"
     )
     inputs = ("y", "weights", "anchor", *BIASES)
@@ -200,14 +205,15 @@ class Combine(Collective):
     def keep(self, a: Arguments) -> dict[str, Any]:
         """Only the gradient of the weights needs `y`."""
         y = a.y if a.weights is not None and a.weights.requires_grad else None
-        kept = {"plan": a.plan, "route": a.route, "weights": a.weights, "y": y, "unsure": a.unsure}
+        kept = {"plan": a.plan, "route": a.route, "weights": a.weights, "y": y}
         return for_backward(a) | kept | {"hidden": a.y.shape[1], "dtype": a.y.dtype}
 
     def forward(self, a: Arguments) -> tuple[Results, dict[str, Any] | None]:
+        a.vote = a.vote or need_gradients(a.y, a.weights)
         results = self.call(a, bias=a.bias, second_bias=a.second_bias)
-        if a.vote or (_need_gradients(a.y, a.weights, a.anchor) and wanted_by_any(a, results[-1])):
+        if a.vote or (need_gradients(a.anchor) and wanted_by_any(a, "combine", results[-1])):
             return results, self.keep(a)
-        return results, FOR_BIASES_ALONE if _need_gradients(a.bias, a.second_bias) else None
+        return results, FOR_BIASES_ALONE if need_gradients(a.bias, a.second_bias) else None
 
     def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
         found: Gradients = dict.fromkeys(BIASES, grads[0])
@@ -220,18 +226,12 @@ class Combine(Collective):
 
 class CombineBackward(Collective):
     schema = (
-        f"combine_backward(Tensor grad, {ROUTE}, Tensor? weights, Tensor? y, bool unsure, {BACKWARD}) "
-        "-> (Tensor, Tensor)"
+        f"combine_backward(Tensor grad, {ROUTE}, Tensor? weights, Tensor? y, {BACKWARD}) -> (Tensor, Tensor)"
     )
     inputs = ("grad", "weights", "y")
     outputs = 2
 
     def run(self, a: Arguments) -> Results:
-        if a.unsure:
-            raise RuntimeError(
-                "No input of this rank's dispatch needed a gradient, and a GPU rank cannot tell whether its "
-                "peers' did. Make the Exchange with training=True on every rank."
-            )
         rows, weights = native_exchange(a, a.grad.shape[1], a.grad.device).combine_backward(
             _bridge.view("grad", a.grad),
             native_route(a),

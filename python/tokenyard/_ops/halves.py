@@ -63,6 +63,7 @@ _finish: Any = _Finish.apply
 
 class _Call:
     def __init__(self, operator: Operator, endpoint: Endpoint, named: dict[str, Any]) -> None:
+        self._poll = endpoint.polls.get("dispatch" if operator is dispatch else "combine")
         self._biased = tracked(named.get("bias"), named.get("second_bias"))
         inputs = [carrier(named[name]) for name in operator.inputs]
         self.a = Arguments(**named, recorded=tracked(*inputs))
@@ -90,9 +91,12 @@ class _Call:
         self, results: Results, keep: Callable[[], dict[str, Any]], out: Tensor | None = None
     ) -> Results:
         """Another thread may finish the call, so it is the start's mode that counts."""
-        if self._link is None or not (self.vote.any or self._biased):
+        if self._link is None:
             return results
-        kept = keep() if self.vote.any else FOR_BIASES_ALONE
+        wanted = self.vote.any if self._poll is None else self.a.vote or self._poll.hear()
+        if not (wanted or self._biased):
+            return results
+        kept = keep() if wanted else FOR_BIASES_ALONE
         with torch.enable_grad():
             attached: Results = _finish(out, self._link, self._handed, (results, kept))
         return attached

@@ -18,10 +18,11 @@ from tokenyard import _C, _bridge
 from tokenyard._formats import native_format
 from tokenyard._ops import gradients
 from tokenyard._ops.endpoint import BACKWARD, FORWARD, ROUTE, Collective, Sizes, native_exchange, native_route
-from tokenyard._ops.exchange import combine, dispatch, for_backward, wanted_by_any
+from tokenyard._ops.exchange import combine, dispatch, for_backward, need_gradients, wanted_by_any
 from tokenyard._ops.experts import experts, keeping_is_free
 from tokenyard._ops.operands import EXPERT_INPUTS, EXPERTS, dense, native_experts
 from tokenyard._ops.operator import Arguments, Gradients, Results
+from tokenyard._tracking import use_weights
 
 
 def first_format(format: int, gate_up_format: int) -> int:
@@ -69,6 +70,9 @@ class Moe(Collective):
         _native(a).check(_bridge.view("topk_ids", a.topk_ids))
 
     def run(self, a: Arguments) -> Results:
+        if a.recorded and not any(a.weight_formats):
+            # A compiled graph does not run the public function.
+            use_weights(a.exchange[0], (*a.gate_up, *a.up, *a.down, a.gate_up_bias, a.down_bias))
         out = _native(a).forward(
             _bridge.view("topk_ids", a.topk_ids),
             _bridge.view("topk_weights", a.topk_weights),
@@ -89,12 +93,13 @@ class Moe(Collective):
             "align": 1,
             "group_stride": None,
         }
+        a.vote = a.vote or need_gradients(*(getattr(a, name) for name in self.inputs if name != "anchor"))
         if not sizes.handle:
             a.max_tokens = a.capacity = None
         rows, weights, _, plan, *planes, poll = dispatch.call(
             a, x=[a.x], x_format=0, format=format, **defaults
         )
-        wanted = wanted_by_any(a, poll)
+        wanted = wanted_by_any(a, "moe", poll)
         route = sizes.route(a.x.shape[0], rows.shape[0], a.max_tokens)
         starts, counts = sizes.groups_in(plan)
         keep = wanted and keeping_is_free(a) and not _being_checkpointed()

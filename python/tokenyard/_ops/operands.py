@@ -95,7 +95,7 @@ def native_groups(a: Arguments) -> tuple[Any, Any, int]:
 
 def _native_callable(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], tuple[Tensor, Any]]:
     def run(product: Tensor) -> tuple[Tensor, Any]:
-        result = activation(product)
+        result = _bridge.resolved(activation(product))
         return result, _bridge.view("the activation's result", result)
 
     return run

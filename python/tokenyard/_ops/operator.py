@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from tokenyard._bridge import WrapperError
+from tokenyard._bridge import LazyError, WrapperError, resolved
+from tokenyard._transforms import intercepted, refuse_tangents, refuse_unsupported, traced
 
 Arguments: TypeAlias = SimpleNamespace
 Results: TypeAlias = tuple[Any, ...]
@@ -77,6 +78,10 @@ class Operator:
         name = _LIBRARY.define(self.schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
         self.op = getattr(torch.ops.tokenyard, name).default
         self._names = [argument.name for argument in self.op._schema.arguments]
+        self._written = {
+            "out",
+            *(argument.name for argument in self.op._schema.arguments if argument.is_write),
+        }
         self._derivative: Any = type(f"Tokenyard{type(self).__name__}", (_Derivative,), {})
         _LIBRARY.impl(name, self._kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, self._autograd, "Autograd")
@@ -88,8 +93,10 @@ class Operator:
 
     def check_early(self, a: Arguments) -> None:
         """`check`, for arguments that will go through the dispatcher."""
-        with contextlib.suppress(WrapperError):
-            self.check(a)
+        refuse_unsupported()
+        with contextlib.suppress(WrapperError, LazyError):
+            if not traced():
+                self.check(a)
         # The kernel gets a dense copy of `out`, so it cannot tell.
         out = getattr(a, "out", None)
         if isinstance(out, Tensor) and out.numel() > 0:
@@ -113,16 +120,15 @@ class Operator:
         raise NotImplementedError(f"{self.op} has no derivative: tokenyard gives no gradients of gradients.")
 
     def __call__(self, **named: Any) -> Results:
-        """Goes straight to the kernel unless autograd or a compiler has to see the call."""
+        """Goes straight to the kernel unless autograd, a compiler or a dispatch mode has to see the call."""
+        if not (intercepted() or tracked(*[named[name] for name in self.inputs])):
+            results = self._run_resolved(Arguments(**named, recorded=False))
+            if (out := named.get("out")) is None:
+                return results
+            torch.autograd.graph.increment_version(out)
+            return out, *results[1:]
         if not torch.compiler.is_compiling():
-            a = Arguments(**named, recorded=False)
-            if not tracked(*[named[name] for name in self.inputs]):
-                results = self.run(a)
-                if (out := named.get("out")) is None:
-                    return results
-                torch.autograd.graph.increment_version(out)
-                return out, *results[1:]
-            self.check_early(a)
+            self.check_early(Arguments(**named, recorded=False))
         results = _several(self.op(**named))
         if named.get("out") is None:
             return results
@@ -143,6 +149,14 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self.op(*values)
 
+    def _run_resolved(self, a: Arguments) -> Results:
+        """A call takes its views before it does anything, so looking for lazy tensors costs the others nothing."""
+        try:
+            return self.run(a)
+        except LazyError:
+            read = {name: value for name, value in vars(a).items() if name not in self._written}
+        return self.run(Arguments(**vars(a) | resolved(read)))
+
     def _arguments(self, values: Results) -> Arguments:
         """The dispatcher leaves out the last ones if they have their default, which is always None."""
         return Arguments(**dict(itertools.zip_longest(self._names, values)), recorded=True)
@@ -151,13 +165,14 @@ class Operator:
         a = self._arguments(values)
         if getattr(a, "out", None) is not None:
             a.out = a.out.clone(memory_format=torch.contiguous_format)
-            return _filled((a.out, *self.run(a)[1:]), values)
-        return _filled(self.run(a), values)
+            return _filled((a.out, *self._run_resolved(a)[1:]), values)
+        return _filled(self._run_resolved(a), values)
 
     def _fake(self, *values: Any) -> Any:
         return _filled(self.shapes(self._arguments(values)), values)
 
     def _autograd(self, *values: Any) -> Any:
+        refuse_tangents(values)
         a = self._arguments(values)
         inputs = [carrier(getattr(a, name)) for name in self.inputs]
         if not tracked(*inputs):

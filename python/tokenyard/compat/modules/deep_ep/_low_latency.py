@@ -36,6 +36,9 @@ Hook: TypeAlias = Callable[[], None] | None
 _IN_FLIGHT = 2
 _PACKED_WIDTH = 4 * FP8_BLOCK  # The values whose UE8M0 scales share an int32.
 
+# A graph may outlive the buffer whose mask it reads.
+_captured_masks: dict[int, Tensor] = {}
+
 
 def _require_one_way_to_wait(async_finish: bool, return_recv_hook: bool) -> None:
     if async_finish and return_recv_hook:
@@ -228,8 +231,10 @@ class LowLatencyCalls(BufferBase):
         require("mask_status", mask_status, (self._exchanges.size,), INT32)
         if self._mask is None:
             mask_status.zero_()
-        else:
-            mask_status.copy_(self._mask)
+            return
+        if self._mask.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured_masks[id(self._mask)] = self._mask
+        mask_status.copy_(self._mask)
 
     def low_latency_clean_mask_buffer(self) -> None:
         for rank in self._exchanges.masked:

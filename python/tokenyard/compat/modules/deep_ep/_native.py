@@ -13,6 +13,7 @@ from tokenyard._formats import native_format
 from tokenyard._ops.endpoint import Sizes, native_route
 from tokenyard._ops.operands import native_values
 from tokenyard._ops.operator import Arguments
+from tokenyard._transforms import require_untraced
 from tokenyard.quantized import to_operand
 
 Layout: TypeAlias = Tensor | bool | None
@@ -79,6 +80,7 @@ class Dispatch:
         sms: int | None = None,
         **layout: Layout,
     ) -> None:
+        require_untraced("deep_ep's dispatch")
         self._exchange, self._routing, self._layout = exchange, routing, _viewed(layout)
         self._made = [value for value in layout.values() if isinstance(value, Tensor)]
         self._context = _bridge.context(exchange.device, sms, self._made)
@@ -120,6 +122,7 @@ def combine(
     sms: int | None,
 ) -> tuple[Tensor, Tensor | None]:
     """A plain sum. From one of `values` a row, each slot gets its own, and from `top_k` each token their sum."""
+    require_untraced("deep_ep's combine")
     native, rows, along = exchange._endpoint.native, _bridge.view("x", y), _route(exchange, route)
     terms, context = [_bridge.view("bias", bias) for bias in biases], _bridge.context(y.device, sms)
     if values is None:
@@ -138,6 +141,7 @@ def weighted_combine(
     split: bool,
 ) -> Callable[[], None] | None:
     """`weights` are the rows', or on one host the tokens' with their ids. If `split`, gives what finishes the call."""
+    require_untraced("deep_ep's combine")
     native, by_row = exchange._endpoint.native, isinstance(weights, Tensor)
     needed = [route._plan, out]
     started = (native.start_combine if split else native.combine)(
@@ -157,6 +161,7 @@ def weighted_combine(
 
 def destinations(topk_idx: Tensor, num_experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens for each rank, the slots for each expert, and which ranks each token goes to."""
+    require_untraced("deep_ep's get_dispatch_layout")
     tokens, slots, wanted = _C.destinations(
         _bridge.view("topk_idx", topk_idx),
         _bridge.integer("num_experts", num_experts, 32),
