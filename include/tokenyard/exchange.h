@@ -281,7 +281,13 @@ class Exchange : public AnyExchange {
                        const Context& context = {});
 
   // Waits for this rank's queued calls and frees its window. Peers that still read the window keep it alive.
-  void close();
+  // Then it throws an error that nobody has collected, or without `throws` warns of it. A call that is
+  // waiting, on another thread or beneath `interrupt`, ends with ValueError. Graphs give NaN from now on.
+  void close(bool throws = true);
+
+  // For a finalizer: close(false), unless graphs have captured calls. Those stay valid, and free it as they
+  // go.
+  void release();
 
   int rank() const;
   int size() const;
@@ -302,5 +308,9 @@ class Exchange : public AnyExchange {
  private:
   std::shared_ptr<class Sequencer> sequencer_;
 };
+
+// What a graph held is freed on a thread of the library's, which may call stores, `warn` and tensors' owners.
+// An interpreter that provides those calls this before it shuts down. Nothing is freed there afterwards.
+void prepare_for_exit();
 
 }  // namespace tokenyard

@@ -21,6 +21,9 @@ class Store {
   // After a failure, whoever serves the store may be out of reach. Until the next call of this, a request
   // should throw rather than take longer.
   virtual void limit_waits(double /*seconds*/) {}
+
+  // The same for all stores that stand for one group.
+  virtual const void* identity() const { return this; }
 };
 
 using Message = std::vector<std::byte>;

@@ -211,6 +211,7 @@ void bind_exchange(nb::module_& module) {
       .def("dispatch_backward", call_dispatch_backward)
       .def("combine_backward", call_combine_backward)
       .def_prop_ro("default_sms", &AnyExchange::default_sms, ReleaseGil());
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(prepare_for_exit, ReleaseGil()));
   module.def("local_exchange", make_local);
   module.def("destinations", call_destinations);
 
@@ -235,6 +236,7 @@ void bind_exchange(nb::module_& module) {
       .def_prop_ro("placement", &Exchange::placement)
       .def_prop_ro("excluded", &Exchange::excluded)
       .def("close", &Exchange::close, ReleaseGil())
+      .def("release", &Exchange::release, ReleaseGil())
       .def("set_sms", &Exchange::set_sms, ReleaseGil())
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def("describe_links", &Exchange::describe_links)

@@ -28,10 +28,13 @@ class Held {
   nb::object object_;
 };
 
-// A Python object with Store's methods. Values are bytes.
+// A Python object with Store's methods. Values are bytes. Those that hold the same `group` stand for it.
 class ForeignStore final : public Store {
  public:
-  explicit ForeignStore(nb::object store) : store_(std::move(store)) {}
+  explicit ForeignStore(nb::object store)
+      : identity_(nb::getattr(store, "group", store).ptr()), store_(std::move(store)) {}
+
+  const void* identity() const override { return identity_; }
 
   void set(const std::string& key, const std::string& value) override {
     const nb::gil_scoped_acquire gil;
@@ -52,6 +55,7 @@ class ForeignStore final : public Store {
   }
 
  private:
+  const void* identity_;
   Held store_;
 };
 

@@ -304,11 +304,14 @@ class Exchange:
         Mover(self._endpoint, self.rank, self.hidden, "gradients", gradients).sum_replicas()
 
     def close(self) -> None:
-        """Frees the exchange once its queued calls have finished. It is not collective."""
-        self._endpoint.native.close()
+        """Frees the exchange once its queued calls have finished. It is not collective.
+
+        It then raises an error that nobody has collected, or logs it while another exception is being handled.
+        """
+        self._endpoint.native.close(sys.exc_info()[1] is None)
 
     def __enter__(self) -> "Exchange":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._endpoint.native.close(kind is None)

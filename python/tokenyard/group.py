@@ -34,6 +34,7 @@ class _GroupStore:
     """A process group's store, with a deadline on the store itself, which rank 0 usually serves."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.group = group
         self._store = group.get_group_store()
         self._server = [rank for rank, world in enumerate(dist.get_process_group_ranks(group)) if world == 0]
         self._timeout = min(max(timeout, 1.0), threading.TIMEOUT_MAX)

@@ -70,7 +70,7 @@ ty_status ty_exchange_create(const ty_rank_group* group, const ty_exchange_confi
 
 void ty_exchange_destroy(ty_exchange* exchange) {
   // A pending call would otherwise keep it open.
-  if (exchange != nullptr) guarded([&] { exchange->close(); });
+  if (exchange != nullptr) guarded([&] { exchange->close(false); });
   delete exchange;
 }
 

@@ -7,6 +7,8 @@
 #include <thread>
 #include <utility>
 
+#include "core/releaser.h"
+
 namespace tokenyard {
 
 template <class Look>
@@ -17,7 +19,7 @@ std::jthread start_ticker(Look look) {
     std::condition_variable_any ended;
     while (
         !ended.wait_for(lock, ending, std::chrono::milliseconds(50), [&] { return ending.stop_requested(); }))
-      look();
+      if (!exiting()) look();
   });
 }
 

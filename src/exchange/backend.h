@@ -1,7 +1,9 @@
 // What a device provides. The steps are those of sequencing.h.
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "core/waiter.h"
 #include "exchange/returns.h"
@@ -9,6 +11,8 @@
 #include "tokenyard/context.h"
 
 namespace tokenyard {
+
+struct Windows;
 
 // Runs or queues the steps of one call.
 class Steps {
@@ -34,12 +38,20 @@ class Steps {
   virtual bool whole(const CombineCall& /*call*/, int /*waiting_sms*/) { return false; }
 };
 
-// Keeps one exchange's calls in the order that the host made them, whatever their streams.
+// Keeps one exchange's calls in the order that the host made them, whatever their streams. A graph's
+// calls count as made when it is launched.
 class Timeline {
  public:
   virtual ~Timeline() = default;
   virtual Report& report() = 0;
-  virtual bool capturing(const Context& context) = 0;
+  virtual StopRequest& stop_request() = 0;
+
+  // The id of the capture that the context is part of, if any.
+  virtual std::optional<std::uint64_t> capture(const Context& context) = 0;
+  bool capturing(const Context& context) { return capture(context).has_value(); }
+
+  // The graph that the context is capturing holds `object` for as long as it can run.
+  virtual void give_to_graph(std::shared_ptr<void> object, const Context& context) = 0;
 
   // Whether a step is launched without waiting for the one before it to end.
   virtual bool launches_early() = 0;
@@ -50,22 +62,25 @@ class Timeline {
   // How many SMs a call may hold while it waits, if every open exchange of this process did the same at once.
   virtual int waiting_sms() = 0;
 
-  // Orders what the context queues next after the last mark.
-  virtual void follow(const Context& context) = 0;
+  // Orders what the context queues next after the last mark. Returns whether it starts on another capture.
+  virtual bool follow(const Context& context) = 0;
   virtual void mark(const Context& context) = 0;
 
-  // Waits on the host for the last mark outside a graph.
+  // Waits on the host for the last mark of an eager call.
   virtual void drain(const Interrupt& interrupt) = 0;
 
-  // Waits for the replays of graphs too, which may be on any stream.
-  virtual void drain_graphs() = 0;
+  // These three serve finalizers too: they run during any capture, and after CUDA has failed or shut down.
+  // `finish` waits for all calls and replays. After `close`, only stale graphs use the timeline.
+  virtual void finish() = 0;
+  virtual void set_between_calls(std::uint32_t& on_device, std::uint32_t value) = 0;
+  virtual void close() = 0;
 
   // Between the host and the device, either way, after what the context has queued. It waits for the copy.
   virtual void copy(void* to, const void* from, std::size_t bytes, const Context& context) = 0;
 };
 
 std::unique_ptr<Steps> make_steps(Device device, const Context& context, const Interrupt& interrupt);
-std::unique_ptr<Timeline> make_timeline(Device device);
+std::unique_ptr<Timeline> make_timeline(Device device, const Windows& windows);
 
 namespace cpu {
 std::unique_ptr<Steps> make_steps(const Context& context, const Interrupt& interrupt);
@@ -74,7 +89,7 @@ std::unique_ptr<Timeline> make_timeline();
 
 namespace gpu {
 std::unique_ptr<Steps> make_steps(Device device, const Context& context);
-std::unique_ptr<Timeline> make_timeline(Device device);
+std::unique_ptr<Timeline> make_timeline(Device device, const Windows& windows);
 }  // namespace gpu
 
 }  // namespace tokenyard

@@ -30,6 +30,15 @@ struct Report {
   bool any_vote = false;  // In the latest call. Only the CPU finds it.
 };
 
+// What the host tells kernels. It lives in host memory too, so only long waits and stale graphs read it.
+struct StopRequest {
+  std::uint32_t made = 0;  // Once set, waits give up, with this fault.
+  Fault fault;
+
+  std::uint32_t closed = 0;
+  bool status_is_gone = false;  // Once the exchange has closed, the caller may free it.
+};
+
 // One rank's end of an exchange, during one call.
 struct Endpoint {
   WindowLayout layout;
@@ -44,6 +53,7 @@ struct Endpoint {
   bool counted = false;  // Whether calls add to the window's counters.
 
   int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
+  StopRequest* stop_request = nullptr;
 
   TY_HD const Shape& shape() const { return layout.shape; }
   TY_HD int groups() const { return local_experts; }

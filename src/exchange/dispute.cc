@@ -26,9 +26,14 @@ std::string describe(const Dispute& dispute) {
   if (!dispute) return {};
   const auto [one, other] = dispute.ranks;
   if (dispute.about == Dispute::About::kVoidRoute) {
-    return text(
-        "rank ", one,
-        " used a route from before exclude() or rebalance(). Capture its graph again, with a new route.");
+    return text("rank ", one,
+                " used a graph or a route from before exclude(), rebalance() or close(). Capture the graph "
+                "again, with a new route.");
+  }
+  if (dispute.about == Dispute::About::kCapture) {
+    return text("Of ranks ", one, " and ", other,
+                ", one replayed a call that the other made eagerly. Over NCCL the two differ in size, so "
+                "capture the call on every rank, or use link='nvshmem'.");
   }
   const bool order = dispute.about == Dispute::About::kOrder;
   return text("rank ", one, " made ", order ? "a dispatch" : describe_call(dispute.signatures[0]),

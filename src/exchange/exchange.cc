@@ -176,8 +176,14 @@ Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job 
     unfinished->prepare(*sequencer, later);
     return *unfinished;
   };
-  const auto finish = [sequencer, pending, prepare, ticket, started](const Context& later) {
+  const auto capture = sequencer->connection().timeline->capture(context);
+  const auto finish = [sequencer, pending, prepare, ticket, started, capture](const Context& later) {
     const auto lock = sequencer->enter(later);
+    if (*pending && sequencer->finishes_in_another_graph(capture, later)) {
+      // What the first half allocated is not in this graph's pool, and the caller cannot keep it.
+      const auto state = std::make_shared<std::pair<Tensor, Job>>(ticket, **pending);
+      sequencer->connection().timeline->give_to_graph(state, later);
+    }
     Job finishing = std::move(prepare(later));
     pending->reset();
     return finishing.finish(*sequencer, started, later);
@@ -281,7 +287,8 @@ void Exchange::exclude(const std::vector<int>& ranks, const Context& context) {
 void Exchange::rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context) {
   sequencer_->rebalance(placement, move, context);
 }
-void Exchange::close() { sequencer_->close(); }
+void Exchange::close(bool throws) { sequencer_->close(throws); }
+void Exchange::release() { sequencer_->release(); }
 void Exchange::set_sms(std::optional<int> sms) { sequencer_->set_sms(sms); }
 std::optional<int> Exchange::default_sms() const { return sequencer_->default_sms(); }
 

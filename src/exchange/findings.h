@@ -17,6 +17,9 @@ class Findings {
 
   void throw_if_stopped();
 
+  // Whether the caller has been told that the exchange has stopped.
+  bool has_thrown() const { return stop_ != nullptr; }
+
   // Forgets why the exchange had stopped, once it has fresh windows.
   void resume(const Context& context);
 

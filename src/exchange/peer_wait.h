@@ -64,6 +64,7 @@ class PeerWait {
       if (any_peer(team_, at_, [this](int peer) { return gave_up(peer) || dispute_with(peer); })) {
         if (team_.any(team_.lane() == 0 && adopt_faults())) return false;
       }
+      if (team_.any(team_.lane() == 0 && obey_host())) return false;
       if (!team_.any(team_.seconds() > next_step)) continue;
       if (sampled) {
         if (team_.any(team_.lane() == 0 && assign_blame())) return false;
@@ -119,6 +120,12 @@ class PeerWait {
       if (gave_up(peer)) fault.add(at_.peer(peer).control().fault);
     }
     return static_cast<bool>(fault);
+  }
+
+  TY_HD bool obey_host() const {
+    if (load_acquire(at_.stop_request->made) == 0) return false;
+    at_.own().control().fault.add(at_.stop_request->fault);
+    return true;
   }
 
   // A peer with a pulse is itself waiting, so it is at fault only if no missing peer is silent.

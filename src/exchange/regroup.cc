@@ -21,7 +21,6 @@ void Sequencer::wait_for_all_calls(const Context& context) {
   timeline.follow(context);
   timeline.mark(context);
   timeline.drain(config_.interrupt);
-  timeline.drain_graphs();
 }
 
 // The last windows stay as they are, so a rank that is no longer part of this writes only into dead memory.
@@ -33,11 +32,7 @@ void Sequencer::reconnect(Bootstrap& bootstrap, const Roster& roster, const Cont
     // NVSHMEM allocates only with all the ranks that it started with.
     if (!roster.excluded().empty()) config_.link = GpuLink::kNccl;
     Connection fresh = set_up_again(bootstrap, config_, roster, connection_, epoch_ + 1);
-    if (!at().shape().relayed && !fresh.relay && roster.seats() == connection_.roster.seats()) {
-      fresh.window().move_into(connection_.window());
-      fresh.find_home();
-    }
-    connection_ = std::move(fresh);
+    replace_connection(std::move(fresh));
     ++epoch_;
     begin_epoch();
     findings_.resume(context);
@@ -100,7 +95,7 @@ void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move
     }
     lock = enter(context);
     wait_for_all_calls(context);
-    findings_.throw_if_stopped();
+    throw_if_stopped(context);
     return std::string();
   });
   if (roster.fits_seats_of(connection_.roster)) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <stdexcept>
 #include <utility>
 
 #include "core/checks.h"
@@ -18,35 +19,116 @@ std::uint64_t next_id() {
 
 Sequencer::Sequencer(RankGroup group, ExchangeConfig config)
     : group_(std::move(group)),
-      config_(std::move(config)),
+      config_(ending_waits_on_close(std::move(config))),
       connection_(set_up(group_, config_)),
       findings_(connection_, config_),
-      counters_(at().shape()) {
+      counters_(at().shape()),
+      siblings_(group_, *this, *connection_.timeline, config_.device.is_cuda()) {
   begin_epoch();
+}
+
+ExchangeConfig Sequencer::ending_waits_on_close(ExchangeConfig config) {
+  config.interrupt = [this, given = std::move(config.interrupt)] {
+    try {
+      if (given) given();
+      if (closing_) throw ValueError("This Exchange was closed while the call was waiting.");
+    } catch (...) {
+      cut_short_ = closing_;
+      throw;
+    }
+  };
+  return config;
 }
 
 void Sequencer::begin_epoch() {
   id_ = next_id();
   pending_ = {};
+  siblings_.begin_epoch(connection_.roster.excluded());
+  connection_.at.stop_request = &connection_.timeline->stop_request();
+  if (connection_.relay) connection_.relay->watch(*at().stop_request);
   fair_share_ = at().neighbours > 1 ? connection_.timeline->share_of_sms(at().neighbours) : std::nullopt;
   // On a shared GPU, a late rank's other kernels may need more SMs together than those that wait leave free.
   const bool alone = at().neighbours == 1 && connection_.windows.processes_on_device == 1;
   may_hold_sms_ = alone || std::getenv("TOKENYARD_HOLD_SMS") != nullptr;
 }
 
-std::unique_lock<std::mutex> Sequencer::lock_open() {
+std::unique_lock<CallLock> Sequencer::lock_to_read() {
   std::unique_lock lock(mutex_);
-  if (!connection_.timeline) throw ValueError("This Exchange is closed.");
+  if (closing_) throw ValueError("This Exchange is closed.");
   return lock;
+}
+
+std::unique_lock<CallLock> Sequencer::lock_open() {
+  auto lock = lock_to_read();
+  if (!mutex_.reentered()) return lock;
+  throw ValueError(
+      "This thread is already in a call on this Exchange. A signal handler may use only close(), check(), "
+      "stats() and the attributes. Raise an exception from it, and make the call where that is caught.");
+}
+
+bool Sequencer::finishes_in_another_graph(std::optional<std::uint64_t> first, const Context& context) const {
+  const auto second = connection_.timeline->capture(context);
+  if (second == first) return false;
+  if (!connection_.relay) return second.has_value();
+  throw ValueError(text("This call started ", first ? "in a graph" : "eagerly",
+                        ", and across hosts both halves must be in one graph, or both be eager."));
+}
+
+void Sequencer::abandon(const std::exception_ptr& cause, const Context& context) {
+  connection_.timeline->mark(context);
+  stop_siblings(cause);
+  findings_.abandon(cause, context);
+}
+
+void Sequencer::stop_siblings(const std::exception_ptr& cause) {
+  try {
+    std::rethrow_exception(cause);
+  } catch (const PeerTimeout& error) {
+    if (!siblings_.stop_all(error)) return;
+  } catch (...) {
+    return;
+  }
+  // A peer that waits in another exchange would otherwise blame this rank too. On a GPU, the calls that are
+  // queued there tell it.
+  for (const auto& sibling : siblings()) {
+    const std::unique_lock lock(sibling->mutex_, std::try_to_lock);
+    if (sibling.get() == this || !lock || sibling->mutex_.reentered() || sibling->closing_) continue;
+    if (!sibling->config_.device.is_cuda()) sibling->stop_for_sibling({});
+  }
+}
+
+void Sequencer::stop_for_sibling(const Context& context) {
+  const std::exception_ptr cause = siblings_.cause();
+  if (!cause || findings_.has_thrown()) return;
+  if (capturing(context)) std::rethrow_exception(cause);
+  connection_.timeline->follow(context);
+  make_steps(config_.device, {.stream = context.stream}, config_.interrupt)
+      ->stop(at(), at().stop_request->fault);
+  connection_.timeline->mark(context);
+  findings_.abandon(cause, context);
+}
+
+void Sequencer::throw_own_stop() {
+  try {
+    findings_.throw_if_stopped();
+  } catch (...) {
+    stop_siblings(std::current_exception());
+    throw;
+  }
+}
+
+void Sequencer::throw_if_stopped(const Context& context) {
+  stop_for_sibling(context);
+  throw_own_stop();
 }
 
 void Sequencer::refuse_capture(const char* call, const Context& context) const {
   if (capturing(context)) throw ValueError(text(call, " waits for the GPU, so a graph cannot capture it."));
 }
 
-std::unique_lock<std::mutex> Sequencer::enter(const Context& context) {
+std::unique_lock<CallLock> Sequencer::enter(const Context& context) {
   auto lock = lock_open();
-  findings_.throw_if_stopped();
+  throw_if_stopped(context);
   require_sms(context.sms);
   return lock;
 }
@@ -71,17 +153,18 @@ void Sequencer::open(Steps& steps, const Lockstep& lockstep, const CombineCall& 
 
 void Sequencer::drain(const Context& context) {
   connection_.timeline->mark(context);
-  // NCCL may never get through what is queued behind a failure.
+  // NCCL is slow to get through what is queued behind a failure.
   const Interrupt or_stop = [this] {
-    if (config_.interrupt) config_.interrupt();
-    if (connection_.relay) findings_.throw_if_stopped();
+    config_.interrupt();
+    if (connection_.relay) throw_own_stop();
   };
   connection_.timeline->drain(or_stop);
-  findings_.throw_if_stopped();
+  throw_if_stopped(context);
 }
 
 void Sequencer::check(const Context& context) {
-  const auto lock = enter(context);
+  const auto lock = lock_to_read();
+  throw_if_stopped(context);
   refuse_capture("check()", context);
   connection_.timeline->follow(context);
   drain(context);
@@ -97,7 +180,7 @@ void Sequencer::set_status(const Tensor& status) {
 }
 
 Stats Sequencer::stats(bool reset, const Context& context) {
-  const auto lock = lock_open();
+  const auto lock = lock_to_read();
   refuse_capture("stats()", context);
   connection_.timeline->follow(context);
   connection_.timeline->mark(context);
@@ -109,17 +192,9 @@ Stats Sequencer::stats(bool reset, const Context& context) {
 }
 
 std::int64_t Sequencer::network_bytes() {
-  const auto lock = enter({});
+  const auto lock = lock_to_read();
+  throw_own_stop();
   return connection_.relay ? connection_.relay->bytes_sent() : 0;
-}
-
-void Sequencer::close() {
-  const std::scoped_lock lock(mutex_);
-  connection_.relay.reset();
-  connection_.timeline.reset();
-  connection_.windows = {};
-  connection_.sink.reset();
-  group_ = {};
 }
 
 void Sequencer::set_sms(std::optional<int> sms) {

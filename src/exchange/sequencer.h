@@ -2,14 +2,20 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
+#include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
+#include "exchange/call_lock.h"
 #include "exchange/counters.h"
 #include "exchange/findings.h"
 #include "exchange/lockstep.h"
 #include "exchange/setup.h"
+#include "exchange/siblings.h"
 
 namespace tokenyard {
 
@@ -19,9 +25,12 @@ struct Started {
   int berth = 0;          // For the relay.
 };
 
-class Sequencer {
+class Sequencer : public std::enable_shared_from_this<Sequencer> {
  public:
   Sequencer(RankGroup group, ExchangeConfig config);
+  Sequencer(const Sequencer&) = delete;
+  Sequencer& operator=(const Sequencer&) = delete;
+  ~Sequencer();
 
   const Endpoint& at() const { return connection_.at; }
   const ExchangeConfig& config() const { return config_; }
@@ -32,27 +41,37 @@ class Sequencer {
   std::uint64_t id() const { return id_; }
 
   void check(const Context& context);
-  void close();
   void set_sms(std::optional<int> sms);
   std::optional<int> default_sms();
   void set_status(const Tensor& status);
   Stats stats(bool reset, const Context& context);
+
+  // The open exchanges that this rank has made on the group, this one included, the oldest first.
+  std::vector<std::shared_ptr<Sequencer>> siblings() const { return siblings_.all(); }
+
+  // These two are in closing.cc.
+  void close(bool throws);
+  void release();
 
   // These two are in regroup.cc.
   void exclude(const std::vector<int>& ranks, const Context& context);
   void rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context);
 
   // Serialises calls, and refuses them once the exchange has closed or stopped. All below needs this lock.
-  std::unique_lock<std::mutex> enter(const Context& context);
+  std::unique_lock<CallLock> enter(const Context& context);
 
   void require_free_buffer(Box box) const;
   bool capturing(const Context& context) const { return connection_.timeline->capturing(context); }
+
+  // For a split call whose first half was in the capture `first`, if any. Across hosts it refuses another.
+  bool finishes_in_another_graph(std::optional<std::uint64_t> first, const Context& context) const;
 
   // Open and send.
   template <class Call>
   Started start(const Call& call, Box box, const Context& context) {
     findings_.warn_of_mistakes();
-    Started started{.berth = connection_.relay ? connection_.relay->free_berth(box, capturing(context)) : 0};
+    Started started;
+    if (connection_.relay) started.berth = connection_.relay->free_berth(box, capturing(context));
     run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
       lockstep.before_start();
       open(steps, lockstep, call);
@@ -111,26 +130,46 @@ class Sequencer {
     auto steps = make_steps(config_.device, context, config_.interrupt);
     if (connection_.relay)
       steps = connection_.relay->around(std::move(steps), berth, context, capturing(context));
-    connection_.timeline->follow(context);
+    if (connection_.timeline->follow(context)) join_capture(context);
     try {
       body(*steps, Lockstep(connection_, config_, box, context));
     } catch (...) {
-      connection_.timeline->mark(context);
-      findings_.abandon(std::current_exception(), context);
+      abandon(std::current_exception(), context);
       throw;
     }
     connection_.timeline->mark(context);
-    if (!config_.device.is_cuda()) findings_.throw_if_stopped();
+    if (!config_.device.is_cuda()) throw_if_stopped(context);
   }
 
   std::optional<int> chosen_sms() const { return config_.sms ? config_.sms : fair_share_; }
 
-  std::unique_lock<std::mutex> lock_open();
+  // A signal handler may take the first of these during a call, to read. The second refuses that.
+  std::unique_lock<CallLock> lock_to_read();
+  std::unique_lock<CallLock> lock_open();
   void refuse_capture(const char* call, const Context& context) const;
   void begin_epoch();
   void wait_for_all_calls(const Context& context);
   void reconnect(Bootstrap& bootstrap, const Roster& roster, const Context& context);
 
+  ExchangeConfig ending_waits_on_close(ExchangeConfig config);
+  void abandon(const std::exception_ptr& cause, const Context& context);
+  void throw_if_stopped(const Context& context);
+  void throw_own_stop();
+  void stop_siblings(const std::exception_ptr& cause);
+  void stop_for_sibling(const Context& context);
+
+  // These are in closing.cc.
+  struct Captured;
+  void join_capture(const Context& context);
+  void make_graphs_stale();
+  void replace_connection(Connection fresh);  // No call may be running.
+  std::exception_ptr take_uncollected();
+  void warn(const std::exception_ptr& error) const noexcept;
+  std::vector<std::exception_ptr> tear_down();
+  void tear_down_and_warn() noexcept;
+
+  std::atomic<bool> closing_{false};
+  bool cut_short_ = false;  // Whether close() has interrupted a wait.
   std::uint64_t id_ = 0;
   std::uint32_t epoch_ = kFirstEpoch;
   RankGroup group_;
@@ -143,7 +182,9 @@ class Sequencer {
   std::optional<int> fair_share_;
   bool may_hold_sms_ = false;  // While it waits for peers.
   std::array<int, kBoxes> pending_{};
-  std::mutex mutex_;
+  std::weak_ptr<Captured> captured_;  // By graphs that are valid.
+  CallLock mutex_;
+  Siblings siblings_;  // Last, because other threads find the exchange through it.
 };
 
 }  // namespace tokenyard

@@ -26,6 +26,11 @@ namespace tokenyard {
 // Numbers start just short of wrapping around, so that the wrap is exercised within seconds.
 inline constexpr CallNumber kCallZero = 0xfffffff0U;
 
+// Values of `stopped`, in a Control or a Report.
+inline constexpr std::uint32_t kFailed = 1;  // A kernel found why.
+inline constexpr std::uint32_t kByHost = 2;  // The host knew why.
+inline constexpr std::uint32_t kStale = 3;   // Only graphs still use this window.
+
 enum class Flag : std::uint8_t { kSent, kOffered };
 
 TY_HD Signal* flags_of(WindowView window, Box box, Flag flag) {
@@ -86,27 +91,36 @@ struct OutboxFree {
 };
 
 // Stops the exchange, and tells the peers and the host why. Control::fault is already complete.
-TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call) {
+TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call, std::uint32_t how = kFailed) {
   Control& control = at.own().control();
   at.report->box = box;
   at.report->call = call - kCallZero;
   at.report->fault = control.fault;
   at.raise_status();
-  store_release(control.stopped, 1U);
-  store_release(at.report->stopped, 1U);
+  store_release(control.stopped, how);
+  store_release(at.report->stopped, how);
 }
 
 // For a fault that no wait has found. One lane calls it.
 TY_HD void stop(const Endpoint& at, Box box, const Fault& fault) {
   if (at.stopped()) return;
   at.own().control().fault = fault;
-  record_stop(at, box, at.own().control().calls[box] + 1);
+  record_stop(at, box, at.own().control().calls[box] + 1, kByHost);
 }
 
 // It writes no whole Fault, because that code would lie at the start of every small call.
 TY_HD void stop_on_void_route(const Endpoint& at, Box box) {
   at.own().control().fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
   record_stop(at, box, at.own().control().calls[box] + 1);
+}
+
+// For a call that finds its window stopped. One lane calls it.
+TY_HD void report_if_stale(const Endpoint& at) {
+  if (at.own().control().stopped != kStale) return;
+  if (!at.stop_request->status_is_gone) at.raise_status();
+  if (load_acquire(at.report->stopped) != 0) return;
+  at.report->fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
+  store_release(at.report->stopped, kStale);
 }
 
 // `own` is what this rank sends in the call.
@@ -126,7 +140,10 @@ TY_HD void open_buffer(Team& team, const Endpoint& at, const Intent& intent) {
   const CallNumber call = control.calls[box] + 1;
   const Signature signature = intent.signature();
   const bool is_void = intent.is_void(control.terms);
-  if (at.stopped()) return;
+  if (at.stopped()) {
+    if (team.lane() == 0) report_if_stale(at);
+    return;
+  }
   team.sync();
   if (is_void) {
     if (team.lane() == 0) stop_on_void_route(at, box);

@@ -32,6 +32,7 @@ struct RankSet {
   std::uint32_t words[kMaxRanks / 32] = {};
 
   TY_HD void add(int rank) { words[rank / 32] |= 1U << (rank % 32); }
+  TY_HD void remove(int rank) { words[rank / 32] &= ~(1U << (rank % 32)); }
   TY_HD void add(const RankSet& others) {
     for (int i = 0; i < kMaxRanks / 32; ++i) words[i] |= others.words[i];
   }
@@ -45,7 +46,7 @@ struct RankSet {
 
 // Two ranks that made different calls, or one whose route was void.
 struct Dispute {
-  enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute };
+  enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute, kCapture };
 
   About about = About::kNothing;
   std::int16_t ranks[2] = {};  // In a dispute about order, the first is ahead in dispatches.

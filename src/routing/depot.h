@@ -29,6 +29,8 @@ enum class Errand : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kRet
 struct alignas(16) ParcelHeader {
   Errand errand = Errand::kStop;
   bool vote = false;
+  bool sized_on_host = false;
+  std::uint8_t call = 0;  // The low bits of its number.
   std::int32_t tokens = 0;
   std::int32_t rows = 0;
   Signature signature = 0;

@@ -17,8 +17,9 @@ struct LinkState {
   std::uint32_t broken =
       0;           // By the carrier: a transfer has missed its deadline, and no later one moves anything.
   RankSet silent;  // Whom that transfer may have been waiting for.
-  std::uint32_t given_up = 0;  // By its user: nothing that arrives is wanted any more.
-  std::uint32_t beats = 0;     // Odd during a transfer on a stream.
+  std::uint32_t given_up = 0;   // By its user: nothing that arrives is wanted any more.
+  std::uint32_t cancelled = 0;  // By the host: no transfer is worth waiting for.
+  std::uint32_t beats = 0;      // Odd during a transfer on a stream.
   std::int64_t bytes_sent = 0;
 };
 

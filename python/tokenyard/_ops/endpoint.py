@@ -92,9 +92,9 @@ def _order_tensors(device: torch.device) -> tuple[Tensor, Tensor]:
 def _close_unreachable(native: _C.Exchange) -> None:
     """The garbage collector may be running on one of the exchange's own threads, which closing waits for."""
     if max(native.hosts) > 0 and threading.current_thread() is not threading.main_thread():
-        in_background(native.close)
+        in_background(native.release)
     else:
-        native.close()
+        native.release()
 
 
 class Endpoint:

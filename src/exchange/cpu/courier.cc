@@ -73,6 +73,9 @@ class ThreadCourier final : public relay::Courier {
     carrier_->transfer(out, in, nullptr);
   }
   void settle(const Context& /*own*/) override {}
+  void finish() override {
+    worker_.run([] {}).wait();
+  }
 
  private:
   const Interrupt& interrupt_;

@@ -10,20 +10,25 @@ namespace {
 class HostTimeline final : public Timeline {
  public:
   Report& report() override { return report_; }
-  bool capturing(const Context& /*context*/) override { return false; }
+  StopRequest& stop_request() override { return stop_request_; }
+  std::optional<std::uint64_t> capture(const Context& /*context*/) override { return std::nullopt; }
+  void give_to_graph(std::shared_ptr<void> /*object*/, const Context& /*context*/) override {}
   std::optional<int> share_of_sms(int ranks) override { return std::max(threads({}) / ranks, 1); }
   bool launches_early() override { return false; }
   int waiting_sms() override { return 0; }
-  void follow(const Context& /*context*/) override {}
+  bool follow(const Context& /*context*/) override { return false; }
   void mark(const Context& /*context*/) override {}
   void drain(const Interrupt& /*interrupt*/) override {}
-  void drain_graphs() override {}
+  void finish() override {}
+  void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override { on_device = value; }
+  void close() override {}
   void copy(void* to, const void* from, std::size_t bytes, const Context& /*context*/) override {
     std::memcpy(to, from, bytes);
   }
 
  private:
   Report report_;
+  StopRequest stop_request_;
 };
 
 }  // namespace

@@ -1,10 +1,10 @@
 #include "exchange/relay/courier.h"
 
 #include <array>
-#include <new>
-#include <stdexcept>
 
+#include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
+#include "core/cuda/pinned.h"
 #include "exchange/arguments.h"
 #include "exchange/cuda/relay.h"
 
@@ -12,13 +12,6 @@ namespace tokenyard::gpu {
 namespace {
 
 using relay::Job;
-
-relay::Ledger* make_ledger() {
-  void* memory = nullptr;
-  check(cudaHostAlloc(&memory, sizeof(relay::Ledger), cudaHostAllocMapped | cudaHostAllocPortable),
-        "cudaHostAlloc");
-  return new (memory) relay::Ledger();
-}
 
 // A trip is queued at once, by the thread that posts it.
 class StreamCourier final : public relay::Courier {
@@ -30,16 +23,6 @@ class StreamCourier final : public relay::Courier {
         over_nccl_(link_of(config) == GpuLink::kNccl),
         carrier_(over_nccl_ ? make_nccl_carrier(bootstrap, ledger_->link, device_, peers)
                             : make_nvshmem_carrier(bootstrap, ledger_->link, device_, peers, most_bytes)) {}
-
-  // The carrier keeps the deadlines of what is still queued, on any stream.
-  ~StreamCourier() override {
-    try {
-      const OnDevice on(device_);
-      cudaDeviceSynchronize();
-    } catch (const std::runtime_error&) {
-      return;  // CUDA has shut down, so nothing runs.
-    }
-  }
 
   relay::Ledger& ledger() override { return *ledger_; }
   bool sizes_on_host(bool capturing) override { return over_nccl_ && !capturing; }
@@ -84,10 +67,15 @@ class StreamCourier final : public relay::Courier {
     latest_eager_.wait(interrupt_);
   }
 
+  void finish() override {
+    const BesideCaptures beside;
+    cudaStreamSynchronize(eager_.get());
+  }
+
  private:
   Device device_;
   const Interrupt& interrupt_;
-  std::unique_ptr<relay::Ledger, decltype(&cudaFreeHost)> ledger_{make_ledger(), cudaFreeHost};
+  Pinned<relay::Ledger> ledger_;
   UrgentStream eager_, captured_;
   Event forked_, latest_eager_;
   std::array<std::array<Event, 2UL * kMaxInFlight>, kBoxes> trips_;

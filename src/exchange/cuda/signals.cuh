@@ -76,7 +76,10 @@ class WholeCall {
   }
 
   __device__ bool meet() {
-    if (!await<Flag::kSent>(own())) return false;
+    if (!await<Flag::kSent>(own())) {
+      if (blockIdx.x == 0 && threadIdx.x == 0) report_if_stale(at_);
+      return false;
+    }
     prefetch(at_.own().peers() + threadIdx.x % at_.shape().ranks);
     fence_before_bulk_loads();
     // Nothing from here on waits, so the next kernel may take SMs.

@@ -1,62 +1,31 @@
+// One event orders an exchange's calls. Each eager call waits for it and records it. A graph has a node that
+// waits for it before the graph's first call, and a node that records it after its last.
 #include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <new>
+#include <utility>
 #include <vector>
 
+#include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
+#include "core/cuda/pinned.h"
 #include "exchange/backend.h"
+#include "exchange/cuda/joint_graphs.h"
 
 namespace tokenyard::gpu {
 namespace {
 
-// The id of the capture that a stream is part of, if any.
-using Capture = std::optional<unsigned long long>;
-
-// The end of the latest call, either outside a graph or inside one.
-struct Mark {
-  Event event;
-  std::optional<void*> stream;
-  Capture capture;
+// The latest capture, as far as it has got.
+struct Capturing {
+  std::uint64_t id;
+  void* stream;  // Of its latest call.
+  cudaGraphNode_t record;
+  std::vector<cudaGraphNode_t> before_record;
 };
 
-// Reports are reused and never freed. Freeing pinned memory waits for the whole device, where a thread's
-// kernel may be waiting for this thread on another exchange.
-class ReportPool {
- public:
-  static Report* take() {
-    ReportPool& pool = get();
-    const std::scoped_lock lock(pool.mutex_);
-    void* memory = nullptr;
-    if (pool.free_.empty()) {
-      check(cudaHostAlloc(&memory, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable),
-            "cudaHostAlloc");
-    } else {
-      memory = pool.free_.back();
-      pool.free_.pop_back();
-    }
-    return new (memory) Report();
-  }
-
-  static void give_back(Report* report) {
-    const std::scoped_lock lock(get().mutex_);
-    get().free_.push_back(report);
-  }
-
- private:
-  // Never destroyed, since an Exchange may outlive any static.
-  static ReportPool& get() {
-    static auto* const pool = new ReportPool();
-    return *pool;
-  }
-
-  std::mutex mutex_;
-  std::vector<Report*> free_;
-};
-
-// How many ends of exchanges this process has open on a device. Like the pool, it is never destroyed.
+// How many ends of exchanges this process has open on a device. It is never destroyed.
 std::atomic<int>& open_on(Device device) {
   static std::mutex mutex;
   static auto* const counts = new std::map<int, std::atomic<int>>();
@@ -66,23 +35,29 @@ std::atomic<int>& open_on(Device device) {
 
 class StreamTimeline final : public Timeline {
  public:
-  explicit StreamTimeline(Device device) : device_(device), sms_(sm_count(device)), open_(open_on(device)) {
+  StreamTimeline(Device device, const Windows& windows)
+      : device_(device), sms_(sm_count(device)), open_(open_on(device)), joint_(JointGraphs::of(windows)) {
     ++open_;
   }
 
-  // Every kernel's wait has a deadline, so this one has too.
   ~StreamTimeline() override {
-    cudaEventSynchronize(eager_.event.get());
-    --open_;
-    try {
-      drain_graphs();
-    } catch (const std::runtime_error&) {
-      return;  // CUDA has shut down, so nothing runs.
-    }
+    finish();
+    close();
   }
 
   Report& report() override { return *report_; }
-  bool capturing(const Context& context) override { return capture_of(context).has_value(); }
+  StopRequest& stop_request() override { return *stop_request_; }
+
+  std::optional<std::uint64_t> capture(const Context& context) override {
+    const OnDevice on(device_);
+    return Capture::id_of(context.stream);
+  }
+
+  void give_to_graph(std::shared_ptr<void> object, const Context& context) override {
+    const OnDevice on(device_);
+    Capture(context.stream).keep(std::move(object));
+  }
+
   std::optional<int> share_of_sms(int ranks) override { return std::max(sms_ / ranks, 1); }
   bool launches_early() override { return Queue(device_, {}).hopper; }
   // While all the others wait, one rank's kernels must find two free SMs in one of the GPU's clusters.
@@ -92,29 +67,64 @@ class StreamTimeline final : public Timeline {
     return std::min(sms_ / open, (sms_ - kSpare) / std::max(open - 1, 1));
   }
 
-  void follow(const Context& context) override {
+  bool follow(const Context& context) override {
     const OnDevice on(device_);
-    const Capture capture = capture_of(context);
-    const Mark& last = capture ? captured_ : eager_;
-    if (!last.stream || last.stream == context.stream || last.capture != capture) return;
-    last.event.hold(context.stream);
+    const auto id = Capture::id_of(context.stream);
+    if (!id) {
+      // The host does not see replays, so once there are graphs the last call may have been on any stream.
+      if (capturing_ || (stream_ && stream_ != context.stream)) hold(context.stream);
+      return false;
+    }
+    if (capturing_ && capturing_->id == id) {
+      if (capturing_->stream != context.stream) latest_captured_.hold(context.stream);
+      return false;
+    }
+    latest_.hold(context.stream, cudaEventWaitExternal);
+    const Capture capture(context.stream);
+    capturing_ = {*id, context.stream, capture.add_record(latest_.get())};
+    if (joint_) joint_->join(capture, *id, capturing_->record);
+    return true;
   }
 
   void mark(const Context& context) override {
     const OnDevice on(device_);
-    const Capture capture = capture_of(context);
-    Mark& last = capture ? captured_ : eager_;
-    last.event.record(context.stream);
-    last.stream = context.stream;
-    last.capture = capture;
+    if (!Capture::id_of(context.stream)) {
+      latest_.record(context.stream);
+      stream_ = context.stream;
+    } else if (capturing_) {
+      latest_captured_.record(context.stream);
+      capturing_->stream = context.stream;
+      capturing_->before_record =
+          Capture(context.stream).move_to_end(capturing_->record, capturing_->before_record);
+    }
   }
 
-  void drain(const Interrupt& interrupt) override { eager_.event.wait(interrupt); }
+  void drain(const Interrupt& interrupt) override { latest_.wait(interrupt); }
 
-  void drain_graphs() override {
-    if (!captured_.stream) return;
-    const OnDevice on(device_);
-    check(cudaDeviceSynchronize(), "Waiting for the exchange's graphs");
+  // Every kernel's wait has a deadline, so this one has too.
+  void finish() override {
+    const BesideCaptures beside;
+    cudaEventSynchronize(latest_.get());
+    if (joint_) cudaEventSynchronize(joint_->latest().get());
+  }
+
+  void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override {
+    try {
+      const OnDevice on(device_);
+      const BesideCaptures beside;
+      const UrgentStream stream;
+      hold(stream.get());
+      check(TY_DRIVER(cuMemsetD32Async)(reinterpret_cast<CUdeviceptr>(&on_device), value, 1, stream.get()),
+            "cuMemsetD32Async");
+      latest_.record(stream.get());
+      finish();
+    } catch (const std::runtime_error&) {
+      return;  // CUDA has failed or shut down, so nothing runs.
+    }
+  }
+
+  void close() override {
+    if (!std::exchange(closed_, true)) --open_;
   }
 
   void copy(void* to, const void* from, std::size_t bytes, const Context& context) override {
@@ -125,30 +135,30 @@ class StreamTimeline final : public Timeline {
   }
 
  private:
-  Capture capture_of(const Context& context) const {
-    const OnDevice on(device_);
-    cudaStreamCaptureStatus status{};
-    unsigned long long id = 0;
-    check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(context.stream), &status, &id),
-          "cudaStreamGetCaptureInfo");
-    return status == cudaStreamCaptureStatusNone ? std::nullopt : Capture(id);
+  void hold(void* stream) const {
+    latest_.hold(stream);
+    if (joint_ && capturing_) joint_->latest().hold(stream);
   }
 
   Device device_;
   int sms_;
   std::atomic<int>& open_;
-  std::unique_ptr<Report, decltype(&ReportPool::give_back)> report_{ReportPool::take(),
-                                                                    ReportPool::give_back};
-  Mark eager_;
-  Mark captured_;
+  std::shared_ptr<JointGraphs> joint_;
+  bool closed_ = false;
+  Pinned<Report> report_;
+  Pinned<StopRequest> stop_request_;
+  Event latest_;
+  std::optional<void*> stream_;  // Of the latest eager call.
+  Event latest_captured_;        // It orders calls within a capture.
+  std::optional<Capturing> capturing_;
 };
 
 }  // namespace
 
-std::unique_ptr<Timeline> make_timeline(Device device) {
+std::unique_ptr<Timeline> make_timeline(Device device, const Windows& windows) {
   const OnDevice on(device);
   load_kernels(device);
-  return std::make_unique<StreamTimeline>(device);
+  return std::make_unique<StreamTimeline>(device, windows);
 }
 
 }  // namespace tokenyard::gpu

@@ -34,6 +34,9 @@ class Courier {
   // For a trip. `settle` waits until its steps so far have run.
   virtual void transfer(const Shipments& out, const Shipments& in, const Context& own) = 0;
   virtual void settle(const Context& own) = 0;
+
+  // Waits for the trips of eager calls, which keep their deadlines. It never throws.
+  virtual void finish() = 0;
 };
 
 }  // namespace tokenyard::relay

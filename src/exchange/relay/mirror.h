@@ -50,6 +50,9 @@ TY_HD void admit_parcels(const Job& job) {
       fault.dispute = {Dispute::About::kSignature,
                        {static_cast<std::int16_t>(job.at.rank), source},
                        {own.signature, header.signature}};
+    } else if (header.sized_on_host != own.sized_on_host || header.call != own.call) {
+      // The two ends of the transfer had unlike sizes, so this may be what an earlier one left.
+      fault.dispute = {Dispute::About::kCapture, {static_cast<std::int16_t>(job.at.rank), source}};
     }
     if (job.sized_on_host) job.ledger->arrived[mirror] = header;
   }

@@ -172,11 +172,23 @@ Relay::Relay(Bootstrap& bootstrap, const Endpoint& at, const Topology& topology,
       courier_(make_courier(bootstrap, config, partners_, depot_.parcel)),
       ticker_(start_ticker([this] { answer_roll_call(); })) {}
 
+// From now on, only a stale graph can start a transfer.
+Relay::~Relay() {
+  courier_->finish();
+  store_release(courier_->ledger().link.cancelled, 1U);
+}
+
 void Relay::answer_roll_call() {
   const auto answer = [this](const Fault& fault) {
     roll_call_.answer(suspects(fault.blamed), describe(fault.dispute));
   };
   Ledger& ledger = courier_->ledger();
+  if (StopRequest* request = request_; request != nullptr && load_acquire(request->made) != 0) {
+    store_release(ledger.link.cancelled, 1U);
+    // With no fault this rank is closing, and its silence gets it named.
+    if (request->fault) answer(request->fault);
+    return;
+  }
   if (load_acquire(at_.report->stopped) != 0) return answer(at_.report->fault);
   if (load_acquire(ledger.link.given_up) != 0) return answer(ledger.fault);
   if (load_acquire(ledger.link.broken) != 0) answer({.blamed = ledger.link.silent});

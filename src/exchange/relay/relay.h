@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <thread>
@@ -20,6 +21,15 @@ class Relay {
  public:
   // Collective. `config` outlives it.
   Relay(Bootstrap& bootstrap, const Endpoint& at, const Topology& topology, const ExchangeConfig& config);
+  Relay(const Relay&) = delete;
+  Relay& operator=(const Relay&) = delete;
+  ~Relay();
+
+  // A graph that has captured a call needs this, and nothing else of the relay's.
+  const std::shared_ptr<Courier>& courier() const { return courier_; }
+
+  // Once `request` is made, no transfer is waited for. It outlives the relay.
+  void watch(StopRequest& request) { request_ = &request; }
 
   // A call takes a berth when it starts, and leaves it when it finishes.
   int free_berth(Box box, bool capturing) const;
@@ -54,7 +64,8 @@ class Relay {
   Depot depot_;
   std::array<std::vector<Berth>, kBoxes> berths_;
   RollCall roll_call_;
-  std::unique_ptr<Courier> courier_;
+  std::shared_ptr<Courier> courier_;
+  std::atomic<StopRequest*> request_{nullptr};
   std::jthread ticker_;  // It answers the roll call, even if the caller is busy.
 };
 

@@ -63,6 +63,8 @@ TY_HD void address_parcel(Team& team, const Job& job, int remote) {
   };
   ParcelHeader header = list_passengers(team, job, parcel, stopped ? 0 : job.tokens, slots_of, describe);
   header.signature = job.at.ticket->signature;
+  header.sized_on_host = job.sized_on_host;
+  header.call = static_cast<std::uint8_t>(job.at.ticket->call);
   if (team.lane() == 0) *parcel.header() = stopped ? ParcelHeader() : header;
 }
 

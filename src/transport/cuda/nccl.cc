@@ -26,6 +26,7 @@ Nccl load() {
   find(nccl.init, "ncclCommInitRank");
   find(nccl.destroy, "ncclCommDestroy");
   find(nccl.abort, "ncclCommAbort");
+  find(nccl.async_error, "ncclCommGetAsyncError");
   find(nccl.group_start, "ncclGroupStart");
   find(nccl.group_end, "ncclGroupEnd");
   find(nccl.send, "ncclSend");

@@ -27,6 +27,7 @@ struct Nccl {
   int (*init)(Comm* comm, int ranks, Id id, int rank);
   int (*destroy)(Comm comm);
   int (*abort)(Comm comm);
+  int (*async_error)(Comm comm, int* result);
   int (*group_start)();
   int (*group_end)();
   int (*send)(const void* data, std::size_t count, int type, int peer, Comm comm, cudaStream_t stream);

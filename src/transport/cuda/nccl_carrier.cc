@@ -1,10 +1,13 @@
 // GPU ranks' shipments, as NCCL's sends and receives.
 #include <algorithm>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
+#include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
 #include "core/detached.h"
+#include "core/releaser.h"
 #include "transport/cuda/nccl.h"
 #include "transport/cuda/watchdog.h"
 #include "transport/foreign_setup.h"
@@ -71,6 +74,74 @@ Nccl::Comm open_comm(Device device, Nccl::Id id, int rank, const std::vector<int
   return comm;
 }
 
+// In a graph, NCCL hands each transfer to its proxy thread from a host node. After a failure that thread is
+// gone, and once its queue of 2,048 is full the node never returns. So the node runs through this.
+struct GuardedNode {
+  static void run(void* self) {
+    const GuardedNode& node = *static_cast<GuardedNode*>(self);
+    if (load_acquire(node.state.broken) != 0) return;
+    int result = 0;
+    Nccl::get().async_error(node.comm, &result);
+    if (result == 0) node.original.fn(node.original.userData);
+  }
+
+  cudaHostNodeParams original;
+  Nccl::Comm comm;
+  LinkState& state;
+};
+
+// Those that the capture has gained since it had the nodes `before`.
+void guard_host_nodes(const gpu::Capture& capture, const std::vector<cudaGraphNode_t>& before,
+                      Nccl::Comm comm, LinkState& state) {
+  std::vector<cudaGraphNode_t> added;
+  std::ranges::set_difference(capture.nodes(), before, std::back_inserter(added));
+  for (cudaGraphNode_t node : added) {
+    cudaGraphNodeType type{};
+    gpu::check(cudaGraphNodeGetType(node, &type), "cudaGraphNodeGetType");
+    if (type != cudaGraphNodeTypeHost) continue;
+    const auto guarded = std::make_shared<GuardedNode>(GuardedNode{{}, comm, state});
+    gpu::check(cudaGraphHostNodeGetParams(node, &guarded->original), "cudaGraphHostNodeGetParams");
+    capture.keep(guarded);
+    const cudaHostNodeParams params{GuardedNode::run, guarded.get()};
+    gpu::check(cudaGraphHostNodeSetParams(node, &params), "cudaGraphHostNodeSetParams");
+  }
+}
+
+// NCCL finishes only once the graphs that use `comm` have gone, which may be during the next capture.
+void end_comm(Nccl::Comm comm, bool failed) {
+  run_within(kClosingSeconds, {}, [comm, end = failed ? Nccl::get().abort : Nccl::get().destroy] {
+    const gpu::BesideCaptures beside;
+    end(comm);
+  });
+}
+
+// Communicators that are no longer used. NCCL's threads free memory in a way that spoils any capture under
+// way. So one whose last graph has gone, which may be at any moment, waits for the next set-up or close.
+class Unused {
+ public:
+  static void add(Nccl::Comm comm, bool failed) {
+    const std::scoped_lock lock(get().mutex_);
+    get().comms_.emplace_back(comm, failed);
+  }
+
+  static void end_all() {
+    std::unique_lock lock(get().mutex_);
+    const auto comms = std::exchange(get().comms_, {});
+    lock.unlock();
+    for (const auto& [comm, failed] : comms) end_comm(comm, failed);
+  }
+
+ private:
+  // Never destroyed, since an Exchange may outlive any static.
+  static Unused& get() {
+    static auto* const unused = new Unused();
+    return *unused;
+  }
+
+  std::mutex mutex_;
+  std::vector<std::pair<Nccl::Comm, bool>> comms_;
+};
+
 class NcclCarrier final : public Carrier {
  public:
   NcclCarrier(Nccl::Comm comm, LinkState& state, Device device, std::vector<int> peers,
@@ -87,23 +158,23 @@ class NcclCarrier final : public Carrier {
           if (comm_ != nullptr) break_link();
         })) {}
 
-  // NCCL would wait for every graph that has captured a transfer to be destroyed, which may be at exit.
   ~NcclCarrier() override {
     watchdog_ = {};
-    if (comm_ == nullptr || captured_) return;
-    const auto end = load_acquire(state_.given_up) != 0 ? Nccl::get().abort : Nccl::get().destroy;
-    run_within(kClosingSeconds, {}, [end, comm = comm_] { end(comm); });
+    if (comm_ != nullptr) Unused::add(comm_, load_acquire(state_.given_up) != 0);
+    if (!is_releaser()) Unused::end_all();
   }
 
   void transfer(const Shipments& out, const Shipments& in, void* stream) override {
     std::unique_lock lock(mutex_);
     if (comm_ == nullptr) return;
-    captured_ = captured_ || gpu::is_capturing(stream);
     const gpu::Queue queue(device_, {.stream = stream});
     std::int64_t bytes = 0;
     for (const Shipment& part : out) bytes += part.bytes;
     gpu::beat(queue, state_);
+    const bool capturing = gpu::is_capturing(stream);
+    const auto nodes = capturing ? gpu::Capture(stream).nodes() : std::vector<cudaGraphNode_t>();
     const int result = send_and_receive(comm_, for_nccl(out, present_), for_nccl(in, present_), queue.stream);
+    if (capturing && result == 0) guard_host_nodes(gpu::Capture(stream), nodes, comm_, state_);
     gpu::beat(queue, state_, bytes);
     if (result != Nccl::kSystemError && result != Nccl::kRemoteError)
       return Nccl::get().check(result, "A transfer over NCCL");
@@ -119,13 +190,13 @@ class NcclCarrier final : public Carrier {
   void await_deadline() const {
     Waiter waiter(interrupt_);
     while (load_acquire(state_.broken) == 0 && load_acquire(state_.given_up) == 0 &&
-           waiter.seconds() < timeout_)
+           load_acquire(state_.cancelled) == 0 && waiter.seconds() < timeout_)
       waiter.pause();
   }
 
   void break_link() {
     gpu::mark_broken(state_, peers_);
-    run_within(kClosingSeconds, {}, [comm = std::exchange(comm_, nullptr)] { Nccl::get().abort(comm); });
+    end_comm(std::exchange(comm_, nullptr), true);
   }
 
   Nccl::Comm comm_;
@@ -135,7 +206,6 @@ class NcclCarrier final : public Carrier {
   std::vector<int> present_;
   double timeout_;
   Interrupt interrupt_;
-  bool captured_ = false;
   std::mutex mutex_;
   std::jthread watchdog_;
 };
@@ -144,6 +214,7 @@ class NcclCarrier final : public Carrier {
 
 std::unique_ptr<Carrier> make_nccl_carrier(Bootstrap& bootstrap, LinkState& state, Device device,
                                            const std::vector<int>& peers) {
+  Unused::end_all();
   Nccl::Id id{};
   share_id(bootstrap, id.bytes, [&] {
     const Nccl& nccl = Nccl::get();

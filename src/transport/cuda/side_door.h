@@ -7,6 +7,9 @@
 
 #include <cudaTypedefs.h>
 
+#include <map>
+#include <memory>
+#include <mutex>
 #include <span>
 
 #include "core/cuda/handles.h"
@@ -15,7 +18,16 @@ namespace tokenyard::gpu {
 
 class SideDoor {
  public:
-  // With `device` current.
+  // With `device` current. A context takes hundreds of megabytes, so a device's users share one.
+  static std::shared_ptr<SideDoor> of(Device device) {
+    static std::mutex mutex;
+    static auto* const doors = new std::map<int, std::weak_ptr<SideDoor>>();
+    const std::scoped_lock lock(mutex);
+    std::shared_ptr<SideDoor> door = (*doors)[device.index].lock();
+    if (!door) (*doors)[device.index] = door = std::make_shared<SideDoor>(device);
+    return door;
+  }
+
   explicit SideDoor(Device device) : device_(device.index) {
     check(TY_DRIVER(cuCtxGetCurrent)(&primary_), "cuCtxGetCurrent");
   }
@@ -27,6 +39,7 @@ class SideDoor {
 
   // It changes the thread's current context.
   void write(void* to, std::span<const std::byte> bytes) {
+    const std::scoped_lock lock(mutex_);
     if (own_ == nullptr && create_(&own_, nullptr, 0, 0, device_) != CUDA_SUCCESS) own_ = nullptr;
     set_current_(own_ != nullptr ? own_ : primary_);
     CUstream stream = own_ != nullptr ? nullptr : ordinary_.get();
@@ -40,6 +53,7 @@ class SideDoor {
   decltype(&cuCtxSetCurrent) set_current_ = TY_DRIVER(cuCtxSetCurrent);
   decltype(&cuMemcpyHtoDAsync) copy_ = TY_DRIVER(cuMemcpyHtoDAsync);
   decltype(&cuStreamSynchronize) synchronize_ = TY_DRIVER(cuStreamSynchronize);
+  std::mutex mutex_;
   CUdevice device_;
   UrgentStream ordinary_;
   CUcontext primary_ = nullptr;

@@ -47,8 +47,8 @@ std::jthread start_watchdog(LinkState& state, double timeout, std::function<void
         const std::uint32_t beats = load_acquire(state.beats);
         if (std::exchange(seen, beats) != beats || beats % 2 == 0) since = Clock::now();
         const double patience = load_acquire(state.given_up) != 0 ? std::min(timeout, kLastSeconds) : timeout;
-        if (load_acquire(state.broken) != 0 ? beats % 2 == 1
-                                            : Clock::now() - since > std::chrono::duration<double>(patience))
+        const bool useless = load_acquire(state.broken) != 0 || load_acquire(state.cancelled) != 0;
+        if (beats % 2 == 1 && (useless || Clock::now() - since > std::chrono::duration<double>(patience)))
           release();
       });
 }

@@ -43,7 +43,7 @@ class NvshmemCarrier final : public Carrier {
         peers_of_(std::move(peers_of)),
         layout_(layout),
         block_(nvshmem::take_block(bootstrap, device, layout.bytes)),
-        side_door_(device) {
+        side_door_(gpu::SideDoor::of(device)) {
     bootstrap.all_gather([&] {
       const std::vector<Flags> initial(peers_of_.size());
       gpu::check(cudaMemset(block_, 0, layout_.slots), "cudaMemset");
@@ -55,7 +55,7 @@ class NvshmemCarrier final : public Carrier {
     watchdog_ = gpu::start_watchdog(state, bootstrap.timeout(), [this] {
       gpu::mark_broken(state_, peers_of_[rank_]);
       const std::vector<Flags> raised(peers_of_.size(), {.arrived = nvshmem::kMostLanes});
-      side_door_.write(flags(), std::as_bytes(std::span(raised)));
+      side_door_->write(flags(), std::as_bytes(std::span(raised)));
     });
   }
 
@@ -130,7 +130,7 @@ class NvshmemCarrier final : public Carrier {
   std::vector<std::vector<int>> peers_of_;
   BlockLayout layout_;
   std::byte* block_;
-  gpu::SideDoor side_door_;
+  std::shared_ptr<gpu::SideDoor> side_door_;
   std::jthread watchdog_;
 };
 

@@ -1,5 +1,6 @@
 """The exchanges behind one buffer. A buffer learns its shapes from its calls, so each is made by its first call."""
 
+import contextlib
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -109,6 +110,8 @@ class Exchanges:
 
     def close(self) -> None:
         self._closed = True
-        for exchange in self.all():
-            exchange.close()
-        self._made.clear()
+        # All close, even if one has an error to raise.
+        with contextlib.ExitStack() as closing:
+            for exchange in self.all():
+                closing.callback(exchange.close)
+            self._made.clear()

@@ -1,0 +1,54 @@
+// What the library does to the graph that a stream is being captured into.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/cuda/runtime.h"
+
+namespace tokenyard::gpu {
+
+class Capture {
+ public:
+  // Nothing unless `stream` is being captured.
+  static std::optional<unsigned long long> id_of(void* stream);
+
+  explicit Capture(void* stream);
+
+  // `object` lives until the graph, its copies and their launches have all ended.
+  void keep(std::shared_ptr<void> object) const;
+
+  // In the order of their addresses.
+  std::vector<cudaGraphNode_t> nodes() const;
+
+  // Nodes that record `event`, or wait for it, at each replay. They are not in the stream's order.
+  cudaGraphNode_t add_record(cudaEvent_t event, const std::vector<cudaGraphNode_t>& after = {}) const;
+  cudaGraphNode_t add_wait(cudaEvent_t event) const;
+
+  // What the stream queues next waits for `node` too.
+  void follow(cudaGraphNode_t node) const;
+
+  // Makes `node` wait for what the stream had queued, in place of `last`. Returns what it now waits for.
+  std::vector<cudaGraphNode_t> move_to_end(cudaGraphNode_t node,
+                                           const std::vector<cudaGraphNode_t>& last) const;
+
+ private:
+  cudaStream_t stream_;
+  cudaGraph_t graph_ = nullptr;
+  std::vector<cudaGraphNode_t> ends_;
+};
+
+// For a scope, this thread may wait and free without spoiling a capture, whether its own or another thread's.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace tokenyard::gpu

@@ -1,0 +1,19 @@
+// A thread that drops references for those who may not: CUDA's callbacks cannot call CUDA, or wait.
+#pragma once
+
+#include <memory>
+
+namespace tokenyard {
+
+void release_in_background(std::shared_ptr<void> object);
+
+// Whether this is that thread.
+bool is_releaser();
+
+// Waits for the release under way. Later objects are left to the end of the process.
+void stop_releasing();
+
+// Whether exit() has begun, after which CUDA's host memory may go at any moment.
+bool exiting();
+
+}  // namespace tokenyard
