@@ -37,8 +37,8 @@ CONFIGS = {
 }
 
 
-def make_model(kind, **changes):
-    torch.manual_seed(1)
+def make_model(kind, seed=1, **changes):
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **SMALL | CONFIGS.get(kind, {}) | changes)
     model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     for name, parameter in model.named_parameters():

@@ -13,7 +13,7 @@ from tokenyard.integrations.transformers import from_pretrained, shard_experts
 
 
 def experts_held(model):
-    return len(model.model.layers[-1].get_submodule(_experts_path(model)).down_proj)
+    return len(model.model.layers[-1].get_submodule(_experts_path(model)).down_proj.to_local())
 
 
 def _experts_path(model):
@@ -30,7 +30,12 @@ def _generate_sharded(group, kind, folder):
 def test_four_processes_generate_the_tokens_of_the_plain_model(kind, tmp_path):
     plain = make_model(kind)
     plain.save_pretrained(tmp_path, max_shard_size="50KB")
-    shares = [len(part) for part in torch.arange(experts_held(plain)).tensor_split(4)]
+    shares = [
+        len(part)
+        for part in torch.arange(
+            len(plain.model.layers[-1].get_submodule(_experts_path(plain)).down_proj)
+        ).tensor_split(4)
+    ]
     for rank, results in enumerate(on_processes(4, _generate_sharded, kind, tmp_path)):
         assert results == [(generate(plain, rank), shares[rank])] * 3
 
@@ -127,9 +132,9 @@ def _loss(model, rank):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-def test_sharded_experts_get_the_gradients_of_every_ranks_loss(kind):
+def test_sharded_experts_get_the_gradient_of_the_ranks_mean_loss(kind):
     plain, models = make_model(kind), [make_model(kind) for _ in range(2)]
-    sum(_loss(plain, rank) for rank in range(2)).backward()
+    (sum(_loss(plain, rank) for rank in range(2)) / 2).backward()
     on_threads(
         2,
         "cpu",
@@ -137,5 +142,5 @@ def test_sharded_experts_get_the_gradients_of_every_ranks_loss(kind):
     )
     for name, parameter in plain.named_parameters():
         grads = [model.get_parameter(name).grad for model in models]
-        found = torch.cat(grads) if ".experts." in name else sum(grads)
+        found = torch.cat([grad.to_local() for grad in grads]) if ".experts." in name else sum(grads) / 2
         torch.testing.assert_close(found, parameter.grad, atol=1e-4, rtol=1e-3, msg=name)

@@ -13,7 +13,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import tokenyard as ty
 from plain import uneven
-from ranks import on_processes
+from ranks import FEW_QUEUES, on_processes
 from small_models import generate, make_model
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, shard_experts
@@ -272,6 +272,26 @@ def test_saved_model_is_intact_and_opens_in_both_loaders(checkpoint, device, tmp
     again = from_pretrained(tmp_path, None, max_tokens=16, device=device)
     assert stored_bits(again) == stored_bits(model)
     assert torch.equal(logits(again), before)
+    assert worst_row_error(logits(load_widened(kind, tmp_path)), logits(load_widened(kind, folder))) < 1e-4
+
+
+def _copy_cast_and_save(group, device, source, target):
+    options = {"max_tokens": 16, "device": device}
+    model = from_pretrained(source, group, **options)
+    before = logits(model)
+    other = copy.deepcopy(model)
+    other.load_state_dict(model.state_dict())
+    other.save_pretrained(target)
+    assert worst_row_error(logits(other), before) < 0.05
+    assert other.half().model.layers[-1].mlp.experts.down_proj.itemsize == 1
+    assert worst_row_error(logits(from_pretrained(target, group, **options)), before) < 0.05
+
+
+def test_sharded_model_is_saved_whole(checkpoint, device, tmp_path):
+    kind, folder = checkpoint
+    on_processes(4, _copy_cast_and_save, device, folder, tmp_path, environment=FEW_QUEUES)
+    saved, original = (from_pretrained(one, None, max_tokens=16) for one in (tmp_path, folder))
+    assert stored_bits(saved) == stored_bits(original)
     assert worst_row_error(logits(load_widened(kind, tmp_path)), logits(load_widened(kind, folder))) < 1e-4
 
 

@@ -13,6 +13,7 @@ from tokenyard.placement import balance
 from tokenyard.quantized import Quantized, quantize
 from tokenyard.route import Dispatched, Route
 from tokenyard.router import route
+from tokenyard.shards import ExpertShard, clip_grad_norm_
 from tokenyard.stats import Stats
 
 __version__ = version("tokenyard")
@@ -22,6 +23,7 @@ __all__ = [
     "CapacityError",
     "Dispatched",
     "Exchange",
+    "ExpertShard",
     "Groups",
     "MismatchError",
     "PeerTimeout",
@@ -33,6 +35,7 @@ __all__ = [
     "Stats",
     "balance",
     "check",
+    "clip_grad_norm_",
     "experts",
     "grouped_gemm",
     "grouped_gemm_wgrad",

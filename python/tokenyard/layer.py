@@ -20,6 +20,7 @@ from tokenyard.activation import Activation, native_activation
 from tokenyard.exchange import Exchange
 from tokenyard.gemm import DispatchedGroups, Groups, needs_clearing, rows_arguments
 from tokenyard.quantized import Quantized, as_stack, to_operand
+from tokenyard.shards.dtensor import is_sharded, local_experts
 
 AnyActivation: TypeAlias = str | Activation | Callable[[Tensor], Tensor]
 Weight: TypeAlias = Tensor | Quantized
@@ -158,13 +159,19 @@ def moe(
 ) -> Tensor:
     """The whole layer: each token's experts' results, weighted and summed. Negative ids are unused slots.
 
-    The weights are those of `exchange.local_experts`. With no `exchange`, every expert is local. Tokens travel in
-    the format that the first product takes: see `experts`. `shared` is the `(gate_up, down)` of one more expert,
-    without the first dimension. It takes every token, with a weight of 1, and runs while they travel.
+    The weights are those of `exchange.local_experts`, or DTensors with all the experts. With no `exchange`, every
+    expert is local. Tokens travel in the format that the first product takes: see `experts`. `shared` is the
+    `(gate_up, down)` of one more expert, without the first dimension. It takes every token, with a weight of 1, and
+    runs while they travel.
     """
     if exchange is not None and not isinstance(exchange, Exchange):
         raise TypeError(f"exchange is a {type(exchange).__name__}, but must be a tokenyard.Exchange or None.")
     stacks = _stacks(gate_up, down)
+    if is_sharded(stacks[0]) or is_sharded(down):
+        names = ["gate_up"] * (len(stacks) - 1) + ["down"]
+        stacks = [local_experts(name, stack, exchange) for name, stack in zip(names, stacks, strict=True)]
+        down, gate_up_bias = stacks[-1], local_experts("gate_up_bias", gate_up_bias, exchange)
+        down_bias = local_experts("down_bias", down_bias, exchange)
     if exchange is not None:
         use_weights(exchange._endpoint.sizes[0], (*stacks, gate_up_bias, down_bias))
     x, *cast, topk_weights, gate_up_bias, down_bias = autocast(

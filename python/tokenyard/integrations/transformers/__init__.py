@@ -5,10 +5,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tokenyard.integrations.transformers.implementation import check_requests
 from tokenyard.integrations.transformers.loading import from_pretrained
-from tokenyard.integrations.transformers.sharding import check, experts_forward, shard_experts
+from tokenyard.integrations.transformers.modules import experts_forward
+from tokenyard.integrations.transformers.sharding import check, recover, shard_experts
 
 ALL_EXPERTS_FUNCTIONS.register("tokenyard", experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register("tokenyard", experts_forward)
 check_requests()
 
-__all__ = ["check", "from_pretrained", "shard_experts"]
+__all__ = ["check", "from_pretrained", "recover", "shard_experts"]

@@ -39,7 +39,7 @@ def _accept(model: Any, request: dict[str, Any], may_lack_experts: bool = False)
     for name, module in found.items():
         require_supported(f"{kind}'s {name}", module)
         # A sharded module runs tokenyard whatever its configuration says.
-        if module.config._experts_implementation != _NAME and not hasattr(module, "tokenyard_experts"):
+        if module.config._experts_implementation != _NAME and not hasattr(module, "tokenyard_layer"):
             raise ValueError(
                 f"{kind}'s {name} ({type(module).__name__}) has a configuration of its own, which "
                 f'experts_implementation="{_NAME}" does not reach. Use shard_experts(model, None, max_tokens=...).'

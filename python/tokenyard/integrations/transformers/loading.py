@@ -22,6 +22,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from tokenyard.group import AnyGroup, all_gather, as_rank_group
 from tokenyard.integrations.transformers.checkpoints import Format, format_of, make_room, take_settings
+from tokenyard.integrations.transformers.layers import Exchanges
 from tokenyard.integrations.transformers.modules import (
     find_experts,
     is_quantized,
@@ -31,7 +32,6 @@ from tokenyard.integrations.transformers.modules import (
 from tokenyard.integrations.transformers.quantized import describe, protect_quantized
 from tokenyard.integrations.transformers.reading import Reader
 from tokenyard.integrations.transformers.sharding import connect, keep_share
-from tokenyard.integrations.transformers.steps import ShardedLayers
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -237,14 +237,6 @@ def from_pretrained(
     all_gather(members, timeout, load)
     model, report, experts = loaded
     connect(
-        model,
-        ShardedLayers(
-            [model.get_submodule(key) for key in experts],
-            members,
-            max_tokens=max_tokens,
-            timeout=timeout,
-            invariant=invariant,
-            sms=sms,
-        ),
+        model, experts, Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
     )
     return (model, report) if with_report else model

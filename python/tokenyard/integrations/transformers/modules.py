@@ -10,6 +10,7 @@ from transformers.integrations.moe import _default_apply_gate, use_experts_imple
 
 import tokenyard as ty
 from tokenyard.layer import AnyActivation, Weight
+from tokenyard.shards import local
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 # What else this version of transformers lets experts ask of an implementation, such as a norm after each.
@@ -50,7 +51,7 @@ def format_name(elements: Tensor, scales: Tensor) -> str:
 
 def _weight(module: Any, name: str) -> Weight:
     """As `[experts, n, k]`, without a copy of the elements."""
-    data: Tensor = getattr(module, name)
+    data = local(getattr(module, name))
     if not is_quantized(module):
         return data.mT if module.is_transposed else data
     if name not in module._parameters:
@@ -58,7 +59,7 @@ def _weight(module: Any, name: str) -> Weight:
             f"The experts' {name} is quantised, so an adapter such as LoRA cannot be added to it. Adapt other "
             "layers, or load the model with a quantization_config that has dequantize=True."
         )
-    scales = getattr(module, name + SCALES)
+    scales = local(getattr(module, name + SCALES))
     format = format_name(data, scales)
     data = data.view(torch.uint8) if format == "mxfp4" else data
     return ty.Quantized(data, scales.float() if format == "fp8_block" else scales, format)
@@ -174,6 +175,25 @@ def run_moe(module: Any, x: Tensor, ids: Tensor, weights: Tensor, **options: Any
     gate_up, down = (_weight(module, name) for name in weight_names(module))
     if module.has_bias:
         options["gate_up_bias"], options["down_bias"] = (
-            getattr(module, name + "_bias") for name in weight_names(module)
+            local(getattr(module, name + "_bias")) for name in weight_names(module)
         )
     return ty.moe(x, ids, weights, gate_up, down, activation=_activation(module), **options)
+
+
+def moe_inputs(
+    hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, experts: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    # To transformers, an id past the last expert is an unused slot.
+    ids = top_k_index.masked_fill(top_k_index >= experts, -1)
+    return (
+        hidden_states.to(dtype),
+        ids,
+        top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float(),
+    )
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The forward pass of a module that holds all its experts."""
+    require_supported("these experts", module)
+    inputs = moe_inputs(hidden_states, top_k_index, top_k_weights, len(module.down_proj), value_type(module))
+    return run_moe(module, *inputs).to(hidden_states.dtype)

@@ -1,42 +1,42 @@
-"""Spreads a model's experts over ranks, and runs them there."""
+"""Spreads a model's experts over ranks."""
 
+import copy
+import dataclasses
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from transformers import ContinuousBatchingConfig, PreTrainedModel
 
-from tokenyard.group import AnyGroup, as_rank_group, default_experts
-from tokenyard.integrations.transformers.modules import (
-    find_experts,
-    parameter_names,
-    require_supported,
-    run_moe,
-    value_type,
-)
-from tokenyard.integrations.transformers.steps import ShardedLayers
+from tokenyard.group import AnyGroup, default_experts
+from tokenyard.integrations.transformers import saving
+from tokenyard.integrations.transformers.layers import Exchanges, Layer
+from tokenyard.integrations.transformers.modules import find_experts, parameter_names
+from tokenyard.shards.data_parallel import hide_from_fsdp, install_hooks
+from tokenyard.shards.optimizers import note_replaced
 
 _Model = TypeVar("_Model", bound=PreTrainedModel)
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The forward pass of an expert module, sharded or whole."""
-    sharded = getattr(module, "tokenyard_forward", None)
-    if sharded is None:
-        require_supported("these experts", module)
-    experts = module.tokenyard_experts if sharded else len(module.down_proj)
-    # To transformers, an id past the last expert is an unused slot.
-    ids = top_k_index.masked_fill(top_k_index >= experts, -1)
-    x = hidden_states.to(value_type(module))
-    weights = top_k_weights if top_k_weights.dtype == x.dtype else top_k_weights.float()
-    result: Tensor = sharded(x, ids, weights) if sharded else run_moe(module, x, ids, weights)
-    return result.to(hidden_states.dtype)
+class _Sharding:
+    """A model's `tokenyard_sharding`. Once it is collected, its blocks still serve until every rank is done."""
+
+    def __init__(self, exchanges: Exchanges, blocks: list[nn.Module], key: int = 1) -> None:
+        self.exchanges, self._blocks, self._key = exchanges, blocks, key
+        exchanges.service.keep(key, self, blocks)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Sharding":
+        with self.exchanges.rounds.calling():
+            key = self.exchanges.rounds.key_of_copy(self._key)
+        return _Sharding(self.exchanges, copy.deepcopy(self._blocks, memo), key)
 
 
 def keep_share(module: Any, rank: int, size: int) -> None:
     """Drops the experts that other ranks own."""
-    module.tokenyard_experts = len(module.down_proj)
-    share = default_experts(module.tokenyard_experts, rank, size)
+    share = default_experts(len(module.down_proj), rank, size)
     for name in parameter_names(module):
         whole = getattr(module, name)
         setattr(
@@ -44,31 +44,82 @@ def keep_share(module: Any, rank: int, size: int) -> None:
         )
 
 
-def connect(model: Any, layers: ShardedLayers) -> None:
-    """Routes the model's expert modules through `layers`, and makes `generate` wait for the other ranks."""
+def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+    """Shards what is assigned to a sharded module, as by `load_state_dict(assign=True)`."""
+    layer = vars(module).get("tokenyard_layer")
+    return (
+        layer.hold(name, parameter) if layer and parameter is not None and name in layer.parameters else None
+    )
+
+
+@functools.cache
+def _install_hooks() -> None:
+    install_hooks()
+    register_module_parameter_registration_hook(_on_parameter)
+
+
+def _generate(model: Any, generate_alone: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A rank that has finished goes on serving, which is quicker here than from the background thread."""
+    exchanges = model.tokenyard_sharding.exchanges
+    with exchanges.rounds.generation():
+        result = generate_alone(*args, **kwargs)
+    exchanges.rounds.serve_until(lambda messages: not any(message.generating for message in messages))
+    exchanges.check()
+    return result
+
+
+def _init_continuous_batching(
+    model: Any,
+    plain: Callable[..., Any],
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Each rank has its own batches, so ranks could not replay the same graphs."""
+    config = continuous_batching_config
+    config = config or getattr(
+        generation_config or model.generation_config, "continuous_batching_config", None
+    )
+    config = config or ContinuousBatchingConfig()
+    if any(config.cuda_graph_booleans):
+        raise ValueError("Continuous batching cannot capture a sharded model. Leave use_cuda_graph unset.")
+    return plain(generation_config, dataclasses.replace(config, use_cuda_graph=False), *args, **kwargs)
+
+
+def _wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """With a partial, which `deepcopy` binds to the copy."""
+    plain = getattr(model, name)
+    setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, plain), plain))
+
+
+def connect(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> None:
+    """Makes shards of the modules named in `experts`, with their whole counts. Each holds all, or its share."""
+    _install_hooks()
     model.set_experts_implementation("tokenyard")
-    for index, module in enumerate(find_experts(model).values()):
-        module.tokenyard_forward = functools.partial(layers.forward, index)
+    blocks = []
+    for order, (path, count) in enumerate(experts.items()):
+        module = model.get_submodule(path)
+        parent, _, name = path.replace(".base_layer", "").rpartition(".")
+        blocks.append(model.get_submodule(parent))
+        layer = Layer(exchanges, module, blocks[-1], name, count, order)
+        for own in parameter_names(module):
+            if (held := layer.hold(own, before := getattr(module, own))) is not before:
+                note_replaced(before)
+                setattr(module, own, held)
         # A share is wrong under any other implementation, so the configuration no longer chooses.
-        module.forward = functools.partial(experts_forward, module)
-    model.tokenyard_layers = layers
-    if not model.can_generate():
-        return
-    generate_alone = model.generate
-
-    @functools.wraps(generate_alone)
-    def generate(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = generate_alone(*args, **kwargs)
-        except (ValueError, TypeError):
-            # One rank's bad request does not strand the others.
-            layers.serve_until_all_finish()
-            raise
-        layers.serve_until_all_finish()
-        layers.check()
-        return result
-
-    model.generate = generate
+        module.forward = module.tokenyard_layer = layer
+        if exchanges.rounds.size > 1:
+            module._apply = layer.apply
+            hide_from_fsdp(module)
+    model.tokenyard_sharding = _Sharding(exchanges, blocks)
+    model.register_load_state_dict_pre_hook(saving.accept_checkpoint_names)
+    if model.can_generate():
+        _wrap(model, "generate", _generate)
+    if exchanges.rounds.size > 1:
+        _wrap(model, "save_pretrained", saving.save_pretrained)
+        if hasattr(model, "init_continuous_batching"):
+            _wrap(model, "init_continuous_batching", _init_continuous_batching)
 
 
 def shard_experts(
@@ -82,22 +133,36 @@ def shard_experts(
 ) -> _Model:
     """Leaves this rank its share of every layer's experts, in place. It is collective, and returns `model`.
 
-    Afterwards all ranks call `generate()` together, each with its own prompts. A layer with more than
-    `max_tokens` tokens runs in several rounds.
+    Afterwards each rank runs the model on its own inputs. A layer with more than `max_tokens` tokens runs in several
+    rounds.
     """
-    modules = list(find_experts(model).values())
-    if any(hasattr(module, "tokenyard_experts") for module in modules):
+    modules = find_experts(model)
+    if any(hasattr(module, "tokenyard_layer") for module in modules.values()):
         raise ValueError("model is already sharded, but must hold all of its experts.")
-    members = as_rank_group(group, timeout)
-    layers = ShardedLayers(
-        modules, members, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms
-    )
-    for module in modules:
-        keep_share(module, members.rank, members.size)
-    connect(model, layers)
+    for name, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel) or getattr(module, "_is_fsdp_managed_module", False):
+            raise ValueError(
+                f"{name or 'model'} is under DDP or FSDP. Shard the experts first, then wrap the model."
+            )
+    exchanges = Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
+    whole = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    connect(whole, {name: len(module.down_proj) for name, module in find_experts(whole).items()}, exchanges)
     return model
 
 
-def check(model: Any) -> None:
+def _exchanges_of(model: nn.Module) -> Exchanges:
+    for module in model.modules():
+        if layer := vars(module).get("tokenyard_layer"):
+            exchanges: Exchanges = layer.exchanges
+            return exchanges
+    raise ValueError(f"model is a {type(model).__name__} that is not sharded. Call shard_experts first.")
+
+
+def check(model: nn.Module) -> None:
     """`Exchange.check` for a sharded model. `generate()` calls it, but a plain forward pass does not."""
-    model.tokenyard_layers.check()
+    _exchanges_of(model).check()
+
+
+def recover(model: nn.Module) -> list[int]:
+    """`Exchange.recover` for a sharded model and its copies. Ranks that are idle take part by themselves."""
+    return _exchanges_of(model).rounds.recover()

@@ -1,0 +1,296 @@
+"""One rank's share of an expert layer. It runs this rank's tokens, and serves those of the others."""
+
+import copy
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+import tokenyard as ty
+from tokenyard.group import AnyGroup
+from tokenyard.integrations.transformers import adapters
+from tokenyard.integrations.transformers.modules import (
+    hidden_size,
+    moe_inputs,
+    parameter_names,
+    run_moe,
+    value_type,
+)
+from tokenyard.shards import ExpertShard, local
+from tokenyard.shards.data_parallel import follow_fsdp
+from tokenyard.shards.gathering import Stored, version_of
+from tokenyard.shards.optimizers import watch_replicated
+from tokenyard.shards.rounds import NotServed, Request, Rounds, Step, key_of
+from tokenyard.shards.service import Service
+
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# A request's mode has grad mode, the type and top-k in its low bits, and above them what else has to match.
+_MODE_BITS = 20
+
+
+class Exchanges:
+    """What the layers of a model and of its copies share. Making it is collective."""
+
+    def __init__(self, group: AnyGroup, *, max_tokens: int, timeout: float, **options: Any) -> None:
+        if max_tokens < 1:
+            raise ValueError(f"max_tokens is {max_tokens}, but must be at least 1.")
+        self.rounds = Rounds(group, timeout)
+        self.service = Service(self.rounds)
+        self.max_tokens = max_tokens
+        # A forward pass in eval mode has waited in vain for the others to record one too.
+        self.evaluates_alone = False
+        self._options = {"max_tokens": max_tokens, "timeout": timeout, **options}
+        self._made: dict[tuple[int, int, int, torch.device], ty.Exchange] = {}
+
+    def get(self, experts: int, top_k: int, hidden: int, device: torch.device) -> ty.Exchange:
+        """Layers of one shape share an exchange. It is made on first use, so the model may move after sharding."""
+        key = (experts, top_k, hidden, device)
+        if key not in self._made:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("Run the sharded model once on every rank before capturing it in a graph.")
+            with torch.inference_mode(False):
+                self._made[key] = ty.Exchange(
+                    self.rounds.group,
+                    num_experts=experts,
+                    top_k=top_k,
+                    hidden=hidden,
+                    device=device,
+                    **self._options,
+                )
+        return self._made[key]
+
+    def check(self) -> None:
+        with self.rounds.calling():
+            for exchange in self._made.values():
+                exchange.check()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Exchanges":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A sharded model cannot be pickled. Save its state_dict(), or use save_pretrained().")
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise RuntimeError(
+            "Other ranks did not make this forward pass, so it has no backward pass. For gradients, every rank of "
+            "the expert group runs the model."
+        )
+
+
+class Layer:
+    """The `forward` of a sharded expert module. It holds its module weakly, so that dropping a model frees it."""
+
+    def __init__(
+        self, exchanges: Exchanges, module: Any, block: nn.Module, name: str, experts: int, order: int
+    ) -> None:
+        self.exchanges, self.experts = exchanges, experts
+        self.parameters: dict[str, ExpertShard] = {}  # There are none on one rank.
+        self._module: Any = weakref.ref(module)
+        self._block: Any = weakref.ref(block)
+        self._class, self._name, self._order = type(module), name, order
+        self._key = key_of("layer", order)
+        self._agreed: list[int] = []  # The weights' versions when all ranks last ran this layer.
+        self._serving: Any = None
+        self._apply = vars(module).get("_apply")
+        exchanges.rounds.tasks[self._key] = self
+
+    def hold(self, name: str, parameter: Tensor) -> Any:
+        """The sharded parameter `name`, from a shard, from all the experts or from this rank's."""
+        rounds = self.exchanges.rounds
+        if rounds.size == 1 or parameter is self.parameters.get(name):
+            return parameter
+        held: Any = parameter
+        if not (
+            isinstance(held, ExpertShard) and held._rounds is rounds and not isinstance(held._origin, Stored)
+        ):
+            shard = ExpertShard.of(name, parameter.detach(), self.experts, rounds)
+            held = nn.Parameter(shard, parameter.requires_grad)
+        with rounds.changing(held.device, values=name in self.parameters):
+            held.store(key_of(self._key, name))
+            self.parameters[name] = held
+            self._agreed = []
+        return held
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's `_apply`, which makes new parameters on the way to the meta device and back."""
+        module = self._module()
+        (self._apply or functools.partial(self._class._apply, module))(*args, **kwargs)
+        for name in self.parameters:
+            setattr(module, name, self.hold(name, module._parameters[name]))
+        return module
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        module = self._module()
+        dtype = _compute_type(module, hidden_states)
+        x, ids, weights = moe_inputs(hidden_states, top_k_index, top_k_weights, self.experts, dtype)
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            # A replay cannot agree on anything, so a graph has one round a layer, and every rank replays it.
+            self.exchanges.rounds.captured = True
+            return self._moe(module, x, ids, weights).to(hidden_states.dtype)
+        return self._request(module, x, ids, weights).to(hidden_states.dtype)
+
+    def can_serve(self, request: Request) -> bool:
+        module = self._module()
+        if module is None:
+            return False
+        wrappers = self._wrappers(module)
+        if wrappers:
+            wrappers, module = adapters.detached(wrappers, module, self._class, self.parameters)
+        self._serving = wrappers, module
+        same = request.mode >> _MODE_BITS == self._kind(module, wrappers)
+        return same and self._is_stored(module) and request.stamp == self._stamp(self._versions(wrappers))
+
+    def serve(self, step: Step) -> None:
+        (wrappers, module), self._serving = self._serving, None
+        low = step.request.mode % (1 << _MODE_BITS)
+        x = torch.empty(
+            0, hidden_size(module), dtype=_TYPES[low >> 1 & 3], device=local(module.down_proj).device
+        )
+        slots = x.new_empty(0, low >> 3)
+        run = functools.partial(self._run, weakref.proxy(module), step.request.size)
+        if wrappers:
+            module.forward, run = run, wrappers[0].forward
+        run(x, slots.long(), slots)
+
+    def _request(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        rounds, wrappers = self.exchanges.rounds, self._wrappers(module)
+        recording = torch.is_grad_enabled()
+        inputs = (
+            [x, weights, *(getattr(module, name) for name in parameter_names(module))] if recording else []
+        )
+        tracked = [tensor for tensor in inputs if tensor.requires_grad]
+        if tracked and self.parameters and (block := self._block()):
+            follow_fsdp(block)
+            watch_replicated(adapters.parameters(wrappers), rounds)
+        with rounds.calling():
+            versions = self._versions(wrappers)
+            request = Request(
+                key=self._key,
+                mode=self._kind(module, wrappers) << _MODE_BITS
+                | ids.shape[1] << 3
+                | _TYPES.index(x.dtype) << 1
+                | recording,
+                size=len(x),
+                gradients=bool(tracked),
+                stamp=self._stamp(versions),
+                servable=self._is_stored(module),
+                order=self._order,
+            )
+            with _disable_current_modes():
+                step = self._agree(request, module.training)
+            if step.by_all:
+                self._agreed = versions
+            if not (step.request.gradients and step.by_all):
+                with torch.no_grad():
+                    result = self._run(module, step.request.size, x, ids, weights)
+                return _NoBackward.apply(result, *tracked) if tracked else result  # type: ignore[no-untyped-call]
+            self.exchanges.evaluates_alone = False
+            # The other ranks' backward passes need this one's.
+            result = self._run(
+                module, step.request.size, x if tracked else x.detach().requires_grad_(), ids, weights
+            )
+        if rounds.size > 1:
+            result.register_hook(self._before_backward)
+        return result
+
+    def _agree(self, request: Request, training: bool) -> Step:
+        """A backward pass needs every rank. Grad mode alone, as in `model.eval()(x)`, does not say that one follows."""
+        rounds = self.exchanges.rounds
+        if request.gradients and (training or not self.exchanges.evaluates_alone):
+            try:
+                what = (
+                    "to run this layer in grad mode too. To run the model on some ranks, use torch.no_grad()."
+                )
+                return rounds.agree(request._replace(servable=False), what)
+            except NotServed:
+                if training:
+                    raise
+                self.exchanges.evaluates_alone = True
+        what = (
+            "to run this layer. They hold other weights or adapters than this rank, or are in a backward pass, "
+            "or have captured the model in a graph."
+        )
+        return rounds.agree(request, what)
+
+    def _before_backward(self, grad: Tensor) -> None:
+        with _disable_current_modes():
+            self.exchanges.rounds.meet((self._key, "backward"), "to run this backward pass too.")
+
+    def _run(self, module: Any, tokens: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        most, parts = self.exchanges.max_tokens, []
+        for first in range(0, max(tokens, 1), most):
+            bound = min(most, tokens - first)
+            part = slice(first, first + bound)
+            parts.append(self._moe(module, x[part], ids[part], weights[part], max_tokens=bound))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _moe(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        exchange = self.exchanges.get(self.experts, ids.shape[1], x.shape[1], x.device)
+        narrowed = x.dtype != value_type(module)
+        with torch.autocast(x.device.type, x.dtype if narrowed else None, enabled=narrowed):
+            return run_moe(module, x, ids, weights, exchange=exchange, **options)
+
+    def _wrappers(self, module: Any) -> list[Any]:
+        block = self._block()
+        return adapters.around(block._modules.get(self._name), module) if block else []
+
+    def _kind(self, module: Any, wrappers: list[Any]) -> int:
+        """What is applied to the weights. A wrapper's parametrizations exist only while it runs."""
+        applied = (
+            adapters.state(wrappers) if wrappers else sorted(module._modules.get("parametrizations", ()))
+        )
+        return key_of(applied) >> _MODE_BITS if applied else 0
+
+    def _is_stored(self, module: Any) -> bool:
+        """False while other tensors stand in for the parameters, as under `functional_call`."""
+        return all(
+            module._parameters.get(name, shard) is shard and isinstance(shard._origin, Stored)
+            for name, shard in self.parameters.items()
+        )
+
+    def _versions(self, wrappers: list[Any]) -> list[int]:
+        """Writes that bypass `Rounds.changing`: to adapters, and through `to_local()`."""
+        tensors = itertools.chain(
+            (shard._local for shard in self.parameters.values()), adapters.parameters(wrappers)
+        )
+        return [version_of(tensor) for tensor in tensors]
+
+    def _stamp(self, versions: list[int]) -> int:
+        changed = [new != old for new, old in zip(versions, self._agreed, strict=False)]
+        changes = self.exchanges.rounds.changes
+        return key_of(changes, changed) if any(changed) else changes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
+        other, rounds = copy.copy(self), self.exchanges.rounds
+        memo[id(self)] = other
+        block = memo.get(id(self._block()))
+        other._module = weakref.ref(copy.deepcopy(self._module(), memo))
+        other._block = weakref.ref(block) if block is not None else lambda: None
+        other.parameters, other._apply = copy.deepcopy((self.parameters, self._apply), memo)
+        other._agreed = []
+        with rounds.calling():
+            other._key = rounds.key_of_copy(self._key)
+            rounds.tasks[other._key] = other
+        return other
+
+
+def _compute_type(module: Any, hidden_states: Tensor) -> torch.dtype:
+    """Float32 experts follow autocast, and on a GPU the 16-bit tokens that FSDP's mixed precision gives them."""
+    dtype, device = value_type(module), hidden_states.device.type
+    if dtype != torch.float32:
+        return dtype
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return hidden_states.dtype if device == "cuda" and hidden_states.dtype in _TYPES else dtype

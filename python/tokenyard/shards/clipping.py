@@ -1,0 +1,36 @@
+"""Gradient clipping for parameters of mixed kinds."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from tokenyard.shards.functions import replicated
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_` for any mix of plain tensors, ExpertShards and DTensors on any meshes.
+
+    Every rank calls it, and gets the norm of the whole model's gradient. A plain tensor counts as the same on all.
+    """
+    kinds: dict[object, list[Tensor]] = {}
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+        if (grad := parameter.grad) is not None:
+            kinds.setdefault((type(grad), getattr(grad, "device_mesh", None)), []).append(grad)
+    if not kinds:
+        return torch.tensor(0.0)
+    norms = [replicated(torch.nn.utils.get_total_norm(grads, norm_type)) for grads in kinds.values()]
+    total = torch.nn.utils.get_total_norm(
+        [norm.to(norms[0].device) for norm in norms], norm_type, error_if_nonfinite
+    )
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for grads in kinds.values():
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+    return total

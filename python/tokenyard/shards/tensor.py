@@ -1,0 +1,217 @@
+"""A tensor with the shape of all the experts, which holds only this rank's."""
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+from tokenyard.group import default_experts
+from tokenyard.shards.gathering import Copied, Stored, gather
+from tokenyard.shards.rounds import Rounds
+
+
+class ExpertShard(Tensor):
+    """The expert weights of a sharded model, their gradients and their optimiser state.
+
+    Its first dimension is spread over the ranks, as by DTensor's `Shard(0)`. Unlike a DTensor it mixes with plain
+    tensors, which count as the same on every rank, so DDP, clipping and fused optimisers take a model that has both.
+    """
+
+    _local: Tensor
+    _rounds: Rounds
+    _origin: Stored | Copied | None  # Of its memory.
+
+    def __new__(
+        cls, local: Tensor, experts: int, rounds: Rounds, origin: Stored | Copied | None = None
+    ) -> "ExpertShard":
+        # A view shares its base's version counter, which an inference tensor lacks.
+        with torch.inference_mode(local.is_inference()):
+            shard = Tensor._make_wrapper_subclass(
+                cls, (experts, *local.shape[1:]), local.stride(), dtype=local.dtype, device=local.device
+            )
+        shard._local, shard._rounds, shard._origin = local, rounds, origin
+        return shard
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    @staticmethod
+    def of(name: str, values: Tensor, experts: int, rounds: Rounds) -> "ExpertShard":
+        """From another shard, from all the experts, or from this rank's."""
+        share = default_experts(experts, rounds.rank, rounds.size)
+        if isinstance(values, ExpertShard) and values.local_experts == share:
+            values = values._local
+        elif len(values) == experts:
+            whole = values.full_tensor() if isinstance(values, ExpertShard) else values
+            values = whole[share.start : share.stop].clone()
+        elif len(values) != len(share):
+            raise ValueError(f"{name} has {len(values)} experts, but the layer has {experts}.")
+        return ExpertShard(values, experts, rounds)
+
+    @property
+    def local_experts(self) -> range:
+        """The part of the first dimension that this rank holds."""
+        return default_experts(self.shape[0], self._rounds.rank, self._rounds.size)
+
+    def to_local(self) -> Tensor:
+        """This rank's experts, as a plain tensor that shares their memory. It is differentiable."""
+        return local(self)
+
+    def full_tensor(self, device: torch.device | str | None = None) -> Tensor:
+        """A copy of all the experts, by default on this tensor's device. It is not differentiable.
+
+        Any rank can ask alone for a parameter or optimiser state. For anything else, every rank makes the call.
+        """
+        stored = self._origin.source_of(self._local) if self._origin else None
+        return gather(self._rounds, self._local, self.shape[0], stored).to(device or self._local.device)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """This rank's experts of a plain tensor that has them all."""
+        experts = self.local_experts
+        return whole[experts.start : experts.stop]
+
+    def like(self, local: Tensor, origin: Stored | Copied | None = None) -> "ExpertShard":
+        return ExpertShard(local, self.shape[0], self._rounds, origin)
+
+    def store(self, key: int) -> None:
+        """Lets the other ranks ask for this tensor, which has the same `key` on each."""
+        self._origin = Stored(self._rounds, key, self._local, self.shape[0])
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if new.shape[:1] != self.shape[:1]:
+            raise ValueError(
+                f"data has shape {list(new.shape)}, but must start with all {len(self)} experts."
+            )
+        values = new._local if isinstance(new, ExpertShard) else self.part_of(new.detach()).clone()
+        origin = self._origin
+        if not isinstance(origin, Stored):
+            self._hold(values)
+            self._origin = None
+        elif origin.source_of(values) is None:
+            moved = isinstance(new, ExpertShard) and new._origin and new._origin.source_of(values) is origin
+            with origin.changing(values.device, values=not moved):
+                if origin.local is self._local:
+                    origin.local = values
+                self._hold(values)
+
+    def _hold(self, values: Tensor) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            Tensor.data.__set__(self, self.like(values))  # type: ignore[attr-defined]
+        self._local = values
+
+    def data_ptr(self) -> int:
+        # How PyTorch 2.11's async_save tells that a tensor's memory is in its attributes.
+        if sys._getframe(1).f_code.co_name == "_offload_tensor":
+            return 0
+        raise RuntimeError(
+            "An ExpertShard holds only this rank's experts, so other libraries' kernels cannot take it. Give them "
+            "to_local(), or use the optimisers of torch.optim."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return (
+            f"ExpertShard(shape={list(self.shape)}, local_experts={self.local_experts}, local={self._local})"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with torch.no_grad():
+            other = self.clone()
+        if isinstance(self, nn.Parameter):
+            other = nn.Parameter(other, self.requires_grad)
+            if isinstance(self._origin, Stored) and isinstance(other, ExpertShard):
+                with self._rounds.changing(self._local.device, values=False):
+                    other.store(self._rounds.key_of_copy(self._origin.key))
+        else:
+            other.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
+        return other
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """What is saved is the whole tensor, so it opens on any number of ranks and without tokenyard."""
+        whole = self.full_tensor("cpu")
+        if isinstance(self, nn.Parameter):
+            whole = nn.Parameter(whole, self.requires_grad)
+        return whole.__reduce_ex__(protocol)
+
+    # The next three are how torch.distributed.checkpoint finds a tensor's parts.
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        offsets = torch.Size([self.local_experts.start] + [0] * (self.ndim - 1))
+        return [ChunkStorageMetadata(offsets, self._local.shape)] if self.local_experts else []
+
+    def __create_write_items__(self, fqn: str, value: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties = metadata.TensorProperties.create_from_tensor(self._local)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        return self._local
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function.__name__ == "__get__":
+                return function(*args)
+        from tokenyard.shards import functions
+
+        return functions.call(function, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from tokenyard.shards import operators
+
+        with torch._C.DisableTorchFunctionSubclass():
+            return operators.dispatch(operator, args, kwargs or {})
+
+
+class _ToLocal(torch.autograd.Function):
+    """A local gradient sums every rank's tokens. Data parallelism takes the mean of the ranks' losses."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: ExpertShard) -> Tensor:
+        ctx.experts, ctx.rounds = shard.shape[0], shard._rounds
+        # So that autograd notices a change between the two passes.
+        ctx.save_for_backward(shard)
+        return shard._local.detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> ExpertShard:
+        _ = ctx.saved_tensors
+        return ExpertShard(grad / ctx.rounds.size, ctx.experts, ctx.rounds)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of an ExpertShard, or any other tensor as it is."""
+    if not isinstance(tensor, ExpertShard):
+        return tensor
+    if torch.is_grad_enabled() and tensor.requires_grad:
+        part: Tensor = _ToLocal.apply(tensor)  # type: ignore[no-untyped-call]
+        return part
+    return tensor._local
+
+
+# As DTensor does. Otherwise one shard would take the whole model off the optimisers' fast path.
+optimizer._foreach_supported_types.append(ExpertShard)
+_foreach_utils._foreach_supported_types.append(ExpertShard)  # type: ignore[arg-type]
