@@ -161,6 +161,8 @@ def test_close_raises_a_timeout_that_nobody_collected(device):
 
 def _free_after_each_cycle(group, captured):
     batch, free = exact_batch(8, 4, 2, 4096, "cuda"), []
+    # PyTorch makes all its streams at once, and they take 70 MiB.
+    torch.cuda.Stream()
     for _ in range(8):
         with ty.Exchange(group, device="cuda", **SHAPE | {"hidden": 4096, "max_tokens": 2048}) as ex:
             assert_same(round_trip(ex, batch, max_tokens=8)[1], echoed(batch))
@@ -183,4 +185,5 @@ def _free_after_each_cycle(group, captured):
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
 def test_remaking_an_exchange_loses_no_memory(hosts, captured, device):
     free, _ = on_processes(2, _free_after_each_cycle, captured, hosts=Hosts(hosts))
-    assert max(free[1:3]) - max(free[-2:]) < 8, free
+    # The last communicator, of 18 MiB, may be waiting for the next set-up.
+    assert free[0] - max(free[-2:]) < 24, free

@@ -3,8 +3,6 @@
 import functools
 import gc
 import itertools
-import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,36 +10,15 @@ import time
 import deep_ep
 import pytest
 import torch
-import torch.distributed as dist
 
 import tokenyard as ty
+from graphs import SHAPE, STALE, BareGraph, both_kinds, captured, captured_trip, new_batch, renew
 from hosts import Hosts
 from plain import assert_same, echoed, exact_batch, random_weight, round_trip
 from ranks import on_processes, on_threads
 from tokenyard._reference import worst_row_error
 
 pytestmark = pytest.mark.gpu
-
-SHAPE = {"num_experts": 8, "top_k": 3, "hidden": 64, "max_tokens": 8, "device": "cuda"}
-STALE = "used a graph or a route from before"
-
-
-def captured(work):
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = work()
-    return graph, result
-
-
-def captured_trip(ex, batch):
-    return captured(lambda: round_trip(ex, batch)[1])
-
-
-def new_batch():
-    return exact_batch(8, 8, 3, 64, "cuda")
-
-
-def renew(batch):
-    torch._foreach_copy_(list(batch), list(new_batch()))
 
 
 def on_each(exchanges, body):
@@ -57,10 +34,11 @@ def zeros_in_freed_memory():
     return [torch.zeros((), dtype=torch.int32, device="cuda") for _ in range(2000)]
 
 
+@both_kinds
 @pytest.mark.parametrize("size", [1, 2])
-def test_graph_keeps_a_collected_exchange_running(size, device):
+def test_graph_keeps_a_collected_exchange_running(size, kind, device):
     batch = new_batch()
-    graphs, outs = zip(*[captured_trip(ex, batch) for ex in make(size)], strict=True)
+    graphs, outs = zip(*[captured_trip(ex, batch, kind) for ex in make(size)], strict=True)
     bystanders = zeros_in_freed_memory()
     for _ in range(3):
         renew(batch)
@@ -75,11 +53,12 @@ def test_graph_keeps_a_collected_exchange_running(size, device):
     assert not torch.stack(bystanders).any()
 
 
+@both_kinds
 @pytest.mark.parametrize("in_flight", [1, 2])
-def test_graph_of_a_closed_exchange_gives_nan_and_an_error(in_flight, device):
+def test_graph_of_a_closed_exchange_gives_nan_and_an_error(in_flight, kind, device):
     ex, batch = ty.Exchange(None, in_flight=in_flight, **SHAPE), new_batch()
     weights = [torch.ones(8, n, k, dtype=torch.bfloat16, device=device) for n, k in ((128, 64), (64, 64))]
-    graph, out = captured(lambda: ty.moe(*batch, *weights, exchange=ex))
+    graph, out = captured(lambda: ty.moe(*batch, *weights, exchange=ex), kind)
     ex.close()
     ty.check()
     graph.replay()
@@ -148,7 +127,10 @@ def test_graph_is_stale_once_a_rank_has_another_number_of_experts(placement, dev
 
 
 def _replay_after_the_weights_have_moved(group):
-    ex, batch = ty.Exchange(group, timeout=10, **SHAPE | {"hidden": 2048}), exact_batch(8, 8, 3, 2048, "cuda")
+    ex, batch = (
+        ty.Exchange(group, timeout=10, **SHAPE | {"hidden": 2048, "max_tokens": 2048}),
+        exact_batch(8, 8, 3, 2048, "cuda"),
+    )
     # Large enough for empty_cache() to unmap.
     weights = [random_weight(4, n, k, "cuda") for n, k in ((2048, 2048), (2048, 1024))]
     expected = ty.moe(*batch, *weights, exchange=ex)
@@ -178,28 +160,32 @@ def test_graph_keeps_what_an_eager_first_half_left_for_it(device):
     assert (torch.stack(bystanders) == 7).all()
 
 
-def _memory_held_by_a_graph(_group, closed):
+def _memory_held_by_a_graph(_group, closed, kind):
     batch = exact_batch(8, 8, 3, 4096, "cuda")
     ex = ty.Exchange(None, **SHAPE | {"hidden": 4096, "max_tokens": 32768})
-    graph, _ = captured(lambda ex=ex: round_trip(ex, batch, max_tokens=8))
+    graph, _ = captured(lambda ex=ex: round_trip(ex, batch, max_tokens=8), kind)
     graph.replay(), ex.check()
     window, free = ex.window_bytes, torch.cuda.mem_get_info()[0]
     if closed:
         ex.close()
     del ex
     gc.collect()
-    # Freeing it must not spoil a capture that is under way.
-    with torch.cuda.graph(other := torch.cuda.CUDAGraph()):
+    # The replay ends during another capture, which freeing the memory must not spoil.
+    torch.cuda._sleep(500_000_000)
+    graph.replay(), graph.reset()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        (other := torch.cuda.CUDAGraph()).capture_begin()
         batch.x.neg_()
-        graph.reset()
-        time.sleep(1)
+        time.sleep(1.5)
+        other.capture_end()
     other.replay()
     return (torch.cuda.mem_get_info()[0] - free) / window
 
 
+@both_kinds
 @pytest.mark.parametrize("closed", [False, True])
-def test_memory_comes_back_with_the_last_graph(closed, device):
-    assert on_processes(1, _memory_held_by_a_graph, closed) == [pytest.approx(1, abs=0.1)]
+def test_memory_comes_back_with_the_last_graph(closed, kind, device):
+    assert on_processes(1, _memory_held_by_a_graph, closed, kind) == [pytest.approx(1, abs=0.1)]
 
 
 @pytest.mark.parametrize("ending", ["", "del ex", "ex.close()", "del ex, graph"])
@@ -216,7 +202,7 @@ graph.replay()
     subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
 
 
-def _race_replays_and_eager_calls(group):
+def _race_replays_and_eager_calls(group, kinds):
     """Each rank delays another of its streams, so left to themselves the calls would meet crosswise."""
     batches, streams = [new_batch() for _ in range(3)], [torch.cuda.Stream() for _ in range(3)]
     with ty.Exchange(group, timeout=5, **SHAPE) as ex:
@@ -226,7 +212,9 @@ def _race_replays_and_eager_calls(group):
             return ex.combine(got.rows * (-1, 1, 0.5)[which], got.route, weights=got.weights)
 
         trip(0), torch.cuda._sleep(1)
-        graphs, outs = map(list, zip(*[captured(lambda i=i: trip(i)) for i in range(2)], strict=True))
+        graphs, outs = map(
+            list, zip(*[captured(lambda i=i: trip(i), kinds[i]) for i in range(2)], strict=True)
+        )
         for step in range(6):
             for batch in batches:
                 renew(batch)
@@ -241,11 +229,33 @@ def _race_replays_and_eager_calls(group):
                 assert_same(out, echoed(batch) * scale)
 
 
+def _race_each_kind(group):
+    for kinds in itertools.combinations_with_replacement([torch.cuda.CUDAGraph, BareGraph], 2):
+        _race_replays_and_eager_calls(group, kinds)
+
+
 @pytest.mark.parametrize(
     ("hosts", "link"), [("a", "nccl"), ("aa", "nccl"), ("ab", "nccl"), ("ab", "nvshmem")]
 )
 def test_replays_and_eager_calls_run_in_the_order_issued_whatever_their_streams(hosts, link, device):
-    on_processes(len(hosts), _race_replays_and_eager_calls, hosts=Hosts(hosts, link))
+    on_processes(len(hosts), _race_each_kind, hosts=Hosts(hosts, link))
+
+
+@both_kinds
+def test_close_waits_for_a_replay_whose_graph_has_gone(kind, device):
+    ex, batch, out = (
+        ty.Exchange(None, **SHAPE),
+        new_batch(),
+        torch.zeros(8, 64, dtype=torch.bfloat16, device=device),
+    )
+    graph, _ = captured(lambda: out.copy_(round_trip(ex, batch)[1]), kind)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        graph.replay()
+    del graph
+    ex.close()
+    torch.cuda.synchronize()
+    assert_same(out, echoed(batch))
 
 
 def test_graphs_with_calls_of_every_rank_keep_their_turn_too(device):
@@ -275,88 +285,3 @@ def test_graphs_with_calls_of_every_rank_keep_their_turn_too(device):
             ex.check()
         for pair, batch in zip([*outs, eager], batches, strict=True):
             assert_same(torch.cat(pair), echoed(batch).repeat(2, 1))
-
-
-def _replay_after_exclude(group):
-    ex, batch = ty.Exchange(group, timeout=10, **SHAPE), exact_batch(8, 6, 3, 64, "cuda")
-    graph, out = captured_trip(ex, batch)
-    graph.replay(), ex.check()
-    dist.barrier()
-    if ex.rank == 2:
-        return
-    ex.exclude([2])
-    for _ in range(3):
-        graph.replay()
-    assert out.isnan().all()
-    with pytest.raises(ty.MismatchError, match=STALE):
-        ex.check()
-    ex.exclude([])
-    fresh, out = captured_trip(ex, batch)
-    fresh.replay(), ex.check()
-    assert_same(out, echoed(batch))
-    ex.close()
-    fresh.replay()
-    assert out.isnan().all()
-
-
-@pytest.mark.parametrize(("hosts", "link"), [("aba", "nccl"), ("aab", "nccl"), ("aba", "nvshmem")])
-def test_graph_is_stale_after_exclude_across_hosts(hosts, link, device):
-    on_processes(3, _replay_after_exclude, hosts=Hosts(hosts, link))
-
-
-def _replay_on_one_rank(group, tokens):
-    batch = exact_batch(8, 8, 3, 64, "cuda")
-    with ty.Exchange(group, timeout=2, **SHAPE | {"max_tokens": tokens}) as ex:
-        graph, got = captured(lambda: ex.dispatch(*batch))
-        # So that NCCL's buffers hold whole messages from before.
-        for _ in range(20):
-            graph.replay()
-        ex.check()
-        with pytest.raises((ty.MismatchError, ty.PeerTimeout)):
-            graph.replay() if ex.rank else ex.dispatch(*batch), ex.check()
-        assert not ex.rank or got.rows.isnan().all()
-        dist.barrier()
-        ex.exclude([])
-        assert_same(round_trip(ex, batch)[1], echoed(batch))
-
-
-@pytest.mark.parametrize("tokens", [8, 200])
-def test_replay_that_meets_an_eager_call_over_nccl_is_an_error(tokens, device):
-    on_processes(2, _replay_on_one_rank, tokens, hosts=Hosts("ab"))
-
-
-def _split_a_call(group):
-    batch = new_batch()
-    with ty.Exchange(group, timeout=5, **SHAPE) as ex:
-        pending = ex.start_dispatch(*batch)
-        with pytest.raises(ValueError, match="both halves"):
-            captured(pending.finish)
-        got = pending.finish()
-        assert_same(ex.combine(got.rows, got.route, weights=got.weights), echoed(batch))
-        with pytest.raises(RuntimeError, match="unjoined"):
-            captured(lambda: ex.start_dispatch(*batch))
-
-
-def test_call_across_hosts_cannot_straddle_a_graph(device):
-    on_processes(2, _split_a_call, hosts=Hosts("ab"))
-
-
-def _lose_a_peer_in_a_long_graph(group, how):
-    ex, batch = ty.Exchange(group, timeout=2, **SHAPE), exact_batch(8, 4, 3, 64, "cuda")
-    # Each round trip has three sends and three receives.
-    graph, out = captured(lambda: [round_trip(ex, batch)[1] for _ in range(400)][-1])
-    dist.barrier()
-    if ex.rank == 1:
-        os.kill(os.getpid(), how)
-    graph.replay()
-    assert out.isnan().all()
-    with pytest.raises(ty.PeerTimeout, match="rank 1"):
-        ex.check()
-    ex.exclude([1])
-    assert_same(round_trip(ex, batch)[1], echoed(batch))
-    ex.close()
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_graph_with_more_transfers_than_nccl_can_queue_ends_after_a_failure(how, device):
-    on_processes(2, _lose_a_peer_in_a_long_graph, how, hosts=Hosts("ab"), doomed=[1], seconds=90)

@@ -48,6 +48,7 @@ NB_MODULE(_C, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   bind_group(module);
+  bind_graph(module);
   bind_exchange(module);
   bind_products(module);
   bind_layouts(module);

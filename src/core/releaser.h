@@ -3,9 +3,16 @@
 
 #include <memory>
 
+#include "tokenyard/tensor.h"
+
 namespace tokenyard {
 
 void release_in_background(std::shared_ptr<void> object);
+
+namespace gpu {
+// The same with `device` current, and without spoiling a capture.
+void release_later(Device device, std::shared_ptr<void> object);
+}  // namespace gpu
 
 // Whether this is that thread.
 bool is_releaser();

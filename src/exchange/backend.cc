@@ -59,10 +59,9 @@ std::unique_ptr<Steps> make_steps([[maybe_unused]] Device device, const Context&
   return std::make_unique<TracedSteps>(cpu::make_steps(context, interrupt));
 }
 
-std::unique_ptr<Timeline> make_timeline([[maybe_unused]] Device device,
-                                        [[maybe_unused]] const Windows& windows) {
+std::unique_ptr<Timeline> make_timeline([[maybe_unused]] Device device) {
 #ifdef TOKENYARD_CUDA
-  if (device.is_cuda()) return gpu::make_timeline(device, windows);
+  if (device.is_cuda()) return gpu::make_timeline(device);
 #endif
   return cpu::make_timeline();
 }

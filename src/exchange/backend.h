@@ -12,8 +12,6 @@
 
 namespace tokenyard {
 
-struct Windows;
-
 // Runs or queues the steps of one call.
 class Steps {
  public:
@@ -50,8 +48,10 @@ class Timeline {
   virtual std::optional<std::uint64_t> capture(const Context& context) = 0;
   bool capturing(const Context& context) { return capture(context).has_value(); }
 
-  // The graph that the context is capturing holds `object` for as long as it can run.
+  // These two are for a graph with no launcher, which the context is capturing. It holds `object` for as long
+  // as it can run. With event nodes, from its first call on, its launches need no `follow` and `mark`.
   virtual void give_to_graph(std::shared_ptr<void> object, const Context& context) = 0;
+  virtual void add_event_nodes(const Context& context) = 0;
 
   // Whether a step is launched without waiting for the one before it to end.
   virtual bool launches_early() = 0;
@@ -66,7 +66,7 @@ class Timeline {
   virtual bool follow(const Context& context) = 0;
   virtual void mark(const Context& context) = 0;
 
-  // Waits on the host for the last mark of an eager call.
+  // Waits on the host for the last mark outside a capture.
   virtual void drain(const Interrupt& interrupt) = 0;
 
   // These three serve finalizers too: they run during any capture, and after CUDA has failed or shut down.
@@ -80,7 +80,7 @@ class Timeline {
 };
 
 std::unique_ptr<Steps> make_steps(Device device, const Context& context, const Interrupt& interrupt);
-std::unique_ptr<Timeline> make_timeline(Device device, const Windows& windows);
+std::unique_ptr<Timeline> make_timeline(Device device);
 
 namespace cpu {
 std::unique_ptr<Steps> make_steps(const Context& context, const Interrupt& interrupt);
@@ -89,7 +89,8 @@ std::unique_ptr<Timeline> make_timeline();
 
 namespace gpu {
 std::unique_ptr<Steps> make_steps(Device device, const Context& context);
-std::unique_ptr<Timeline> make_timeline(Device device, const Windows& windows);
+std::unique_ptr<Timeline> make_timeline(Device device);
+std::optional<std::uint64_t> capture_of(Device device, const Context& context);
 }  // namespace gpu
 
 }  // namespace tokenyard

@@ -10,6 +10,7 @@
 #include "core/deferred_errors.h"
 #include "core/releaser.h"
 #include "exchange/dispute.h"
+#include "exchange/launches.h"
 #include "exchange/sequencer.h"
 #include "exchange/sequencing.h"
 
@@ -48,6 +49,16 @@ struct Sequencer::Captured {
   std::shared_ptr<Sequencer> exchange;  // ...and this only until then.
 };
 
+std::shared_ptr<Launches> Sequencer::launches_of(const Context& context) const {
+  const auto capture = connection_.timeline->capture(context);
+  return capture ? Launches::of(*capture, config_.device) : nullptr;
+}
+
+void Sequencer::give_to_graph(std::shared_ptr<void> object, const Context& context) {
+  if (const auto launches = launches_of(context)) return launches->keep(std::move(object));
+  connection_.timeline->give_to_graph(std::move(object), context);
+}
+
 void Sequencer::join_capture(const Context& context) {
   std::shared_ptr<Captured> captured = captured_.lock();
   if (!captured) {
@@ -56,8 +67,9 @@ void Sequencer::join_capture(const Context& context) {
     if (connection_.relay) captured->courier = connection_.relay->courier();
     captured->exchange = shared_from_this();
   }
-  connection_.timeline->give_to_graph(
-      std::make_shared<std::pair<Tensor, decltype(captured)>>(status_, captured), context);
+  give_to_graph(std::make_shared<std::pair<Tensor, decltype(captured)>>(status_, captured), context);
+  if (const auto launches = launches_of(context)) return launches->order(shared_mutex_, connection_.timeline);
+  connection_.timeline->add_event_nodes(context);
 }
 
 void Sequencer::make_graphs_stale() {
@@ -144,7 +156,8 @@ Sequencer::~Sequencer() { tear_down_and_warn(); }
 void Sequencer::close(bool throws) {
   closing_ = true;
   const std::scoped_lock lock(mutex_);
-  if (mutex_.reentered()) return mutex_.before_last_unlock([this] { tear_down_and_warn(); });
+  if (mutex_.reentered())
+    return mutex_.before_last_unlock([self = shared_from_this()] { self->tear_down_and_warn(); });
   if (!throws) return tear_down_and_warn();
   const std::vector<std::exception_ptr> errors = tear_down();
   for (std::size_t later = 1; later < errors.size(); ++later) warn(errors[later]);

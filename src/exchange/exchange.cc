@@ -182,7 +182,7 @@ Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job 
     if (*pending && sequencer->finishes_in_another_graph(capture, later)) {
       // What the first half allocated is not in this graph's pool, and the caller cannot keep it.
       const auto state = std::make_shared<std::pair<Tensor, Job>>(ticket, **pending);
-      sequencer->connection().timeline->give_to_graph(state, later);
+      sequencer->give_to_graph(state, later);
     }
     Job finishing = std::move(prepare(later));
     pending->reset();

@@ -60,10 +60,8 @@ std::unique_lock<CallLock> Sequencer::lock_to_read() {
 
 std::unique_lock<CallLock> Sequencer::lock_open() {
   auto lock = lock_to_read();
-  if (!mutex_.reentered()) return lock;
-  throw ValueError(
-      "This thread is already in a call on this Exchange. A signal handler may use only close(), check(), "
-      "stats() and the attributes. Raise an exception from it, and make the call where that is caught.");
+  mutex_.refuse_reentry();
+  return lock;
 }
 
 bool Sequencer::finishes_in_another_graph(std::optional<std::uint64_t> first, const Context& context) const {

@@ -66,6 +66,9 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // For a split call whose first half was in the capture `first`, if any. Across hosts it refuses another.
   bool finishes_in_another_graph(std::optional<std::uint64_t> first, const Context& context) const;
 
+  // The graph that the context is capturing holds `object` for as long as it can run. It is in closing.cc.
+  void give_to_graph(std::shared_ptr<void> object, const Context& context);
+
   // Open and send.
   template <class Call>
   Started start(const Call& call, Box box, const Context& context) {
@@ -160,6 +163,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
 
   // These are in closing.cc.
   struct Captured;
+  std::shared_ptr<class Launches> launches_of(const Context& context) const;
   void join_capture(const Context& context);
   void make_graphs_stale();
   void replace_connection(Connection fresh);  // No call may be running.
@@ -182,8 +186,9 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   std::optional<int> fair_share_;
   bool may_hold_sms_ = false;  // While it waits for peers.
   std::array<int, kBoxes> pending_{};
-  std::weak_ptr<Captured> captured_;  // By graphs that are valid.
-  CallLock mutex_;
+  std::weak_ptr<Captured> captured_;                                       // By graphs that are valid.
+  std::shared_ptr<CallLock> shared_mutex_ = std::make_shared<CallLock>();  // With graphs' launchers.
+  CallLock& mutex_ = *shared_mutex_;
   Siblings siblings_;  // Last, because other threads find the exchange through it.
 };
 

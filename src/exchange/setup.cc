@@ -106,7 +106,7 @@ Connection connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
     initialise_windows(windows, rank, at.layout, topology, roster.excluded(), connection.sink.get());
     write_terms(*windows.by_rank[rank], at.layout, roster, epoch);
     if (relayed) initialise_tables(*windows.by_rank[rank], rank, at.layout, topology);
-    if (!connection.timeline) connection.timeline = make_timeline(config.device, windows);
+    if (!connection.timeline) connection.timeline = make_timeline(config.device);
   });
   for (int other = 0; other < bootstrap.size(); ++other) connection.hosts.push_back(topology.host_of(other));
   connection.links = describe_links(config, of_present, topology.hosts());

@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tokenyard import _C, _bridge
+from tokenyard._graphs import follow_graphs
 from tokenyard._ops.operator import Arguments, Operator, Results
 from tokenyard._ops.poll import Poll
 from tokenyard._threads import in_background
@@ -115,6 +116,8 @@ class Endpoint:
         self.native = native
         self.device = device
         self.renew()
+        if device.type == "cuda":
+            follow_graphs()
         # CPU ranks wait for each other in every call, so they can find out whether any needs gradients.
         self.votes = device.type == "cpu" and group.size > 1
         if device.type == "cuda" and group.size > 1:

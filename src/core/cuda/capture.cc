@@ -34,6 +34,10 @@ void set_edge(bool present, cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNo
 
 }  // namespace
 
+void release_later(Device device, std::shared_ptr<void> object) {
+  release_in_background(std::make_shared<Kept>(device, std::move(object)));
+}
+
 std::optional<unsigned long long> Capture::id_of(void* stream) {
   cudaStreamCaptureStatus status{};
   unsigned long long id = 0;
@@ -42,7 +46,8 @@ std::optional<unsigned long long> Capture::id_of(void* stream) {
   return status == cudaStreamCaptureStatusNone ? std::nullopt : std::optional(id);
 }
 
-Capture::Capture(void* stream) : stream_(static_cast<cudaStream_t>(stream)) {
+Capture::Capture(void* stream) {
+  auto* queue = static_cast<cudaStream_t>(stream);
   cudaStreamCaptureStatus status{};
   const cudaGraphNode_t* ends = nullptr;
   const cudaGraphEdgeData* edges = nullptr;
@@ -52,7 +57,7 @@ Capture::Capture(void* stream) : stream_(static_cast<cudaStream_t>(stream)) {
 #else
   const auto get_info = cudaStreamGetCaptureInfo_v3;
 #endif
-  check(get_info(stream_, &status, nullptr, &graph_, &ends, &edges, &count), "cudaStreamGetCaptureInfo");
+  check(get_info(queue, &status, nullptr, &graph_, &ends, &edges, &count), "cudaStreamGetCaptureInfo");
   if (status != cudaStreamCaptureStatusActive) check(cudaErrorStreamCaptureInvalidated, "Capturing a call");
   ends_.assign(ends, ends + count);
 }
@@ -81,26 +86,10 @@ std::vector<cudaGraphNode_t> Capture::nodes() const {
   return all;
 }
 
-cudaGraphNode_t Capture::add_record(cudaEvent_t event, const std::vector<cudaGraphNode_t>& after) const {
+cudaGraphNode_t Capture::add_record(cudaEvent_t event) const {
   cudaGraphNode_t node = nullptr;
-  check(cudaGraphAddEventRecordNode(&node, graph_, after.data(), after.size(), event),
-        "cudaGraphAddEventRecordNode");
+  check(cudaGraphAddEventRecordNode(&node, graph_, nullptr, 0, event), "cudaGraphAddEventRecordNode");
   return node;
-}
-
-cudaGraphNode_t Capture::add_wait(cudaEvent_t event) const {
-  cudaGraphNode_t node = nullptr;
-  check(cudaGraphAddEventWaitNode(&node, graph_, nullptr, 0, event), "cudaGraphAddEventWaitNode");
-  return node;
-}
-
-void Capture::follow(cudaGraphNode_t node) const {
-#if CUDART_VERSION >= 13000
-  const auto update = cudaStreamUpdateCaptureDependencies;
-#else
-  const auto update = cudaStreamUpdateCaptureDependencies_v2;
-#endif
-  check(update(stream_, &node, nullptr, 1, cudaStreamAddCaptureDependencies), "Ordering a graph's nodes");
 }
 
 std::vector<cudaGraphNode_t> Capture::move_to_end(cudaGraphNode_t node,

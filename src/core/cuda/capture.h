@@ -22,19 +22,14 @@ class Capture {
   // In the order of their addresses.
   std::vector<cudaGraphNode_t> nodes() const;
 
-  // Nodes that record `event`, or wait for it, at each replay. They are not in the stream's order.
-  cudaGraphNode_t add_record(cudaEvent_t event, const std::vector<cudaGraphNode_t>& after = {}) const;
-  cudaGraphNode_t add_wait(cudaEvent_t event) const;
-
-  // What the stream queues next waits for `node` too.
-  void follow(cudaGraphNode_t node) const;
+  // A node that records `event` at each replay. Nothing waits for it, and it waits for nothing yet.
+  cudaGraphNode_t add_record(cudaEvent_t event) const;
 
   // Makes `node` wait for what the stream had queued, in place of `last`. Returns what it now waits for.
   std::vector<cudaGraphNode_t> move_to_end(cudaGraphNode_t node,
                                            const std::vector<cudaGraphNode_t>& last) const;
 
  private:
-  cudaStream_t stream_;
   cudaGraph_t graph_ = nullptr;
   std::vector<cudaGraphNode_t> ends_;
 };

@@ -13,6 +13,7 @@ class HostTimeline final : public Timeline {
   StopRequest& stop_request() override { return stop_request_; }
   std::optional<std::uint64_t> capture(const Context& /*context*/) override { return std::nullopt; }
   void give_to_graph(std::shared_ptr<void> /*object*/, const Context& /*context*/) override {}
+  void add_event_nodes(const Context& /*context*/) override {}
   std::optional<int> share_of_sms(int ranks) override { return std::max(threads({}) / ranks, 1); }
   bool launches_early() override { return false; }
   int waiting_sms() override { return 0; }

@@ -1,5 +1,6 @@
-// One event orders an exchange's calls. Each eager call waits for it and records it. A graph has a node that
-// waits for it before the graph's first call, and a node that records it after its last.
+// One event orders an exchange's calls. Each eager call waits for it and records it, and so does a graph's
+// launcher. A graph with no launcher has a node that waits for it before the graph's first call, and a node
+// that records it after its last.
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -12,16 +13,15 @@
 #include "core/cuda/handles.h"
 #include "core/cuda/pinned.h"
 #include "exchange/backend.h"
-#include "exchange/cuda/joint_graphs.h"
 
 namespace tokenyard::gpu {
 namespace {
 
 // The latest capture, as far as it has got.
 struct Capturing {
-  std::uint64_t id;
-  void* stream;  // Of its latest call.
-  cudaGraphNode_t record;
+  std::optional<std::uint64_t> id;
+  void* stream = nullptr;            // Of its latest call.
+  cudaGraphNode_t record = nullptr;  // If it has event nodes.
   std::vector<cudaGraphNode_t> before_record;
 };
 
@@ -35,8 +35,7 @@ std::atomic<int>& open_on(Device device) {
 
 class StreamTimeline final : public Timeline {
  public:
-  StreamTimeline(Device device, const Windows& windows)
-      : device_(device), sms_(sm_count(device)), open_(open_on(device)), joint_(JointGraphs::of(windows)) {
+  explicit StreamTimeline(Device device) : device_(device), sms_(sm_count(device)), open_(open_on(device)) {
     ++open_;
   }
 
@@ -49,13 +48,19 @@ class StreamTimeline final : public Timeline {
   StopRequest& stop_request() override { return *stop_request_; }
 
   std::optional<std::uint64_t> capture(const Context& context) override {
-    const OnDevice on(device_);
-    return Capture::id_of(context.stream);
+    return capture_of(device_, context);
   }
 
   void give_to_graph(std::shared_ptr<void> object, const Context& context) override {
     const OnDevice on(device_);
     Capture(context.stream).keep(std::move(object));
+  }
+
+  void add_event_nodes(const Context& context) override {
+    const OnDevice on(device_);
+    latest_.hold(context.stream, cudaEventWaitExternal);
+    capturing_.record = Capture(context.stream).add_record(latest_.get());
+    has_event_nodes_ = true;
   }
 
   std::optional<int> share_of_sms(int ranks) override { return std::max(sms_ / ranks, 1); }
@@ -71,18 +76,15 @@ class StreamTimeline final : public Timeline {
     const OnDevice on(device_);
     const auto id = Capture::id_of(context.stream);
     if (!id) {
-      // The host does not see replays, so once there are graphs the last call may have been on any stream.
-      if (capturing_ || (stream_ && stream_ != context.stream)) hold(context.stream);
+      // The host does not see an event node run, so the last call may have been on any stream.
+      if (has_event_nodes_ || (stream_ && stream_ != context.stream)) latest_.hold(context.stream);
       return false;
     }
-    if (capturing_ && capturing_->id == id) {
-      if (capturing_->stream != context.stream) latest_captured_.hold(context.stream);
+    if (capturing_.id == id) {
+      if (capturing_.stream != context.stream) latest_captured_.hold(context.stream);
       return false;
     }
-    latest_.hold(context.stream, cudaEventWaitExternal);
-    const Capture capture(context.stream);
-    capturing_ = {*id, context.stream, capture.add_record(latest_.get())};
-    if (joint_) joint_->join(capture, *id, capturing_->record);
+    capturing_ = {id, context.stream};
     return true;
   }
 
@@ -91,12 +93,13 @@ class StreamTimeline final : public Timeline {
     if (!Capture::id_of(context.stream)) {
       latest_.record(context.stream);
       stream_ = context.stream;
-    } else if (capturing_) {
-      latest_captured_.record(context.stream);
-      capturing_->stream = context.stream;
-      capturing_->before_record =
-          Capture(context.stream).move_to_end(capturing_->record, capturing_->before_record);
+      return;
     }
+    latest_captured_.record(context.stream);
+    capturing_.stream = context.stream;
+    if (capturing_.record == nullptr) return;
+    capturing_.before_record =
+        Capture(context.stream).move_to_end(capturing_.record, capturing_.before_record);
   }
 
   void drain(const Interrupt& interrupt) override { latest_.wait(interrupt); }
@@ -105,7 +108,6 @@ class StreamTimeline final : public Timeline {
   void finish() override {
     const BesideCaptures beside;
     cudaEventSynchronize(latest_.get());
-    if (joint_) cudaEventSynchronize(joint_->latest().get());
   }
 
   void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override {
@@ -113,7 +115,7 @@ class StreamTimeline final : public Timeline {
       const OnDevice on(device_);
       const BesideCaptures beside;
       const UrgentStream stream;
-      hold(stream.get());
+      latest_.hold(stream.get());
       check(TY_DRIVER(cuMemsetD32Async)(reinterpret_cast<CUdeviceptr>(&on_device), value, 1, stream.get()),
             "cuMemsetD32Async");
       latest_.record(stream.get());
@@ -135,30 +137,30 @@ class StreamTimeline final : public Timeline {
   }
 
  private:
-  void hold(void* stream) const {
-    latest_.hold(stream);
-    if (joint_ && capturing_) joint_->latest().hold(stream);
-  }
-
   Device device_;
   int sms_;
   std::atomic<int>& open_;
-  std::shared_ptr<JointGraphs> joint_;
   bool closed_ = false;
   Pinned<Report> report_;
   Pinned<StopRequest> stop_request_;
   Event latest_;
-  std::optional<void*> stream_;  // Of the latest eager call.
+  std::optional<void*> stream_;  // Of the latest mark outside a capture.
   Event latest_captured_;        // It orders calls within a capture.
-  std::optional<Capturing> capturing_;
+  Capturing capturing_;
+  bool has_event_nodes_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Timeline> make_timeline(Device device, const Windows& windows) {
+std::optional<std::uint64_t> capture_of(Device device, const Context& context) {
+  const OnDevice on(device);
+  return Capture::id_of(context.stream);
+}
+
+std::unique_ptr<Timeline> make_timeline(Device device) {
   const OnDevice on(device);
   load_kernels(device);
-  return std::make_unique<StreamTimeline>(device, windows);
+  return std::make_unique<StreamTimeline>(device);
 }
 
 }  // namespace tokenyard::gpu
