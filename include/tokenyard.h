@@ -214,6 +214,10 @@ ty_status ty_exchange_set_status(ty_exchange* exchange, const ty_tensor* status)
 ty_status ty_exchange_exclude(ty_exchange* exchange, const int32_t* ranks, int32_t num_ranks,
                               const ty_context* context);
 
+/* After any failure, every living rank calls it. All their exchanges on the group go on, without the ranks
+ * that do not come within `timeout` seconds, or the exchange's with TY_AUTO. The attributes list those. */
+ty_status ty_exchange_recover(ty_exchange* exchange, double timeout, const ty_context* context);
+
 /* ---- Dispatch and combine ---- */
 
 /* Where one dispatch put each slot. What these functions return lasts as long as it does. */

@@ -53,6 +53,7 @@ struct ExchangeConfig {
 
   std::optional<ExpertsByRank> placement{};  // By default, as default_experts() gives them.
   bool counters = true;                      // Without them, stats() has only zeros.
+  bool training = false;  // A framework's choice, on which the ranks must agree. It changes nothing here.
 };
 
 // What one rank has counted. It counts nothing for itself as a peer.
@@ -67,6 +68,14 @@ struct Stats {
 struct WeightMove {
   std::int64_t bytes_per_expert = 0;  // The ranks must agree on it.
   std::function<void()> run;  // Once they have agreed, and before the switch. It may call send_to_ranks.
+
+  // Before `run`, for checks and allocations: if it throws on one rank, all throw at once. It returns further
+  // names and values, separated by spaces, on which the ranks must agree.
+  std::function<std::string()> prepare{};
+
+  // A failure may come when some ranks have switched. With this, exclude() and recover() then switch the
+  // others. The caller keeps what `run` received until then, and uses it if placement() has changed.
+  bool may_finish_later = false;
 };
 
 // Where one dispatch put each slot. It owns its data, so it outlives any number of later calls.
@@ -271,6 +280,11 @@ class Exchange : public AnyExchange {
   // pending calls and routes. Graphs stay valid if there is one host.
   void exclude(const std::vector<int>& ranks, const Context& context = {});
 
+  // After any failure: goes on without the ranks that do not call it within `timeout`, by default the
+  // exchange's, and returns all that are excluded. One call does so for every open exchange that this rank
+  // made on the group. A repeat with no call in between returns at once.
+  std::vector<int> recover(std::optional<double> timeout = {}, const Context& context = {});
+
   // Collective, with no call pending. It voids routes. Graphs stay valid if each rank keeps its number of
   // experts.
   void rebalance(const ExpertsByRank& placement, const WeightMove& move = {}, const Context& context = {});
@@ -303,7 +317,8 @@ class Exchange : public AnyExchange {
 
   // The number of its present windows, which is the same on every rank and unique on the group.
   int setup() const;
-  int neighbours() const;  // The ranks of this process on this device, this one included.
+  std::uint64_t epoch() const;  // It changes whenever routes become void.
+  int neighbours() const;       // The ranks of this process on this device, this one included.
 
  private:
   std::shared_ptr<class Sequencer> sequencer_;

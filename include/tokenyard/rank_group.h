@@ -37,7 +37,7 @@ class HostLink {
   // Every rank calls this before it uses a channel. It returns within this time.
   virtual void open(int /*channel*/, double /*seconds*/) {}
 
-  // In place of `open` once ranks have been excluded. Only those that are `present` call it.
+  // In place of `open` after a failure. Only those that are `present` call it.
   virtual void open_among(int channel, double seconds, const std::vector<int>& /*present*/) {
     open(channel, seconds);
   }
@@ -64,9 +64,11 @@ struct RankGroup {
 
 // Collective. Runs `step`, and returns its result on each rank. If it throws on one rank, every rank throws.
 // It may take any time: `timeout` bounds how much later than this rank a peer may start it, or finish it.
+// The `excluded` ranks take no part, and their results are empty.
 std::vector<std::string> all_gather(const RankGroup& group, double timeout,
                                     const std::function<std::string()>& step,
-                                    const std::function<void()>& interrupt = {});
+                                    const std::function<void()>& interrupt = {},
+                                    const std::vector<int>& excluded = {});
 
 // Tells the peers that are making an Exchange why this rank cannot, and throws `error`.
 [[noreturn]] void refuse_set_up(const RankGroup& group, double timeout, const std::exception_ptr& error,

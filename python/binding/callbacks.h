@@ -27,11 +27,14 @@ class PythonSteps {
       [[maybe_unused]] const nb::object result = step();
       if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
     } catch (const nb::python_error& error) {
-      raised_ = std::current_exception();
       const std::string message = nb::str(error.value()).c_str();
+      const nb::module_ errors = nb::module_::import_("tokenyard.errors");
+      // A peer may know the cause of this one.
+      if (error.matches(errors.attr("MismatchError"))) throw MismatchError(message);
+      raised_ = std::current_exception();
       if (error.matches(PyExc_TypeError)) throw TypeError(message);
       if (error.matches(PyExc_ValueError)) throw ValueError(message);
-      if (error.matches(nb::module_::import_("tokenyard.errors").attr("PeerTimeout")))
+      if (error.matches(errors.attr("PeerTimeout")))
         throw PeerTimeout(message, nb::cast<std::vector<int>>(error.value().attr("ranks")));
       throw std::runtime_error(nb::str(error.type().attr("__name__")).c_str() + (": " + message));
     }

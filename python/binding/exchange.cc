@@ -6,16 +6,12 @@
 #include <memory>
 #include <utility>
 
+#include "callbacks.h"
 #include "tensors.h"
 #include "tokenyard/backward.h"
 
 namespace tokenyard::python {
 namespace {
-
-void raise_pending_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
 
 void log_warning(const std::string& message) {
   const nb::gil_scoped_acquire gil;
@@ -48,12 +44,13 @@ Device device_of(std::optional<int> gpu) { return gpu ? Device::cuda(*gpu) : Dev
 void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts, std::int64_t top_k,
                std::int64_t hidden, std::int64_t max_tokens, std::optional<int> gpu, double timeout,
                std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop,
-               std::optional<bool> nvshmem, const std::optional<ExpertsByRank>& placement, bool counters) {
+               std::optional<bool> nvshmem, const std::optional<ExpertsByRank>& placement, bool counters,
+               bool training) {
   std::optional<GpuLink> link;
   if (nvshmem) link = *nvshmem ? GpuLink::kNvshmem : GpuLink::kNccl;
   new (self) Exchange(group, {num_experts, top_k, hidden, max_tokens, device_of(gpu), timeout, sms, invariant,
                               in_flight, drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals,
-                              log_warning, link, placement, counters});
+                              log_warning, link, placement, counters, training});
 }
 
 std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t top_k, std::int64_t hidden,
@@ -171,13 +168,13 @@ nb::tuple call_stats(Exchange& self, bool reset, const ContextTuple& where) {
   return nb::make_tuple(stats.rows, stats.bytes_read, stats.bytes_written, stats.seconds_waited);
 }
 
-void call_rebalance(Exchange& self, const ExpertsByRank& placement, std::int64_t bytes_per_expert,
+void call_rebalance(Exchange& self, const ExpertsByRank& placement, const nb::callable& prepare,
                     const nb::callable& move, const ContextTuple& where) {
-  const auto run = [&] {
-    const nb::gil_scoped_acquire gil;
-    move();
-  };
-  without_gil([&] { self.rebalance(placement, {bytes_per_expert, run}, to_context(where)); });
+  PythonSteps steps;
+  const WeightMove weights{.run = [&] { steps.call(move); },
+                           .prepare = [&] { return steps.call<std::string>(prepare); },
+                           .may_finish_later = true};
+  steps.run([&] { self.rebalance(placement, weights, to_context(where)); });
 }
 
 nb::object call_send_to_ranks(Exchange& self, const nb::capsule& x, const nb::capsule& ranks,
@@ -229,6 +226,12 @@ void bind_exchange(nb::module_& module) {
             self.exclude(ranks, to_context(where));
           },
           ReleaseGil())
+      .def(
+          "recover",
+          [](Exchange& self, std::optional<double> timeout, const ContextTuple& where) {
+            return self.recover(timeout, to_context(where));
+          },
+          ReleaseGil())
       .def("rebalance", call_rebalance)
       .def("send_to_ranks", call_send_to_ranks)
       .def("stats", call_stats)
@@ -241,6 +244,7 @@ void bind_exchange(nb::module_& module) {
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def("describe_links", &Exchange::describe_links)
       .def_prop_ro("setup", &Exchange::setup)
+      .def_prop_ro("epoch", &Exchange::epoch)
       .def_prop_ro("neighbours", &Exchange::neighbours)
       .def_prop_ro("hosts", &Exchange::hosts)
       .def_prop_ro("network_bytes", &Exchange::network_bytes, ReleaseGil())

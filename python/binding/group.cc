@@ -116,11 +116,29 @@ std::optional<nb::bytes> store_get(const RankGroup& group, const std::string& ke
   return value ? std::optional(nb::bytes(value->data(), value->size())) : std::nullopt;
 }
 
-std::vector<std::string> call_all_gather(const RankGroup& group, double timeout, const nb::callable& step) {
+std::vector<std::string> call_all_gather(const RankGroup& group, double timeout, const nb::callable& step,
+                                         const std::vector<int>& excluded) {
   PythonSteps steps;
   return steps.run([&] {
-    return all_gather(group, timeout, [&] { return steps.call<std::string>(step); }, raise_pending_signals);
+    return all_gather(
+        group, timeout, [&] { return steps.call<std::string>(step); }, raise_pending_signals, excluded);
   });
+}
+
+// `refuse` raises the reason.
+void call_refuse_set_up(const RankGroup& group, double timeout, const nb::callable& refuse) {
+  PythonSteps steps;
+  steps.run([&] {
+    try {
+      steps.call(refuse);
+    } catch (const std::exception&) {
+      refuse_set_up(group, timeout, std::current_exception(), raise_pending_signals);
+    }
+  });
+}
+
+std::uintptr_t identity_of(const RankGroup& group) {
+  return reinterpret_cast<std::uintptr_t>(group.store ? group.store->identity() : nullptr);
 }
 
 }  // namespace
@@ -137,9 +155,11 @@ void bind_group(nb::module_& module) {
           nb::arg("rank"), nb::arg("size"), nb::arg("store"), nb::arg("link").none() = nb::none())
       .def_ro("rank", &RankGroup::rank)
       .def_ro("size", &RankGroup::size)
+      .def_prop_ro("identity", identity_of)
       .def("store_set", store_set)
       .def("store_get", store_get);
   module.def("all_gather", call_all_gather);
+  module.def("refuse_set_up", call_refuse_set_up);
   module.def("local_group", local_group);
   module.def("local_hosts", local_hosts);
   module.def("default_experts", default_experts);

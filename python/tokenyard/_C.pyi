@@ -36,6 +36,8 @@ class RankGroup:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    @property
+    def identity(self) -> int: ...
     def store_set(self, key: str, value: bytes, /) -> None: ...
     def store_get(self, key: str, /) -> bytes | None: ...
 
@@ -98,6 +100,7 @@ class Exchange(AnyExchange):
     hosts: list[int]
     network_bytes: int
     setup: int
+    epoch: int
     neighbours: int
     def __init__(
         self,
@@ -115,6 +118,7 @@ class Exchange(AnyExchange):
         nvshmem: bool | None,
         placement: list[list[int]] | None,
         counters: bool,
+        training: bool,
         /,
     ) -> None: ...
     def start_dispatch(
@@ -150,10 +154,11 @@ class Exchange(AnyExchange):
         self, reset: bool, context: _Context, /
     ) -> tuple[list[int], list[int], list[int], list[float]]: ...
     def exclude(self, ranks: list[int], context: _Context, /) -> None: ...
+    def recover(self, timeout: float | None, context: _Context, /) -> list[int]: ...
     def rebalance(
         self,
         placement: list[list[int]],
-        bytes_per_expert: int,
+        prepare: Callable[[], str],
         move: Callable[[], None],
         context: _Context,
         /,
@@ -230,7 +235,10 @@ class MoeCall:
         /,
     ) -> _Gradients: ...
 
-def all_gather(group: RankGroup, timeout: float, step: Callable[[], str], /) -> list[str]: ...
+def all_gather(
+    group: RankGroup, timeout: float, step: Callable[[], str], excluded: list[int], /
+) -> list[str]: ...
+def refuse_set_up(group: RankGroup, timeout: float, refuse: Callable[[], None], /) -> None: ...
 def local_group(size: int, /) -> list[RankGroup]: ...
 def local_hosts(hosts: list[str], /) -> list[RankGroup]: ...
 def destinations(

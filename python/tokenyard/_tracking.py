@@ -1,7 +1,305 @@
-"""Remembers which weights have been used with each exchange, so that a rebalance leaves none behind."""
+"""Remembers which weights have been used with each exchange, so that a rebalance leaves none behind.
 
+It keeps no tensor alive. A weight is known by its memory, since programs pass a fresh view of it in each call.
+"""
+
+import gc
+import itertools
+import weakref
 from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from tokenyard._replicas import Replicas, watch_optimizers
+from tokenyard.quantized import Quantized
+
+Lists: TypeAlias = list[list[int]]
+
+_SAMPLES = 8  # Along each dimension of an expert.
+_COPIES = ("ToCopyBackward0", "CloneBackward0")
+
+_by_handle: dict[int, "UsedWeights"] = {}
+
+
+class Place(NamedTuple):
+    """The bytes of a storage that a tensor spans."""
+
+    storage: int
+    begin: int
+    end: int
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are all in its own storage."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and torch._C._has_storage(tensor)
+    )
+
+
+def place_of(tensor: Tensor) -> Place:
+    if not is_plain(tensor):
+        return Place(id(tensor), 0, 0)
+    begin = int(tensor.storage_offset())
+    last = begin + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    end = last + 1 if tensor.numel() else begin
+    return Place(id(tensor.untyped_storage()), begin * tensor.itemsize, end * tensor.itemsize)
+
+
+def is_within(place: Place, others: list[Place]) -> bool:
+    reached, found = place.begin, False
+    for other in sorted(other for other in others if other.storage == place.storage):
+        if other.begin <= reached <= other.end:
+            reached, found = other.end, True
+    return found and reached >= place.end
+
+
+def planes_of(weight: Tensor | Quantized) -> list[Tensor]:
+    if isinstance(weight, Tensor):
+        return [weight]
+    outer = weight.outer_scale
+    if outer is None:
+        return [weight.data, weight.scales]
+    return [weight.data, weight.scales, outer[..., :1] if outer.stride(-1) == 0 else outer]
+
+
+def origin_of(weight: Tensor) -> Tensor:
+    """The tensor with the same experts that `weight` is a view or a cast of, or else itself."""
+    base = weight._base
+    if base is not None and base.shape[:1] == weight.shape[:1] and base.stride()[:1] == weight.stride()[:1]:
+        weight = base if torch._C._is_alias_of(base, weight) else weight
+    node = weight.grad_fn
+    while node is not None and node.name() in _COPIES:
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", weight)
+
+
+def _version(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.is_inference() else tensor._version
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A few bytes of each expert, on the host."""
+    steps = [slice(None, None, size // _SAMPLES + 1) for size in tensor.shape[1:]]
+    few = tensor.detach()[(slice(None), *steps)].clone(memory_format=torch.contiguous_format).cpu()
+    return few.flatten().view(torch.uint8).view(len(few), -1)
+
+
+class Use:
+    """One weight's memory, and the experts that it held when it was last used or moved."""
+
+    def __init__(self, tensor: Tensor, owner: "weakref.ref[object]", number: int, experts: list[int]) -> None:
+        self.tensor = weakref.ref(tensor)
+        self.shape = list(tensor.shape)
+        self.number = number  # The same on every rank, since they make the same calls.
+        self.experts = experts
+        self.holds_scales = False  # Which different experts often share.
+        self.owner = owner
+        self._remembered = False
+        self._version: int | None = None
+        self._sample: Tensor | None = None
+
+    def remember(self, tensor: Tensor | None) -> None:
+        """Before a switch that does not move it. A write through `.data` changes no version, so it takes a sample."""
+        self._remembered, self._version = True, _version(self.tensor())
+        readable = tensor is not None and is_plain(tensor) and tensor.numel() and not tensor.is_meta
+        self._sample = _sample(tensor) if tensor is not None and readable else None
+
+    def may_hold(self, experts: list[int], tensor: Tensor) -> bool:
+        """Whether the program may have loaded these since `remember`."""
+        if len(experts) != len(self.experts) or len(tensor) != len(experts):
+            return len(tensor) == len(experts)
+        if not self._remembered:
+            return False
+        if self.holds_scales or not tensor.numel() or _version(self.tensor()) != self._version:
+            return True
+        before = self._sample
+        if before is None or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        if not before.any() or (len(before) > 1 and bool((before == before[0]).all())):
+            return True
+        now = _sample(tensor)
+        return now.shape != before.shape or not any(
+            old != new and before[group].any() and torch.equal(before[group], now[group])
+            for group, (old, new) in enumerate(zip(self.experts, experts, strict=True))
+        )
+
+
+class _Unseen(NamedTuple):
+    """A tensor that was there at a rebalance before the first call, and so may be a layer's that it left behind."""
+
+    tensor: "weakref.ref[Tensor]"
+    state: tuple[int | None, int]
+    placement: Lists
+
+
+def _left_behind(shape: Iterable[int], held: list[int], experts: list[int]) -> ValueError:
+    return ValueError(
+        f"A weight of shape {list(shape)} still holds experts {held}, but since rebalance() this rank has {experts}. "
+        "Give rebalance() the weights of every layer and use those that it returns, or load the new experts into it."
+    )
+
+
+class UsedWeights:
+    """One rank's, with one exchange."""
+
+    def __init__(self, rank: int) -> None:
+        self.replicas = Replicas(rank)
+        self.uses: dict[Place, Use] = {}
+        self.quantized: weakref.WeakSet[Quantized] = weakref.WeakSet()
+        self.experts: list[int] = []
+        self._rank = rank
+        self._handle = 0
+        self._numbers = itertools.count()
+        self._called = False
+        self._checked: dict[int, weakref.ref[Tensor | Quantized]] = {}
+        self._unseen: dict[int, _Unseen] = {}
+        self._views: dict[Place, tuple[torch.dtype, torch.Size, tuple[int, ...]]] = {}
+
+    def renew(self, handle: int, placement: Lists) -> None:
+        self.forget()
+        self._checked.clear()
+        self._handle, self.experts = handle, placement[self._rank]
+        self.replicas.renew(placement)
+        _by_handle[handle] = self
+
+    def forget(self) -> None:
+        _by_handle.pop(self._handle, None)
+
+    def use(self, weights: Iterable[object]) -> None:
+        for weight in weights:
+            if weight is not None and id(weight) not in self._checked:
+                self._check(weight)
+        if self.replicas.exist and torch.is_grad_enabled():
+            for weight in weights:
+                if isinstance(weight, Tensor) and weight.requires_grad:
+                    self.replicas.use(origin_of(weight))
+
+    def _check(self, weight: object) -> None:
+        """The call itself refuses what is no weight."""
+        if isinstance(weight, Quantized):
+            for index, plane in enumerate(planes_of(weight)):
+                self._check_tensor(plane, holds_scales=index > 0)
+            self.quantized.add(weight)
+            self._mark_checked(weight)
+        elif isinstance(weight, Tensor):
+            self._check_tensor(weight)
+
+    def _mark_checked(self, weight: Tensor | Quantized) -> None:
+        checked, key = self._checked, id(weight)
+        checked[key] = weakref.ref(weight, lambda _: checked.pop(key, None))
+
+    def _check_tensor(self, given: Tensor, holds_scales: bool = False) -> None:
+        tensor = origin_of(given)
+        if id(tensor) not in self._checked:
+            computed = tensor.grad_fn is not None and tensor._base is None
+            if computed or not tensor.ndim or is_fake(tensor):
+                return
+            self.require_current(tensor)
+            if len(tensor) != len(self.experts):
+                return
+            self._called = True
+            self.note(tensor).holds_scales = holds_scales
+            self._mark_checked(tensor)
+        if tensor.requires_grad:
+            watch_optimizers()
+        self._mark_checked(given)
+
+    def require_current(self, tensor: Tensor) -> None:
+        earlier = self.earlier_placement(tensor)
+        if earlier is not None and earlier[self._rank] != self.experts:
+            raise _left_behind(tensor.shape, earlier[self._rank], self.experts)
+        use = self.uses.get(place_of(tensor))
+        if use is not None and use.experts != self.experts and not use.may_hold(self.experts, tensor):
+            raise _left_behind(tensor.shape, use.experts, self.experts)
+
+    def note(self, tensor: Tensor, number: int | None = None) -> Use:
+        """That `tensor` holds the present experts."""
+        place, uses, views = place_of(tensor), self.uses, self._views
+        use = uses.get(place)
+        if use is None:
+            owner = weakref.ref(
+                tensor.untyped_storage() if is_plain(tensor) else tensor,
+                lambda _: (uses.pop(place, None), views.pop(place, None)),
+            )
+            use = uses[place] = Use(
+                tensor, owner, next(self._numbers) if number is None else number, self.experts
+            )
+        if use.tensor() is None or tensor.requires_grad:
+            use.tensor = weakref.ref(tensor)
+        use.experts = self.experts
+        if is_plain(tensor):
+            views[place] = tensor.dtype, tensor.shape, tensor.stride()
+        self._unseen.pop(id(tensor), None)
+        return use
+
+    def note_moved(self, tensors: list[Tensor], uses: dict[int, Use]) -> None:
+        """That a rebalance has given all `tensors` the present experts. Some had `uses`, by their ids."""
+        tensors = [tensor for tensor in tensors if len(tensor) == len(self.experts)]
+        places = [place_of(tensor) for tensor in tensors]
+        for place, use in list(self.uses.items()):
+            if len(use.experts) == len(self.experts) and is_within(place, places):
+                use.experts = self.experts
+        for tensor in tensors:
+            if (last := uses.get(id(tensor))) is not None:
+                self.note(tensor, last.number).holds_scales = last.holds_scales
+            self.replicas.note_copied(tensor)
+        for key, unseen in list(self._unseen.items()):
+            if (other := unseen.tensor()) is not None and is_within(place_of(other), places):
+                del self._unseen[key]
+
+    def in_use(self) -> list[tuple[Place, Use]]:
+        """Those that hold the present experts, in the order of their first calls."""
+        for place, use in list(self.uses.items()):
+            # It has been given other memory, as Module.to() does.
+            if (tensor := use.tensor()) is not None and place_of(tensor) != place:
+                self.uses.pop(place, None)
+            elif tensor is not None and use.experts != self.experts and use.may_hold(self.experts, tensor):
+                use.experts = self.experts
+        for reference in list(self._checked.values()):
+            weight = reference()
+            if isinstance(weight, Tensor) and weight._base is None and weight.is_leaf and weight.ndim:
+                self.note(weight)
+        present = [(place, use) for place, use in list(self.uses.items()) if use.experts == self.experts]
+        return sorted(present, key=lambda item: item[1].number)
+
+    def leave_all_behind(self) -> None:
+        """Before a switch that moves nothing."""
+        self._unseen.clear()
+        for place, use in self.in_use():
+            tensor, storage = use.tensor(), use.owner()
+            if tensor is None and isinstance(storage, torch.UntypedStorage):
+                dtype, shape, stride = self._views[place]
+                tensor = torch.empty(0, dtype=dtype, device=storage.device)
+                tensor.set_(storage, place.begin // dtype.itemsize, shape, stride)
+            use.remember(tensor)
+
+    def look_for_unseen(self, placement: Lists) -> None:
+        """Until the first call, any tensor that starts with as many experts may be a weight."""
+        if self._called:
+            return
+        self._unseen = {key: one for key, one in self._unseen.items() if one.tensor() is not None}
+        for tensor in gc.get_objects():
+            if type(tensor) not in (Tensor, torch.nn.Parameter) or id(tensor) in self._unseen:
+                continue
+            if is_plain(tensor) and tensor.shape[:1] == (len(self.experts),):
+                state = _version(tensor), id(tensor.untyped_storage())
+                self._unseen[id(tensor)] = _Unseen(weakref.ref(tensor), state, placement)
+
+    def earlier_placement(self, tensor: Tensor) -> Lists | None:
+        """That which an unseen tensor was made for, unless it has been written since."""
+        unseen = self._unseen.get(id(tensor))
+        if unseen is None or unseen.tensor() is not tensor:
+            return None
+        return unseen.placement if unseen.state == (_version(tensor), id(tensor.untyped_storage())) else None
 
 
 def use_weights(handle: int, weights: Iterable[object]) -> None:
     """Notes that `weights` hold the local experts of the exchange with this handle. It raises if they do not."""
+    if not torch.compiler.is_compiling() and (used := _by_handle.get(handle)) is not None:
+        used.use(weights)

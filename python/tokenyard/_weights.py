@@ -5,7 +5,7 @@ Every rank knows the placement, so each works out the same list of transfers, an
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from torch.utils import _pytree
 
 from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._replicas import adder_of, holders_of
+from tokenyard._tracking import is_plain
 from tokenyard.quantized import Quantized
 
 
@@ -24,51 +26,33 @@ class Transfer(NamedTuple):
     target_group: int
 
 
-class Holder(NamedTuple):
-    rank: int
-    group: int
-
-
-def _holders(placement: list[list[int]]) -> dict[int, list[Holder]]:
-    holders = defaultdict(list)
-    for rank, own in enumerate(placement):
-        for group, expert in enumerate(own):
-            holders[expert].append(Holder(rank, group))
-    return holders
-
-
-def _planes(weight: Tensor | Quantized) -> list[Tensor]:
-    if isinstance(weight, Tensor):
-        return [weight.detach()]
-    outer = weight.outer_scale
-    if outer is None:
-        return [weight.data, weight.scales]
-    return [weight.data, weight.scales, outer[..., :1] if outer.stride(-1) == 0 else outer]
-
-
-def _bytes_per_expert(plane: Tensor) -> int:
+def bytes_per_expert(plane: Tensor) -> int:
     return math.prod(plane.shape[1:]) * plane.itemsize
 
 
+def flatten(name: str, tree: Any, numbers: bool = False) -> tuple[list[Any], _pytree.TreeSpec]:
+    """Of tensors or Quantized, in any lists, tuples or dicts. An optimiser's state has `numbers` too."""
+    leaves, structure = _pytree.tree_flatten(tree, lambda node: isinstance(node, Quantized))
+    for leaf in leaves:
+        if not (isinstance(leaf, Tensor | Quantized | None) or (numbers and isinstance(leaf, int | float))):
+            raise TypeError(f"{name} has a {type(leaf).__name__}, but must have only tensors or Quantized.")
+    return leaves, structure
+
+
 class Mover:
-    """For `tree`: tensors or Quantized with a first dimension of local experts, in any lists, tuples or dicts."""
+    """For tensors whose first dimension is this rank's experts in `placement`."""
 
-    def __init__(self, endpoint: Endpoint, rank: int, hidden: int, name: str, tree: Any) -> None:
-        self._endpoint, self._rank, self._hidden = endpoint, rank, hidden
+    def __init__(self, endpoint: Endpoint, rank: int, hidden: int, placement: list[list[int]]) -> None:
+        self._endpoint, self._rank, self._hidden, self._placement = endpoint, rank, hidden, placement
         self._sizes = Sizes(*endpoint.sizes)
-        self._placement = endpoint.native.placement
-        self._leaves, self._structure = _pytree.tree_flatten(tree, lambda node: isinstance(node, Quantized))
-        for leaf in self._leaves:
-            if not isinstance(leaf, Tensor | Quantized | None):
-                raise TypeError(
-                    f"{name} has a {type(leaf).__name__}, but must have only tensors or Quantized."
-                )
-        self._planes = [plane for leaf in self._leaves if leaf is not None for plane in _planes(leaf)]
-        for plane in self._planes:
-            self._check(name, plane)
 
-    def _check(self, name: str, plane: Tensor) -> None:
-        groups, device = self._sizes.groups, self._endpoint.device
+    def check(self, name: str, plane: Tensor) -> None:
+        groups, device = len(self._placement[self._rank]), self._endpoint.device
+        if not is_plain(plane) and plane.layout == torch.strided:
+            raise TypeError(
+                f"{name} has a {type(plane).__name__}, whose values are not just those in its own memory, so they "
+                "cannot be moved. Use plain tensors or Quantized."
+            )
         _bridge.require_memory(f"a tensor in {name}", plane)
         if plane.shape[:1] != (groups,) or plane.device != device:
             raise ValueError(
@@ -84,10 +68,10 @@ class Mover:
         if not self._sizes.max_tokens:
             raise ValueError(f"max_tokens is 0, so this Exchange has no room to move {name}.")
 
-    def _trade(self, transfers: list[Transfer], plane: Tensor) -> list[tuple[Transfer, Tensor]]:
+    def trade(self, transfers: list[Transfer], plane: Tensor) -> list[tuple[Transfer, Tensor]]:
         """What this rank gets, in the order of the sources. `transfers` are sorted."""
         rank, step, row_bytes = self._rank, self._sizes.max_tokens, 2 * self._hidden
-        size, unit = _bytes_per_expert(plane), math.lcm(row_bytes, 16)
+        size, unit = bytes_per_expert(plane), math.lcm(row_bytes, 16)
         rows = -(-size // unit) * unit // row_bytes
         queues = {
             source: list(queue) for source, queue in itertools.groupby(transfers, lambda one: one.source)
@@ -135,9 +119,9 @@ class Mover:
                 part.copy_(values)
         return [(one, expert(incoming, index)) for index, one in enumerate(wanted)]
 
-    def _plan_move(self, placement: list[list[int]]) -> list[Transfer]:
+    def plan_move(self, placement: list[list[int]]) -> list[Transfer]:
         """An expert comes from the nearest rank that has it, and among those from the least busy."""
-        holders, hosts = _holders(self._placement), self._endpoint.native.hosts
+        holders, hosts = holders_of(self._placement), self._endpoint.native.hosts
         sent: Counter[int] = Counter()
         transfers = []
         for rank, (old, new) in enumerate(zip(self._placement, placement, strict=True)):
@@ -157,70 +141,39 @@ class Mover:
                 transfers.append(Transfer(source.rank, rank, source.group, group))
         return sorted(transfers)
 
-    def rebalance(self, placement: list[list[int]]) -> Any:
-        """The weights change only once every rank has all that it needs."""
-        arrived: list[list[tuple[Transfer, Tensor]]] = []
-
-        def move() -> None:
-            transfers = self._plan_move(placement) if self._planes else []
-            arrived.extend(self._trade(transfers, plane) for plane in self._planes)
-
-        size = sum(map(_bytes_per_expert, self._planes))
-        self._endpoint.native.rebalance(placement, size, move, _bridge.context(self._endpoint.device, None))
-        self._endpoint.renew()
-        groups = len(placement[self._rank])
-        leaves = (
-            self._leaves
-            if groups == self._sizes.groups
-            else [_resized(leaf, groups) for leaf in self._leaves]
-        )
-        planes = [plane for leaf in leaves if leaf is not None for plane in _planes(leaf)]
-        for plane, experts in zip(planes, arrived, strict=True):
-            for one, values in experts:
-                plane[one.target_group].copy_(values)
-        return _pytree.tree_unflatten(leaves, self._structure)
-
-    def sum_replicas(self) -> None:
+    def sum_replicas(self, gradients: Any) -> None:
         """One replica adds the others' to its own, by rank, and sends the sum back. So all have the same bits."""
-        if any(isinstance(leaf, Quantized) for leaf in self._leaves) or not all(
-            plane.is_floating_point() and plane.itemsize > 1 for plane in self._planes
+        leaves = [leaf for leaf in flatten("gradients", gradients)[0] if leaf is not None]
+        if not all(
+            isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.itemsize > 1 for leaf in leaves
         ):
             raise TypeError("gradients must be floating-point tensors of 16 bits or more.")
+        for leaf in leaves:
+            self.check("gradients", leaf)
         inward = []
-        for expert, holders in _holders(self._placement).items():
-            adder = holders.pop(expert % len(holders))
-            inward += [Transfer(one.rank, adder.rank, one.group, adder.group) for one in holders]
+        for expert, holders in holders_of(self._placement).items():
+            adder = adder_of(expert, holders)
+            inward += [
+                Transfer(one.rank, adder.rank, one.group, adder.group) for one in holders if one != adder
+            ]
         inward.sort()
         outward = sorted(
             Transfer(one.target, one.source, one.target_group, one.source_group) for one in inward
         )
-        for plane in self._planes if inward else []:
+        replicas = self._endpoint.used.replicas
+        for leaf in leaves if inward else []:
+            plane, copied = leaf.detach(), replicas.was_copied(leaf)
             sums: dict[int, Tensor] = {}
-            for one, values in self._trade(inward, plane):
+            for one, values in self.trade(inward, plane):
+                own = plane[one.target_group]
                 if one.target_group not in sums:
-                    sums[one.target_group] = plane[one.target_group].to(
-                        torch.promote_types(plane.dtype, torch.float32)
+                    sums[one.target_group] = own.to(
+                        torch.promote_types(plane.dtype, torch.float32), copy=copied
                     )
-                sums[one.target_group] += values
+                # A graph's replay may have written parts there since, with no hook to tell.
+                sums[one.target_group] += values * (values != own).any() if copied else values
             for group, total in sums.items():
                 plane[group].copy_(total)
-            for one, values in self._trade(outward, plane):
+            for one, values in self.trade(outward, plane):
                 plane[one.target_group].copy_(values)
-
-
-def _resized(weight: Tensor | Quantized | None, groups: int) -> Tensor | Quantized | None:
-    """Room for `groups` experts, each laid out like those of `weight`."""
-    if weight is None:
-        return None
-    planes = [
-        torch.empty_permuted(
-            (groups, *plane.shape[1:]),
-            (0, *sorted(range(1, plane.ndim), key=plane.stride, reverse=True)),
-            dtype=plane.dtype,
-            device=plane.device,
-        )
-        for plane in _planes(weight)
-    ]
-    if isinstance(weight, Tensor):
-        return planes[0].requires_grad_(weight.requires_grad)
-    return Quantized(planes[0], planes[1], weight.format, *planes[2:])
+            replicas.note_summed(leaf)

@@ -11,8 +11,9 @@ from torch import Tensor
 from tokenyard import _C, _bridge, _calls
 from tokenyard._ops.endpoint import Endpoint, Sizes
 from tokenyard._ops.halves import Receive
+from tokenyard._rebalance import Rebalance
 from tokenyard._weights import Mover
-from tokenyard.group import AnyGroup, as_rank_group
+from tokenyard.group import AnyGroup, as_rank_group, checking_set_up, usable_timeout
 from tokenyard.placement import Placement, as_lists
 from tokenyard.quantized import Quantized
 from tokenyard.route import Dispatched, Route
@@ -59,6 +60,14 @@ def _resolve(device: torch.device | str | int) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
 
 
+def _seconds(timeout: float) -> float:
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
+    if isinstance(timeout, int) and abs(timeout) > sys.float_info.max:
+        raise ValueError(f"timeout is {timeout}, which is far past its limit.")
+    return float(timeout)
+
+
 class Exchange:
     """One rank's end of an exchange. Making it is collective, and every rank makes the same calls in the same order.
 
@@ -103,36 +112,31 @@ class Exchange:
         link: Link | None = None,
         counters: bool = True,
     ) -> None:
-        if not isinstance(timeout, numbers.Real):
-            raise TypeError(f"timeout is {timeout!r}, but must be a number of seconds.")
-        if isinstance(timeout, int) and abs(timeout) > sys.float_info.max:
-            raise ValueError(f"timeout is {timeout}, which is far past its limit.")
-        _bridge.require_choice("on_overflow", on_overflow, ("raise", "drop"))
-        _bridge.require_choice("link", link, ("nccl", "nvshmem", None))
-        members = as_rank_group(group, timeout)
+        members = as_rank_group(group, usable_timeout(timeout))
         self.rank = members.rank
         self.size = members.size
-        self.num_experts = _bridge.integer("num_experts", num_experts)
-        self.top_k = _bridge.integer("top_k", top_k)
-        self.hidden = _bridge.integer("hidden", hidden)
-        self.max_tokens = _bridge.integer("max_tokens", max_tokens)
-        self.device = _resolve(device)
-        self._sms = _bridge.optional_integer("sms", sms, 32)
+        with checking_set_up(members, usable_timeout(timeout)):
+            _bridge.require_choice("on_overflow", on_overflow, ("raise", "drop"))
+            _bridge.require_choice("link", link, ("nccl", "nvshmem", None))
+            self.num_experts = _bridge.integer("num_experts", num_experts)
+            self.top_k = _bridge.integer("top_k", top_k)
+            self.hidden = _bridge.integer("hidden", hidden)
+            self.max_tokens = _bridge.integer("max_tokens", max_tokens)
+            self.device = _resolve(device)
+            self._sms = _bridge.optional_integer("sms", sms, 32)
+            options = (
+                _seconds(timeout),
+                self._sms,
+                bool(invariant),
+                _bridge.integer("in_flight", in_flight),
+                on_overflow == "drop",
+                link == "nvshmem" if link else None,
+                None if placement is None else as_lists(placement),
+                bool(counters),
+                bool(training),
+            )
         native = _C.Exchange(
-            members,
-            self.num_experts,
-            self.top_k,
-            self.hidden,
-            self.max_tokens,
-            self.device.index,
-            float(timeout),
-            self._sms,
-            bool(invariant),
-            _bridge.integer("in_flight", in_flight),
-            on_overflow == "drop",
-            link == "nvshmem" if link else None,
-            None if placement is None else as_lists(placement),
-            bool(counters),
+            members, self.num_experts, self.top_k, self.hidden, self.max_tokens, self.device.index, *options
         )
         with torch.inference_mode(False):
             self.status = torch.zeros((), dtype=torch.int32, device=self.device)
@@ -282,26 +286,43 @@ class Exchange:
         A lost expert's slots go to a replica, or else count as unused. Pending calls and routes are void. CUDA graphs
         stay valid if there is one host.
         """
-        self._endpoint.native.exclude(_bridge.integers("ranks", ranks), _bridge.context(self.device, None))
-        self._endpoint.renew()
+        try:
+            self._endpoint.native.exclude(
+                _bridge.integers("ranks", ranks), _bridge.context(self.device, None)
+            )
+        finally:
+            self._endpoint.catch_up()
+
+    def recover(self, timeout: float | None = None) -> list[int]:
+        """Goes on after any failure, and returns the ranks that are excluded. Every living rank calls it.
+
+        One call does so for all of this rank's exchanges on the group. Ranks that come within `timeout`, by default
+        the exchange's, are kept, whoever was blamed. The rest is as for `exclude`. Any thread may call it, and a
+        repeat with no call in between returns at once.
+        """
+        seconds = None if timeout is None else _seconds(timeout)
+        try:
+            return self._endpoint.native.recover(seconds, _bridge.context(self.device, None))
+        finally:
+            for endpoint in self._endpoint.siblings():
+                endpoint.catch_up()
 
     def rebalance(self, placement: Placement, weights: Any = None) -> Any:
         """Moves `weights` to `placement`, switches to it, and returns them. Every rank calls it, between steps.
 
-        `weights` are tensors or `Quantized` that start with this rank's experts, in any lists, tuples or dicts. They
-        change in place if it keeps its number of experts, and CUDA graphs stay valid if every rank does. Routes are
-        void.
+        `weights` are tensors or `Quantized` that start with this rank's experts, in any lists, tuples or dicts. Other
+        layers that have used the exchange, gradients and optimisers' state move with them. All change in place, or
+        none does. Routes are void, and CUDA graphs stay valid if every rank keeps its number of experts. With no
+        `weights` it only switches.
         """
-        return Mover(self._endpoint, self.rank, self.hidden, "weights", weights).rebalance(
-            as_lists(placement)
-        )
+        return Rebalance(self._endpoint, self.rank, self.hidden, weights).run(placement)
 
     def sum_replicas(self, gradients: Any) -> None:
         """Replaces each replica's `gradients`, in place, by their sum over its expert's replicas. Every rank calls it.
 
         They are tensors that start with this rank's experts, in any lists, tuples or dicts.
         """
-        Mover(self._endpoint, self.rank, self.hidden, "gradients", gradients).sum_replicas()
+        Mover(self._endpoint, self.rank, self.hidden, self.placement).sum_replicas(gradients)
 
     def close(self) -> None:
         """Frees the exchange once its queued calls have finished. It is not collective.

@@ -1,7 +1,11 @@
 """Groups of ranks. Set-up goes through a key-value store, so it works on any back end and can name who is missing."""
 
+import contextlib
+import functools
+import numbers
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import TypeAlias, TypeVar
 
@@ -14,6 +18,8 @@ from tokenyard.errors import PeerTimeout
 
 RankGroup = _C.RankGroup
 AnyGroup: TypeAlias = dist.ProcessGroup | RankGroup | None
+
+DEFAULT_TIMEOUT = 60.0
 
 _T = TypeVar("_T")
 
@@ -74,13 +80,35 @@ def as_rank_group(group: AnyGroup, timeout: float) -> RankGroup:
     )
 
 
-def all_gather(group: RankGroup, timeout: float, step: Callable[[], str]) -> list[str]:
+def usable_timeout(timeout: object) -> float:
+    """A rank whose timeout is itself the bad argument still has to tell its peers."""
+    usable = isinstance(timeout, numbers.Real) and 0 < timeout <= sys.float_info.max  # type: ignore[operator]
+    return float(timeout) if usable else DEFAULT_TIMEOUT  # type: ignore[arg-type]
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+@contextlib.contextmanager
+def checking_set_up(group: RankGroup, timeout: float) -> Iterator[None]:
+    """For what a rank does on its own before it makes an Exchange. If that raises, so do the peers' set-ups."""
+    try:
+        yield
+    except Exception as error:
+        _C.refuse_set_up(group, timeout, functools.partial(_raise, error))
+
+
+def all_gather(
+    group: RankGroup, timeout: float, step: Callable[[], str], excluded: Iterable[int] = ()
+) -> list[str]:
     """Runs `step`, and returns its result on each rank. If it raises on one rank, every rank raises.
 
     Peers get a ValueError or a TypeError as such, and anything else as a RuntimeError, with the rank and the message.
     The step may take any time: `timeout` bounds how much later than this rank a peer may start it, or finish it.
+    The `excluded` ranks take no part, and their results are empty.
     """
-    return _C.all_gather(group, float(timeout), step)
+    return _C.all_gather(group, float(timeout), step, _bridge.integers("excluded", excluded))
 
 
 def default_experts(num_experts: int, rank: int, size: int) -> range:

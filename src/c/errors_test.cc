@@ -229,6 +229,56 @@ TEST_F(CErrors, SurvivorsNameTheSilentRankAndGoOnWithoutIt) {
   });
 }
 
+TEST_F(CErrors, RecoveryKeepsASlowRank) {
+  ty_exchange_config config = small_config();
+  config.timeout = 1;
+  std::latch blamed(1);
+  on_groups(local_members(2), config, [&](ty_exchange* own, int rank) {
+    Trip lost(rank), later(rank);
+    if (rank == 0) {
+      expect_error(lost.dispatch(own), TY_PEER_TIMEOUT, "gave up on rank 1");
+      blamed.count_down();
+    }
+    blamed.wait();
+    expect_error(ty_exchange_recover(own, 0, nullptr), TY_VALUE_ERROR, "timeout is 0");
+    ASSERT_OK(ty_exchange_recover(own, rank == 0 ? 30 : TY_AUTO, nullptr));
+    EXPECT_EQ(attributes_of(own).num_excluded, 0);
+    ASSERT_OK(later.dispatch(own));
+    ASSERT_OK(later.combine(own));
+    EXPECT_EQ(later.result, later.echoed());
+  });
+}
+
+TEST_F(CErrors, OneRanksBadConfigReachesItsPeer) {
+  const std::vector<ty_rank_group*> groups = local_members(2);
+  const auto create = [&](int rank) {
+    ty_exchange_config config = small_config();
+    if (rank == 1) config.on_overflow = 7;
+    ty_exchange* made = nullptr;
+    expect_error(ty_exchange_create(groups[rank], &config, &made), TY_VALUE_ERROR,
+                 "config->on_overflow is 7");
+    ty_rank_group_destroy(groups[rank]);
+  };
+  const auto peer = std::async(std::launch::async, create, 1);
+  create(0);
+}
+
+TEST_F(CErrors, StoreThatWaitsForAKeyIsRefused) {
+  static std::latch refused(1);
+  ty_rank_group_config waiting = TY_RANK_GROUP_CONFIG_INIT;
+  waiting.num_ranks = 2;
+  waiting.set = [](void*, const char*, const void*, std::size_t) { return 0; };
+  waiting.get = [](void*, const char*, void*, std::size_t, std::int64_t*) { return refused.wait(), 0; };
+  ty_rank_group* group = nullptr;
+  ASSERT_OK(ty_rank_group_create(&waiting, &group));
+  ty_exchange_config config = small_config();
+  config.timeout = 0.1;
+  ty_exchange* other = nullptr;
+  expect_error(ty_exchange_create(group, &config, &other), TY_SYSTEM_ERROR, "a key that nobody has set");
+  refused.count_down();
+  ty_rank_group_destroy(group);
+}
+
 TEST_F(CErrors, FailingStoreIsASystemError) {
   ty_rank_group_config broken = TY_RANK_GROUP_CONFIG_INIT;
   broken.num_ranks = 2;

@@ -1,4 +1,6 @@
 // An exchange's life. Its dispatches and combines are in calls.cc.
+#include <exception>
+#include <utility>
 #include <vector>
 
 #include "c/handles.h"
@@ -20,8 +22,7 @@ ExpertsByRank to_placement(const ty_exchange_config& config, int ranks) {
   return placement;
 }
 
-ExchangeConfig to_config(const ty_exchange_config* given, int ranks) {
-  const ty_exchange_config from = read("config", &required("config", given), TY_EXCHANGE_CONFIG_INIT);
+ExchangeConfig to_config(const ty_exchange_config& from, int ranks) {
   ExchangeConfig config{.num_experts = from.num_experts,
                         .top_k = from.top_k,
                         .hidden = from.hidden,
@@ -62,9 +63,17 @@ ty_status ty_exchange_create(const ty_rank_group* group, const ty_exchange_confi
                              ty_exchange** exchange) {
   clear(exchange);
   return guarded([&] {
-    required("exchange", exchange);
     const RankGroup member = group != nullptr ? *group : ty_rank_group{};
-    *exchange = new ty_exchange(member, to_config(config, member.size));
+    ty_exchange_config given = TY_EXCHANGE_CONFIG_INIT;
+    ExchangeConfig checked;
+    try {
+      given = read("config", &required("config", config), given);
+      required("exchange", exchange);
+      checked = to_config(given, member.size);
+    } catch (const std::invalid_argument&) {
+      refuse_set_up(member, given.timeout, std::current_exception());
+    }
+    *exchange = new ty_exchange(member, std::move(checked));
   });
 }
 
@@ -94,5 +103,12 @@ ty_status ty_exchange_exclude(ty_exchange* exchange, const int32_t* ranks, int32
   return guarded([&] {
     if (in_range("num_ranks", num_ranks, 0, kMaxRanks) > 0) required("ranks", ranks);
     required("exchange", exchange).exclude({ranks, ranks + num_ranks}, to_context(context));
+  });
+}
+
+ty_status ty_exchange_recover(ty_exchange* exchange, double timeout, const ty_context* context) {
+  return guarded([&] {
+    required("exchange", exchange)
+        .recover(timeout == int{TY_AUTO} ? std::nullopt : std::optional(timeout), to_context(context));
   });
 }

@@ -22,6 +22,11 @@ std::string describe_call(Signature signature) {
 
 }  // namespace
 
+Dispute regrouping(int rank) {
+  const auto own = static_cast<std::int16_t>(rank);
+  return {Dispute::About::kOrder, {own, own}};
+}
+
 std::string describe(const Dispute& dispute) {
   if (!dispute) return {};
   const auto [one, other] = dispute.ranks;
@@ -34,6 +39,12 @@ std::string describe(const Dispute& dispute) {
     return text("Of ranks ", one, " and ", other,
                 ", one replayed a call that the other made eagerly. Over NCCL the two differ in size, so "
                 "capture the call on every rank, or use link='nvshmem'.");
+  }
+  if (dispute.about == Dispute::About::kOrder && one == other) {
+    return text(
+        "rank ", one,
+        " was in a set-up, exclude(), recover() or rebalance() where another rank made a dispatch or a "
+        "combine. Call recover() on every rank, and make the same calls in the same order.");
   }
   const bool order = dispute.about == Dispute::About::kOrder;
   return text("rank ", one, " made ", order ? "a dispatch" : describe_call(dispute.signatures[0]),

@@ -284,6 +284,9 @@ Stats Exchange::stats(bool reset, const Context& context) { return sequencer_->s
 void Exchange::exclude(const std::vector<int>& ranks, const Context& context) {
   sequencer_->exclude(ranks, context);
 }
+std::vector<int> Exchange::recover(std::optional<double> timeout, const Context& context) {
+  return sequencer_->recover(timeout, context);
+}
 void Exchange::rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context) {
   sequencer_->rebalance(placement, move, context);
 }
@@ -294,6 +297,7 @@ std::optional<int> Exchange::default_sms() const { return sequencer_->default_sm
 
 int Exchange::rank() const { return sequencer_->at().rank; }
 int Exchange::setup() const { return sequencer_->connection().setup; }
+std::uint64_t Exchange::epoch() const { return sequencer_->id(); }
 int Exchange::neighbours() const { return sequencer_->at().neighbours; }
 int Exchange::size() const { return sequencer_->at().shape().ranks; }
 const ExchangeConfig& Exchange::config() const { return sequencer_->config(); }

@@ -33,7 +33,7 @@ void Findings::abandon(const std::exception_ptr& cause, const Context& context) 
   } catch (...) {
     stop_ = std::make_exception_ptr(
         std::runtime_error("This Exchange has stopped, because an earlier call was interrupted or failed "
-                           "half way. Call exclude() on every rank, or close it."));
+                           "half way. Call recover() on every rank, or close it."));
     return;
   }
   // Unless a kernel found it, and has set the status itself.

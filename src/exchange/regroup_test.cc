@@ -62,6 +62,24 @@ void lose_rank_1_and_rebalance(const std::vector<RankGroup>& members) {
   });
 }
 
+void keep_slow_rank_1(const std::vector<RankGroup>& members) {
+  std::latch blamed(3);
+  on_members(members, [&](const RankGroup& member) {
+    Exchange first(member, replicated()), second(member, replicated());
+    std::mt19937 random(member.rank);
+    if (member.rank == 1) blamed.wait();
+    EXPECT_THROW(expect_exact_round(first, random), PeerTimeout);
+    if (member.rank != 1) blamed.count_down();
+    auto other_thread = std::async(std::launch::async, [&] { return second.recover(30); });
+    EXPECT_TRUE(first.recover(30).empty());
+    EXPECT_TRUE(other_thread.get().empty());
+    expect_exact_round(first, random);
+    expect_exact_round(second, random);
+  });
+}
+
+TEST(Regroup, SlowRankIsKept) { keep_slow_rank_1(local_group(4)); }
+TEST(Regroup, SlowRankIsKeptAcrossHosts) { keep_slow_rank_1(local_hosts({"a", "b", "a", "b"})); }
 TEST(Regroup, SurvivorsGoOnWhileTheLostRankWakes) { lose_rank_1_and_rebalance(local_group(4)); }
 TEST(Regroup, SurvivorsGoOnAcrossHosts) { lose_rank_1_and_rebalance(local_hosts({"a", "b", "a", "b"})); }
 

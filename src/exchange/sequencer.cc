@@ -20,7 +20,8 @@ std::uint64_t next_id() {
 Sequencer::Sequencer(RankGroup group, ExchangeConfig config)
     : group_(std::move(group)),
       config_(ending_waits_on_close(std::move(config))),
-      connection_(set_up(group_, config_)),
+      connection_(set_up(group_, config_, watch_for_calls(group_, config_.device, {}))),
+      origin_(connection_.setup),
       findings_(connection_, config_),
       counters_(at().shape()),
       siblings_(group_, *this, *connection_.timeline, config_.device.is_cuda()) {
@@ -43,6 +44,7 @@ ExchangeConfig Sequencer::ending_waits_on_close(ExchangeConfig config) {
 void Sequencer::begin_epoch() {
   id_ = next_id();
   pending_ = {};
+  recovered_ = closed_by_peer_ = false;
   siblings_.begin_epoch(connection_.roster.excluded());
   connection_.at.stop_request = &connection_.timeline->stop_request();
   if (connection_.relay) connection_.relay->watch(*at().stop_request);

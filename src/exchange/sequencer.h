@@ -53,8 +53,9 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void close(bool throws);
   void release();
 
-  // These two are in regroup.cc.
+  // These are in regroup.cc, recovery.cc and rebalance.cc.
   void exclude(const std::vector<int>& ranks, const Context& context);
+  std::vector<int> recover(std::optional<double> timeout, const Context& context);
   void rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context);
 
   // Serialises calls, and refuses them once the exchange has closed or stopped. All below needs this lock.
@@ -151,8 +152,20 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   std::unique_lock<CallLock> lock_open();
   void refuse_capture(const char* call, const Context& context) const;
   void begin_epoch();
+
+  // These are in regroup.cc.
+  Purpose purpose_of(const char* call, Purpose::Kind kind) const;
   void wait_for_all_calls(const Context& context);
-  void reconnect(Bootstrap& bootstrap, const Roster& roster, const Context& context);
+  void stop_with(const Fault& fault, const Context& context);
+  Interrupt stop_if_kept_waiting(const Context& context);
+  std::array<CallNumber, kBoxes> calls_started_by(int rank, const Context& context) const;
+  static Interrupt watch_for_calls(const RankGroup& group, Device device, const Context& context);
+  void rejoin(Bootstrap& bootstrap, const Context& context);
+  void reconnect(Bootstrap& bootstrap, const Roster& roster, int switches, const Context& context);
+
+  class Recovery;
+  void move_weights(Bootstrap& bootstrap, const WeightMove& move, std::unique_lock<CallLock>& lock,
+                    const Context& context);
 
   ExchangeConfig ending_waits_on_close(ExchangeConfig config);
   void abandon(const std::exception_ptr& cause, const Context& context);
@@ -179,10 +192,16 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   RankGroup group_;
   ExchangeConfig config_;
   Connection connection_;
+  const int origin_;  // The number of its first set-up, by which the ranks know it.
   Findings findings_;
   Counters counters_;
   Tensor status_;
-  std::vector<int> being_excluded_;  // By an attempt that timed out.
+  std::vector<int> being_excluded_;   // By an attempt that timed out.
+  bool recovered_ = false;            // Whether this epoch began with recover().
+  bool closed_by_peer_ = false;       // So recover() leaves it as it is.
+  bool refused_alone_ = false;        // Whether no peer came to the last rebalance, which had a bad argument.
+  int switches_ = 0;                  // Of placement.
+  std::optional<Roster> unfinished_;  // Of a rebalance that failed here, but perhaps not on every rank.
   std::optional<int> fair_share_;
   bool may_hold_sms_ = false;  // While it waits for peers.
   std::array<int, kBoxes> pending_{};

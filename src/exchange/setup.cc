@@ -24,8 +24,9 @@ std::string describe(const ExchangeConfig& config, const Roster& roster) {
               " max_tokens ", config.max_tokens, " in_flight ", config.in_flight, " on_overflow ",
               config.on_overflow == OnOverflow::kDrop ? "'drop'" : "'raise'", " invariant ",
               config.invariant ? "True" : "False", " device ", config.device.is_cuda() ? "cuda" : "cpu",
-              " link ", link_of(config) == GpuLink::kNccl ? "'nccl'" : "'nvshmem'", " placement ",
-              roster.digest(), " excluded ", list_of(roster.excluded()));
+              " link ", link_of(config) == GpuLink::kNccl ? "'nccl'" : "'nvshmem'", " training ",
+              config.training ? "True" : "False", " counters ", config.counters ? "True" : "False",
+              " placement ", roster.digest(), " excluded ", list_of(roster.excluded()));
 }
 
 std::string describe_links(const ExchangeConfig& config, const std::vector<Whereabouts>& where, int hosts) {
@@ -76,19 +77,21 @@ void initialise_tables(Window& window, int rank, const WindowLayout& layout, con
 // `make_roster` checks the placement. It runs in a collective step, so that every rank hears of a bad one.
 Connection connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
                          const std::function<Roster()>& make_roster, std::shared_ptr<Timeline> timeline,
-                         std::uint32_t epoch) {
+                         std::uint32_t epoch, const Interrupt& meanwhile = {}) {
   const int rank = bootstrap.rank();
-  Connection connection{.setup = bootstrap.number(), .timeline = std::move(timeline)};
+  Connection connection{.timeline = std::move(timeline)};
   Endpoint& at = connection.at;
   const Roster& roster = connection.roster;
-  std::vector<std::string> descriptions = bootstrap.all_gather([&] {
+  const auto introduce = [&] {
     Shape shape = checked_shape(config, bootstrap.size());
     connection.roster = make_roster();
     shape.seats = roster.seats();
     at.layout = layout_for(shape, config.device);
     return text(describe(config, roster), "\n",
                 Whereabouts::find(config.device, bootstrap.group().host).write());
-  });
+  };
+  std::vector<std::string> descriptions = bootstrap.all_gather(introduce, meanwhile);
+  connection.setup = bootstrap.number();
   std::vector<Whereabouts> where(bootstrap.size()), of_present;
   for (const int other : bootstrap.present()) {
     std::string& description = descriptions[other];
@@ -130,12 +133,12 @@ void Connection::find_home() {
   at.ticket = &at.own().control().ticket;
 }
 
-Connection set_up(const RankGroup& group, const ExchangeConfig& config) {
-  Bootstrap bootstrap(group, config.timeout, config.interrupt);
+Connection set_up(const RankGroup& group, const ExchangeConfig& config, const Interrupt& meanwhile) {
+  Bootstrap bootstrap(group, kMakingAnExchange, config.timeout, config.interrupt);
   const auto roster = [&] {
     return Roster(static_cast<int>(config.num_experts), group.size, config.placement);
   };
-  return connect_ranks(bootstrap, config, roster, nullptr, kFirstEpoch);
+  return connect_ranks(bootstrap, config, roster, nullptr, kFirstEpoch, meanwhile);
 }
 
 Connection set_up_again(Bootstrap& bootstrap, const ExchangeConfig& config, const Roster& roster,

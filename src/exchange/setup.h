@@ -35,8 +35,9 @@ struct Connection {
   std::unique_ptr<relay::Relay> relay;  // If there are several hosts.
 };
 
-// Checks that the ranks' arguments are valid and agree, then connects their windows.
-Connection set_up(const RankGroup& group, const ExchangeConfig& config);
+// Checks that the ranks' arguments are valid and agree, then connects their windows. `meanwhile` is as for
+// Bootstrap::meet.
+Connection set_up(const RankGroup& group, const ExchangeConfig& config, const Interrupt& meanwhile);
 
 // The same with fresh windows, in place of `last`, whose timeline and status go on.
 Connection set_up_again(Bootstrap& bootstrap, const ExchangeConfig& config, const Roster& roster,

@@ -68,10 +68,16 @@ void Siblings::leave() {
   if (!list_->needs_watching()) ending = std::move(list_->watcher);
 }
 
-std::vector<std::shared_ptr<Sequencer>> Siblings::all() const {
+std::vector<std::shared_ptr<Sequencer>> Siblings::all() const { return owners_in(*list_); }
+
+std::vector<std::shared_ptr<Sequencer>> Siblings::on(const RankGroup& group) {
+  return owners_in(*List::of(group));
+}
+
+std::vector<std::shared_ptr<Sequencer>> Siblings::owners_in(List& list) {
   std::vector<std::shared_ptr<Sequencer>> owners;
-  const std::scoped_lock lock(list_->mutex);
-  for (const Siblings* entry : list_->entries) {
+  const std::scoped_lock lock(list.mutex);
+  for (const Siblings* entry : list.entries) {
     if (auto owner = entry->owner_.weak_from_this().lock()) owners.push_back(std::move(owner));
   }
   return owners;

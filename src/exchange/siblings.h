@@ -31,6 +31,7 @@ class Siblings {
 
   // The oldest first, with this one's owner among them.
   std::vector<std::shared_ptr<Sequencer>> all() const;
+  static std::vector<std::shared_ptr<Sequencer>> on(const RankGroup& group);
 
   // This exchange runs again. No failure so far stops it, nor any of ranks that it has `excluded`.
   void begin_epoch(std::vector<int> excluded);
@@ -47,6 +48,7 @@ class Siblings {
  private:
   struct List;
 
+  static std::vector<std::shared_ptr<Sequencer>> owners_in(List& list);
   void spread(const Fault& fault);
   void request_stop(const Fault& fault);
 

@@ -1,7 +1,13 @@
-// The collective steps of one set-up, over the group's store. Each has a deadline and names who missed it.
+// One collective operation over the group's store: the ranks meet, and then take steps together. Each wait
+// has a deadline and names who missed it.
+//
+// A meeting has a number, and its own keys. A rank starts at one past its last, and follows any peer that is
+// further on. So it does not matter how many attempts each has made, or which meetings it had no part in.
 #pragma once
 
+#include <exception>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,45 +25,99 @@ PeerTimeout peer_timeout(int rank, double seconds, const std::vector<int>& at_fa
 std::string write_ranks(const std::vector<int>& ranks);
 std::vector<int> read_ranks(const std::string& written);
 
+struct Purpose {
+  enum class Kind : char {
+    kPlain = 'p',      // Every rank that is present has to come.
+    kExcluding = 'e',  // But for those that any of them names.
+    kRejoining = 'j',  // The same, as a part of recover().
+    kRecovering = 'r'  // Whoever does not come is excluded.
+  };
+
+  std::string call;  // For people to read. Ranks that differ in it get MismatchError.
+  Kind kind = Kind::kPlain;
+  int exchange = 0;  // If ranks are excluded: the number of its first set-up.
+};
+
+inline const Purpose kMakingAnExchange{"the set-up of an Exchange"};
+
 class Bootstrap {
  public:
-  Bootstrap(RankGroup group, double timeout, Interrupt interrupt, const std::vector<int>& excluded = {});
+  Bootstrap(RankGroup group, Purpose purpose, double timeout, Interrupt interrupt,
+            const std::vector<int>& excluded = {});
 
   int rank() const { return group_.rank; }
   int size() const { return group_.size; }
   const RankGroup& group() const { return group_; }
-  int number() const { return setup_; }
   double timeout() const { return timeout_; }
   const Interrupt& interrupt() const { return interrupt_; }
+  bool after_failure() const { return purpose_.kind != Purpose::Kind::kPlain; }
+
+  // Of the meeting, once the ranks have met.
+  int number() const { return number_; }
 
   // The ranks that take part, and those that do not.
   const std::vector<int>& present() const { return present_; }
   std::vector<int> excluded() const;
 
   // How long a step waits. Ranks that have just found a failure need longer than the timeout to meet.
-  double patience() const { return timeout_ + leeway_; }
+  double patience() const;
 
-  // Goes on without `ranks`, and without any that a remaining rank names. Each such rank is told so if it
-  // tries the same, given the number of the last set-up that it was part of.
-  void exclude(const std::vector<int>& ranks, int last_setup);
+  // Waits for the others. `meanwhile` is called now and then, and may throw.
+  void meet(const Interrupt& meanwhile = {});
+
+  // Whether a peer is waiting for this rank, for the same purpose.
+  bool is_awaited() const;
 
   // Runs `step` and returns its results on all ranks, empty for the excluded. If it throws on one rank, every
-  // rank throws.
-  std::vector<std::string> all_gather(const std::function<std::string()>& step);
+  // rank throws. If the ranks have yet to meet, they do so after the step.
+  std::vector<std::string> all_gather(const std::function<std::string()>& step,
+                                      const Interrupt& meanwhile = {});
+
+  // In place of a step: has the peers throw `error` too. Returns whether they have met. Those that come later
+  // throw it at their deadline, unless this rank tries again.
+  bool refuse(const std::exception_ptr& error);
+
+  // Tells the excluded ranks, should they wake, that the `exchange` of a Purpose has gone on without them.
+  void give_notice(int exchange) const;
+  bool has_notice(int exchange) const;
+
+  // Throws the PeerTimeout that names this rank, if it has had notice.
+  void require_no_notice() const;
 
  private:
-  std::string key(int rank) const;
+  // The first character of what a rank posts. On arrival it is its Purpose::Kind instead.
+  static constexpr char kDone = '+', kBadValue = '?', kBadType = '#', kFailed = '!', kExcluding = '-';
+  static constexpr char kTimedOut = '@', kLeft = '<';
+
+  // Until then, a wait reads only what it waits for.
+  static constexpr double kQuietSeconds = 0.02;
+
+  static std::string key(int number, int step, int rank);
+  std::string key(int step, int rank) const { return key(number_, step, rank); }
   void post(char kind, const std::string& body) const;
-  std::vector<std::string> collect();
+  void leave(char kind, const std::string& body) const noexcept;
+  void throw_if_failed(int peer, const std::string& posted) const;
+  std::vector<std::string> collect(const Interrupt& meanwhile);
+  bool is_present(int rank) const;
   void drop(const std::vector<int>& ranks);
 
+  // These are in meeting.cc.
+  struct Arrival;
+  struct Attendance;
+  int latest_meeting(int rank) const;
+  void post_arrival() const;
+  void go_to(int number);
+  Attendance take_attendance(bool thorough);
+  Attendance await_arrivals(const Interrupt& meanwhile);
+  void throw_unless_met(const Attendance& found) const;
+
   RankGroup group_;
+  Purpose purpose_;
   double timeout_;
   Interrupt interrupt_;
   std::vector<int> present_;
-  double leeway_ = 0;
-  int setup_ = 0;  // Counts this rank's set-ups on the group, so that each has its own keys.
-  int step_ = 0;
+  int number_ = 0;
+  int step_ = 0;  // The meeting itself is step 0.
 };
 
 }  // namespace tokenyard

@@ -8,11 +8,13 @@
 #include <iomanip>
 #include <random>
 #include <sstream>
+#include <vector>
 
 namespace tokenyard {
 namespace {
 
 constexpr int kNameLength = 32;
+constexpr int kMostAtOnce = 1024;
 
 // A leading zero byte puts the name in the abstract namespace, which leaves nothing behind.
 sockaddr_un socket_address(const std::string& name) {
@@ -21,7 +23,7 @@ sockaddr_un socket_address(const std::string& name) {
   return address;
 }
 
-// A datagram with one descriptor attached.
+// A datagram with one descriptor attached. The kernel adds who sent it.
 struct Letter {
   struct Body {
     std::array<char, kNameLength> secret;
@@ -29,7 +31,7 @@ struct Letter {
   };
   Body body{};
   iovec part{&body, sizeof(body)};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int)) + CMSG_SPACE(sizeof(ucred))> control{};
   msghdr header{nullptr, 0, &part, 1, control.data(), control.size(), 0};
 };
 
@@ -44,6 +46,8 @@ std::string random_name() {
 
 Mailbox::Mailbox()
     : socket_(check_errno(::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket")) {
+  const int on = 1;
+  check_errno(::setsockopt(socket_.number(), SOL_SOCKET, SO_PASSCRED, &on, sizeof(on)), "setsockopt");
   const sockaddr_un address = socket_address(name_);
   check_errno(::bind(socket_.number(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)), "bind");
 }
@@ -55,6 +59,7 @@ bool Mailbox::try_send(const std::string& address, int rank, int descriptor) con
   letter.body.rank = rank;
   letter.header.msg_name = &to;
   letter.header.msg_namelen = sizeof(to);
+  letter.header.msg_controllen = CMSG_SPACE(sizeof(int));
   cmsghdr* attachment = CMSG_FIRSTHDR(&letter.header);
   attachment->cmsg_len = CMSG_LEN(sizeof(int));
   attachment->cmsg_level = SOL_SOCKET;
@@ -72,15 +77,27 @@ bool Mailbox::try_receive(std::map<int, Descriptor>& received) const {
   const auto size = ::recvmsg(socket_.number(), &letter.header, MSG_CMSG_CLOEXEC);
   if (size < 0 && errno == EAGAIN) return false;
   check_errno(size, "Receiving a window's handle");
-  int number = -1;
-  const cmsghdr* attachment = CMSG_FIRSTHDR(&letter.header);
-  if (attachment != nullptr && attachment->cmsg_type == SCM_RIGHTS) {
-    std::memcpy(&number, CMSG_DATA(attachment), sizeof(int));
+  std::vector<Descriptor> descriptors;
+  bool same_user = false;
+  for (cmsghdr* part = CMSG_FIRSTHDR(&letter.header); part != nullptr;
+       part = CMSG_NXTHDR(&letter.header, part)) {
+    if (part->cmsg_type == SCM_CREDENTIALS) {
+      ucred sender{};
+      std::memcpy(&sender, CMSG_DATA(part), sizeof(sender));
+      same_user = sender.uid == ::getuid();
+    }
+    // Each is closed, whoever sent it and however many there are.
+    for (std::size_t at = 0; part->cmsg_type == SCM_RIGHTS && CMSG_LEN(at) < part->cmsg_len;
+         at += sizeof(int)) {
+      int number = -1;
+      std::memcpy(&number, CMSG_DATA(part) + at, sizeof(int));
+      descriptors.emplace_back(number);
+    }
   }
-  Descriptor descriptor(number);
-  if (std::string_view(letter.body.secret.data(), kNameLength) != secret_) return true;
-  if (number < 0) throw std::runtime_error("Too many open files to map every window. Raise `ulimit -n`.");
-  received.emplace(letter.body.rank, std::move(descriptor));
+  if (!same_user || std::string_view(letter.body.secret.data(), kNameLength) != secret_) return true;
+  if (descriptors.empty())
+    throw std::runtime_error("Too many open files to map every window. Raise `ulimit -n`.");
+  received.emplace(letter.body.rank, std::move(descriptors[0]));
   return true;
 }
 
@@ -91,7 +108,8 @@ std::map<int, Descriptor> Mailbox::trade(const Bootstrap& bootstrap,
   for (Waiter waiter(bootstrap.interrupt());; waiter.pause()) {
     const bool late = waiter.seconds() > bootstrap.patience();
     std::erase_if(unsent, [&](const auto& peer) { return try_send(peer.second, bootstrap.rank(), own); });
-    while (try_receive(received)) {
+    // Not for ever, since anyone may keep sending.
+    for (int left = kMostAtOnce; left > 0 && try_receive(received); --left) {
     }
     std::vector<int> missing;
     for (const auto& [peer, address] : addresses) {
@@ -99,8 +117,9 @@ std::map<int, Descriptor> Mailbox::trade(const Bootstrap& bootstrap,
     }
     if (missing.empty()) return received;
     if (late) {
-      throw peer_timeout(bootstrap.rank(), bootstrap.timeout(), missing,
-                         "set-up, which needs all ranks in one network namespace");
+      throw peer_timeout(
+          bootstrap.rank(), bootstrap.timeout(), missing,
+          "set-up, which needs all ranks of a host to have one user and one network namespace");
     }
   }
 }

@@ -1,4 +1,5 @@
-// Passes file descriptors between the processes of one host, over a Unix socket that has no file.
+// Passes file descriptors between the processes of one host, over a Unix socket that has no file. Only
+// processes of the same user are heard.
 #pragma once
 
 #include <map>

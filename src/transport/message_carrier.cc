@@ -76,7 +76,7 @@ std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& s
   bootstrap.all_gather([&] {
     const std::shared_ptr<HostLink>& link = bootstrap.group().link;
     if (!link) throw ValueError("group has CPU ranks on several hosts, so it needs a link.");
-    if (bootstrap.excluded().empty()) {
+    if (bootstrap.excluded().empty() && !bootstrap.after_failure()) {
       link->open(bootstrap.number(), bootstrap.patience());
     } else {
       link->open_among(bootstrap.number(), bootstrap.patience(), bootstrap.present());

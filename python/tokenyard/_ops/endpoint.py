@@ -13,7 +13,7 @@ import functools
 import itertools
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from tokenyard._graphs import follow_graphs
 from tokenyard._ops.operator import Arguments, Operator, Results
 from tokenyard._ops.poll import Poll
 from tokenyard._threads import in_background
+from tokenyard._tracking import UsedWeights
 from tokenyard._transforms import traced
 
 FORWARD = "SymInt[] exchange, Tensor(a!)? order, Tensor? back, Tensor? anchor, bool vote, SymInt? sms"
@@ -38,6 +39,7 @@ ROWS_NEEDED, REMOTE_TOKENS, VISITS, _STARTS = 0, 1, 2, 8
 
 _handles = itertools.count(1)
 _live: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
+_renewing = threading.RLock()
 
 
 class Sizes(NamedTuple):
@@ -98,6 +100,15 @@ def _close_unreachable(native: _C.Exchange) -> None:
         native.release()
 
 
+class PendingMove(Protocol):
+    """Weights that have arrived for a rebalance, and wait for its switch."""
+
+    experts: list[int]
+
+    def commit(self) -> None: ...
+    def note(self) -> None: ...
+
+
 class Endpoint:
     """With no `native` it is local, and a backward pass concerns no other rank."""
 
@@ -115,6 +126,10 @@ class Endpoint:
     def connect(self, native: _C.Exchange, device: torch.device, group: _C.RankGroup, timeout: float) -> None:
         self.native = native
         self.device = device
+        self.member = group.identity, group.rank
+        self.used = UsedWeights(group.rank)
+        self.move: PendingMove | None = None
+        weakref.finalize(self, self.used.forget)
         self.renew()
         if device.type == "cuda":
             follow_graphs()
@@ -144,7 +159,35 @@ class Endpoint:
         )
         self.sizes = tuple(now)
         self.sms = native.default_sms
+        self.used.renew(now.handle, native.placement)
+        self._epoch = native.epoch
         _live[now.handle] = self
+
+    def catch_up(self) -> None:
+        """After a call that may have begun another epoch, even if it raised. Ctrl-C does not leave it half done."""
+        with _renewing:
+            try:
+                self._catch_up()
+            except KeyboardInterrupt:
+                self._catch_up()
+                raise
+
+    def _catch_up(self) -> None:
+        if self._epoch == self.native.epoch:
+            return
+        move = self.move if self.move and self.move.experts == self.native.local_experts else None
+        if move is not None:
+            move.commit()
+        self.renew()
+        self.move = None
+        if move is not None:
+            move.note()
+
+    def siblings(self) -> list["Endpoint"]:
+        """Those that this rank has on the group, this one included."""
+        with _renewing:
+            known = [reference() for reference in _live.valuerefs()]
+        return [one for one in known if one is not None and one.member == self.member]
 
     def arguments(
         self, kind: str, own: bool, sms: int | None, anchor: Tensor | None = None

@@ -1,0 +1,268 @@
+"""A rebalance: it finds all that shares the placement, gets the new experts, and changes nothing until the switch."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from tokenyard import _bridge
+from tokenyard._ops.endpoint import Endpoint
+from tokenyard._replicas import all_optimizers
+from tokenyard._tracking import (
+    Lists,
+    Place,
+    Use,
+    UsedWeights,
+    is_plain,
+    is_within,
+    origin_of,
+    place_of,
+    planes_of,
+)
+from tokenyard._weights import Mover, Transfer, bytes_per_expert, flatten
+from tokenyard.placement import Placement, as_lists
+from tokenyard.quantized import Quantized
+
+
+class _Stack:
+    """Memory that starts with this rank's experts, and the tensors that are exactly it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensors = [tensor]
+        self.plane = tensor.detach()
+        self.room: Tensor | None = None  # If the number of experts changes.
+        self.arrived: list[tuple[Transfer, Tensor]] = []
+
+    def make_room(self, groups: int) -> None:
+        """With each expert laid out as it is now."""
+        plane = self.plane
+        order = (0, *sorted(range(1, plane.ndim), key=plane.stride, reverse=True))
+        with torch.inference_mode(False):
+            self.room = torch.empty_permuted(
+                (groups, *plane.shape[1:]), order, dtype=plane.dtype, device=plane.device
+            )
+
+    def fill(self, target: Tensor) -> None:
+        with torch.inference_mode(target.is_inference()):
+            for one, values in self.arrived:
+                target[one.target_group].copy_(values)
+        self.arrived = []
+
+    def commit(self) -> None:
+        if self.room is None:
+            self.fill(self.plane)
+            return
+        for tensor in filter(_can_resize, self.tensors):
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.set_(self.room)  # type: ignore[call-overload]
+
+
+def _can_resize(tensor: Tensor) -> bool:
+    of_parameter = tensor._base is not None and tensor._base.requires_grad
+    return (
+        tensor.is_leaf
+        and origin_of(tensor) is tensor
+        and not (of_parameter or tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    if not is_plain(tensor):
+        return (id(tensor),)
+    return place_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
+
+
+def _like_view(view: Tensor, leaf: Tensor, other: Tensor) -> Tensor:
+    """The part of `other`, such as a gradient, that `view` is of `leaf`."""
+    if view is leaf:
+        return other
+    if not is_plain(other) or (other.shape, other.stride()) != (leaf.shape, leaf.stride()):
+        raise ValueError(
+            f"weights has a view of a parameter of shape {list(leaf.shape)}, whose gradient or optimiser state is "
+            "laid out differently. Make each layer's experts a parameter of their own."
+        )
+    offset = other.storage_offset() + view.storage_offset() - leaf.storage_offset()
+    return other.detach().as_strided(view.shape, view.stride(), offset)
+
+
+class Move:
+    """All that one rebalance changes on this rank."""
+
+    def __init__(self, used: UsedWeights, experts: list[int]) -> None:
+        self.experts = experts
+        self.stacks: dict[object, _Stack] = {}
+        self.uses: dict[int, Use] = {}  # Of the tensors that calls have used, by their ids.
+        self.quantized: dict[Quantized, list[_Stack]] = {}
+        self._used = used
+
+    def add(self, weight: Tensor | Quantized) -> None:
+        stacks = []
+        for plane in planes_of(weight):
+            stack = self.stacks.setdefault(_geometry(plane), _Stack(plane))
+            if not any(plane is known for known in stack.tensors):
+                stack.tensors.append(plane)
+            stacks.append(stack)
+        if isinstance(weight, Quantized):
+            self.quantized[weight] = stacks
+
+    def places(self) -> list[Place]:
+        return [place_of(stack.plane) for stack in self.stacks.values()]
+
+    def tensors(self) -> Iterator[Tensor]:
+        return itertools.chain.from_iterable(stack.tensors for stack in self.stacks.values())
+
+    def commit(self) -> None:
+        """It needs no new memory, and may be repeated."""
+        for stack in self.stacks.values():
+            stack.commit()
+        for weight, stacks in self.quantized.items():
+            if rooms := [stack.room for stack in stacks if stack.room is not None]:
+                resized = Quantized(rooms[0], rooms[1], weight.format, *rooms[2:])
+                weight.data, weight.scales = resized.data, resized.scales
+                weight.outer_scale, weight._carrier = resized.outer_scale, None
+
+    def note(self) -> None:
+        """Once the endpoint has the new placement."""
+        self._used.note_moved(list(self.tensors()), self.uses)
+
+    def result(self, leaf: Any) -> Any:
+        """A tensor whose size has changed comes back as a new one, unless an optimiser may know it by its identity."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if (leaf.requires_grad or isinstance(leaf, torch.nn.Parameter)) and _can_resize(leaf):
+            return leaf
+        for stack in self.stacks.values():
+            if stack.room is not None and any(leaf is tensor for tensor in stack.tensors):
+                return stack.room.detach().requires_grad_(leaf.requires_grad)
+        return leaf
+
+
+class Rebalance:
+    def __init__(self, endpoint: Endpoint, rank: int, hidden: int, weights: Any) -> None:
+        self._endpoint, self._rank, self._hidden, self._weights = endpoint, rank, hidden, weights
+        self._used = endpoint.used
+        self._target: Lists = []
+        self._refusal: Exception | None = None
+
+    def run(self, placement: Placement) -> Any:
+        try:
+            self._target = as_lists(placement)
+        except (TypeError, ValueError) as error:
+            # The peers hear of it from _prepare, which runs only for a valid placement.
+            self._refusal, self._target = error, self._endpoint.native.placement
+        context = _bridge.context(self._endpoint.device, None)
+        try:
+            self._endpoint.native.rebalance(self._target, self._prepare, self._fetch, context)
+        finally:
+            self._refusal = None
+            self._endpoint.catch_up()
+        return _pytree.tree_unflatten(map(self._move.result, self._leaves), self._structure)
+
+    def _prepare(self) -> str:
+        """Makes every check. Returns the names and values on which the ranks must agree."""
+        if self._refusal is not None:
+            raise self._refusal
+        self._endpoint.move = None
+        self._leaves, self._structure = flatten("weights", self._weights, numbers=True)
+        given = [leaf for leaf in self._leaves if isinstance(leaf, Tensor | Quantized) and len(leaf.shape)]
+        if not given and any(leaf is not None for leaf in self._leaves):
+            raise TypeError("weights has only scalars, but must have tensors that start with this rank's experts.")
+        present = self._endpoint.native.placement
+        source = self._source_of(given, present)
+        self._mover = Mover(self._endpoint, self._rank, self._hidden, source)
+        self._move = Move(self._used, self._target[self._rank])
+        if not given:
+            self._used.leave_all_behind()
+            return "weights 0"
+        self._add("weights", given)
+        if source is present:
+            for tensor in self._move.tensors():
+                self._used.require_current(tensor)
+            self._used.look_for_unseen(present)
+        counts = [len(given), *(self._add_weights_in_use() if source is present else [0, ""])]
+        counts += self._add_training_state()
+
+        stacks = self._move.stacks.values()
+        self._transfers = self._mover.plan_move(self._target)
+        for stack in stacks if len(self._move.experts) != len(source[self._rank]) else ():
+            stack.make_room(len(self._move.experts))
+        layout = repr([source, [(stack.plane.shape[1:], stack.plane.dtype) for stack in stacks]])
+        return (
+            "weights {} other_weights_in_use {}{} gradients {} optimizer_tensors {} ".format(*counts)
+            + f"bytes_per_expert {sum(bytes_per_expert(stack.plane) for stack in stacks)} "
+            + f"order_and_types_of_weights {_digest(layout)}"
+        )
+
+    def _source_of(self, given: list[Tensor | Quantized], present: Lists) -> Lists:
+        """Before its first call, a program may bring its layers to the new placement one at a time."""
+        earlier = [self._used.earlier_placement(planes_of(weight)[0]) for weight in given]
+        if self._target == present and earlier and earlier[0] and earlier.count(earlier[0]) == len(earlier):
+            return earlier[0]
+        return present
+
+    def _add(self, name: str, weights: list[Any]) -> None:
+        for weight in weights:
+            for plane in planes_of(weight):
+                self._mover.check(name, plane)
+            self._move.add(weight)
+
+    def _add_weights_in_use(self) -> tuple[int, str]:
+        """Returns how many were not given, and a word that says which."""
+        name, numbers = "a layer that has used this Exchange", []
+        in_use = dict(self._used.in_use())
+        quantized = {place_of(weight.data): weight for weight in self._used.quantized}
+        for place, use in in_use.items():
+            known = len(self._move.stacks)
+            if place in quantized:
+                self._add(name, [quantized[place]])
+            tensor = use.tensor()
+            if tensor is not None and (
+                tensor.requires_grad
+                or _geometry(tensor) in self._move.stacks
+                or not is_within(place, self._move.places())
+            ):
+                self._add(name, [tensor])
+                self._move.uses[id(tensor)] = use
+            numbers += [use.number] * (len(self._move.stacks) > known)
+        places = self._move.places()
+        for place, use in in_use.items():
+            if use.tensor() is None and not is_within(place, places):
+                raise ValueError(
+                    f"weights lacks a tensor of shape {use.shape} that has been used with this Exchange. It is a "
+                    "view of other memory, so it moves only if it is given. Give the weights of every layer."
+                )
+        return len(numbers), _digest(repr(numbers)) if numbers else ""
+
+    def _add_training_state(self) -> tuple[int, int]:
+        """Returns how many gradients there are, and how many of the optimisers' tensors."""
+        pairs = [(tensor, tensor if tensor.is_leaf else tensor._base) for tensor in self._move.tensors()]
+        views = [(view, leaf) for view, leaf in pairs if leaf is not None and leaf.is_leaf]
+        self._used.replicas.require_summed((leaf for _, leaf in views), "before rebalance()")
+        gradients = [_like_view(view, leaf, leaf.grad) for view, leaf in views if leaf.grad is not None]
+        trained = gradients or any(leaf.requires_grad for _, leaf in views)
+        optimizers = all_optimizers() if trained else []
+        states = []
+        for view, leaf in views:
+            holding = [one for one in optimizers if leaf in getattr(one, "state", ())]
+            for optimizer in sorted(holding, key=lambda one: type(one).__name__):
+                for _, state in sorted(optimizer.state[leaf].items(), key=lambda item: str(item[0])):
+                    tensors = [one for one in _pytree.tree_leaves(state) if isinstance(one, Tensor)]
+                    states += [_like_view(view, leaf, one) for one in tensors if one.ndim]
+        self._add("a weight's .grad", gradients)
+        self._add("an optimiser's state", states)
+        return len(gradients), len(states)
+
+    def _fetch(self) -> None:
+        for stack in self._move.stacks.values():
+            stack.arrived = self._mover.trade(self._transfers, stack.plane)
+            if stack.room is not None:
+                stack.fill(stack.room)
+        self._endpoint.move = self._move
+
+
+def _digest(text: str) -> str:
+    return "#" + hashlib.sha256(text.encode()).hexdigest()[:12]
