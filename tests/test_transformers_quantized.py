@@ -17,6 +17,7 @@ from ranks import FEW_QUEUES, on_processes
 from small_models import generate, make_model
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, shard_experts
+from tokenyard.shards import ExpertShard
 
 WIDE = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128, "initializer_range": 0.05}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -65,11 +66,15 @@ def logits(model):
         return model(torch.arange(3, 15, device=model.device)[None]).logits[0]
 
 
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, ExpertShard) else tensor
+
+
 def stored_bits(model):
     """The type and the bytes of the quantised weights' elements and scales."""
     state = model.state_dict()
     return {
-        key: (tensor.dtype, tensor.cpu().view(torch.uint8).numpy().tobytes())
+        key: (tensor.dtype, whole(tensor).cpu().view(torch.uint8).numpy().tobytes())
         for key, tensor in state.items()
         if key.endswith("_scale_inv") or key + "_scale_inv" in state
     }
@@ -377,3 +382,27 @@ def test_live_model_quantises_the_wide_weights_that_it_is_given(checkpoint, devi
         )
     assert model.model.layers[-1].mlp.experts.down_proj.itemsize == 1
     assert worst_row_error(found, expected) < (0.015 if kind == "gpt_oss" else 0.08)
+
+
+def _push_weights(group, device, kind, folder):
+    """From a plain model and from a sharded one, with the checkpoint's own file in between, as Trainer resumes."""
+    model, alone, first = (
+        from_pretrained(folder, own, max_tokens=16, device=device) for own in (group, None, None)
+    )
+    for step, sharded in enumerate([False, True], start=1):
+        trained = make_model(kind, **WIDE)
+        for parameter in trained.parameters():
+            parameter.data = parameter.data.roll(step, 0).to(device)
+        alone.load_state_dict(trained.state_dict())
+        if sharded:
+            shard_experts(trained, group, max_tokens=16)
+        model.load_state_dict(trained.state_dict())
+        assert stored_bits(model) == stored_bits(alone)
+        assert worst_row_error(logits(model), logits(alone)) < 0.05
+        model.load_state_dict(load_file(folder / "model.safetensors"))
+        assert stored_bits(model) == stored_bits(first)
+        assert worst_row_error(logits(model), logits(first)) < 0.05
+
+
+def test_sharded_model_takes_new_weights(checkpoint, device):
+    on_processes(4, _push_weights, device, *checkpoint, environment=FEW_QUEUES)

@@ -189,7 +189,7 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
         model, report = shrunk.from_pretrained(
             name, config=config, output_loading_info=True, **hub, **options
         )
-    model.__class__ = whole
+    model.__class__, model._weight_conversions = whole, reader.conversions()
     if not read:
         raise ValueError(f"transformers read {name} in a way that tokenyard cannot follow. {_LOAD_WHOLE}")
     _require_none(name, "has tensors that the model would not use", report["unexpected_keys"])

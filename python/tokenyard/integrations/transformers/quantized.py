@@ -17,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 import tokenyard as ty
+from tokenyard.integrations.transformers.checkpoints import FP8, MXFP4, as_quantized
 from tokenyard.integrations.transformers.modules import (
     SCALES,
     WIDE_TYPES,
@@ -25,6 +26,7 @@ from tokenyard.integrations.transformers.modules import (
     format_name,
     is_quantized,
 )
+from tokenyard.shards import ExpertShard, local
 
 
 def _own_weights(module: nn.Module) -> list[str]:
@@ -57,7 +59,7 @@ def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwarg
 
 
 def _quantize_like(
-    key: str, wide: Tensor, elements: Tensor, scales: Tensor, round_scale: bool
+    key: str, wide: Tensor, elements: Tensor, scales: Tensor, round_scale: bool, whole: bool
 ) -> tuple[Tensor, Tensor]:
     """The elements and scales of `wide`, which is laid out as in the model that is not quantised."""
     format = format_name(elements, scales)
@@ -66,7 +68,9 @@ def _quantize_like(
     shape = [*others, k * packed, n] if is_transposed else [*others, n, k * packed]
     if list(wide.shape) != shape:
         raise ValueError(f"{key} has shape {list(wide.shape)} in the state dict, but must have {shape}.")
-    values = wide.detach()
+    if isinstance(elements, ExpertShard) and not isinstance(wide, ExpertShard) and not whole:
+        wide = elements.like(elements.part_of(wide.detach()))
+    values = local(wide.detach())
     values = (values.mT if is_transposed else values).contiguous()
     blocks = format == "fp8_block"
     stored = ty.quantize(values, format, round_scale=blocks and (round_scale or scales.itemsize == 1))
@@ -75,16 +79,40 @@ def _quantize_like(
             f"tokenyard cannot quantise {key} in this model's blocks. Give its elements and scales."
         )
     new_scales = stored.scales.to(scales.dtype) if blocks else stored.scales.view(scales.dtype)
-    return stored.data.view(elements.dtype), new_scales
+    data = stored.data.view(elements.dtype)
+    return (wide.like(data), wide.like(new_scales)) if isinstance(wide, ExpertShard) else (data, new_scales)
 
 
-def _fit_state(round_scale: bool, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Before `load_state_dict` copies anything, as it would round wide weights to elements under the old scales."""
+def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """For layers that are quantised in a checkpoint and wide in the model."""
+    for name, parameter in module.named_parameters():
+        key, is_wide = prefix + name, parameter.dtype in WIDE_TYPES and not name.endswith(SCALES)
+        if is_wide and key in state and state[key].itemsize == 1:
+            if key + SCALES not in state:
+                raise ValueError(f"{key} is quantised in the state dict, which has no {key + SCALES}.")
+            state[key] = as_quantized(key, state[key], state.pop(key + SCALES), FP8).dequantize(
+                parameter.dtype
+            )
+
+
+def _fit_state(
+    round_scale: bool, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any, whole: bool = False
+) -> None:
+    """Before `load_state_dict` copies anything, as it would round wide weights to elements under the old scales.
+
+    Unless `whole`, it quantises only this rank's experts.
+    """
+    _widen_state(module, state, prefix)
     for name, elements, scales in _weights(module):
         key = prefix + name
+        if all(key + suffix in state for suffix in MXFP4.suffixes):
+            blocks, state[key + SCALES] = (state.pop(key + suffix) for suffix in MXFP4.suffixes)
+            state[key] = blocks.flatten(-2)
         types = [getattr(state.get(own), "dtype", "missing") for own in (key, key + SCALES)]
         if types[0] in WIDE_TYPES and types[1] == "missing":
-            state[key], state[key + SCALES] = _quantize_like(key, state[key], elements, scales, round_scale)
+            state[key], state[key + SCALES] = _quantize_like(
+                key, state[key], elements, scales, round_scale, whole
+            )
         elif types not in (["missing"] * 2, [elements.dtype, scales.dtype]):
             raise ValueError(
                 f"{key} is quantised, and takes either {elements.dtype} elements together with {scales.dtype} "
@@ -158,7 +186,7 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
         saved.config.quantization_config = describe(model, getattr(model.config, "quantization_config", None))
         state = call.arguments.get("state_dict")
         state = dict(model.state_dict() if state is None else state)
-        _fit_state(_rounds_scales(model), model, state, "")
+        _fit_state(_rounds_scales(model), model, state, "", whole=True)
         state = _as_stored(model, state, call.arguments.get("save_original_format", True))
         call.arguments.update(state_dict=state, save_original_format=False)
     return type(model).save_pretrained(*call.args, **call.kwargs)

@@ -51,7 +51,7 @@ class Reader:
         self.experts = {name: len(module.down_proj) for name, module in find_experts(outline).items()}
         self._outline, self._state = outline, outline.state_dict()
         self._rank, self._size, self._format, self._widen = rank, size, format, widen
-        transforms = get_model_conversion_mapping(outline, key_mapping)
+        self._transforms = transforms = get_model_conversion_mapping(outline, key_mapping)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
         # By the name of a weight, and for a quantised one without the format's suffixes.
@@ -77,6 +77,10 @@ class Reader:
         """The expert modules that stay quantised."""
         sources = [self._sources[name] for name in self._scaled if not self._widen]
         return {source.parameter.rpartition(".")[0] for source in sources if source and source.experts}
+
+    def conversions(self) -> list[Any]:
+        """Those that any rank's tensors need. Saving reverses them, also on a rank that has no experts."""
+        return [one for one in self._transforms if one.was_used()]
 
     def take(self, stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """This rank's part of one file. Its tensors are mapped, so the rest is not read."""

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from tokenyard.shards import ExpertShard
+from tokenyard.integrations.transformers.modules import SCALES
+from tokenyard.shards import ExpertShard, local
 from tokenyard.shards.functions import is_dtensor, replicated
 
 # Ranks that are threads all write, and may share a folder.
@@ -44,6 +45,13 @@ def save_pretrained(model: Any, save_whole: Callable[..., Any], *args: Any, **op
             return save_whole(*call.args[1:], **call.kwargs)
 
 
+def _stored_parts(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The parameter `name` as a checkpoint has it. Scales go through the conversions of their weights."""
+    suffix = SCALES if name.endswith(SCALES) else ""
+    parts = revert_weight_conversion(model, {name.removesuffix(suffix): tensor})
+    return {key + suffix: part for key, part in parts.items()}
+
+
 def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hook_arguments: Any) -> None:
     """Before `load_state_dict`. Trainer resumes with a checkpoint's own names, such as one for each expert."""
     own = model.state_dict()
@@ -51,10 +59,10 @@ def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hoo
         return
     missing_keys = hook_arguments[2]
     for name, tensor in own.items():
-        if prefix + name in state or tensor.itemsize == 1:
+        if prefix + name in state:
             continue
         probe = torch.empty(tensor.shape, device="meta")
-        stored = revert_weight_conversion(model, {name: probe})
+        stored = _stored_parts(model, name, probe)
         if not any(prefix + key in state for key in stored):
             continue
         if len(stored) == 1 and next(iter(stored.values())) is probe:
@@ -63,11 +71,19 @@ def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hoo
         for key, part in stored.items():
             if prefix + key not in state:
                 missing_keys.append(prefix + key)
-            elif state[prefix + key].shape != part.shape:
+            # As it splits a stack, transformers 5.17 drops every dimension of size 1.
+            elif state[prefix + key].squeeze().shape != part.squeeze().shape:
                 raise ValueError(
                     f"{key} has shape {list(state[prefix + key].shape)}, not {list(part.shape)}."
                 )
         given = {key: state.pop(prefix + key) for key in stored if prefix + key in state}
+        types = {part.dtype for part in given.values()}
+        if name.endswith(SCALES) or any(dtype.itemsize == 1 for dtype in (tensor.dtype, *types)):
+            # Elements and scales can be neither cast nor mixed with older ones. quantized.py checks their types.
+            if len(given) < len(stored) or len(types) > 1:
+                raise ValueError(f"{name} is quantised, so it takes all of its parts at once, in one type.")
+            blank = torch.empty_like(local(tensor), dtype=types.pop(), device="cpu")
+            tensor = tensor.like(blank) if isinstance(tensor, ExpertShard) else blank
         state[prefix + name] = _assemble(model, name, tensor, given, by_expert=len(stored) >= len(tensor))
 
 
@@ -81,13 +97,13 @@ def _assemble(model: Any, name: str, current: Tensor, given: dict[str, Tensor], 
         probe = torch.arange(experts * current.shape[1:].numel(), device="cpu").view(
             experts, *current.shape[1:]
         )
-        yield from revert_weight_conversion(model, {name: probe}).items()
+        yield from _stored_parts(model, name, probe).items()
 
     for key, index in indices(1):
         before, _, after = key.rpartition(".0.")
         for row, value in enumerate(values):
             if by_expert and (part := given.get(f"{before}.{first + row}.{after}")) is not None:
-                value.view(-1)[index] = part.to(value)
+                value.view(-1)[index] = part.to(value).reshape(index.shape)
             elif not by_expert and key in given:
                 value.view(-1)[index[0]] = given[key][first + row].to(value)
     return current.like(values) if isinstance(current, ExpertShard) else values
