@@ -203,6 +203,15 @@ def test_one_ranks_bad_weight_raises_on_all_before_any_change(odd, error, messag
     on_two(device, body)
 
 
+def test_peer_that_comes_after_a_refusal_hears_of_it():
+    made = on_threads(2, "cpu", lambda member: ty.Exchange(member, device="cpu", timeout=0.5, **SHAPE))
+    for ex, weights in zip(made, ("down", torch.zeros(3)), strict=True):
+        with pytest.raises(TypeError, match="has a str"):
+            ex.rebalance(SWAPPED, weights)
+    moved = on_threads(2, "cpu", lambda m: made[m.rank].rebalance(SWAPPED, torch.arange(3) + 3 * m.rank))
+    assert [own.tolist() for own in moved] == SWAPPED
+
+
 @pytest.mark.parametrize("placement", [SWAPPED, RESIZED], ids=str)
 def test_rank_that_fails_midway_changes_nothing_and_all_hear_why(placement, device, monkeypatch):
     whole, batch, trade = whole_layers(device), random_batch(16, 6, 2, 64, device), Mover.trade

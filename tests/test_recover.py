@@ -95,6 +95,21 @@ def test_rank_that_does_not_come_is_excluded_from_every_exchange_and_learns_of_i
     assert_all(among(made, [0, 2], device, lambda layers: step(layers, batch)), batch, [[0, 1, 4, 5]])
 
 
+@pytest.mark.parametrize("placement", [None, [[0, 1, 2], [], [3, 4, 5]]], ids=str)
+def test_survivors_make_a_new_exchange(placement, device):
+    members, batch = ty.local_group(3), small_batch(8, 6, 2, 64, device)
+
+    def body(member):
+        arguments = SHAPE | {"device": device, "timeout": 20, "placement": placement}
+        with pytest.raises(ValueError, match="each of excluded is 3"):
+            ty.Exchange(member, excluded=[1, 3], **arguments)
+        with ty.Exchange(member, excluded=[1], **arguments) as ex:
+            assert ex.recover() == ex.excluded == [1]
+            return step([ex], batch)
+
+    assert_all(among(members, [0, 2], device, body), batch, placement or [[0, 1, 4, 5]])
+
+
 def test_repeat_needs_no_peer_and_any_thread_may_call(device):
     made, batch = make(device, timeout=20), small_batch(8, 6, 2, 64, device)
     calls = [in_background(ex.recover) for layers in made for ex in layers]

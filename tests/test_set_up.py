@@ -129,12 +129,9 @@ def test_collective_against_a_dispatch_blames_no_living_rank(call, device):
     batch = exact_batch(8, 6, 2, 64, device)
 
     def body(member):
-        both = [ty.Exchange(member, device=device, timeout=3, **SHAPE) for _ in range(2)]
+        both = [ty.Exchange(member, device=device, timeout=4, **SHAPE) for _ in range(2)]
         with pytest.raises(ty.MismatchError, match=r"rank 0 (was|is) in"):
-            if member.rank == 0:
-                CALLS[call](member, *both)
-            else:
-                round_trip(both[0], batch), both[0].check()
+            assert_works(both[0], batch) if member.rank else CALLS[call](member, *both)
         assert both[0].recover() == []
         assert_works(both[0], batch)
 

@@ -91,6 +91,8 @@ def _stall(group, device, how):
     dist.all_gather_object(pids, os.getpid())
     if rank == 2:
         os.kill(os.getpid(), how)
+    for layer in plain.model.layers if how == signal.SIGKILL else ():
+        layer.mlp.experts.down_proj.detach()[7:] = 0
     if rank == 0:
         with pytest.raises(ty.PeerTimeout) as raised:
             _assert_answers(model, plain, rank, device)
@@ -98,8 +100,6 @@ def _stall(group, device, how):
         if how == signal.SIGSTOP:
             os.kill(pids[2], signal.SIGCONT)
         assert recover(model) == ([2] if how == signal.SIGKILL else [])
-        for layer in plain.model.layers if how == signal.SIGKILL else ():
-            layer.mlp.experts.down_proj.detach()[7:] = 0
         _assert_answers(model, plain, rank, device)
         group.get_group_store().set("done", "")
     group.get_group_store().wait(["done"])

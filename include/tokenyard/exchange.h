@@ -54,6 +54,7 @@ struct ExchangeConfig {
   std::optional<ExpertsByRank> placement{};  // By default, as default_experts() gives them.
   bool counters = true;                      // Without them, stats() has only zeros.
   bool training = false;  // A framework's choice, on which the ranks must agree. It changes nothing here.
+  std::vector<int> excluded{};  // Ranks that take no part from the start, as recover() gave them.
 };
 
 // What one rank has counted. It counts nothing for itself as a peer.

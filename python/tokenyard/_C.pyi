@@ -119,6 +119,7 @@ class Exchange(AnyExchange):
         placement: list[list[int]] | None,
         counters: bool,
         training: bool,
+        excluded: list[int],
         /,
     ) -> None: ...
     def start_dispatch(

@@ -170,7 +170,9 @@ class Rebalance:
         self._leaves, self._structure = flatten("weights", self._weights, numbers=True)
         given = [leaf for leaf in self._leaves if isinstance(leaf, Tensor | Quantized) and len(leaf.shape)]
         if not given and any(leaf is not None for leaf in self._leaves):
-            raise TypeError("weights has only scalars, but must have tensors that start with this rank's experts.")
+            raise TypeError(
+                "weights has only scalars, but must have tensors that start with this rank's experts."
+            )
         present = self._endpoint.native.placement
         source = self._source_of(given, present)
         self._mover = Mover(self._endpoint, self._rank, self._hidden, source)

@@ -107,7 +107,7 @@ class Replicas:
             if (before_adding := method()) is not None:
                 before_adding(key)
 
-        weight.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
+        weight.register_hook(unserializable_hook(hook))
 
     def _before_adding(self, key: int) -> None:
         """A part is about to be added to the gradient. If that is whole, only one replica keeps it."""

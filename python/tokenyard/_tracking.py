@@ -7,7 +7,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -72,11 +72,22 @@ def origin_of(weight: Tensor) -> Tensor:
     """The tensor with the same experts that `weight` is a view or a cast of, or else itself."""
     base = weight._base
     if base is not None and base.shape[:1] == weight.shape[:1] and base.stride()[:1] == weight.stride()[:1]:
-        weight = base if torch._C._is_alias_of(base, weight) else weight
+        shared = torch._C._has_storage(weight) and base.untyped_storage() is weight.untyped_storage()
+        weight = base if shared else weight
     node = weight.grad_fn
     while node is not None and node.name() in _COPIES:
         node = node.next_functions[0][0]
     return getattr(node, "variable", weight)
+
+
+def _address(weight: object) -> tuple[int, int] | None:
+    """A quick way to know another view of a weight that has been checked. Parameters are checked one by one."""
+    if type(weight) is not Tensor or (weight.requires_grad and weight.is_leaf):
+        return None
+    try:
+        return (address, weight.numel()) if (address := weight.data_ptr()) else None
+    except RuntimeError:
+        return None
 
 
 def _version(tensor: Tensor | None) -> int | None:
@@ -93,7 +104,7 @@ def _sample(tensor: Tensor) -> Tensor:
 class Use:
     """One weight's memory, and the experts that it held when it was last used or moved."""
 
-    def __init__(self, tensor: Tensor, owner: "weakref.ref[object]", number: int, experts: list[int]) -> None:
+    def __init__(self, tensor: Tensor, owner: "weakref.ref[Any]", number: int, experts: list[int]) -> None:
         self.tensor = weakref.ref(tensor)
         self.shape = list(tensor.shape)
         self.number = number  # The same on every rank, since they make the same calls.
@@ -158,12 +169,14 @@ class UsedWeights:
         self._numbers = itertools.count()
         self._called = False
         self._checked: dict[int, weakref.ref[Tensor | Quantized]] = {}
+        self._addresses: dict[tuple[int, int] | None, weakref.ref[torch.UntypedStorage]] = {}
         self._unseen: dict[int, _Unseen] = {}
         self._views: dict[Place, tuple[torch.dtype, torch.Size, tuple[int, ...]]] = {}
 
     def renew(self, handle: int, placement: Lists) -> None:
         self.forget()
         self._checked.clear()
+        self._addresses.clear()
         self._handle, self.experts = handle, placement[self._rank]
         self.replicas.renew(placement)
         _by_handle[handle] = self
@@ -173,7 +186,11 @@ class UsedWeights:
 
     def use(self, weights: Iterable[object]) -> None:
         for weight in weights:
-            if weight is not None and id(weight) not in self._checked:
+            if (
+                weight is not None
+                and id(weight) not in self._checked
+                and _address(weight) not in self._addresses
+            ):
                 self._check(weight)
         if self.replicas.exist and torch.is_grad_enabled():
             for weight in weights:
@@ -189,6 +206,11 @@ class UsedWeights:
             self._mark_checked(weight)
         elif isinstance(weight, Tensor):
             self._check_tensor(weight)
+            if id(weight) in self._checked and (address := _address(weight)) is not None:
+                addresses = self._addresses
+                addresses[address] = weakref.ref(
+                    weight.untyped_storage(), lambda _: addresses.pop(address, None)
+                )
 
     def _mark_checked(self, weight: Tensor | Quantized) -> None:
         checked, key = self._checked, id(weight)

@@ -77,7 +77,8 @@ class Exchange:
     `on_overflow="drop"`, slots past a dispatch's capacity count as unused. With `training`, autograd follows
     every call, even where this rank's own inputs need no gradient. `link` carries rows between GPUs that share no
     memory: by default what TOKENYARD_LINK names, or else NCCL. `placement` lists each rank's experts, and an expert
-    on several ranks is replicated. Without `counters`, `stats()` has only zeros.
+    on several ranks is replicated. Without `counters`, `stats()` has only zeros. The `excluded` ranks, as
+    `recover()` gave them, take no part from the start.
 
     `status` is a tensor on the device, which becomes non-zero once kernels find something that `check()` would raise.
     """
@@ -111,6 +112,7 @@ class Exchange:
         training: bool = False,
         link: Link | None = None,
         counters: bool = True,
+        excluded: Iterable[int] = (),
     ) -> None:
         members = as_rank_group(group, usable_timeout(timeout))
         self.rank = members.rank
@@ -134,6 +136,7 @@ class Exchange:
                 None if placement is None else as_lists(placement),
                 bool(counters),
                 bool(training),
+                _bridge.integers("excluded", excluded),
             )
         native = _C.Exchange(
             members, self.num_experts, self.top_k, self.hidden, self.max_tokens, self.device.index, *options

@@ -134,6 +134,8 @@ Shape checked_shape(const ExchangeConfig& config, int ranks) {
 }
 
 GpuLink link_of(const ExchangeConfig& config) {
+  // NVSHMEM allocates only with all the ranks that it started with.
+  if (!config.excluded.empty()) return GpuLink::kNccl;
   const char* chosen = std::getenv("TOKENYARD_LINK");
   if (config.link || chosen == nullptr) return config.link.value_or(GpuLink::kNccl);
   const std::string_view name = chosen;

@@ -94,8 +94,7 @@ void Sequencer::reconnect(Bootstrap& bootstrap, const Roster& roster, int switch
     counters_.collect(connection_, context);
     connection_.relay.reset();
     at().report->stopped = 0;
-    // NVSHMEM allocates only with all the ranks that it started with.
-    if (!roster.excluded().empty()) config_.link = GpuLink::kNccl;
+    config_.excluded = roster.excluded();
     Connection fresh = set_up_again(bootstrap, config_, roster, connection_, epoch_ + 1);
     replace_connection(std::move(fresh));
     switches_ = switches;

@@ -134,9 +134,18 @@ void Connection::find_home() {
 }
 
 Connection set_up(const RankGroup& group, const ExchangeConfig& config, const Interrupt& meanwhile) {
-  Bootstrap bootstrap(group, kMakingAnExchange, config.timeout, config.interrupt);
+  // A bad entry is refused in the first step, where the peers hear of it.
+  std::vector<int> absent = config.excluded;
+  std::erase(absent, group.rank);
+  Bootstrap bootstrap(group, kMakingAnExchange, config.timeout, config.interrupt, absent);
   const auto roster = [&] {
-    return Roster(static_cast<int>(config.num_experts), group.size, config.placement);
+    for (const int rank : config.excluded) {
+      require_range("each of excluded", rank, 0, group.size - 1);
+      if (rank == group.rank) throw ValueError(text("excluded has ", rank, ", which is this rank."));
+    }
+    const auto experts = static_cast<int>(config.num_experts);
+    if (config.placement) return Roster(experts, group.size, config.placement, bootstrap.excluded());
+    return Roster(experts, group.size, std::nullopt).without(bootstrap.excluded());
   };
   return connect_ranks(bootstrap, config, roster, nullptr, kFirstEpoch, meanwhile);
 }

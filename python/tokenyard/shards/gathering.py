@@ -121,6 +121,7 @@ def _exchange(rounds: Rounds) -> Exchange:
             max_tokens=max(_ROWS, rounds.size),
             device="cpu",
             timeout=rounds.timeout,
+            excluded=rounds.exchange.excluded,
         )
     return _exchanges[rounds]
 

@@ -59,6 +59,7 @@ class Exchanges:
                     top_k=top_k,
                     hidden=hidden,
                     device=device,
+                    excluded=self.rounds.exchange.excluded,
                     **self._options,
                 )
         return self._made[key]
