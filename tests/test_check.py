@@ -104,11 +104,21 @@ def outcome(ex):
     return status, None, None
 
 
-@pytest.mark.parametrize("hosts", [None, "aabb", "abab"])
-@pytest.mark.parametrize("way", ["whole", "invariant", "halves", "fp8"])
-def test_each_rank_that_lost_tokens_to_an_overflow_is_told_whose(hosts, way, device):
-    if device == "cuda" and hosts:
-        pytest.skip("GPU ranks on several hosts are processes")
+COMBINES = ("whole", "invariant", "halves", "fp8")
+
+
+@pytest.mark.parametrize("way", COMBINES)
+def test_each_rank_that_lost_tokens_to_an_overflow_is_told_whose(way, device):
+    check_overflow(way, device)
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "abab"])
+@pytest.mark.parametrize("way", COMBINES)
+def test_so_is_a_rank_on_another_host(hosts, way):
+    check_overflow(way, "cpu", hosts)
+
+
+def check_overflow(way, device, hosts=None):
     batch = exact_batch(8, 4, 1, 128, device)
     batch = Batch(batch.x.sign(), torch.ones_like(batch.ids), torch.ones_like(batch.weights))
     idle = batch._replace(ids=batch.ids - 2)
