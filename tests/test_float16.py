@@ -1,10 +1,12 @@
 """In float16, an expert's result need fit only once it has its top-k weight."""
 
+import os
+
 import pytest
 import torch
 
 import tokenyard as ty
-from plain import Batch, assert_same, random_batch, random_weight, widened
+from plain import TOLERANCE, Batch, assert_same, make_groups, random_batch, random_weight, widened
 from ranks import on_exchanges
 from tokenyard import _reference
 from training import SWIGLU, Case, assert_gradient_close, weighed_in_experts, whole_layer
@@ -46,6 +48,10 @@ def assert_right(found, batch, gate_up, down, down_bias, tolerance=2e-3):
     assert _reference.worst_row_error(found, exact.detach()) < tolerance
 
 
+def has_fp8_kernels():
+    return torch.cuda.get_device_capability() == (9, 0) and "TOKENYARD_PORTABLE" not in os.environ
+
+
 FORMS = {
     "plain": lambda w: w,
     "transposed": lambda w: w.mT.contiguous().mT,
@@ -56,12 +62,16 @@ FORMS = {
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("form", FORMS)
 def test_layer_is_right_if_its_weighted_result_fits(name, form, device):
+    # Without FP8 kernels, the first product is rounded to bfloat16, and the second widens its rows to float16.
+    widened_fp8 = form == "fp8_block" and device == "cuda" and not has_fp8_kernels()
+    if widened_fp8 and name == "the weighted activation":
+        pytest.skip("these rows have had all of their weight")
     for tokens in (2, 70):
         batch, gate_up, down, bias = large_case(name, tokens, device)
         gate_up, down = FORMS[form](gate_up), FORMS[form](down)
         for followed in (False, True):
             out = ty.moe(batch.x.requires_grad_(followed), *batch[1:], gate_up, down, down_bias=bias)
-            assert_right(out.detach(), batch, gate_up, down, bias)
+            assert_right(out.detach(), batch, gate_up, down, bias, 2**-7 if widened_fp8 else 2e-3)
 
 
 @pytest.mark.parametrize("name", ["the result", "the bias", "the weighted activation"])
@@ -103,6 +113,23 @@ def test_gradients_are_right_where_only_the_weighted_result_fits(activation, dev
     )
     for ours, theirs in zip(found, exact, strict=True):
         assert_gradient_close(ours, theirs, 4e-3)
+
+
+@pytest.mark.parametrize("form", ["plain", "transposed", "mxfp4"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_each_row_of_a_long_group_gets_its_own_weight(form, dtype, device):
+    """Most tiles have no weight above 1, and a few have one."""
+    gate_up, down = (FORMS[form](random_weight(3, n, 128, device, dtype)) for n in (256, 128))
+    x, bias = torch.randn(1300, 128, device=device).to(dtype), torch.randn(3, 128, device=device)
+    ids = torch.tensor([0] * 1024 + [1] * 243 + [2] * 33, device=device)[:, None]
+    weights = 0.1 + 0.9 * torch.rand(1300, device=device)
+    weights[[255, 700, 1299]] = torch.tensor([5.0, -3.0, 2.0], device=device)
+    groups = make_groups([1024, 243, 33], device)
+    found = ty.experts(x, gate_up, down, groups, weights=weights, down_bias=bias)
+    exact = _reference.moe(
+        x.double(), ids, weights[:, None], widened(gate_up), widened(down), activation=SWIGLU, down_bias=bias
+    )
+    assert _reference.worst_row_error(found, exact) < TOLERANCE[dtype]
 
 
 def test_callable_activation_trains_with_ordinary_values(device):

@@ -47,8 +47,12 @@ struct EpilogueArgs {
 
   // The weight's two factors, for a kernel of type kType: see GemmProblem::large_weights_last.
   template <DType kType>
+  TY_HD float early_part(float weight) const {
+    return kType == DType::kFloat16 && large_weights_last ? early_factor(weight) : weight;
+  }
+  template <DType kType>
   TY_HD float early_weight_of(int row) const {
-    return kType == DType::kFloat16 && large_weights_last ? early_factor(weight_of(row)) : weight_of(row);
+    return early_part<kType>(weight_of(row));
   }
   TY_HD float late_weight_of(int row) const { return late_factor(weight_of(row)); }
 

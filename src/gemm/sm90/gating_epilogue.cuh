@@ -4,6 +4,7 @@
 
 #include "formats/cuda/octet.cuh"
 #include "gemm/activate.h"
+#include "gemm/sm90/row_weights.cuh"
 #include "gemm/sm90/turned_batches.cuh"
 
 namespace tokenyard::sm90 {
@@ -17,8 +18,11 @@ class GatingEpilogue {
   __device__ GatingEpilogue(const GemmArgs& args, int consumer)
       : all_(args), args_(args.epilogue), batches_(consumer) {}
 
+  __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
+
   __device__ __forceinline__ void store(const typename Batches::Sums& sums, const Tile& tile) {
     const int column = (tile.column * kOctets + Batches::thread() % kOctets) * 8;
+    weights_.after_loop(args_, tile);
     gpu::Octet bias[2] = {};
     if (args_.bias[0]) {
 #pragma unroll
@@ -26,6 +30,8 @@ class GatingEpilogue {
         bias[i / 8][i % 8] = args_.bias[i / 8].real(tile.group, min(column + i % 8, args_.n - 1));
     }
     batches_.template share<kOctets>(sums, tile, [&](int row, bool in_tile, int octet, auto read) {
+      const float weight =
+          args_.weighs_results() ? args_.early_part<kType>(weights_.of_row(row - tile.first_row)) : 1.0F;
       if (!in_tile || column >= args_.n) return;
       gpu::Octet gate, up;
       if (all_.alternating) {
@@ -37,7 +43,6 @@ class GatingEpilogue {
         gpu::unpack_octet<kType>(read(octet), gate);
         gpu::unpack_octet<kType>(read(kOctets + octet), up);
       }
-      const float weight = args_.weighs_results() ? args_.early_weight_of<kType>(row) : 1.0F;
       with_activation<true>(args_.activation, [&](auto activate) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) gate[i] = weight * activate(gate[i] + bias[0][i], up[i] + bias[1][i]);
@@ -56,6 +61,7 @@ class GatingEpilogue {
   const GemmArgs& all_;
   const gpu::EpilogueArgs& args_;
   Batches batches_;
+  RowWeights<kType, Loop> weights_;
 };
 
 }  // namespace tokenyard::sm90

@@ -57,6 +57,7 @@ struct TurnedProduct {
     __device__ Consumer(const GemmArgs& args, int index) : loop_(args, index), epilogue_(args, index) {}
 
     __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile) {
+      if constexpr (requires { epilogue_.begin(tile); }) epilogue_.begin(tile);
       loop_.begin(tile);
 
       multiply_units(pipeline, ceil_div(tile.rows, Loop::kUnit));

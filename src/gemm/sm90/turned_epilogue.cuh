@@ -4,6 +4,7 @@
 #include "formats/cuda/octet.cuh"
 #include "formats/scaling.h"
 #include "gemm/activate.h"
+#include "gemm/sm90/row_weights.cuh"
 #include "gemm/sm90/turned_batches.cuh"
 
 namespace tokenyard::sm90 {
@@ -20,10 +21,13 @@ class ForwardEpilogue {
   __device__ ForwardEpilogue(const GemmArgs& args, int consumer)
       : all_(args), args_(args.epilogue), batches_(consumer) {}
 
+  __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
+
   __device__ __forceinline__ void store(Sums& sums, const Tile& tile) {
     const int column = batches_.first_column(tile);
     const bool rounded = Loop::kShape.scaled && all_.rounded;
     if (column >= args_.n && !rounded) return;
+    weights_.after_loop(args_, tile);
     if constexpr (Loop::kShape.scaled) apply_outer_scale(sums, tile, column);
     if (args_.bias[0]) add_bias(sums, tile, column);
     if constexpr (kKeeps) {
@@ -33,7 +37,7 @@ class ForwardEpilogue {
         batches_.store(sums, h, tile, column, training.kept[h], training.kept_maps[h], args_.n);
     }
     if (kGated || args_.activated) apply_activation(sums, tile);
-    if (args_.weighs_results() || weighs_late()) weigh_rows(sums, tile);
+    if (args_.weighs_results() || (weighs_late() && weights_.any_late())) weigh_rows(sums, tile);
     if (rounded) return store_rounded(sums, tile);
     batches_.store(sums, 0, tile, column, args_.out, all_.out, args_.n);
   }
@@ -46,7 +50,9 @@ class ForwardEpilogue {
     for (int first = 0; first < kMostTileRows; first += 2 * kRowUnit) {
       if (first >= tile.rows) break;
 #pragma unroll
-      for (int i = 0; i < kRowUnit / 2; ++i) body(first / 2 + i / 2 * 4 + i % 2);
+      for (int i = 0; i < kRowUnit / 2; ++i) {
+        if (first + i / 2 * 8 < kMostTileRows) body(first / 2 + i / 2 * 4 + i % 2);
+      }
     }
   }
 
@@ -54,10 +60,6 @@ class ForwardEpilogue {
   __device__ int own_column(int first, int h) const {
     return min(first + (kGated ? Batches::warp() * 8 : Batches::warp() * 16 + h * 8) + gpu::lane_index() / 4,
                args_.n - 1);
-  }
-
-  __device__ static int row_of_sum(const Tile& tile, int i) {
-    return tile.first_row + min(i / 4 * 8 + gpu::lane_index() % 4 * 2 + i % 2, tile.rows - 1);
   }
 
   __device__ __forceinline__ void apply_outer_scale(Sums& sums, const Tile& tile, int column) const {
@@ -76,8 +78,9 @@ class ForwardEpilogue {
 #pragma unroll
     for (int h = 0; h < 2; ++h) bias[h] = args_.bias[kGated ? h : 0].real(tile.group, own_column(column, h));
     const bool weighted = !kGated && args_.weighs_bias();
+    const auto early = [&](float weight) { return args_.early_part<kType>(weight); };
     for_each_pair(tile, [&](int i) {
-      const float weight = weighted ? args_.early_weight_of<kType>(row_of_sum(tile, i)) : 1.0F;
+      const float weight = weighted ? weights_.of_sum(i, early) : 1.0F;
       sums[i] = fmaf(weight, bias[0], sums[i]);
       sums[i + 2] = fmaf(weight, bias[1], sums[i + 2]);
     });
@@ -97,9 +100,11 @@ class ForwardEpilogue {
   __device__ bool weighs_late() const { return !kGated && args_.weighs_late<kType>(); }
 
   __device__ __forceinline__ void weigh_rows(Sums& sums, const Tile& tile) const {
+    const auto part = [&](float weight) {
+      return weighs_late() ? gpu::late_factor(weight) : args_.early_part<kType>(weight);
+    };
     for_each_pair(tile, [&](int i) {
-      const int row = row_of_sum(tile, i);
-      const float weight = weighs_late() ? args_.late_weight_of(row) : args_.early_weight_of<kType>(row);
+      const float weight = weights_.of_sum(i, part);
       sums[i] *= weight;
       if constexpr (!kGated) sums[i + 2] *= weight;
     });
@@ -128,6 +133,7 @@ class ForwardEpilogue {
   const GemmArgs& all_;
   const gpu::EpilogueArgs& args_;
   Batches batches_;
+  RowWeights<kType, Loop> weights_;
 };
 
 template <DType kType, WeightLayout kLayout, class Loop>
