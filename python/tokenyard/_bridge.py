@@ -1,5 +1,9 @@
 """Turns PyTorch's tensors, streams and allocator into what the native module takes, and results back."""
 
+# So that making a closure evaluates none.
+from __future__ import annotations
+
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -14,6 +18,7 @@ from tokenyard._transforms import refuse_tangents
 
 # In the order of the native DType.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class WrapperError(TypeError):
@@ -63,6 +68,17 @@ def require_memory(name: str, tensor: Tensor) -> None:
 
 def view(name: str, tensor: Tensor) -> Any:
     """A DLPack capsule of `tensor`, which must stay alive for the call."""
+    # What nearly every tensor passes, with no calls of our own.
+    if (
+        type(tensor) in _PLAIN
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout is torch.strided
+        and tensor.dtype in _DTYPES
+        and forward_ad._current_level < 0
+        and not tensor.is_neg()
+        and tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+    ):
+        return to_dlpack(tensor)
     require_tensor(name, tensor)
     if tensor.dtype not in _DTYPES:
         raise TypeError(
@@ -104,6 +120,12 @@ def integers(name: str, values: Iterable[int]) -> list[int]:
     return [integer(f"an entry of {name}", value, 32) for value in listed]
 
 
+@functools.cache
+def is_cuda(device: torch.device) -> bool:
+    """Reading a device's type takes several times as long."""
+    return device.type == "cuda"
+
+
 def context(
     device: torch.device, sms: int | None, made: list[Tensor] | None = None, zero_integers: bool = False
 ) -> tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]:
@@ -116,13 +138,13 @@ def context(
             made.append(tensor)
         return tensor, tensor.data_ptr()
 
-    if device.type == "cuda":
+    if is_cuda(device):
         stream = torch._C._cuda_getCurrentRawStream(device.index)
     else:
         # PyTorch tells OpenMP its thread count the first time that each thread asks for it.
         torch.get_num_threads()
         stream = 0
-    return stream, optional_integer("sms", sms, 32), allocate
+    return stream, None if sms is None else integer("sms", sms, 32), allocate
 
 
 def keep_for_current_stream(*tensors: Tensor | None) -> None:

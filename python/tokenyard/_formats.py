@@ -38,6 +38,8 @@ LAYOUTS: dict[str | None, Layout] = {
 
 
 def native_format(format: str | None) -> int:
+    if format is None:
+        return 0
     require_choice("format", format, FORMATS)
     return FORMATS.index(format)
 

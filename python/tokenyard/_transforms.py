@@ -1,50 +1,46 @@
 """Finds out whether PyTorch is tracing or transforming a call, which then cannot go straight to its kernel."""
 
-import functools
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._C import DispatchKey, _functorch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
 
-# What dispatch modes, tracers and torch.func switch on for their thread.
-_KEYS = (
-    DispatchKey.Python,
-    DispatchKey.PreDispatch,
-    DispatchKey.Functionalize,
-    DispatchKey.FuncTorchDynamicLayerFrontMode,
-)
-_MASK = functools.reduce(operator.or_, (DispatchKeySet(key).raw_repr() for key in _KEYS))
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.FUNCTIONAL)
 
-_switched_on = torch._C._dispatch_tls_local_include_set
+# Every call asks these, so they are looked up once.
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_is_transforming = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
 def intercepted() -> bool:
     """Whether a compiler, a dispatch mode or a transform has to see each operator."""
-    return torch.compiler.is_compiling() or _switched_on().raw_repr() & _MASK != 0 or _is_jit_tracing()
+    if _is_compiling() or _dispatch_modes() or _is_transforming() or _is_jit_tracing():
+        return True
+    # A tracer that runs before the dispatcher has a function mode, which is quicker to ask for.
+    return _function_modes() > 0 and torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
 
 
 def traced() -> bool:
     """Of those, whether it is one that records the call, or may have no values to give it."""
-    if torch.compiler.is_compiling():
-        return True
     return intercepted() and (
-        get_proxy_mode() is not None
+        _is_compiling()
+        or get_proxy_mode() is not None
         or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
-        or _functorch.peek_interpreter_stack() is not None
+        or _is_transforming()
         or _is_jit_tracing()
     )
 
 
 def traced_without_guards() -> bool:
     """Whether the graph may be run with inputs that need gradients, even if these do not."""
-    return torch.compiler.is_exporting() if torch.compiler.is_compiling() else traced()
+    return traced() and (torch.compiler.is_exporting() or not _is_compiling())
 
 
 def refuse_unsupported() -> None:

@@ -138,7 +138,8 @@ class Endpoint:
         if device.type == "cuda" and group.size > 1:
             self.polls = {} if self.training else self.make_polls(group, timeout)
             self.shares_gpu = native.neighbours > 1
-        self._keep_backward_on_this_thread()
+        if self.shares_gpu:
+            self._keep_backward_on_this_thread()
         with torch.inference_mode(False):
             self.order, self.back = _order_tensors(device)
             self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
@@ -193,7 +194,8 @@ class Endpoint:
         self, kind: str, own: bool, sms: int | None, anchor: Tensor | None = None
     ) -> dict[str, Any]:
         """Those in FORWARD, for a call whose `own` inputs need gradients or not."""
-        self._keep_backward_on_this_thread()
+        if self.shares_gpu:
+            self._keep_backward_on_this_thread()
         wanted = self._wanted(kind, own) if torch.is_grad_enabled() else False
         if not own and wanted is not False:
             anchor = self.anchor
@@ -214,7 +216,7 @@ class Endpoint:
 
     def _keep_backward_on_this_thread(self) -> None:
         """Autograd has one thread for a GPU, on which a rank's backward pass would wait for those queued behind it."""
-        if self.shares_gpu and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             torch.autograd.set_multithreading_enabled(False)
 
 

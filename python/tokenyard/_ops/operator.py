@@ -28,8 +28,9 @@ def tracked(*values: Any) -> bool:
     """Whether autograd follows any of these arguments."""
     if torch.is_grad_enabled():
         for value in values:
-            tensor = carrier(value)
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
+            # As `carrier`, which would cost a call for each.
+            tensor = value[0] if type(value) is list and value else value
+            if tensor is not None and isinstance(tensor, Tensor) and tensor.requires_grad:
                 return True
     return False
 
@@ -121,8 +122,9 @@ class Operator:
 
     def __call__(self, **named: Any) -> Results:
         """Goes straight to the kernel unless autograd, a compiler or a dispatch mode has to see the call."""
-        if not (intercepted() or tracked(*[named[name] for name in self.inputs])):
-            results = self._run_resolved(Arguments(**named, recorded=False))
+        if not (intercepted() or (torch.is_grad_enabled() and tracked(*map(named.get, self.inputs)))):
+            named["recorded"] = False
+            results = self._run_resolved(Arguments(**named))
             if (out := named.get("out")) is None:
                 return results
             torch.autograd.graph.increment_version(out)
