@@ -192,6 +192,8 @@ def test_what_cannot_follow_a_call_is_refused_by_name(case):
         ("functionalize", lambda: torch.func.functionalize(call)(*inputs)),
         ("jit.trace", lambda: torch.jit.trace(lambda *given: call(*given), tuple(inputs))),
     ]:
+        if message == "jit.trace" and not hasattr(torch.jit, "trace"):
+            continue
         with pytest.raises(NotImplementedError, match=message):
             transformed()
 
