@@ -259,8 +259,9 @@ TEST_F(CErrors, OneRanksBadConfigReachesItsPeer) {
                  "config->on_overflow is 7");
     ty_rank_group_destroy(groups[rank]);
   };
-  const auto peer = std::async(std::launch::async, create, 1);
+  auto peer = std::async(std::launch::async, create, 1);
   create(0);
+  peer.get();
 }
 
 TEST_F(CErrors, StoreThatWaitsForAKeyIsRefused) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <exception>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/checks.h"
@@ -107,7 +108,7 @@ void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move
   if (!roster.fits_seats_of(connection_.roster)) return reconnect(bootstrap, roster, switches_ + 1, context);
   counters_.collect(connection_, context);
   write_terms(connection_.window(), at().layout, roster, ++epoch_);
-  connection_.roster = roster;
+  connection_.roster = std::move(roster);
   ++switches_;
   unfinished_.reset();
   begin_epoch();
