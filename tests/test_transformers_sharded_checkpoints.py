@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import Chunk, WeightConverter
 
 import tokenyard as ty
 from sharded_models import (
@@ -173,6 +174,17 @@ def test_a_live_model_takes_new_weights(kind, device, tmp_path):
     plain_model(kind, device, 5).save_pretrained(tmp_path)
     plain_model(kind, device, 6).save_pretrained(tmp_path / "parts", max_shard_size="30KB")
     on_ranks(4, _new_weights, device, kind, tmp_path)
+
+
+def test_a_stored_tensor_may_hold_several_parameters(device):
+    """This checkpoint stores the attention's three projections as one tensor."""
+    name = "model.layers.0.self_attn.{}_proj.weight"
+    fused = WeightConverter("qkv_proj.weight", [f"{part}_proj.weight" for part in "qkv"], [Chunk(dim=0)])
+    model, new = sharded_model("mixtral", device, None), plain_model("mixtral", device, 2).state_dict()
+    model._weight_conversions = [fused]
+    model.load_state_dict({name.format("qkv"): torch.cat([new[name.format(part)] for part in "qkv"])}, strict=False)
+    for part in "qkv":
+        assert torch.equal(model.get_parameter(name.format(part)), new[name.format(part)])
 
 
 def _change_alone(group, device):

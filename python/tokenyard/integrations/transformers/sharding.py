@@ -12,9 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 
 from tokenyard.group import AnyGroup, default_experts
-from tokenyard.integrations.transformers import saving
+from tokenyard.integrations.transformers.checkpoint_names import accept_checkpoint_names
 from tokenyard.integrations.transformers.layers import Exchanges, Layer
 from tokenyard.integrations.transformers.modules import find_experts, parameter_names
+from tokenyard.integrations.transformers.saving import save_pretrained
 from tokenyard.shards.data_parallel import hide_from_fsdp, install_hooks
 from tokenyard.shards.optimizers import note_replaced
 
@@ -113,11 +114,11 @@ def connect(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> Non
             module._apply = layer.apply
             hide_from_fsdp(module)
     model.tokenyard_sharding = _Sharding(exchanges, blocks)
-    model.register_load_state_dict_pre_hook(saving.accept_checkpoint_names)
+    model.register_load_state_dict_pre_hook(accept_checkpoint_names)
     if model.can_generate():
         _wrap(model, "generate", _generate)
     if exchanges.rounds.size > 1:
-        _wrap(model, "save_pretrained", saving.save_pretrained)
+        _wrap(model, "save_pretrained", save_pretrained)
         if hasattr(model, "init_continuous_batching"):
             _wrap(model, "init_continuous_batching", _init_continuous_batching)
 
