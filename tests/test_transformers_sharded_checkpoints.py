@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import time
 import weakref
 
 import pytest
@@ -182,7 +183,9 @@ def test_a_stored_tensor_may_hold_several_parameters(device):
     fused = WeightConverter("qkv_proj.weight", [f"{part}_proj.weight" for part in "qkv"], [Chunk(dim=0)])
     model, new = sharded_model("mixtral", device, None), plain_model("mixtral", device, 2).state_dict()
     model._weight_conversions = [fused]
-    model.load_state_dict({name.format("qkv"): torch.cat([new[name.format(part)] for part in "qkv"])}, strict=False)
+    model.load_state_dict(
+        {name.format("qkv"): torch.cat([new[name.format(part)] for part in "qkv"])}, strict=False
+    )
     for part in "qkv":
         assert torch.equal(model.get_parameter(name.format(part)), new[name.format(part)])
 
@@ -199,6 +202,21 @@ def _change_alone(group, device):
 
 def test_one_rank_cannot_change_the_experts_alone(device):
     on_ranks(2, _change_alone, device)
+
+
+def _use_between_changes(group, device):
+    model = sharded_model("mixtral", device, group)
+    for seed in (2, 3, 4):
+        model.load_state_dict(plain_model("mixtral", device, seed).state_dict())
+        if group.rank() == 0:
+            time.sleep(0.2)
+            assert_near(
+                logits(model, 0, device), logits(plain_model("mixtral", device, seed), 0, device), device
+            )
+
+
+def test_a_fast_rank_keeps_the_weights_that_a_slow_one_still_uses(device):
+    on_ranks(2, _use_between_changes, device)
 
 
 def _copies(group, device):

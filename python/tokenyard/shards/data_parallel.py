@@ -163,3 +163,4 @@ def install_hooks() -> None:
     register_optimizer_step_post_hook(optimizers.store_state)
     register_optimizer_step_pre_hook(optimizers.note_replicated)
     register_optimizer_step_post_hook(optimizers.note_replicated)
+    register_optimizer_step_post_hook(optimizers.end_step)

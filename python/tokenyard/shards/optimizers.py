@@ -70,6 +70,11 @@ def shard_state(optimizer: Optimizer, *arguments: Any) -> None:
                 state[name] = parameter.like(parameter.part_of(value).to(parameter.device, copy=True))
 
 
+def end_step(optimizer: Optimizer, *arguments: Any) -> None:
+    for rounds in {one._rounds for one in _parameters(optimizer) if isinstance(one, ExpertShard)}:
+        rounds.end_change()
+
+
 def store_state(optimizer: Optimizer, *arguments: Any) -> None:
     """After a step, which may have made new state."""
     for parameter, state in _states(optimizer):

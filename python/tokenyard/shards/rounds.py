@@ -114,7 +114,7 @@ class Rounds:
 
         self.changes = 0  # To weights, since all ranks last made the same request.
         self.written: tuple[torch.device, torch.cuda.Event] | None = None  # After the last change on a GPU.
-        self._used = False  # Since the last change.
+        self._must_meet = False  # Before the next change.
         self._copies: Counter[int] = Counter()
         self._epoch = 0
         self._recoveries = 0
@@ -294,19 +294,23 @@ class Rounds:
     def changing(self, device: torch.device, values: bool = True) -> Iterator[None]:
         """Around a change to sharded weights. Without `values`, they only move to `device`."""
         with self.calling():
-            if values and self._used:
+            if values and self._must_meet:
                 self.meet(
                     "change",
                     "to change their sharded weights too. Every rank makes the same changes, as in a step of an "
                     "optimiser or load_state_dict. Nothing was changed.",
                 )
-                self._used = False
+                self._must_meet = False
                 self._epoch += 1
                 self._copies.clear()
             yield
             self.changes += values
             if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
                 self.written = device, torch.cuda.current_stream(device).record_event()
+
+    def end_change(self) -> None:
+        """After the last write of a step or a load. A slower rank may use those weights before the next."""
+        self._must_meet = True
 
     def key_of_copy(self, key: int) -> int:
         """The same on ranks that copy the same weights, whenever they do."""
@@ -324,7 +328,7 @@ class Rounds:
         return task is not None and all(m.request.servable and task.can_serve(m.request) for m in made)
 
     def _begin(self, made: list[Message], by_all: bool) -> Step:
-        self._used = True
+        self._must_meet = True
         request = made[0].request._replace(
             size=max(message.request.size for message in made),
             gradients=any(message.request.gradients for message in made),

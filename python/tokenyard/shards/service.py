@@ -113,6 +113,8 @@ class Service:
                 self._drop(key)
         # A launcher ends the other ranks only when it sees this one fail.
         crashed = ended and hasattr(sys, "last_value")
+        if self._rounds.continues and not (self._rounds.failed or crashed):
+            return True  # The others are waiting in the next round.
         for key, since in list(self._dropped.items()):
             quiet = time.monotonic() - max(since, self._rounds.last_round) > self._rounds.timeout
             if (

@@ -51,7 +51,9 @@ def _as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key + suffix: part for key, part in parts.items()}
 
 
-def _checked_type(current: dict[str, Tensor], stored: dict[str, Tensor], given: dict[str, Tensor]) -> torch.dtype:
+def _checked_type(
+    current: dict[str, Tensor], stored: dict[str, Tensor], given: dict[str, Tensor]
+) -> torch.dtype:
     """The type in which to put the parts together."""
     for key, part in given.items():
         # As it splits a stack, transformers 5.17 drops every dimension of size 1.

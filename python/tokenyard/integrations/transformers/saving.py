@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenyard.integrations.transformers.modules import SCALES
-from tokenyard.shards import ExpertShard, local
+from tokenyard.shards import ExpertShard
 from tokenyard.shards.functions import is_dtensor, replicated
 
 # Ranks that are threads all write, and may share a folder.

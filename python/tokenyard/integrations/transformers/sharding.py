@@ -88,6 +88,10 @@ def _init_continuous_batching(
     return plain(generation_config, dataclasses.replace(config, use_cuda_graph=False), *args, **kwargs)
 
 
+def _end_load(model: Any, keys: object) -> None:
+    model.tokenyard_sharding.exchanges.rounds.end_change()
+
+
 def _wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """With a partial, which `deepcopy` binds to the copy."""
     plain = getattr(model, name)
@@ -115,6 +119,7 @@ def connect(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> Non
             hide_from_fsdp(module)
     model.tokenyard_sharding = _Sharding(exchanges, blocks)
     model.register_load_state_dict_pre_hook(accept_checkpoint_names)
+    model.register_load_state_dict_post_hook(_end_load)
     if model.can_generate():
         _wrap(model, "generate", _generate)
     if exchanges.rounds.size > 1:
