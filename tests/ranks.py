@@ -149,6 +149,12 @@ def on_processes(size, body, *args, hosts=None, environment=(), doomed=(), secon
     return outcomes
 
 
+def shared_memory_files():
+    """Without other software's: multiprocessing's semaphores, and what NVSHMEM leaves if it shares a GPU."""
+    foreign = ("sem.mp-", "cuda.shm.", "mps_shm_")
+    return {path for path in Path("/dev/shm").iterdir() if not path.name.startswith(foreign)}
+
+
 def torchrun(size, *command):
     """Returns what the ranks print. They must exit cleanly."""
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

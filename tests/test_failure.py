@@ -12,7 +12,7 @@ import torch
 
 import tokenyard as ty
 from plain import assert_same, echoed, exact_batch, round_trip
-from ranks import on_processes, on_threads
+from ranks import on_processes, on_threads, shared_memory_files
 from tokenyard import group as groups
 
 SHAPE = {"num_experts": 6, "top_k": 2, "hidden": 64, "max_tokens": 8}
@@ -99,9 +99,9 @@ def _lose_rank_1(group, device, how, step):
     ],
 )
 def test_dead_or_stalled_process_is_named(how, step, device):
-    before = set(Path("/dev/shm").iterdir())
+    before = shared_memory_files()
     assert on_processes(3, _lose_rank_1, device, how, step, doomed=[1], seconds=60) == [[1], [1]]
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert shared_memory_files() <= before
 
 
 def _leave_early(group, device):

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import tokenyard as ty
 from hosts import Hosts
 from plain import assert_same, expert_scales, scaled, small_batch
-from ranks import FEW_QUEUES, on_processes
+from ranks import FEW_QUEUES, on_processes, shared_memory_files
 
 SIZE, LOSSES, EXPERTS, ROUNDS_BETWEEN = 6, 4, 14, 4
 
@@ -165,18 +165,14 @@ def _run(seed, device):
 @pytest.mark.timeout(3600)
 def test_survivors_name_the_lost_rank_in_time_and_go_on(device, request):
     seeds = range(-(-request.config.getoption("--trials") // LOSSES))
-    before = set(Path("/dev/shm").iterdir())
+    before = shared_memory_files()
     with futures.ThreadPoolExecutor(3) as pool:
         late = list(pool.map(functools.partial(_run, device=device), seeds))
     print(
         f"{len(late) * LOSSES} trials. Past the timeout: {max(late[::2]):.2f} s on one host, {max(late):.2f} s at most"
     )
     assert max(late) < 2, late
-    # NVSHMEM leaves these if its processes share a GPU.
-    foreign = ("cuda.shm.", "mps_shm_") if device == "cuda" else ()
-    assert not [
-        path for path in set(Path("/dev/shm").iterdir()) - before if not path.name.startswith(foreign)
-    ]
+    assert shared_memory_files() <= before
 
 
 def _outlive_a_peer(group):
