@@ -66,6 +66,10 @@ class Timeline {
   virtual bool follow(const Context& context) = 0;
   virtual void mark(const Context& context) = 0;
 
+  // `mark`, for each exchange of a graph that has just been launched. They share one mark, because each would
+  // cost time on the device. The graph keeps `shared`, and the `first` exchange sets it.
+  virtual void mark_launch(std::shared_ptr<void>& shared, bool first, const Context& context) = 0;
+
   // Waits on the host for the last mark outside a capture.
   virtual void drain(const Interrupt& interrupt) = 0;
 

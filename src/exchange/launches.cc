@@ -58,7 +58,9 @@ void Launches::run(const std::function<void()>& launch, const Context& context) 
     exchange.timeline->follow(context);
   }
   const auto mark = [&] {
-    for (const auto& [number, exchange] : exchanges_) exchange.timeline->mark(context);
+    for (const auto& [number, exchange] : exchanges_) {
+      exchange.timeline->mark_launch(mark_, number == exchanges_.begin()->first, context);
+    }
   };
   try {
     launch();

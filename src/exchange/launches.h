@@ -41,6 +41,7 @@ class Launches {
   std::atomic<bool> empty_{true};
   std::vector<std::shared_ptr<void>> kept_;
   std::map<std::uint64_t, Ordered> exchanges_;  // By their locks' numbers.
+  mutable std::shared_ptr<void> mark_;          // Their locks guard it.
 };
 
 }  // namespace tokenyard

@@ -19,6 +19,7 @@ class HostTimeline final : public Timeline {
   int waiting_sms() override { return 0; }
   bool follow(const Context& /*context*/) override { return false; }
   void mark(const Context& /*context*/) override {}
+  void mark_launch(std::shared_ptr<void>& /*shared*/, bool /*first*/, const Context& /*context*/) override {}
   void drain(const Interrupt& /*interrupt*/) override {}
   void finish() override {}
   void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override { on_device = value; }

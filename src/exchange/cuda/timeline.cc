@@ -1,6 +1,6 @@
-// One event orders an exchange's calls. Each eager call waits for it and records it, and so does a graph's
-// launcher. A graph with no launcher has a node that waits for it before the graph's first call, and a node
-// that records it after its last.
+// Events order an exchange's calls. Each eager call waits for the latest and records the exchange's own. A
+// graph's launcher waits too, and records the graph's. A graph with no launcher has a node that waits for the
+// exchange's own before the graph's first call, and a node that records it after its last.
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -58,8 +58,14 @@ class StreamTimeline final : public Timeline {
 
   void add_event_nodes(const Context& context) override {
     const OnDevice on(device_);
-    latest_.hold(context.stream, cudaEventWaitExternal);
-    capturing_.record = Capture(context.stream).add_record(latest_.get());
+    if (latest() != own_) {
+      const BesideCaptures beside;
+      const UrgentStream stream;
+      latest()->hold(stream.get());
+      record_own(stream.get());
+    }
+    own_->hold(context.stream, cudaEventWaitExternal);
+    capturing_.record = Capture(context.stream).add_record(own_->get());
     has_event_nodes_ = true;
   }
 
@@ -77,7 +83,7 @@ class StreamTimeline final : public Timeline {
     const auto id = Capture::id_of(context.stream);
     if (!id) {
       // The host does not see an event node run, so the last call may have been on any stream.
-      if (has_event_nodes_ || (stream_ && stream_ != context.stream)) latest_.hold(context.stream);
+      if (has_event_nodes_ || (stream_ && stream_ != context.stream)) latest()->hold(context.stream);
       return false;
     }
     if (capturing_.id == id) {
@@ -91,7 +97,7 @@ class StreamTimeline final : public Timeline {
   void mark(const Context& context) override {
     const OnDevice on(device_);
     if (!Capture::id_of(context.stream)) {
-      latest_.record(context.stream);
+      record_own(context.stream);
       stream_ = context.stream;
       return;
     }
@@ -102,12 +108,23 @@ class StreamTimeline final : public Timeline {
         Capture(context.stream).move_to_end(capturing_.record, capturing_.before_record);
   }
 
-  void drain(const Interrupt& interrupt) override { latest_.wait(interrupt); }
+  void mark_launch(std::shared_ptr<void>& shared, bool first, const Context& context) override {
+    if (first) {
+      const OnDevice on(device_);
+      if (!shared) shared = std::make_shared<Event>();
+      std::static_pointer_cast<Event>(shared)->record(context.stream);
+    }
+    if (has_event_nodes_) return mark(context);
+    set_latest(std::static_pointer_cast<Event>(shared));
+    stream_ = context.stream;
+  }
+
+  void drain(const Interrupt& interrupt) override { latest()->wait(interrupt); }
 
   // Every kernel's wait has a deadline, so this one has too.
   void finish() override {
     const BesideCaptures beside;
-    cudaEventSynchronize(latest_.get());
+    cudaEventSynchronize(latest()->get());
   }
 
   void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override {
@@ -115,10 +132,10 @@ class StreamTimeline final : public Timeline {
       const OnDevice on(device_);
       const BesideCaptures beside;
       const UrgentStream stream;
-      latest_.hold(stream.get());
+      latest()->hold(stream.get());
       check(TY_DRIVER(cuMemsetD32Async)(reinterpret_cast<CUdeviceptr>(&on_device), value, 1, stream.get()),
             "cuMemsetD32Async");
-      latest_.record(stream.get());
+      record_own(stream.get());
       finish();
     } catch (const std::runtime_error&) {
       return;  // CUDA has failed or shut down, so nothing runs.
@@ -137,15 +154,32 @@ class StreamTimeline final : public Timeline {
   }
 
  private:
+  std::shared_ptr<Event> latest() const {
+    const std::scoped_lock lock(latest_mutex_);
+    return latest_;
+  }
+
+  void set_latest(std::shared_ptr<Event> event) {
+    const std::scoped_lock lock(latest_mutex_);
+    latest_.swap(event);
+  }
+
+  void record_own(void* stream) {
+    own_->record(stream);
+    set_latest(own_);
+  }
+
   Device device_;
   int sms_;
   std::atomic<int>& open_;
   bool closed_ = false;
   Pinned<Report> report_;
   Pinned<StopRequest> stop_request_;
-  Event latest_;
-  std::optional<void*> stream_;  // Of the latest mark outside a capture.
-  Event latest_captured_;        // It orders calls within a capture.
+  std::shared_ptr<Event> own_ = std::make_shared<Event>();
+  std::shared_ptr<Event> latest_ = own_;
+  mutable std::mutex latest_mutex_;  // A graph that is destroyed waits for the latest from another thread.
+  std::optional<void*> stream_;      // Of the latest mark outside a capture.
+  Event latest_captured_;            // It orders calls within a capture.
   Capturing capturing_;
   bool has_event_nodes_ = false;
 };
