@@ -72,6 +72,16 @@ TY_HD void add_to(std::uint64_t& counter, std::uint64_t amount) {
 #endif
 }
 
+// On a GPU, later loads do not wait for it.
+template <class T>
+TY_HD T load_unfenced(T& place) {
+#ifdef __CUDA_ARCH__
+  return cuda::atomic_ref<T, cuda::thread_scope_system>(place).load(cuda::memory_order_relaxed);
+#else
+  return std::atomic_ref<T>(place).load(std::memory_order_acquire);
+#endif
+}
+
 template <class T>
 TY_HD T load_acquire(T& place) {
 #ifdef __CUDA_ARCH__

@@ -210,10 +210,12 @@ struct CombineCall {
     store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
   }
 
-  // Receive. A mirror leaves it for its relay to send on.
-  TY_HD void hear_of_overflow() const {
-    if (at.local() || relayed) return;
-    const Overflow told = load_acquire(at.own_box().overflow());
+  // Receive, once the sums have arrived. A mirror leaves it for its relay to send on.
+  TY_HD Overflow overflow_told() const {
+    return at.local() || relayed ? Overflow{} : load_unfenced(at.own_box().overflow());
+  }
+
+  TY_HD void hear_of_overflow(Overflow told) const {
     if (!told) return;
     // First, so that the report's release orders it before the buffer is offered again.
     store_unfenced(at.own_box().overflow(), Overflow{});

@@ -107,7 +107,7 @@ void send(const CombineCall& call, int threads) {
 
 void receive(const CombineCall& call, int threads) {
   const Endpoint& at = call.at;
-  call.hear_of_overflow();
+  call.hear_of_overflow(call.overflow_told());
   for_each_row(call.tokens - call.pass.begin, at.shape().hidden, threads, [&](int index) {
     const int token = call.pass.begin + index;
     const Arrival& arrival = call.route.arrivals()[token];

@@ -48,7 +48,6 @@ template <class Summer>
 __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit& visit, Pieces pieces) {
   const int rows[kSlotsPerLane] = {row_of_slot(call, visit.source, visit.token, lane_index()),
                                    row_of_slot(call, visit.source, visit.token, kWarp + lane_index())};
-  if (call.poisons(rows[0]) || call.poisons(rows[1])) call.tell_of_overflow(visit.source);
   const bool each_slot = call.at.shape().invariant;
   std::uint64_t left = std::uint64_t{__ballot_sync(kAllLanes, rows[1] != kElsewhere)} << kWarp |
                        __ballot_sync(kAllLanes, rows[0] != kElsewhere);
@@ -64,6 +63,7 @@ __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit&
       summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere, visit.source,
                         visit.token, kWarp + lane_index());
     }
+    if (summer.poisoned()) call.tell_of_overflow(visit.source);
     summer.store(out, !call.own_share(visit.source), pieces, call.y.column_step);
   }
 }
@@ -81,6 +81,9 @@ template <class Summer>
 __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopped) {
   const CombineCall& call = args.call;
   const Endpoint& at = call.at;
+  // One thread reads it now and looks at it last, so that nothing waits for the read.
+  const bool listens = !stopped && blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1;
+  const Overflow told = listens ? call.overflow_told() : Overflow{};
   for_each_sum(args, call.tokens - call.pass.begin, [&](int index, Pieces pieces) {
     const int token = call.pass.begin + index;
     const Arrival arrival = stopped ? Arrival{0, -1, true} : call.route.arrivals()[token];
@@ -98,11 +101,9 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
       const int place = first + lane_index();
       summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
     }
-    const bool is_nan =
-        summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
-    // Only a NaN is worth the read.
-    if (is_nan && !stopped && lane_index() == 0) call.hear_of_overflow();
+    summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
   });
+  call.hear_of_overflow(told);
 }
 
 template <DType kType, Format kFormat, bool kTma, bool kExtras>

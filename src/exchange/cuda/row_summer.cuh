@@ -77,10 +77,10 @@ class RowSummer {
   }
   __device__ void add_arrival(bool present, Row row) { append(present, {row}); }
   __device__ void poison() { poisoned_ = true; }
+  __device__ bool poisoned() const { return poisoned_; }
 
   // Writes the sum and starts a new one. The own terms are `own_step` bytes from one element to the next.
-  // Returns, in lane 0, whether its last piece starts with a NaN.
-  __device__ bool store(Row out, bool compress, Pieces pieces, std::int64_t own_step) {
+  __device__ void store(Row out, bool compress, Pieces pieces, std::int64_t own_step) {
     __syncwarp();
     int load_piece = kTma && terms_ > 0 ? pieces.begin : pieces.end;
     int load_term = 0;
@@ -99,7 +99,6 @@ class RowSummer {
     };
     for (int ahead = 0; ahead < kRingStages; ++ahead) load_next((taken_ + ahead) % kRingStages);
 
-    bool is_nan = false;
     for (int piece = pieces.begin; piece < pieces.end; ++piece) {
       Sums sums;
       for_each_octet(sums,
@@ -130,13 +129,11 @@ class RowSummer {
                     [&](int column) { return gather_octet(row.from(column), values_in(piece) - column); });
         }
       }
-      is_nan = isnan(sums[0][0]);
       write(sums, out, kFormat != Format::kPlain && compress, piece);
     }
     terms_ = plain_ = own_ = 0;
     poisoned_ = false;
     __syncwarp();
-    return is_nan;
   }
 
  private:
