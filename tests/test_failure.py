@@ -44,7 +44,7 @@ def test_calls_queued_behind_a_timeout_give_nan_at_once(device):
     batch = exact_batch(8, 6, 2, 64, device)
     ex, _silent = on_threads(2, device, lambda member: ty.Exchange(member, device=device, timeout=1, **SHAPE))
     start = time.monotonic()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
         results = [round_trip(ex, batch) for _ in range(20)]
         with pytest.raises(ty.PeerTimeout, match="rank 1 in dispatch 1"):
             ex.check()

@@ -124,18 +124,21 @@ def test_long_kernel_on_another_stream_only_delays_the_exchange(device):
 
 
 @pytest.mark.gpu
-def test_capacity_never_waits_on_the_host(device):
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_capacity_never_waits_on_the_host(grad_mode, device):
+    """In grad mode the first call does, but gives up in time."""
     (batches,) = batches_for(1, 2, device)
     queued = threading.Event()
 
     def body(ex):
         if ex.rank == 1:
-            assert queued.wait(5)
-        out = round_trip(ex, batches[ex.rank], capacity=1000)[1]
+            assert queued.wait(15 if grad_mode else 2)
+        with torch.set_grad_enabled(grad_mode):
+            out = round_trip(ex, batches[ex.rank], capacity=1000)[1]
         queued.set()
-        return out
+        return out.detach()
 
-    for rank, out in enumerate(on_exchanges(2, device, body, **SHAPE | {"max_tokens": 100_000})):
+    for rank, out in enumerate(on_exchanges(2, device, body, **SHAPE | {"max_tokens": 100_000}, timeout=20)):
         assert_same(out, echoed(batches[rank]))
 
 

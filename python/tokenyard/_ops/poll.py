@@ -16,7 +16,7 @@ import torch
 from tokenyard import _C
 from tokenyard.errors import PeerTimeout
 
-# Of the exchange's timeout: how long a rank listens before a call that is only being recorded.
+# Of the exchange's timeout: how long a rank listens for peers that have not made the call.
 _PATIENCE = 0.25
 
 
@@ -51,21 +51,24 @@ class Poll:
             streams = torch.get_device_module(self._device)
             end = streams.Event()
             end.record(streams.current_stream(self._device))
-            self._listen(end.query)
+            self._listen_patiently(end.query)
         return bool(self.answer)
 
     def _capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _settle_without_a_call(self) -> None:
-        """A peer that is silent for the first time may only be late, so every rank is told to follow."""
         if self._met_silence:
             self._listen(lambda: True)
             self.answer = bool(self.answer)
             return
+        self._listen_patiently(lambda: False)
+
+    def _listen_patiently(self, has_ended: Callable[[], bool]) -> None:
+        """A peer that has not made the call is late, or is waiting for this host. So every rank is told to follow."""
         deadline = time.monotonic() + self._patience
-        self._listen(lambda: time.monotonic() > deadline)
-        if self.answer is None:
+        self._listen(lambda: has_ended() or time.monotonic() > deadline)
+        if self.answer is None and not has_ended():
             self._publish(True)
 
     def _publish(self, needed: bool) -> None:
