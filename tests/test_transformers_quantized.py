@@ -62,8 +62,11 @@ def load_widened(kind, folder):
 
 
 def logits(model):
-    with torch.no_grad():
-        return model(torch.arange(3, 15, device=model.device)[None]).logits[0]
+    """A GPU runs float32 experts only under autocast."""
+    types = {one.dtype for name, one in model.named_parameters() if name.endswith("experts.down_proj")}
+    narrow = model.device.type == "cuda" and torch.float32 in types and len(types) > 1
+    with torch.no_grad(), torch.autocast(model.device.type, torch.bfloat16, enabled=narrow):
+        return model(torch.arange(3, 15, device=model.device)[None]).logits[0].to(model.dtype)
 
 
 def whole(tensor):
@@ -343,7 +346,7 @@ def test_adapter_on_quantised_experts_is_refused(checkpoint, device):
     model = from_pretrained(checkpoint[1], None, max_tokens=16, device=device)
     settings = peft.LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"])
     with pytest.raises(ValueError, match="down_proj is quantised"):
-        logits(peft.get_peft_model(model, settings))
+        peft.get_peft_model(model, settings)
 
 
 def test_live_model_takes_quantised_weights_and_refuses_others_untouched(checkpoint, device):

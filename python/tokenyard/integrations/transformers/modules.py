@@ -49,16 +49,20 @@ def format_name(elements: Tensor, scales: Tensor) -> str:
     return "mxfp8" if scales.itemsize == 1 and scales.shape[:-1] == elements.shape[:-1] else "fp8_block"
 
 
+def refuse_adapter(name: str) -> None:
+    raise ValueError(
+        f"The experts' {name} is quantised, so an adapter such as LoRA cannot be added to it. Adapt other "
+        "layers, or load the model with a quantization_config that has dequantize=True."
+    )
+
+
 def _weight(module: Any, name: str) -> Weight:
     """As `[experts, n, k]`, without a copy of the elements."""
     data = local(getattr(module, name))
     if not is_quantized(module):
         return data.mT if module.is_transposed else data
     if name not in module._parameters:
-        raise ValueError(
-            f"The experts' {name} is quantised, so an adapter such as LoRA cannot be added to it. Adapt other "
-            "layers, or load the model with a quantization_config that has dequantize=True."
-        )
+        refuse_adapter(name)
     scales = local(getattr(module, name + SCALES))
     format = format_name(data, scales)
     data = data.view(torch.uint8) if format == "mxfp4" else data

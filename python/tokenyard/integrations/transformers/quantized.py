@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -25,6 +26,7 @@ from tokenyard.integrations.transformers.modules import (
     expert_modules,
     format_name,
     is_quantized,
+    refuse_adapter,
 )
 from tokenyard.shards import ExpertShard, local
 
@@ -192,10 +194,23 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     return type(model).save_pretrained(*call.args, **call.kwargs)
 
 
+def _refuse_adapter(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
+    """As peft wraps the experts."""
+    protected = name == "base_layer" and module is not None and "tokenyard_dtype" in vars(module)
+    if module and protected and (parameter := vars(wrapper).get("parameter_name")) in _own_weights(module):
+        refuse_adapter(str(parameter))
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_module_module_registration_hook(_refuse_adapter)
+
+
 def protect_quantized(model: Any) -> None:
     """Makes casts, `load_state_dict` and `save_pretrained` right for a model with quantised experts."""
     if not any(is_quantized(module) for _, module in expert_modules(model)):
         return
+    _install_hook()
     fit_state = functools.partial(_fit_state, _rounds_scales(model))
     for module in model.modules():
         if "tokenyard_dtype" in vars(module) or next(_weights(module), None) is None:
