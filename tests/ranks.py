@@ -149,6 +149,18 @@ def on_processes(size, body, *args, hosts=None, environment=(), doomed=(), secon
     return outcomes
 
 
+def device_mesh(device, shape):
+    """DTensor crashes on gloo with GPU tensors. NCCL takes ranks that share a GPU if they name other hosts."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    if device == "cpu":
+        return init_device_mesh(device, shape)
+    os.environ.update(NCCL_HOSTID=f"host-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(0)
+    torch.cuda.init()
+    return init_device_mesh(device, shape, backend_override=dict.fromkeys(range(len(shape)), "nccl"))
+
+
 def shared_memory_files():
     """Without other software's: multiprocessing's semaphores, and what NVSHMEM leaves if it shares a GPU."""
     foreign = ("sem.mp-", "cuda.shm.", "mps_shm_")

@@ -68,8 +68,8 @@ def naive_experts(all_to_all, module, x, ids, weights):
     counts = torch.bincount(groups, minlength=local).int()
     y = ty.experts(
         rows[by_group],
-        module.gate_up_proj,
-        module.down_proj,
+        module.gate_up_proj.to_local(),
+        module.down_proj.to_local(),
         ty.Groups(counts.cumsum(0).int() - counts, counts),
     )
     returned = all_to_all(y[by_group.argsort()].split(received))[0][order.argsort()].view(-1, TOP_K, HIDDEN)

@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import tokenyard as ty
-from ranks import FEW_QUEUES, on_processes
+from ranks import FEW_QUEUES, device_mesh, on_processes
 from tokenyard.shards.rounds import Rounds
 
 
@@ -91,7 +90,7 @@ def _plain_moe(x, ids, weights, gate_up, down):
 
 def _dtensors(group, device, experts, shape, placements):
     dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.bfloat16, 3e-2)
-    mesh = init_device_mesh(device, shape)
+    mesh = device_mesh(device, shape)
     ranks = mesh.get_group(mesh.ndim - 1)
     stacks = [(torch.randn(experts, n, k) / 8).to(device, dtype) for n, k in ((64, 64), (64, 32))]
     x, weights = torch.randn(4, 9, 64).to(device, dtype), torch.rand(4, 9, 2).to(device)

@@ -85,7 +85,7 @@ def test_vision_tower_without_experts_is_no_obstacle(request_, device, monkeypat
         text_config=AutoConfig.for_model("mixtral", **SMALL),
         vision_config=transformers.CLIPVisionConfig(**vision),
     )
-    model = AutoModel.from_config(config, experts_implementation=request_).to(device)
+    model = AutoModel.from_config(config, experts_implementation=request_).to(device, torch.bfloat16)
     assert layers_run(model, monkeypatch) == SMALL["num_hidden_layers"]
     with pytest.raises(ValueError, match="LlavaModel has no expert modules"):
         model.set_experts_implementation({"": "eager", "text_config": "eager", "vision_config": "tokenyard"})

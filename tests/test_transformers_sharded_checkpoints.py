@@ -12,13 +12,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import Chunk, WeightConverter
 
 import tokenyard as ty
+from ranks import device_mesh
 from sharded_models import (
     assert_near,
     assert_same_steps,
@@ -71,7 +71,7 @@ def test_save_pretrained_writes_every_expert_and_gathers_on_one_rank(device, tmp
 def _save_under_fsdp(group, device, folder):
     experts = dist.new_subgroups(2)[0]
     model = sharded_model("qwen3_moe", device, experts, tie_word_embeddings=True)
-    fully_shard(model, mesh=init_device_mesh(device, (4,))).save_pretrained(folder)
+    fully_shard(model, mesh=device_mesh(device, (4,))).save_pretrained(folder)
     dist.barrier()
     loaded = from_pretrained(folder, group, max_tokens=8)
     _assert_equal_weights(loaded, plain_model("qwen3_moe", device, tie_word_embeddings=True))
@@ -104,7 +104,7 @@ def _adam(model):
 def _checkpoint(group, device, folder, wrapper, resume):
     model = sharded_model("mixtral", device, group, seed=5 if resume else 1).train()
     if wrapper == "fsdp":
-        wrapped = fully_shard(model, mesh=init_device_mesh(device, (group.size(),)))
+        wrapped = fully_shard(model, mesh=device_mesh(device, (group.size(),)))
     else:
         wrapped = DistributedDataParallel(model)
     optimiser, shares = _adam(model), range(group.rank(), 4, group.size())

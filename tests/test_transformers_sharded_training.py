@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainingArguments
 
 import tokenyard as ty
+from ranks import device_mesh
 from sharded_models import (
     assert_near,
     assert_same_steps,
@@ -87,7 +87,7 @@ def test_ddp_with_accumulation_and_clipping(kind, ranks, expert_ranks, optimiser
 
 
 def _fully_shard(model, device, **options):
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = device_mesh(device, (dist.get_world_size(),))
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
@@ -259,7 +259,7 @@ def test_a_rank_with_other_adapters_does_not_serve(device):
 def _trainer_losses(group, device, kind, folder, resume):
     """Every run has the same 8 sequences in a step."""
     size, rank = group.size(), group.rank()
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     # Otherwise transformers 5.17 resumes any model on several CPU ranks with a device that PyTorch refuses.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu" if device == "cpu" else "cuda:0"
