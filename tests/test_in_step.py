@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tokenyard as ty
-from plain import assert_same
+from plain import assert_same, exact_batch
 from ranks import on_processes, on_threads
 from tokenyard._ops import poll
 from tokenyard.group import as_rank_group
@@ -99,6 +99,20 @@ def test_frozen_rank_may_capture_its_first_call_in_grad_mode(device):
         peer._endpoint.polls["moe"].tell(True, False)
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             assert whole_layer(ex, ids=ids, **leaves).requires_grad
+
+
+def test_one_thread_that_captures_every_ranks_first_combine_gets_plain_tensors(device, monkeypatch):
+    members, batch = ty.local_group(2), exact_batch(5, 4, 2, 64, device)
+    sizes = {"num_experts": 4, "top_k": 2, "hidden": 64, "max_tokens": 5, "device": device}
+    exchanges = on_threads(2, "cpu", lambda thread: ty.Exchange(members[thread.rank], **sizes))
+    for ex, member in zip(exchanges, members, strict=True):
+        as_on_a_gpu(ex, member)
+    arrived = [call.finish() for call in [ex.start_dispatch(*batch, capacity=20) for ex in exchanges]]
+    if device == "cpu":
+        monkeypatch.setattr(poll.Poll, "_capturing", lambda self: True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()) if device == "cuda" else contextlib.nullcontext():
+        pending = [ex.start_combine(got.rows, got.route) for ex, got in zip(exchanges, arrived, strict=True)]
+        assert [call.finish().requires_grad for call in pending] == [False, False]
 
 
 def compiled_frozen_rank(group, device):

@@ -58,7 +58,8 @@ class Poll:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _settle_without_a_call(self) -> None:
-        if self._met_silence:
+        # One thread may capture the calls of all the ranks that share its GPU, so their silence says nothing.
+        if self._met_silence or (self._capturing() and self._native.neighbours > 1):
             self._listen(lambda: True)
             self.answer = bool(self.answer)
             return
