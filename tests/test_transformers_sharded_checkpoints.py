@@ -191,13 +191,14 @@ def test_a_stored_tensor_may_hold_several_parameters(device):
 
 
 def _change_alone(group, device):
-    model = sharded_model("mixtral", device, group, timeout=2.0)
-    expected = logits(model, 0, device)
-    if group.rank() == 0:
-        with pytest.raises(ty.PeerTimeout, match="Nothing was changed"):
-            model.model.layers[0].mlp.experts.down_proj.detach().zero_()
-    dist.barrier()
-    assert_near(logits(model, 0, device), expected, device)
+    model = sharded_model("mixtral", device, group, timeout=2.0 if device == "cpu" else 6.0)
+    # Before the model's first use, and after it.
+    for _ in range(2):
+        if group.rank() == 0:
+            with pytest.raises(ty.PeerTimeout, match="Nothing was changed"):
+                model.model.layers[0].mlp.experts.down_proj.detach().zero_()
+        dist.barrier()
+        assert_near(logits(model, 0, device), logits(plain_model("mixtral", device), 0, device), device)
 
 
 def test_one_rank_cannot_change_the_experts_alone(device):

@@ -102,7 +102,7 @@ class Layer:
         self._class, self._name, self._order = type(module), name, order
         self._key = key_of("layer", order)
         self._agreed: list[int] = []  # The weights' versions when all ranks last ran this layer.
-        self._serving: Any = None
+        self._serving: Any = None  # The adapters that it has agreed to serve with.
         self._apply = vars(module).get("_apply")
         exchanges.rounds.tasks[self._key] = self
 
@@ -149,12 +149,12 @@ class Layer:
         wrappers = self._wrappers(module)
         if wrappers:
             wrappers, module = adapters.detached(wrappers, module, self._class, self.parameters)
-        self._serving = wrappers, module
+        self._serving = (wrappers, module) if wrappers else None
         same = request.mode >> _MODE_BITS == self._kind(module, wrappers)
         return same and self._is_stored(module) and request.stamp == self._stamp(self._versions(wrappers))
 
     def serve(self, step: Step) -> None:
-        (wrappers, module), self._serving = self._serving, None
+        (wrappers, module), self._serving = self._serving or ([], self._module()), None
         low = step.request.mode % (1 << _MODE_BITS)
         x = torch.empty(
             0, hidden_size(module), dtype=_TYPES[low >> 1 & 3], device=local(module.down_proj).device

@@ -118,6 +118,9 @@ def connect(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> Non
             module._apply = layer.apply
             hide_from_fsdp(module)
     model.tokenyard_sharding = _Sharding(exchanges, blocks)
+    # One thread may go on to prepare the models of a local group, one after another.
+    if exchanges.rounds.process_group is not None:
+        exchanges.rounds.end_change()
     model.register_load_state_dict_pre_hook(accept_checkpoint_names)
     model.register_load_state_dict_post_hook(_end_load)
     if model.can_generate():
