@@ -125,7 +125,8 @@ def _take_part(group, run, folder):
             # One more, so that the others are sure to complete those.
             rounds.play()
             threading.Timer(loss.delay, _strike, (loss, note)).start()
-        assert rounds.until_timeout() == [loss.rank], loss
+        blamed = rounds.until_timeout()
+        assert blamed == [loss.rank], (ex.rank, ex.hosts, blamed, loss)
         if ex.rank == loss.rank:
             break
         pid, struck = note.read_text().split()
