@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "exchange/testing.h"
+#include "exchange/api/testing.h"
 #include "tokenyard.h"
 
 #define ASSERT_OK(call) ASSERT_EQ(call, TY_SUCCESS) << ty_last_error()->message

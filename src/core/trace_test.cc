@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "exchange/testing.h"
+#include "exchange/api/testing.h"
 
 namespace {
 

@@ -6,7 +6,7 @@
 #include <functional>
 #include <limits>
 
-#include "exchange/testing.h"
+#include "exchange/api/testing.h"
 #include "tokenyard/backward.h"
 #include "tokenyard/balance.h"
 #include "tokenyard/errors.h"

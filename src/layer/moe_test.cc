@@ -4,7 +4,7 @@
 #include <span>
 
 #include "core/matrix.h"
-#include "exchange/testing.h"
+#include "exchange/api/testing.h"
 #include "tokenyard/backward.h"
 
 namespace tokenyard::testing {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "routing/window_layout.h"
+#include "exchange/layout/window_layout.h"
 #include "tokenyard/tensor.h"
 #include "transport/bootstrap.h"
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "routing/topology.h"
+#include "exchange/layout/topology.h"
 #include "transport/bootstrap.h"
 #include "transport/hosts.h"
 #include "transport/window.h"

@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "routing/topology.h"
+#include "exchange/layout/topology.h"
 
 namespace tokenyard {
 namespace {

@@ -34,7 +34,7 @@ BACKWARD = "SymInt[] exchange, Tensor(a!)? back, SymInt? sms"
 # The route's numbers are its tokens, its capacity and its expected rows.
 ROUTE = "Tensor plan, SymInt[] route"
 
-# Words of a plan, as in src/routing/route_layout.h.
+# Words of a plan, as in src/exchange/layout/route_layout.h.
 ROWS_NEEDED, REMOTE_TOKENS, VISITS, _STARTS = 0, 1, 2, 8
 
 _handles = itertools.count(1)

@@ -1,4 +1,4 @@
-#include "exchange/relay/courier.h"
+#include "exchange/internode/courier.h"
 
 #include <array>
 #include <chrono>

@@ -1,7 +1,7 @@
 // The steps that move rows on the CPU. None of them waits for a peer.
 #pragma once
 
-#include "exchange/call.h"
+#include "exchange/protocol/call.h"
 
 namespace tokenyard::cpu {
 

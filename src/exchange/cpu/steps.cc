@@ -1,9 +1,9 @@
 #include "core/cpu.h"
-#include "exchange/backend.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/team.h"
-#include "exchange/dispatch_plan.h"
-#include "exchange/sequencing.h"
+#include "exchange/layout/dispatch_plan.h"
+#include "exchange/protocol/backend.h"
+#include "exchange/protocol/sequencing.h"
 
 namespace tokenyard::cpu {
 namespace {

@@ -8,7 +8,7 @@
 
 namespace tokenyard::cpu {
 
-// The team of routing/plan.h and exchange/sequencing.h, as one thread.
+// The team of exchange/layout/plan.h and exchange/protocol/sequencing.h, as one thread.
 class SoloTeam : public Waiter {
  public:
   using Waiter::Waiter;

@@ -1,7 +1,7 @@
 #include <cstring>
 
 #include "core/cpu.h"
-#include "exchange/backend.h"
+#include "exchange/protocol/backend.h"
 
 namespace tokenyard::cpu {
 namespace {

@@ -1,11 +1,11 @@
-#include "exchange/relay/courier.h"
+#include "exchange/internode/courier.h"
 
 #include <array>
 
 #include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
 #include "core/cuda/pinned.h"
-#include "exchange/arguments.h"
+#include "exchange/api/arguments.h"
 #include "exchange/cuda/relay.h"
 
 namespace tokenyard::gpu {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/cuda/device.cuh"
-#include "exchange/destinations.h"
+#include "exchange/api/destinations.h"
 
 namespace tokenyard::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/cuda/runtime.h"
-#include "exchange/returns.h"
-#include "exchange/weighing.h"
+#include "exchange/protocol/returns.h"
+#include "exchange/protocol/weighing.h"
 
 namespace tokenyard::gpu {
 

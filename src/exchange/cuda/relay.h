@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cuda/runtime.h"
-#include "exchange/relay/steps.h"
+#include "exchange/internode/steps.h"
 
 namespace tokenyard::gpu {
 

@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "exchange/call.h"
 #include "exchange/cuda/bulk.cuh"
+#include "exchange/protocol/call.h"
 #include "formats/cuda/compression.cuh"
 
 namespace tokenyard::gpu {

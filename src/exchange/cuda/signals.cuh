@@ -6,7 +6,7 @@
 
 #include "exchange/cuda/bulk.cuh"
 #include "exchange/cuda/team.cuh"
-#include "exchange/sequencing.h"
+#include "exchange/protocol/sequencing.h"
 
 namespace tokenyard::gpu {
 

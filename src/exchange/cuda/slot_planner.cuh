@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "exchange/cuda/team.cuh"
-#include "exchange/dispatch_plan.h"
+#include "exchange/layout/dispatch_plan.h"
 
 namespace tokenyard::gpu {
 

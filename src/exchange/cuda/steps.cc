@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "exchange/backend.h"
 #include "exchange/cuda/kernels.h"
+#include "exchange/protocol/backend.h"
 
 namespace tokenyard::gpu {
 namespace {

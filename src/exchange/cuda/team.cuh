@@ -1,4 +1,4 @@
-// The team of routing/plan.h and exchange/sequencing.h, as the first warps of a block.
+// The team of exchange/layout/plan.h and exchange/protocol/sequencing.h, as the first warps of a block.
 #pragma once
 
 #include <cstdint>

@@ -12,7 +12,7 @@
 #include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
 #include "core/cuda/pinned.h"
-#include "exchange/backend.h"
+#include "exchange/protocol/backend.h"
 
 namespace tokenyard::gpu {
 namespace {

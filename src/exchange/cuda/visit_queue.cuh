@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "core/cuda/device.cuh"
-#include "exchange/call.h"
-#include "routing/plan.h"
+#include "exchange/layout/plan.h"
+#include "exchange/protocol/call.h"
 
 namespace tokenyard::gpu {
 

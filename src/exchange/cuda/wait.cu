@@ -3,8 +3,8 @@
 #include "exchange/cuda/kernels.h"
 #include "exchange/cuda/signals.cuh"
 #include "exchange/cuda/team.cuh"
-#include "exchange/dispatch_plan.h"
-#include "exchange/sequencing.h"
+#include "exchange/layout/dispatch_plan.h"
+#include "exchange/protocol/sequencing.h"
 
 namespace tokenyard::gpu {
 namespace {

@@ -1,0 +1,43 @@
+// How the passes of a large call wait for each other.
+//
+// In a dispatch each mirror publishes how many of its tokens have landed. In a combine each of the host's own
+// ranks publishes for how many of every mirror's tokens it has sent its sums. Both go through their calls in
+// order, so one growing number says it all.
+#pragma once
+
+#include <cstdint>
+
+#include "exchange/internode/job.h"
+#include "exchange/protocol/sequencing.h"
+
+namespace tokenyard::relay {
+
+TY_HD std::uint64_t progress_of(const Endpoint& at, int tokens) {
+  return std::uint64_t{at.ticket->call} << 32 | static_cast<std::uint32_t>(tokens);
+}
+
+TY_HD void publish_progress(const Endpoint& at, Box box, int tokens) {
+  if (!at.stopped()) store_release(at.own().control().progress[box], progress_of(at, tokens));
+}
+
+struct AllReached {
+  const Job& job;
+  const Endpoint& at;
+  std::uint64_t wanted;
+
+  TY_HD bool missing(int peer) const {
+    const bool publishes = (job.table(job.depot.remote_of)[peer] >= 0) == (job.box() == kOutbox);
+    // The difference survives the wrap of the call's number.
+    return publishes && !at.gone(peer) &&
+           static_cast<std::int64_t>(load_acquire(at.peer(peer).control().progress[job.box()]) - wanted) < 0;
+  }
+};
+
+// Until the tokens of the job's pass are ready.
+template <class Team>
+TY_HD void await_progress(Team& team, const Job& job, const Endpoint& at) {
+  if (at.stopped()) return;
+  await_peers(team, at, job.box(), own_signal(at), AllReached{job, at, progress_of(at, job.pass.end)});
+}
+
+}  // namespace tokenyard::relay

@@ -1,0 +1,123 @@
+// The section of a window in which its owner keeps count of its calls, and says why it has stopped.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+
+// Dispatch uses the outbox, with its slots and notices, and combine uses the inbox.
+enum Box : std::uint8_t { kOutbox, kInbox };
+inline constexpr int kBoxes = 2;
+
+using CallNumber = std::uint32_t;
+
+// What ranks must agree on in a call: see exchange/protocol/signature.h.
+using Signature = std::uint32_t;
+
+// The value of a flag. Both halves arrive in one store, so comparing signatures costs no further read.
+using Signal = std::uint64_t;
+
+// The flags of an excluded rank hold this for good, and nobody waits for them. No call has such a signature.
+inline constexpr Signal kGone = ~Signal{0};
+
+TY_HD Signal signal_of(CallNumber call, Signature signature = 0) { return Signal{signature} << 32 | call; }
+TY_HD CallNumber call_in(Signal signal) { return static_cast<CallNumber>(signal); }
+TY_HD Signature signature_in(Signal signal) { return static_cast<Signature>(signal >> 32); }
+TY_HD bool satisfies(Signal found, Signal wanted) { return found == wanted || found == kGone; }
+
+struct RankSet {
+  std::uint32_t words[kMaxRanks / 32] = {};
+
+  TY_HD void add(int rank) { words[rank / 32] |= 1U << (rank % 32); }
+  TY_HD void remove(int rank) { words[rank / 32] &= ~(1U << (rank % 32)); }
+  TY_HD void add(const RankSet& others) {
+    for (int i = 0; i < kMaxRanks / 32; ++i) words[i] |= others.words[i];
+  }
+  TY_HD bool empty() const {
+    std::uint32_t all = 0;
+    for (const std::uint32_t word : words) all |= word;
+    return all == 0;
+  }
+  TY_HD bool has(int rank) const { return (words[rank / 32] >> (rank % 32) & 1U) != 0; }
+};
+
+// Two ranks that made different calls, or one whose route was void.
+struct Dispute {
+  enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute, kCapture };
+
+  About about = About::kNothing;
+  std::int16_t ranks[2] = {};  // In a dispute about order, the first is ahead in dispatches.
+  Signature signatures[2] = {};
+
+  TY_HD explicit operator bool() const { return about != About::kNothing; }
+};
+
+// Ranks that start the same calls in the same order are never ahead in one kind and behind in the other.
+// `lead(box)` is how many more calls `peer` has started than `rank`. A lead is read first, since it may be
+// moving on.
+template <class Lead>
+TY_HD Dispute order_dispute(int rank, int peer, Lead lead) {
+  const auto own = static_cast<std::int16_t>(rank), other = static_cast<std::int16_t>(peer);
+  if (lead(kInbox) > 0 && lead(kOutbox) < 0) return {Dispute::About::kOrder, {own, other}};
+  if (lead(kOutbox) > 0 && lead(kInbox) < 0) return {Dispute::About::kOrder, {other, own}};
+  return {};
+}
+
+// Why a rank has stopped. With no dispute, the blamed ranks missed a deadline.
+struct Fault {
+  RankSet blamed;
+  Dispute dispute;
+
+  TY_HD void add(const Fault& other) {
+    blamed.add(other.blamed);
+    if (!dispute) dispute = other.dispute;
+  }
+  TY_HD explicit operator bool() const { return dispute || !blamed.empty(); }
+};
+
+// What the two halves of one call share on the device.
+struct Ticket {
+  CallNumber call;
+  Signature signature;
+  CallNumber offer;                   // Combine: the later call that may have this one's buffer.
+  std::uint8_t buffer_of[kMaxRanks];  // The buffer that each rank has for this call.
+};
+
+// A rank that had no room for some rows, and so returned their tokens as NaN.
+struct alignas(8) Overflow {
+  std::int32_t rank = 0;
+  std::int32_t rows_needed = 0;
+
+  TY_HD explicit operator bool() const { return rows_needed != 0; }
+};
+
+// What the caller can change without making its graphs stale.
+struct Terms {
+  std::uint32_t epoch = 0;     // Counts set-ups and placements. A route of another epoch is void.
+  std::uint32_t looks_up = 0;  // Whether ids go through the window's table of seats.
+};
+
+struct Control {
+  CallNumber calls[kBoxes] = {};
+  CallNumber started[kBoxes] = {};  // The same for peers to read, and ahead of it during a whole call.
+  CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
+  CallNumber last_offer = 0;
+  std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
+  std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
+  std::uint32_t stopped = 0;
+  Terms terms;
+  CallNumber weighings = 0;  // See exchange/protocol/weighing.h.
+  Fault fault;
+  Ticket ticket{};  // For a call that is not split.
+
+  // Across hosts: a call's number, and how many of its tokens are ready.
+  std::uint64_t progress[kBoxes] = {};
+
+  // For each buffer of the inbox. Peers write it with their sums, and the owner clears it.
+  Overflow overflows[kMaxInFlight] = {};
+};
+
+}  // namespace tokenyard

@@ -1,0 +1,150 @@
+// What a rank holds past its window, if the exchange crosses hosts.
+//
+//   section   holds
+//   mirrors   a window for each source, on another host, that this rank relays
+//   tables    which rank is where
+//   parcels   one for each of those sources. Then one for each other host, in each berth
+//
+// A parcel has the tokens of one call that have a slot on one other host, in their order. Its first four
+// parts cross the network, as far as they are filled:
+//
+//   part      in a dispatch    in a combine's request   in its reply
+//   values    top-k weights                             what a combine returns with its rows
+//   experts   of a new route   of the route
+//   header    always           always                   always
+//   rows      the tokens                                a sum for each, or with `invariant` a row for each
+//   slot
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "exchange/layout/return_layout.h"
+#include "exchange/layout/route_layout.h"
+
+namespace tokenyard {
+
+enum class Errand : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares, kReply };
+
+struct alignas(16) ParcelHeader {
+  Errand errand = Errand::kStop;
+  bool vote = false;
+  bool sized_on_host = false;
+  std::uint8_t call = 0;  // The low bits of its number.
+  std::int32_t tokens = 0;
+  std::int32_t rows = 0;
+  Signature signature = 0;
+  Overflow overflow{};  // In a reply.
+};
+
+// A token in a parcel.
+struct Passenger {
+  std::uint64_t slots;  // A bit for each that is on the parcel's host.
+  std::int32_t token;
+  std::int32_t first_row;
+};
+
+struct ParcelLayout {
+  int top_k = 0;
+  std::int64_t passengers = 0, ids = 0, plan = 0, values = 0, experts = 0, header = 0, rows = 0;
+  std::int64_t bytes[kBoxes] = {};
+
+  ParcelLayout() = default;
+
+  explicit ParcelLayout(const WindowLayout& window) : top_k(window.shape.top_k) {
+    const std::int64_t tokens = window.shape.max_tokens;
+    ids = passengers + tokens * std::int64_t{sizeof(Passenger)};
+    plan = ids + slots_bytes(tokens, 4);
+    values = plan + RouteView(window.shape, 0, window.shape.max_tokens).visits_offset() * 4;
+    experts = values + slots_bytes(tokens, 4);
+    header = experts + slots_bytes(tokens, 2);
+    rows = header + std::int64_t{sizeof(ParcelHeader)};
+    bytes[kOutbox] = round_up<std::int64_t>(rows + tokens * window.row_bytes, 128);
+    bytes[kInbox] =
+        round_up<std::int64_t>(rows + tokens * (window.shape.invariant ? top_k : 1) * window.row_bytes, 128);
+  }
+
+  std::int64_t slots_bytes(std::int64_t tokens, int each) const {
+    return round_up<std::int64_t>(tokens * top_k * each, 16);
+  }
+};
+
+class Parcel {
+ public:
+  TY_HD Parcel(std::byte* base, const ParcelLayout& layout, int row_bytes)
+      : base_(base), layout_(layout), row_bytes_(row_bytes) {}
+
+  TY_HD ParcelHeader* header() const { return at<ParcelHeader>(layout_.header); }
+  TY_HD Passenger* passengers() const { return at<Passenger>(layout_.passengers); }
+  TY_HD std::byte* row(std::int64_t index) const { return base_ + layout_.rows + index * row_bytes_; }
+
+  // One entry per slot. A slot on another host counts as unused.
+  TY_HD float* values(std::int64_t token) const { return at<float>(layout_.values) + token * layout_.top_k; }
+  TY_HD std::int16_t* experts(std::int64_t token) const {
+    return at<std::int16_t>(layout_.experts) + token * layout_.top_k;
+  }
+
+  // For the relay: the experts as a dispatch takes them, and a route that ends after its arrivals.
+  TY_HD std::int32_t* ids() const { return at<std::int32_t>(layout_.ids); }
+  TY_HD std::int32_t* plan() const { return at<std::int32_t>(layout_.plan); }
+
+ private:
+  template <class T>
+  TY_HD T* at(std::int64_t offset) const {
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+
+  std::byte* base_;
+  const ParcelLayout& layout_;
+  int row_bytes_;
+};
+
+// Offsets are from the start of the window. The other hosts, in order, are this rank's remotes.
+struct Depot {
+  int remotes = 0;
+  int mirrors = 0;
+  int berths = 0;
+  ParcelLayout parcel;
+  std::int64_t window_step = 0;
+  std::int64_t remote_of = 0;  // For each rank, its host's number among the remotes, or -1.
+  std::int64_t relays = 0;     // For each remote, this rank's relay there.
+  std::int64_t sources = 0;    // For each mirror, its rank.
+  std::int64_t spare = 0;      // For reports that nobody reads.
+  std::int64_t parcels = 0;
+  std::int64_t bytes = 0;  // Of all that the rank holds, its window included.
+
+  static constexpr int kSpareBytes = 256;
+
+  // Each pending call has a berth. Captured calls have the upper half, since a graph may replay while an
+  // eager call is pending.
+  static int berths_for(int in_flight) { return in_flight == 1 ? 1 : 2 * in_flight; }
+
+  Depot() = default;
+
+  Depot(const WindowLayout& window, int other_hosts, int relayed_sources)
+      : remotes(other_hosts),
+        mirrors(relayed_sources),
+        berths(berths_for(window.shape.in_flight)),
+        parcel(window) {
+    bytes = ReturnLayout(window).bytes();
+    if (remotes == 0) return;
+    window_step = round_up<std::int64_t>(bytes, 4096);
+    remote_of = mirror(mirrors);
+    relays = remote_of + std::int64_t{window.shape.ranks} * 2;
+    sources = relays + std::int64_t{remotes} * 2;
+    spare = round_up<std::int64_t>(sources + std::int64_t{mirrors} * 2, 128);
+    parcels = spare + kSpareBytes;
+    bytes = outgoing(kInbox, berths, 0);
+  }
+
+  TY_HD std::int64_t mirror(int index) const { return (index + 1) * window_step; }
+  TY_HD std::int64_t incoming(int index) const { return parcels + index * parcel.bytes[kInbox]; }
+
+  TY_HD std::int64_t outgoing(Box box, int berth, int remote) const {
+    const std::int64_t first =
+        incoming(mirrors) + (box == kInbox ? parcel.bytes[kOutbox] * berths * remotes : 0);
+    return first + (berth * remotes + remote) * parcel.bytes[box];
+  }
+};
+
+}  // namespace tokenyard

@@ -1,0 +1,178 @@
+// A window is the memory of one rank that its peers have mapped. All windows of an exchange have one layout.
+//
+//   section    written by   read by     holds
+//   control    the owner    all         call numbers, and whether and why the rank has stopped
+//   flags      each peer    the owner   for each buffer, what the peer last offered and sent
+//   peers      the owner    the owner   where this rank has mapped each window
+//   counters   the owner    the owner   rows for each local expert, and bytes and waiting for each peer
+//   votes      each peer    the owner   whether the peer's inputs need gradients
+//   weighed    each peer    the owner   the last combine whose weights the peer has published
+//   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which to read
+//   firsts     the owner    the owner   the first row of each source in each group, or of each 32 tokens
+//   weights    the owner    all         each slot's weight, in a combine that is given them at the source
+//   seats      the owner    the owner   the table of seating.h
+//   slots      the owner    all         each slot's expert, weight, and index among this rank's rows for it
+//   outbox     the owner    all         the tokens of a dispatch
+//   inbox      each peer    the owner   the sums of a combine
+//
+// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h has what follows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/portable.h"
+#include "exchange/layout/control.h"
+#include "exchange/layout/shape.h"
+#include "placement/placement.h"
+
+namespace tokenyard {
+
+enum PeerCounter : std::uint8_t { kBytesRead, kBytesWritten, kNanosecondsWaited };
+inline constexpr int kPeerCounters = 3;
+
+struct alignas(8) SlotRecord {
+  std::int32_t index;
+  float weight;
+};
+
+struct WindowLayout {
+  Shape shape;
+  Placement placement;
+  int most_groups = 0;         // That there is room for.
+  int token_words = 0;         // 32-bit words in a bitmap of tokens.
+  std::int64_t row_bytes = 0;  // Room for a row in any format. 0 if there is no outbox or inbox.
+  std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0, counters = 0, votes = 0;
+  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, seats = 0;
+  std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
+  std::int64_t weighed = 0, first_tokens = 0, weights = 0;
+  std::int64_t bytes = 0;
+
+  WindowLayout() = default;
+
+  WindowLayout(const Shape& of, int bytes_per_row)
+      : shape(of),
+        placement(of.seats, of.ranks),
+        most_groups(placement.most()),
+        token_words(ceil_div(of.max_tokens, 32)),
+        row_bytes(bytes_per_row) {
+    const auto take = [this](std::int64_t size) {
+      const std::int64_t start = bytes;
+      bytes += round_up<std::int64_t>(size, 128);
+      return start;
+    };
+    const std::int64_t ranks = shape.ranks;
+    const std::int64_t all_ranks = ranks * shape.in_flight;
+    const std::int64_t all_tokens = std::int64_t{shape.max_tokens} * shape.in_flight;
+    take(sizeof(Control));
+    sent = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
+    offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
+    pulses = take(ranks * 4);
+    peers = take(ranks * 8);
+    counters = take((kPeerCounters * ranks + most_groups) * 8);
+    votes = take(kBoxes * all_ranks);
+    weighed = take(ranks * 4);
+    tokens = take(all_ranks * 4);
+    counts = take(all_ranks * most_groups * 4);
+    wanted = take(all_ranks * token_words * 4);
+    first_rows = take(ranks * most_groups * 4);
+    first_tokens = take(ranks * token_words * 4);
+    weights = take(std::int64_t{2} * shape.max_tokens * shape.top_k * 4);
+    seats = take(shape.experts * 4 + shape.seats * 2);
+    experts = take(all_tokens * shape.top_k * 2);
+    records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
+    // Rows that start half way through 256 bytes move about 1% more slowly.
+    if (row_bytes != 0) bytes = round_up<std::int64_t>(bytes, 1024);
+    outbox = take(round_up<std::int64_t>(all_tokens * row_bytes, 1024));
+    inbox = take(all_tokens * shape.places() * row_bytes);
+  }
+};
+
+// A window, seen at one of its buffers.
+class WindowView {
+ public:
+  TY_HD WindowView(std::byte* base, const WindowLayout& layout, int buffer)
+      : base_(base), layout_(layout), buffer_(buffer) {}
+
+  TY_HD Control& control() const { return *section<Control>(0); }
+
+  TY_HD Overflow& overflow() const { return control().overflows[buffer_]; }
+
+  // One entry per peer.
+  TY_HD Signal* sent(Box box) const { return section<Signal>(layout_.sent, buffer_ * kBoxes + box, ranks()); }
+  TY_HD Signal* offered(Box box) const {
+    return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
+  }
+  TY_HD CallNumber* weighed() const { return section<CallNumber>(layout_.weighed); }
+  TY_HD std::uint32_t* pulses_seen() const { return section<std::uint32_t>(layout_.pulses); }
+  TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
+  TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens, buffer_, ranks()); }
+  TY_HD std::uint64_t* counters(PeerCounter counter) const {
+    return section<std::uint64_t>(layout_.counters, counter, ranks());
+  }
+  TY_HD bool* votes(Box box) const { return section<bool>(layout_.votes, buffer_ * kBoxes + box, ranks()); }
+
+  // One entry per local expert.
+  TY_HD std::uint64_t* row_counters() const {
+    return section<std::uint64_t>(layout_.counters, kPeerCounters, ranks());
+  }
+
+  // One entry per local expert: how many rows `source` has for it, and where the owner puts the first.
+  TY_HD std::int32_t* counts(int source) const {
+    return section<std::int32_t>(layout_.counts, notice(source), layout_.most_groups);
+  }
+  TY_HD std::int32_t* first_rows(int source) const {
+    return section<std::int32_t>(layout_.first_rows, source, layout_.most_groups);
+  }
+
+  // One bit per token of `source`, set if it has a slot on the owner.
+  TY_HD std::uint32_t* wanted(int source) const {
+    return section<std::uint32_t>(layout_.wanted, notice(source), layout_.token_words);
+  }
+
+  // For each word of those bits, how many tokens come before it, by source and token.
+  TY_HD std::int32_t* first_tokens(int source) const {
+    return section<std::int32_t>(layout_.first_tokens, source, layout_.token_words);
+  }
+
+  TY_HD float* weights(CallNumber weighing, int token) const {
+    return section<float>(layout_.weights, std::int64_t{weighing % 2} * layout_.shape.max_tokens + token,
+                          layout_.shape.top_k);
+  }
+
+  // One entry per slot. A peer reads all of a token's experts, but only its own slots' records.
+  TY_HD std::int16_t* experts(int token) const {
+    return section<std::int16_t>(layout_.experts, row(token), layout_.shape.top_k);
+  }
+  TY_HD SlotRecord* records(int token) const {
+    return section<SlotRecord>(layout_.records, row(token), layout_.shape.top_k);
+  }
+
+  // A token's index among those of all buffers.
+  TY_HD std::int64_t row(int token) const { return std::int64_t{buffer_} * layout_.shape.max_tokens + token; }
+
+  TY_HD std::byte* outbox(int token) const {
+    return section<std::byte>(layout_.outbox, row(token), layout_.row_bytes);
+  }
+  TY_HD std::byte* inbox(int token, int place) const {
+    return section<std::byte>(layout_.inbox, row(token) * layout_.shape.places() + place, layout_.row_bytes);
+  }
+
+  // A line of the section at `offset`.
+  template <class T>
+  TY_HD T* section(std::int64_t offset, std::int64_t line = 0, std::int64_t line_length = 0) const {
+    return reinterpret_cast<T*>(base_ + offset) + line * line_length;
+  }
+
+  TY_HD int buffer() const { return buffer_; }
+
+ private:
+  TY_HD int ranks() const { return layout_.shape.ranks; }
+  TY_HD int notice(int source) const { return buffer_ * ranks() + source; }
+
+  std::byte* base_;
+  const WindowLayout& layout_;
+  int buffer_;
+};
+
+}  // namespace tokenyard

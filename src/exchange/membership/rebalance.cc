@@ -1,0 +1,117 @@
+// How an exchange goes on with another placement.
+//
+// The ranks agree, move the weights beside those in use, and hear that all have theirs. Only then do they
+// switch. A failure in that last step may leave some ranks behind, and rejoin() brings them along.
+#include <algorithm>
+#include <exception>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/checks.h"
+#include "core/trace.h"
+#include "exchange/protocol/sequencer.h"
+
+namespace tokenyard {
+namespace {
+
+constexpr double kSecondsToRefuse = 2;
+
+}  // namespace
+
+// If it fails on one rank, the others may be waiting for its rows. So that rank stops the exchange if they do
+// not come, and all of them throw its reason.
+void Sequencer::move_weights(Bootstrap& bootstrap, const WeightMove& move, std::unique_lock<CallLock>& lock,
+                             const Context& context) {
+  std::exception_ptr own, mismatch;
+  Interrupt stop;
+  const auto run = [&]() -> std::string {
+    try {
+      lock.unlock();
+      try {
+        if (move.run) move.run();
+      } catch (...) {
+        lock = lock_open();
+        // The caller may have wrapped a PeerTimeout, which the other ranks need as it is.
+        throw_if_stopped(context);
+        throw;
+      }
+      lock = enter(context);
+      wait_for_all_calls(context);
+      throw_if_stopped(context);
+    } catch (const PeerTimeout&) {
+      throw;
+    } catch (const MismatchError&) {
+      mismatch = std::current_exception();
+    } catch (const std::exception& error) {
+      if (!lock) throw;
+      own = std::current_exception();
+      stop = stop_if_kept_waiting(context);
+      return text(": ", error.what());
+    }
+    return {};
+  };
+  std::vector<std::string> reasons;
+  try {
+    reasons = bootstrap.all_gather(run, [&] {
+      if (stop) stop();
+    });
+  } catch (const std::runtime_error&) {
+    if (!own) throw;
+  }
+  if (own) std::rethrow_exception(own);
+  for (const int rank : bootstrap.present()) {
+    if (reasons[rank].empty()) continue;
+    throw std::runtime_error(
+        text("No weight has moved, because rebalance() failed on rank ", rank, reasons[rank]));
+  }
+  bootstrap.all_gather([&] {
+    if (mismatch) std::rethrow_exception(mismatch);
+    return std::string();
+  });
+}
+
+void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context) {
+  const Traced range("tokenyard rebalance");
+  auto lock = enter(context);
+  refuse_capture("rebalance()", context);
+  const Purpose purpose = purpose_of("rebalance()", Purpose::Kind::kPlain);
+  Roster roster;
+  std::string terms;
+  try {
+    if (pending_ != decltype(pending_){})
+      throw ValueError("A call is pending. Finish it before rebalance().");
+    roster = connection_.roster.moved_to(placement);
+    if (move.prepare) terms = move.prepare();
+  } catch (const std::exception&) {
+    // A bad argument does not cost a timeout, nor any wait if this rank was alone with its last one.
+    const double seconds = std::min(config_.timeout, refused_alone_ ? 1e-3 : kSecondsToRefuse);
+    Bootstrap brief(group_, purpose, seconds, config_.interrupt, connection_.roster.excluded());
+    refused_alone_ = !brief.refuse(std::current_exception());
+    throw;
+  }
+  Bootstrap bootstrap(group_, purpose, config_.timeout, config_.interrupt, connection_.roster.excluded());
+  bootstrap.meet(watch_for_calls(group_, config_.device, context));
+  refused_alone_ = false;
+  require_agreement(bootstrap, bootstrap.all_gather([&] {
+    return text("placement ", roster.digest(), " ", terms, " bytes_per_expert ", move.bytes_per_expert);
+  }));
+  move_weights(bootstrap, move, lock, context);
+
+  if (move.may_finish_later || !move.run) unfinished_ = roster;
+  try {
+    bootstrap.all_gather([] { return std::string(); });
+  } catch (...) {
+    findings_.abandon(std::current_exception(), context);
+    throw;
+  }
+  if (!roster.fits_seats_of(connection_.roster)) return reconnect(bootstrap, roster, switches_ + 1, context);
+  counters_.collect(connection_, context);
+  write_terms(connection_.window(), at().layout, roster, ++epoch_);
+  connection_.roster = std::move(roster);
+  ++switches_;
+  unfinished_.reset();
+  begin_epoch();
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,135 @@
+#include "exchange/membership/siblings.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "core/ticker.h"
+#include "exchange/protocol/sequencer.h"
+#include "exchange/protocol/sequencing.h"
+
+namespace tokenyard {
+
+struct Siblings::List {
+  // A rank on its own has no peer to lose.
+  static std::shared_ptr<List> of(const RankGroup& group) {
+    if (group.size == 1) return std::make_shared<List>();
+    static std::mutex mutex;
+    // Never destroyed, since an Exchange may outlive any static.
+    static auto* const lists = new std::map<std::pair<const void*, int>, std::weak_ptr<List>>();
+    const std::scoped_lock lock(mutex);
+    std::erase_if(*lists, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<List>& known = (*lists)[{group.store->identity(), group.rank}];
+    std::shared_ptr<List> list = known.lock();
+    if (!list) known = list = std::make_shared<List>();
+    return list;
+  }
+
+  // Spreads what kernels have found. A CPU call finds its own failure, and raises it at once.
+  void look() const {
+    for (Siblings* entry : entries) {
+      Report& report = entry->report_;
+      if (!entry->on_gpu_ || entry->stopped_ || load_acquire(report.stopped) != kFailed) continue;
+      if (!report.fault.dispute && !report.fault.blamed.empty()) entry->spread(report.fault);
+    }
+  }
+
+  bool needs_watching() const {
+    return entries.size() > 1 && std::ranges::any_of(entries, &Siblings::on_gpu_);
+  }
+
+  std::mutex mutex;
+  std::vector<Siblings*> entries;
+  std::jthread watcher;
+};
+
+Siblings::Siblings(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu)
+    : list_(List::of(group)),
+      owner_(owner),
+      report_(timeline.report()),
+      request_(timeline.stop_request()),
+      on_gpu_(on_gpu) {
+  const std::scoped_lock lock(list_->mutex);
+  list_->entries.push_back(this);
+  if (list_->watcher.joinable() || !list_->needs_watching()) return;
+  list_->watcher = start_ticker([list = list_.get()] {
+    const std::scoped_lock looking(list->mutex);
+    list->look();
+  });
+}
+
+void Siblings::leave() {
+  std::jthread ending;  // It is joined once the mutex is free.
+  const std::scoped_lock lock(list_->mutex);
+  list_->look();
+  std::erase(list_->entries, this);
+  if (!list_->needs_watching()) ending = std::move(list_->watcher);
+}
+
+std::vector<std::shared_ptr<Sequencer>> Siblings::all() const { return owners_in(*list_); }
+
+std::vector<std::shared_ptr<Sequencer>> Siblings::on(const RankGroup& group) {
+  return owners_in(*List::of(group));
+}
+
+std::vector<std::shared_ptr<Sequencer>> Siblings::owners_in(List& list) {
+  std::vector<std::shared_ptr<Sequencer>> owners;
+  const std::scoped_lock lock(list.mutex);
+  for (const Siblings* entry : list.entries) {
+    if (auto owner = entry->owner_.weak_from_this().lock()) owners.push_back(std::move(owner));
+  }
+  return owners;
+}
+
+void Siblings::begin_epoch(std::vector<int> excluded) {
+  const std::scoped_lock lock(list_->mutex);
+  list_->look();
+  excluded_ = std::move(excluded);
+  stopped_ = has_cause_ = false;
+  cause_ = nullptr;
+  store_release(request_.made, 0U);
+}
+
+void Siblings::request_stop(const Fault& fault) {
+  stopped_ = true;
+  request_.fault = fault;
+  store_release(request_.made, 1U);
+}
+
+void Siblings::spread(const Fault& fault) {
+  stopped_ = true;
+  for (Siblings* entry : list_->entries) {
+    Fault left = fault;
+    for (const int rank : entry->excluded_) left.blamed.remove(rank);
+    if (!entry->stopped_ && left) entry->request_stop(left);
+  }
+}
+
+bool Siblings::stop_all(const PeerTimeout& error) {
+  const std::scoped_lock lock(list_->mutex);
+  if (cause_) return false;
+  Fault fault;
+  for (const int rank : error.ranks) fault.blamed.add(rank);
+  if (!stopped_) spread(fault);
+  for (Siblings* entry : list_->entries) {
+    if (!entry->stopped_ || entry->cause_) continue;
+    entry->cause_ = std::make_exception_ptr(error);
+    entry->has_cause_ = true;
+  }
+  return true;
+}
+
+std::exception_ptr Siblings::cause() const {
+  if (!has_cause_.load(std::memory_order_relaxed)) return nullptr;
+  const std::scoped_lock lock(list_->mutex);
+  return cause_;
+}
+
+void Siblings::end_waits() {
+  const std::scoped_lock lock(list_->mutex);
+  if (load_acquire(request_.made) == 0) request_stop({});
+}
+
+}  // namespace tokenyard

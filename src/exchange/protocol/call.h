@@ -1,0 +1,235 @@
+// A call as the back ends see it: plain data, passed to kernels by value.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/device_errors.h"
+#include "core/matrix.h"
+#include "core/portable.h"
+#include "exchange/layout/plan.h"
+#include "exchange/protocol/signature.h"
+#include "formats/scaling.h"
+
+namespace tokenyard {
+
+// What kernels tell the host. It lives in host memory, so reading it waits for nothing.
+struct Report {
+  std::int64_t bad_id = 0;  // 0, or an id past the last expert.
+
+  std::int32_t rows_needed = 0;        // By the latest dispatch.
+  std::int32_t overflow_needed = 0;    // 0, or the most that an overflowing dispatch needed...
+  std::int32_t overflow_capacity = 0;  // ...and what that one had.
+  Overflow peer_overflow;              // The latest that cost this rank a token.
+
+  std::uint32_t stopped = 0;  // Once set, the fields below say where and why.
+  Box box = kOutbox;
+  CallNumber call = 0;
+  Fault fault;
+
+  bool any_vote = false;  // In the latest call. Only the CPU finds it.
+};
+
+// What the host tells kernels. It lives in host memory too, so only long waits and stale graphs read it.
+struct StopRequest {
+  std::uint32_t made = 0;  // Once set, waits give up, with this fault.
+  Fault fault;
+
+  std::uint32_t closed = 0;
+  bool status_is_gone = false;  // Once the exchange has closed, the caller may free it.
+};
+
+// One rank's end of an exchange, during one call.
+struct Endpoint {
+  WindowLayout layout;
+  int rank = 0;
+  std::byte* window = nullptr;
+  Report* report = nullptr;
+  Ticket* ticket = nullptr;
+  std::int32_t* status = nullptr;  // The caller's, on the device. It may be null.
+  double timeout = 0;
+  int local_experts = 0;
+  bool by_id = false;    // Whether a dispatch is given ids, rather than seats.
+  bool counted = false;  // Whether calls add to the window's counters.
+
+  int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
+  StopRequest* stop_request = nullptr;
+
+  TY_HD const Shape& shape() const { return layout.shape; }
+  TY_HD int groups() const { return local_experts; }
+
+  // A LocalExchange has no peers, no report and no ticket, and its window has no control section or boxes.
+  TY_HD bool local() const { return layout.row_bytes == 0; }
+  TY_HD bool stopped() const { return !local() && own().control().stopped != 0; }
+  TY_HD bool gone(int other) const { return load_acquire(own().sent(kOutbox)[other]) == kGone; }
+  TY_HD Seating seating() const {
+    return {window, layout, rank, by_id && own().control().terms.looks_up != 0};
+  }
+
+  TY_HD void raise_status() const {
+    if (status != nullptr) store_unfenced(*status, 1);
+  }
+  TY_HD void report_overflow(Overflow of_peer) const {
+    raise_status();
+    store_release(report->peer_overflow, of_peer);
+  }
+  TY_HD void count(PeerCounter counter, int other, std::uint64_t amount) const {
+    if (counted && other != rank) add_to(own().counters(counter)[other], amount);
+  }
+
+  TY_HD int buffer_of(int other) const { return shape().in_flight == 1 ? 0 : ticket->buffer_of[other]; }
+  TY_HD WindowView own(int buffer = 0) const { return {window, layout, buffer}; }
+  TY_HD WindowView peer(int other, int buffer = 0) const {
+    return {other == rank ? window : own().peers()[other], layout, buffer};
+  }
+
+  // A rank's window at the buffer that it has for this call.
+  TY_HD WindowView box_of(int other) const { return peer(other, buffer_of(other)); }
+  TY_HD WindowView own_box() const { return own(buffer_of(rank)); }
+
+  // Where this rank leaves notices for `other`, and where it finds those of `source`.
+  TY_HD WindowView notices_for(int other) const { return peer(other, buffer_of(rank)); }
+  TY_HD WindowView notices_from(int source) const { return own(buffer_of(source)); }
+};
+
+// In the outbox, a row's planes follow one another, each on 16 bytes. With kPlanes, the size of them all.
+TY_HD int outbox_offset(const RowShape& shape, int plane) {
+  int offset = 0;
+  for (int before = 0; before < plane; ++before) offset += round_up(shape.bytes(before), 16);
+  return offset;
+}
+
+// Across hosts, a large call moves its rows in several passes, so that the copies within the host overlap the
+// network. By default one pass takes them all.
+struct Pass {
+  static constexpr int kOwnHost = -1;  // What stands for any token of this host's ranks.
+  static constexpr int kEnd = 0x7fffffff;
+
+  const std::int16_t* remote_of = nullptr;  // The table of Depot.
+  int begin = 0, end = kEnd;                // Tokens, as their mirrors number them.
+  bool last = true;                         // Only the last pass raises flags.
+
+  TY_HD bool takes(const Visit& visit) const {
+    if (remote_of == nullptr) return true;
+    const int token = remote_of[visit.source] < 0 ? kOwnHost : visit.token;
+    return token >= begin && token < end;
+  }
+};
+
+// DispatchOutputs, with null for each that is not wanted.
+struct Outputs {
+  Row counts, totals, ends, source_ends;
+  Matrix ids, slot_experts, slot_weights;
+  Matrix exponents;            // Of the first group.
+  std::int64_t group_gap = 0;  // Bytes between where one group's exponents would go on and the next one's.
+  bool local_weights = false;
+};
+
+struct DispatchCall {
+  Endpoint at;
+  RouteView route;
+  Intent intent;
+  bool plan = false;           // Whether the route is new. If not, there are no ids.
+  bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
+  bool drop = false;           // Whether rows past the capacity are no mistake.
+  bool vote = false;
+  bool relayed = false;  // A mirror's: its relay puts the rows in the outbox.
+  bool by_token = false;
+  bool skips_bad_ids = false;
+  bool has_outputs = false;  // Every call reads this, so it lies with what they read anyway.
+  int tokens = 0;
+  Packing packing;
+  int capacity = 0;
+  int wire_bytes = 0;  // Of a token.
+  RowShape shape;      // Of the rows in the outbox, and of the result.
+  Planes x;
+  QuantizeJob quantize;  // From x to the outbox. If it has no format, x is copied.
+  Matrix ids, weights;
+
+  // The results. Only `receive` needs them.
+  Planes rows;
+  Matrix row_weights;
+  Pass pass;
+
+  Outputs outputs;
+  DeviceErrors* errors = nullptr;  // In place of the report, if the exchange is local.
+
+  // Whether `receive` writes more than rows by expert and their weights.
+  TY_HD bool has_other_layout() const { return by_token || outputs.exponents; }
+
+  TY_HD bool fills_outbox() const { return !at.local() && !relayed; }
+
+  TY_HD Row outbox_row(WindowView window, int token, int plane) const {
+    return {window.outbox(token) + outbox_offset(shape, plane), size_of(shape.dtype[plane])};
+  }
+
+  TY_HD Row source_row(const Visit& visit, int plane) const {
+    return at.local() ? x.of[plane].row(visit.token)
+                      : outbox_row(at.box_of(visit.source), visit.token, plane);
+  }
+};
+
+// One row of a weighted sum.
+struct Term {
+  Row row;
+  float weight = 1.0F;
+};
+
+inline constexpr int kMaxBiases = 2;
+
+struct CombineCall {
+  Endpoint at;
+  RouteView route;
+  Intent intent;
+  int tokens = 0;
+  int wire_bytes = 0;  // Of a sum.
+  Format format = Format::kPlain;
+  bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
+  bool split = false;  // Whether y may be gone by the time of `receive`.
+  bool vote = false;
+  bool relayed = false;  // A mirror's: `out` travels on, in `format`.
+  Matrix y, weights, out;
+  Pass pass;  // `receive` sums the tokens from its `begin`.
+  int biases = 0;
+  Matrix bias[kMaxBiases];
+  Matrix given_bias[kMaxBiases];  // If there is one, `send` copies it to `bias`.
+  bool weighed = false;           // Whether the weights are in their sources' windows.
+  Matrix topk_weights, topk_ids;  // This rank's, which `weigh` puts there.
+
+  // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
+  // y is there. With `invariant` it is treated like any other.
+  TY_HD bool own_share(int source) const { return source == at.rank && !at.shape().invariant; }
+  TY_HD bool sends_to(int source) const { return split || !own_share(source); }
+
+  TY_HD bool has_extras() const { return weighed || biases != 0; }
+  TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
+
+  // Send: with a sum that is poisoned.
+  TY_HD void tell_of_overflow(int source) const {
+    if (source == at.rank) return;
+    store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
+  }
+
+  // Receive, once the sums have arrived. A mirror leaves it for its relay to send on.
+  TY_HD Overflow overflow_told() const {
+    return at.local() || relayed ? Overflow{} : load_unfenced(at.own_box().overflow());
+  }
+
+  TY_HD void hear_of_overflow(Overflow told) const {
+    if (!told) return;
+    // First, so that the report's release orders it before the buffer is offered again.
+    store_unfenced(at.own_box().overflow(), Overflow{});
+    at.report_overflow(told);
+  }
+
+  TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }
+  TY_HD Term result_term(int row, int source, int token, int slot) const {
+    if (!weighed) return result_term(row);
+    return {y.row(row), at.peer(source).weights(at.own().control().weighings, token)[slot]};
+  }
+  TY_HD Row inbox_row(int source, int token, int place) const {
+    return {at.box_of(source).inbox(token, place), size_of(y.dtype)};
+  }
+};
+
+}  // namespace tokenyard

@@ -1,0 +1,16 @@
+// Says how two ranks' calls differed.
+#pragma once
+
+#include <string>
+
+#include "exchange/layout/control.h"
+
+namespace tokenyard {
+
+// The message of a MismatchError. It is empty if there is no dispute.
+std::string describe(const Dispute& dispute);
+
+// That `rank` is meeting its peers in the store, and will not make their call.
+Dispute regrouping(int rank);
+
+}  // namespace tokenyard

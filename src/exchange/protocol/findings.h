@@ -1,0 +1,48 @@
+// Turns what the kernels reported into errors and warnings.
+#pragma once
+
+#include <exception>
+
+#include "exchange/membership/setup.h"
+#include "tokenyard/exchange.h"
+
+namespace tokenyard {
+
+class Findings {
+ public:
+  Findings(const Connection& connection, const ExchangeConfig& config);
+
+  // For a call that threw half way. The ranks are out of step, so the exchange stops.
+  void abandon(const std::exception_ptr& cause, const Context& context);
+
+  void throw_if_stopped();
+
+  // Whether the caller has been told that the exchange has stopped.
+  bool has_thrown() const { return stop_ != nullptr; }
+
+  // Forgets why the exchange had stopped, once it has fresh windows.
+  void resume(const Context& context);
+
+  // Only check() may throw these: a call that threw on one rank alone would put the ranks out of step.
+  void warn_of_mistakes();
+
+  // Throws each mistake once. No kernel may be running.
+  void throw_mistakes(const Context& context);
+
+  // One of them, which is then forgotten, or null. It leaves the status as it is.
+  std::exception_ptr take_mistake();
+
+ private:
+  std::string describe_bad_id(std::int64_t id) const;
+  [[noreturn]] void throw_fault(const Report& report) const;
+  void update_status(const Context& context) const;
+
+  const Connection& connection_;
+  const Endpoint& at_;
+  const ExchangeConfig& config_;
+  std::exception_ptr stop_;
+  bool warned_of_id_ = false;
+  bool warned_of_overflow_ = false;
+};
+
+}  // namespace tokenyard

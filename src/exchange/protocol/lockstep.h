@@ -1,0 +1,43 @@
+// Threads that share a GPU may also share a queue on it: the default stream, or a hardware connection. A
+// kernel that waits for a rank would then hold up that rank's own kernels, behind it in the queue. Such ranks
+// wait for each other on the host, so that each half of a call is queued only after all that it depends on.
+#pragma once
+
+#include "exchange/membership/setup.h"
+#include "tokenyard/exchange.h"
+
+namespace tokenyard {
+
+class Lockstep {
+ public:
+  Lockstep(const Connection& connection, const ExchangeConfig& config, Box box, const Context& context);
+
+  // Whether this rank must wait on the host between a call's halves.
+  bool waits() const { return waits_; }
+
+  void before_start() const;
+
+  // Returns the call's number, for before_finish.
+  std::int64_t after_start() const;
+  void before_finish(std::int64_t call) const;
+  void after_finish() const;
+
+  // Within a half, between a step and one that waits for the peers' same step. It counts as a call.
+  void meet() const;
+
+ private:
+  Window::Progress& progress(int rank) const { return connection_.windows.by_rank[rank]->progress; }
+
+  void require_same_order(int other) const;
+
+  template <class Reached>
+  void await_neighbours(Reached reached) const;
+
+  const Connection& connection_;
+  const ExchangeConfig& config_;
+  Box box_;
+  bool counts_;
+  bool waits_;
+};
+
+}  // namespace tokenyard

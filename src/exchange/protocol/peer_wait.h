@@ -1,0 +1,152 @@
+// A wait for peers that has a deadline, knows whom to blame when it passes, and notices a peer that has made
+// another call. The CPU and the GPU run this same code, with a team as in exchange/layout/plan.h that also
+// has seconds(), the time since it was made, lap(), the nanoseconds since the last lap, and pause().
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+#include "exchange/protocol/call.h"
+
+namespace tokenyard {
+
+// Whether test(peer) holds for any peer.
+template <class Team, class Test>
+TY_HD bool any_peer(Team& team, const Endpoint& at, Test test) {
+  bool found = false;
+  for (int peer = team.lane(); peer < at.shape().ranks; peer += team.size()) found = found || test(peer);
+  return team.any(found);
+}
+
+// Whether any peer is missing. Those that are have kept this rank waiting for another `lap`.
+template <class Team, class Condition>
+TY_HD bool any_missing(Team& team, const Endpoint& at, const Condition& condition, std::int64_t lap) {
+  bool found = false;
+  TY_NO_UNROLL
+  for (int peer = team.lane(); peer < at.shape().ranks; peer += team.size()) {
+    if (!condition.missing(peer)) continue;
+    found = true;
+    if (lap != 0) at.count(kNanosecondsWaited, peer, lap);
+  }
+  return team.any(found);
+}
+
+// A condition has missing(peer), which is true of some peer for as long as it is not met. It is met once none
+// is, unless it has a met(team) of its own.
+template <class Team, class Condition>
+TY_HD bool is_met(Team& team, const Endpoint& at, const Condition& condition, std::int64_t lap) {
+  if constexpr (requires { condition.met(team); }) {
+    if (condition.met(team)) return true;
+    any_missing(team, at, condition, lap);
+    return false;
+  } else {
+    return !any_missing(team, at, condition, lap);
+  }
+}
+
+template <class Team, class Condition>
+class PeerWait {
+ public:
+  // `own` is what this rank sends in the call that waits.
+  TY_HD PeerWait(Team& team, const Endpoint& at, Box box, Signal own, const Condition& condition)
+      : team_(team), at_(at), box_(box), own_(own), condition_(condition) {}
+
+  // Returns false if it gave up. Control::fault then says why.
+  TY_HD bool run() {
+    const double window = at_.timeout < 1.0 ? at_.timeout / 2 : 0.5;  // In which to look for a pulse.
+    double next_step = at_.timeout - window;
+    bool sampled = false;
+    for (std::int64_t lap = 0; !is_met(team_, at_, condition_, lap); lap = team_.lap()) {
+      team_.pause();
+      if (!team_.any(team_.seconds() > kQuietSeconds)) continue;
+      Control& control = at_.own().control();
+      if (team_.lane() == 0) store_release(control.pulse, control.pulse + 1);
+      if (any_peer(team_, at_, [this](int peer) { return gave_up(peer) || dispute_with(peer); })) {
+        if (team_.any(team_.lane() == 0 && adopt_faults())) return false;
+      }
+      if (team_.any(team_.lane() == 0 && obey_host())) return false;
+      if (!team_.any(team_.seconds() > next_step)) continue;
+      if (sampled) {
+        if (team_.any(team_.lane() == 0 && assign_blame())) return false;
+      } else {
+        sample_pulses();
+        sampled = true;
+        next_step = team_.seconds() + window;
+      }
+    }
+    return true;
+  }
+
+ private:
+  static constexpr double kQuietSeconds = 1e-3;  // Shorter waits read nothing but their own flags.
+
+  TY_HD int ranks() const { return at_.shape().ranks; }
+  TY_HD bool missing(int peer) const { return condition_.missing(peer); }
+  TY_HD std::uint32_t pulse(int peer) const { return load_acquire(at_.peer(peer).control().pulse); }
+
+  // In this order: a peer may set its flag and stop afterwards. Across hosts this wait may follow a mirror's
+  // for the same ranks, which has used up the time.
+  TY_HD bool gave_up(int peer) const {
+    return load_acquire(at_.peer(peer).control().stopped) != 0 && (at_.shape().relayed || missing(peer));
+  }
+
+  // How many more calls of one kind the peer has started than this rank.
+  TY_HD int lead(int peer, Box box) const {
+    return static_cast<int>(load_acquire(at_.peer(peer).control().started[box]) -
+                            load_acquire(at_.own().control().started[box]));
+  }
+
+  TY_HD Dispute dispute_with(int peer) const {
+    if (at_.gone(peer)) return {};
+    const auto own = static_cast<std::int16_t>(at_.rank), other = static_cast<std::int16_t>(peer);
+    for (int buffer = 0; buffer < at_.shape().in_flight; ++buffer) {
+      const Signal sent = load_acquire(at_.own(buffer).sent(box_)[peer]);
+      if (call_in(sent) == call_in(own_) && sent != own_)
+        return {Dispute::About::kSignature, {own, other}, {signature_in(own_), signature_in(sent)}};
+    }
+    return order_dispute(at_.rank, peer, [&](Box box) { return lead(peer, box); });
+  }
+
+  TY_HD void sample_pulses() {
+    for (int peer = team_.lane(); peer < ranks(); peer += team_.size())
+      at_.own().pulses_seen()[peer] = pulse(peer);
+    team_.sync();
+  }
+
+  TY_HD bool adopt_faults() const {
+    Fault& fault = at_.own().control().fault;
+    for (int peer = 0; peer < ranks(); ++peer) {
+      if (!fault.dispute) fault.dispute = dispute_with(peer);
+      if (gave_up(peer)) fault.add(at_.peer(peer).control().fault);
+    }
+    return static_cast<bool>(fault);
+  }
+
+  TY_HD bool obey_host() const {
+    if (load_acquire(at_.stop_request->made) == 0) return false;
+    at_.own().control().fault.add(at_.stop_request->fault);
+    return true;
+  }
+
+  // A peer with a pulse is itself waiting, so it is at fault only if no missing peer is silent.
+  TY_HD bool assign_blame() const {
+    RankSet& blamed = at_.own().control().fault.blamed;
+    bool found = false;
+    for (int pass = 0; pass < 2 && !found; ++pass) {
+      for (int peer = 0; peer < ranks(); ++peer) {
+        if (!missing(peer) || (pass == 0 && pulse(peer) != at_.own().pulses_seen()[peer])) continue;
+        blamed.add(peer);
+        found = true;
+      }
+    }
+    return found;
+  }
+
+  Team& team_;
+  const Endpoint& at_;
+  Box box_;
+  Signal own_;
+  const Condition& condition_;
+};
+
+}  // namespace tokenyard

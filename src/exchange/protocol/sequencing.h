@@ -1,0 +1,221 @@
+// How ranks keep in step. The CPU and the GPU run this same code. A call goes:
+//
+//   open      wait for a buffer to write to
+//   send      fill it, and announce that it is sent
+//   meet      wait until every peer has sent
+//   receive   read what they sent, and offer the buffers again
+//
+// Only open and meet ever wait. When dispatch and combine alternate, open finds its flags already set.
+//
+// Ranks may finish their pending calls in different orders, so a call's buffer is chosen by its owner, and
+// the others find it by the call's number. A source takes any buffer of its outbox that every reader has
+// offered back. A receiver offers each buffer of its inbox, as it comes free, to the next call that has none.
+//
+// Call numbers live in the window, so that a graph's replays advance them. Flags are compared for equality
+// and every buffer is used in turn, so the numbers may wrap around. A flag that says "sent" also has the
+// call's signature, so a peer that has made another call is never met.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "exchange/protocol/peer_wait.h"
+
+namespace tokenyard {
+
+// Numbers start just short of wrapping around, so that the wrap is exercised within seconds.
+inline constexpr CallNumber kCallZero = 0xfffffff0U;
+
+// Values of `stopped`, in a Control or a Report.
+inline constexpr std::uint32_t kFailed = 1;  // A kernel found why.
+inline constexpr std::uint32_t kByHost = 2;  // The host knew why.
+inline constexpr std::uint32_t kStale = 3;   // Only graphs still use this window.
+
+enum class Flag : std::uint8_t { kSent, kOffered };
+
+TY_HD Signal* flags_of(WindowView window, Box box, Flag flag) {
+  return flag == Flag::kSent ? window.sent(box) : window.offered(box);
+}
+
+// Every peer has flagged some buffer with this signal. The ticket gets which.
+struct AllFlagged {
+  const Endpoint& at;
+  Box box;
+  Flag flag;
+  Signal signal;
+
+  TY_HD bool missing(int peer) const {
+    for (int buffer = 0; buffer < at.shape().in_flight; ++buffer) {
+      if (!satisfies(load_acquire(flags_of(at.own(buffer), box, flag)[peer]), signal)) continue;
+      at.ticket->buffer_of[peer] = static_cast<std::uint8_t>(buffer);
+      return false;
+    }
+    return true;
+  }
+};
+
+// Some buffer of the outbox has no readers left. The call takes it.
+struct OutboxFree {
+  const Endpoint& at;
+  CallNumber call;
+
+  TY_HD bool holds(int peer, int buffer) const {
+    return !satisfies(load_acquire(at.own(buffer).offered(kOutbox)[peer]),
+                      signal_of(at.own().control().outbox_calls[buffer]));
+  }
+
+  // A peer is in the way if it holds a buffer that this rank has finished with.
+  TY_HD bool missing(int peer) const {
+    bool any_finished = false;
+    for (int buffer = 0; buffer < at.shape().in_flight; ++buffer) {
+      if (holds(at.rank, buffer)) continue;
+      if (holds(peer, buffer)) return true;
+      any_finished = true;
+    }
+    return !any_finished && peer == at.rank;
+  }
+
+  template <class Team>
+  TY_HD bool met(Team& team) const {
+    for (int i = 0; i < at.shape().in_flight; ++i) {
+      const int buffer = static_cast<int>((call % at.shape().in_flight + i) % at.shape().in_flight);
+      if (any_peer(team, at, [&](int peer) { return holds(peer, buffer); })) continue;
+      if (team.lane() == 0) {
+        at.own().control().outbox_calls[buffer] = call;
+        at.ticket->buffer_of[at.rank] = static_cast<std::uint8_t>(buffer);
+      }
+      return true;
+    }
+    return false;
+  }
+};
+
+// Stops the exchange, and tells the peers and the host why. Control::fault is already complete.
+TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call, std::uint32_t how = kFailed) {
+  Control& control = at.own().control();
+  at.report->box = box;
+  at.report->call = call - kCallZero;
+  at.report->fault = control.fault;
+  at.raise_status();
+  store_release(control.stopped, how);
+  store_release(at.report->stopped, how);
+}
+
+// For a fault that no wait has found. One lane calls it.
+TY_HD void stop(const Endpoint& at, Box box, const Fault& fault) {
+  if (at.stopped()) return;
+  at.own().control().fault = fault;
+  record_stop(at, box, at.own().control().calls[box] + 1, kByHost);
+}
+
+// It writes no whole Fault, because that code would lie at the start of every small call.
+TY_HD void stop_on_void_route(const Endpoint& at, Box box) {
+  at.own().control().fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
+  record_stop(at, box, at.own().control().calls[box] + 1);
+}
+
+// For a call that finds its window stopped. One lane calls it.
+TY_HD void report_if_stale(const Endpoint& at) {
+  if (at.own().control().stopped != kStale) return;
+  if (!at.stop_request->status_is_gone) at.raise_status();
+  if (load_acquire(at.report->stopped) != 0) return;
+  at.report->fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
+  store_release(at.report->stopped, kStale);
+}
+
+// `own` is what this rank sends in the call.
+template <class Team, class Condition>
+TY_HD bool await_peers(Team& team, const Endpoint& at, Box box, Signal own, const Condition& condition) {
+  if (PeerWait<Team, Condition>(team, at, box, own, condition).run()) return true;
+  if (team.lane() == 0) record_stop(at, box, call_in(own));
+  return false;
+}
+
+TY_HD Signal own_signal(const Endpoint& at) { return signal_of(at.ticket->call, at.ticket->signature); }
+
+template <class Team>
+TY_HD void open_buffer(Team& team, const Endpoint& at, const Intent& intent) {
+  const Box box = intent.box;
+  Control& control = at.own().control();
+  const CallNumber call = control.calls[box] + 1;
+  const Signature signature = intent.signature();
+  const bool is_void = intent.is_void(control.terms);
+  if (at.stopped()) {
+    if (team.lane() == 0) report_if_stale(at);
+    return;
+  }
+  team.sync();
+  if (is_void) {
+    if (team.lane() == 0) stop_on_void_route(at, box);
+    return;
+  }
+  if (team.lane() == 0) {
+    at.ticket->call = control.calls[box] = call;
+    at.ticket->signature = signature;
+    store_unfenced(control.started[box], call);
+  }
+  if (box == kOutbox) {
+    await_peers(team, at, box, signal_of(call, signature), OutboxFree{at, call});
+  } else {
+    await_peers(team, at, box, signal_of(call, signature),
+                AllFlagged{at, box, Flag::kOffered, signal_of(call)});
+  }
+}
+
+// Returns whether every peer's data has arrived.
+template <class Team>
+TY_HD bool meet_peers(Team& team, const Endpoint& at, Box box) {
+  if (at.local()) return true;
+  const Signal own = own_signal(at);
+  if (at.stopped()) return false;
+  if (box == kInbox && team.lane() == 0) at.ticket->offer = ++at.own().control().last_offer;
+  return await_peers(team, at, box, own, AllFlagged{at, box, Flag::kSent, own});
+}
+
+// This rank's flag on one peer. It can be worked out before it is time to raise it.
+struct Announcement {
+  Signal* flag = nullptr;
+  Signal signal = 0;
+
+  Announcement() = default;
+  TY_HD Announcement(const Endpoint& at, Box box, Flag kind, int peer)
+      : signal(kind == Flag::kSent ? own_signal(at)
+                                   : signal_of(box == kInbox ? at.ticket->offer : at.ticket->call)) {
+    // An outbox is sent, and an inbox is offered, by its owner.
+    const bool own_buffer = (box == kOutbox) == (kind == Flag::kSent);
+    flag = flags_of(at.peer(peer, at.buffer_of(own_buffer ? at.rank : peer)), box, kind) + at.rank;
+  }
+};
+
+// Tells peers first, first + step, and so on. Every read and write of the buffers must have completed.
+TY_HD void announce(const Endpoint& at, Box box, Flag flag, int first, int step) {
+  if (at.local() || at.stopped()) return;
+  for (int peer = first; peer < at.shape().ranks; peer += step) {
+    const Announcement news(at, box, flag, peer);
+    store_release(*news.flag, news.signal);
+  }
+}
+
+// A window's control section and flags, as they are before the first call.
+inline void reset_signals(std::byte* head, const WindowLayout& layout, std::span<const int> excluded) {
+  Control& control = WindowView(head, layout, 0).control();
+  for (const Box box : {kOutbox, kInbox}) {
+    control.calls[box] = control.started[box] = kCallZero;
+    control.progress[box] = std::uint64_t{kCallZero} << 32;
+  }
+  control.last_offer = kCallZero;
+  for (int buffer = 0; buffer < layout.shape.in_flight; ++buffer) {
+    const WindowView window(head, layout, buffer);
+    control.outbox_calls[buffer] = kCallZero;
+    const auto set = [&](int peer, Signal last, Signal next) {
+      window.sent(kOutbox)[peer] = window.sent(kInbox)[peer] = window.offered(kOutbox)[peer] = last;
+      window.offered(kInbox)[peer] = next;
+    };
+    ++control.last_offer;
+    for (int peer = 0; peer < layout.shape.ranks; ++peer)
+      set(peer, signal_of(kCallZero), signal_of(control.last_offer));
+    for (const int peer : excluded) set(peer, kGone, kGone);
+  }
+}
+
+}  // namespace tokenyard

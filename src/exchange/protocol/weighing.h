@@ -1,0 +1,62 @@
+// A combine may be given its weights at the tokens' source, but a row is weighted where it lies. So beside
+// open, each rank publishes its weights in its window, and then waits for its peers'. Both back ends run this
+// code.
+//
+// These calls have numbers of their own, and take turns in two tables. A rank that has passed the wait of one
+// knows that every peer has finished reading the table of the last.
+#pragma once
+
+#include <cstdint>
+
+#include "exchange/protocol/sequencing.h"
+
+namespace tokenyard {
+
+// Which part of that to do. The first includes open.
+enum class Weighing : std::uint8_t { kPublish, kAwait, kBoth };
+
+TY_HD CallNumber next_weighing(const Endpoint& at) { return at.own().control().weighings + 1; }
+
+TY_HD float own_weight(const CombineCall& call, int index) {
+  const int token = index / call.at.shape().top_k, slot = index % call.at.shape().top_k;
+  const float weight = call.topk_weights.row(token).at<float>(slot);
+  return call.topk_ids && call.topk_ids.integer(token, slot) < 0 ? 0.0F : weight;
+}
+
+TY_HD void publish_own_weights(const CombineCall& call, CallNumber number, int lane, int lanes) {
+  const int slots = call.tokens * call.at.shape().top_k;
+  for (std::int64_t index = lane; index < slots; index += std::int64_t{2} * lanes) {
+    // Both reads are in flight together.
+    const auto first = static_cast<int>(index), second = index + lanes < slots ? first + lanes : first;
+    const float one = own_weight(call, first), other = own_weight(call, second);
+    call.at.own().weights(number, 0)[first] = one;
+    call.at.own().weights(number, 0)[second] = other;
+  }
+}
+
+// Once every lane has published.
+TY_HD void announce_weights(const Endpoint& at, CallNumber number, int lane, int lanes) {
+  for (int peer = lane; peer < at.shape().ranks; peer += lanes)
+    store_release(at.peer(peer).weighed()[at.rank], number);
+}
+
+// A peer may be one ahead.
+struct AllWeighed {
+  const Endpoint& at;
+  CallNumber number;
+
+  TY_HD bool missing(int peer) const {
+    return load_acquire(at.own().weighed()[peer]) - number > 1 && !at.gone(peer);
+  }
+};
+
+// After open. This rank's own flag is among those met, so its publishers have read the number by the time it
+// changes.
+template <class Team>
+TY_HD void await_weights(Team& team, const Endpoint& at, CallNumber number) {
+  team.sync();
+  if (at.stopped() || !await_peers(team, at, kInbox, own_signal(at), AllWeighed{at, number})) return;
+  if (team.lane() == 0) at.own().control().weighings = number;
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,42 @@
+#include "placement/placement.h"
+
+#include <gtest/gtest.h>
+
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+namespace {
+
+TEST(Placement, DealsConsecutiveExpertsWithTheLargerSharesFirst) {
+  for (int experts = 1; experts <= 40; ++experts) {
+    for (int ranks = 1; ranks <= 50; ++ranks) {
+      const Placement placement(experts, ranks);
+      int expert = 0;
+      for (int rank = 0; rank < ranks; ++rank) {
+        ASSERT_EQ(placement.count(rank), (experts + ranks - 1 - rank) / ranks);
+        ASSERT_EQ(placement.group(expert - 1, rank), -1);
+        for (int group = 0; group < placement.count(rank); ++group, ++expert) {
+          ASSERT_EQ(placement.owner(expert), rank);
+          ASSERT_EQ(placement.group(expert, rank), group);
+        }
+        ASSERT_EQ(placement.group(expert, rank), -1);
+      }
+      ASSERT_EQ(expert, experts);
+    }
+  }
+}
+
+TEST(Placement, FindsOwnersExactlyUpToTheLimits) {
+  for (const int experts : {kMaxExperts - 1, kMaxExperts}) {
+    for (int ranks = 1; ranks <= kMaxRanks; ++ranks) {
+      const Placement placement(experts, ranks);
+      for (int rank = 0; rank < ranks; ++rank) {
+        ASSERT_EQ(placement.owner(placement.first(rank)), rank);
+        ASSERT_EQ(placement.owner(placement.first(rank + 1) - 1), rank);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tokenyard
