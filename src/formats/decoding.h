@@ -58,7 +58,7 @@ struct ValueMatrix {
 };
 
 // Whether the quantised rows of `width` values in `data` can be read 8 at a time.
-TY_HD bool has_octets(Format format, const Matrix& data, int width) {
+TY_HD bool has_vec8_rows(Format format, const Matrix& data, int width) {
   const int bytes = has_4_bits(format) ? 4 : 8;
   return format != Format::kPlain && width % 8 == 0 && data.column_step == 1 && data.row_step % bytes == 0 &&
          reinterpret_cast<std::uintptr_t>(data.data) % bytes == 0;

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "exchange/cuda/kernels.h"
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 
 namespace tokenyard::gpu {
 namespace {
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kBiasThreads, 1) keep_bias(const __grid_consta
   for (std::int64_t index = share.first; index < args.rows; index += share.stride) {
     const int row = static_cast<int>(index);
     for (int column = lane_index() * 8; column < args.width; column += kWarp * 8)
-      store_octet(load_octet(args.from, row, column, args.width), args.to, row, column, args.width);
+      store_vec8(load_vec8(args.from, row, column, args.width), args.to, row, column, args.width);
   }
 }
 

@@ -101,14 +101,12 @@ class RowSummer {
 
     for (int piece = pieces.begin; piece < pieces.end; ++piece) {
       Sums sums;
-      for_each_octet(sums,
-                     [&](Octet& octet, int /*column*/) { fill(octet, poisoned_ ? quiet_nan() : 0.0F); });
+      for_each_vec8(sums, [&](Vec8& vec8, int /*column*/) { fill(vec8, poisoned_ ? quiet_nan() : 0.0F); });
       for (int term = 0; term < terms_; ++term) {
         if (term == own_ && term > 0) {
           // The own terms are rounded together, as if they had travelled.
-          for_each_octet(sums, [](Octet& octet, int /*column*/) {
-            unpack_octet<kType>(pack_octet<kType>(octet), octet);
-          });
+          for_each_vec8(sums,
+                        [](Vec8& vec8, int /*column*/) { unpack_vec8<kType>(pack_vec8<kType>(vec8), vec8); });
           if (kExtras && plain_ - own_ == 2) {
             add_both_biases(sums, piece, load_next);
             ++term;
@@ -126,7 +124,7 @@ class RowSummer {
           const std::int64_t step = term < own_ ? own_step : call_.bias[term - own_].column_step;
           const Row row = Row{list_.rows[term], step}.from(piece * kPieceValues);
           add_plain(sums, term,
-                    [&](int column) { return gather_octet(row.from(column), values_in(piece) - column); });
+                    [&](int column) { return gather_vec8(row.from(column), values_in(piece) - column); });
         }
       }
       write(sums, out, kFormat != Format::kPlain && compress, piece);
@@ -137,18 +135,18 @@ class RowSummer {
   }
 
  private:
-  using Sums = Octet[kPieceValues / (kWarp * 8)];
+  using Sums = Vec8[kPieceValues / (kWarp * 8)];
 
-  // Calls body(octet, its column in the piece).
+  // Calls body(vec8, its column in the piece).
   template <class Body>
-  __device__ static void for_each_octet(Sums& sums, Body body) {
+  __device__ static void for_each_vec8(Sums& sums, Body body) {
 #pragma unroll
     for (int i = 0; i < kPieceValues / (kWarp * 8); ++i) body(sums[i], (i * kWarp + lane_index()) * 8);
   }
 
-  __device__ static void fill(Octet& octet, float value) {
+  __device__ static void fill(Vec8& vec8, float value) {
 #pragma unroll
-    for (float& sum : octet) sum = value;
+    for (float& sum : vec8) sum = value;
   }
 
   __device__ bool is_compressed(int term) const { return kFormat != Format::kPlain && term >= plain_; }
@@ -182,15 +180,15 @@ class RowSummer {
     const auto load = [&](int bias, unsigned stage, int column) {
       if constexpr (kTma) return *reinterpret_cast<const uint4*>(ring_->stages[stage] + column * 2);
       const Row row{list_.rows[own_ + bias], call_.bias[bias].column_step};
-      return gather_octet(row.from(piece * kPieceValues + column), values_in(piece) - column);
+      return gather_vec8(row.from(piece * kPieceValues + column), values_in(piece) - column);
     };
-    for_each_octet(sums, [&](Octet& octet, int column) {
+    for_each_vec8(sums, [&](Vec8& vec8, int column) {
       if (column >= values_in(piece)) return;
-      Octet one, other;
-      unpack_octet<kType>(load(0, first, column), one);
-      unpack_octet<kType>(load(1, second, column), other);
+      Vec8 one, other;
+      unpack_vec8<kType>(load(0, first, column), one);
+      unpack_vec8<kType>(load(1, second, column), other);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) octet[i] += one[i] + other[i];
+      for (int i = 0; i < 8; ++i) vec8[i] += one[i] + other[i];
     });
     if constexpr (kTma) {
       __syncwarp();
@@ -202,9 +200,8 @@ class RowSummer {
   __device__ void add_piece(Sums& sums, const std::byte* piece, int term, int count) const {
     if constexpr (kFormat != Format::kPlain) {
       if (is_compressed(term))
-        return for_each_octet(sums, [&](Octet& octet, int column) {
-          add_compressed_octet<kFormat>(octet, piece, column, count);
-        });
+        return for_each_vec8(
+            sums, [&](Vec8& vec8, int column) { add_compressed_vec8<kFormat>(vec8, piece, column, count); });
     }
     add_plain(sums, term, [&](int column) {
       return column < count ? *reinterpret_cast<const uint4*>(piece + column * 2) : uint4{};
@@ -214,11 +211,11 @@ class RowSummer {
   template <class Load>
   __device__ void add_plain(Sums& sums, int term, Load load) const {
     const float weight = list_.weights[term];
-    for_each_octet(sums, [&](Octet& octet, int column) {
-      Octet values;
-      unpack_octet<kType>(load(column), values);
+    for_each_vec8(sums, [&](Vec8& vec8, int column) {
+      Vec8 values;
+      unpack_vec8<kType>(load(column), values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) octet[i] = fmaf(weight, values[i], octet[i]);
+      for (int i = 0; i < 8; ++i) vec8[i] = fmaf(weight, values[i], vec8[i]);
     });
   }
 
@@ -227,14 +224,14 @@ class RowSummer {
     std::byte* to = out.data + offset_of(piece, compress);
     if constexpr (kFormat != Format::kPlain) {
       if (compress)
-        return for_each_octet(
-            sums, [&](Octet& octet, int column) { compress_octet<kFormat>(octet, to, column, count); });
+        return for_each_vec8(
+            sums, [&](Vec8& vec8, int column) { compress_vec8<kFormat>(vec8, to, column, count); });
     }
-    for_each_octet(sums, [&](const Octet& octet, int column) {
+    for_each_vec8(sums, [&](const Vec8& vec8, int column) {
       if (!kTma && !plan_.aligned) {
-        scatter_octet(pack_octet<kType>(octet), out.from(piece * kPieceValues + column), count - column);
+        scatter_vec8(pack_vec8<kType>(vec8), out.from(piece * kPieceValues + column), count - column);
       } else if (column < count) {
-        *reinterpret_cast<uint4*>(to + column * 2) = pack_octet<kType>(octet);
+        *reinterpret_cast<uint4*>(to + column * 2) = pack_vec8<kType>(vec8);
       }
     });
   }

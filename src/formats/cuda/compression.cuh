@@ -1,16 +1,16 @@
-// One lane's octet of a compressed piece. A whole warp calls these, with each lane's `column` 8 after the
+// One lane's vec8 of a compressed piece. A whole warp calls these, with each lane's `column` 8 after the
 // last's.
 #pragma once
 
 #include "formats/compression.h"
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "formats/scaling.h"
 
 namespace tokenyard::gpu {
 
 // Values past the piece's `count` are ignored.
 template <Format kFormat>
-__device__ void compress_octet(Octet& values, std::byte* piece, int column, int count) {
+__device__ void compress_vec8(Vec8& values, std::byte* piece, int column, int count) {
   constexpr int kBlockLanes = kBlockValues / 8;
   const PieceLayout layout(kFormat, count);
 #pragma unroll
@@ -45,13 +45,13 @@ __device__ void compress_octet(Octet& values, std::byte* piece, int column, int 
 }
 
 template <Format kFormat>
-__device__ void add_compressed_octet(Octet& sums, const std::byte* piece, int column, int count) {
+__device__ void add_compressed_vec8(Vec8& sums, const std::byte* piece, int column, int count) {
   if (column >= count) return;
   const PieceLayout layout(kFormat, count);
   const uint2 bytes = *reinterpret_cast<const uint2*>(piece + layout.bytes_at + column);
   if constexpr (kFormat == Format::kFp8) {
     const float scale = reinterpret_cast<const float*>(piece)[column / kBlockValues];
-    Octet values;
+    Vec8 values;
     decode_e4m3(bytes, values);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] = fmaf(scale, values[i], sums[i]);

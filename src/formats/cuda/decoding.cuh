@@ -3,24 +3,24 @@
 
 #include <cstdint>
 
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "formats/decoding.h"
 
 namespace tokenyard::gpu {
 
-struct CodedOctet {
+struct CodedVec8 {
   uint2 codes;
   std::uint32_t scale;
 };
 
-// For rows that has_octets() takes.
-__device__ inline CodedOctet fetch_octet(const ValueRow& row, int column) {
+// For rows that has_vec8_rows() takes.
+__device__ inline CodedVec8 fetch_vec8(const ValueRow& row, int column) {
   if (has_4_bits(row.format))
     return {{*reinterpret_cast<const std::uint32_t*>(row.data.data + column / 2), 0}, row.scale_bits(column)};
   return {*reinterpret_cast<const uint2*>(row.data.data + column), row.scale_bits(column)};
 }
 
-__device__ inline void decode_octet(Format format, const CodedOctet& coded, float outer, Octet& values) {
+__device__ inline void decode_vec8(Format format, const CodedVec8& coded, float outer, Vec8& values) {
   if (has_4_bits(format)) {
     // Moved to the foot of a float16's exponent, an E2M1's bits are 2^-14 of its value.
 #pragma unroll

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kTeams * kStrips * kWarp, 1)
     const int columns = (kTurned ? rows : job.width - first) - offset;
     const Strip<kType> strip(from, lines, columns);
 
-    Octet column_tops;
+    Vec8 column_tops;
     strip.column_tops(column_tops);
     reinterpret_cast<std::uint32_t*>(&tops[turn])[offset / kStripColumns] =
         max_across(top_of(column_tops), 4);

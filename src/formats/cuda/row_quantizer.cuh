@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "formats/scaling.h"
 
 namespace tokenyard::gpu {
@@ -24,7 +24,7 @@ class RowQuantizer {
   __device__ void quantize_span(std::int64_t row, int first, float outer) const {
     if (job_.format == Format::kFp8 && vectors_) return quantize_fp8_span(row, first);
     const int bits = lowest_bit(block_width(job_.format));
-    for_each_octet(row, first, [&](Octet& values, int column) {
+    for_each_vec8(row, first, [&](Vec8& values, int column) {
       const BlockScale scale =
           block_scale(job_.format, max_across(top_of(values), 1 << (bits - 3)), job_.round_scale, outer);
       if (column >> bits << bits == column && column < job_.width)
@@ -61,7 +61,7 @@ class RowQuantizer {
   __device__ void quantize_tile(const Tiles128::Span& span) const {
     const int column = span.block * 128 + lane_index() % 16 * 8;
     const std::int64_t first = span.first_row + lane_index() / 16;
-    Octet values;
+    Vec8 values;
     std::uint32_t top = 0;
 #pragma unroll 4
     for (std::int64_t row = first; row < span.end_row; row += 2) {
@@ -77,21 +77,21 @@ class RowQuantizer {
   }
 
  private:
-  // Working out a scale costs more than encoding an octet. So here 4 lanes hold a block, rather than 16.
+  // Working out a scale costs more than encoding a vec8. So here 4 lanes hold a block, rather than 16.
   __device__ void quantize_fp8_span(std::int64_t row, int first) const {
-    constexpr int kLanes = 4, kOctets = kSpan / kStride;
+    constexpr int kLanes = 4, kVectors = kSpan / kStride;
     const int own = first + lane_index() / kLanes * block_width(Format::kFp8) + lane_index() % kLanes * 8;
-    uint4 fetched[kOctets];
+    uint4 fetched[kVectors];
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) fetched[i] = fetch(row, own + i * kLanes * 8);
+    for (int i = 0; i < kVectors; ++i) fetched[i] = fetch(row, own + i * kLanes * 8);
     // The magnitudes of 16-bit floats are in the order of their bits.
     std::uint32_t tops = 0;
 #pragma unroll
-    for (const uint4& octet : fetched) {
-      for (const std::uint32_t pair : {octet.x, octet.y, octet.z, octet.w})
+    for (const uint4& vec8 : fetched) {
+      for (const std::uint32_t pair : {vec8.x, vec8.y, vec8.z, vec8.w})
         tops = __vmaxu2(tops, pair & 0x7fff7fffU);
     }
-    Octet values;
+    Vec8 values;
     widen({max(tops >> 16, tops & 0xffffU), 0, 0, 0}, values);
     const BlockScale scale =
         block_scale(Format::kFp8, max_across(magnitude_bits(values[0]), kLanes), job_.round_scale, 1.0F);
@@ -99,7 +99,7 @@ class RowQuantizer {
       job_.store_scale(shift_ + row, own / block_width(Format::kFp8), scale);
     std::byte* to = job_.to.of[kData].row(shift_ + row).data;
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
       const int column = own + i * kLanes * 8;
       widen(fetched[i], values);
       divide(values, scale.divisor);
@@ -119,21 +119,21 @@ class RowQuantizer {
                : uint4{};
   }
 
-  __device__ void widen(uint4 fetched, Octet& values) const {
-    job_.x.dtype == DType::kBFloat16 ? unpack_octet<DType::kBFloat16>(fetched, values)
-                                     : unpack_octet<DType::kFloat16>(fetched, values);
+  __device__ void widen(uint4 fetched, Vec8& values) const {
+    job_.x.dtype == DType::kBFloat16 ? unpack_vec8<DType::kBFloat16>(fetched, values)
+                                     : unpack_vec8<DType::kFloat16>(fetched, values);
   }
 
   // Values past the end of the row are zeros.
-  __device__ void widen(uint4 fetched, std::int64_t row, int column, Octet& values) const {
+  __device__ void widen(uint4 fetched, std::int64_t row, int column, Vec8& values) const {
     if (vectors_) return widen(fetched, values);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? source().real(row, column + i) : 0.0F;
   }
 
-  // Calls body(values, column) for this lane's octets of a span.
+  // Calls body(values, column) for this lane's vec8s of a span.
   template <class Body>
-  __device__ void for_each_octet(std::int64_t row, int first, Body body) const {
+  __device__ void for_each_vec8(std::int64_t row, int first, Body body) const {
     const int own = first + lane_index() * 8;
     uint4 fetched[kSpan / kStride];
 #pragma unroll
@@ -141,7 +141,7 @@ class RowQuantizer {
 #pragma unroll
     for (int i = 0; i < kSpan / kStride; ++i) {
       if (first + i * kStride >= job_.width) break;
-      Octet values;
+      Vec8 values;
       widen(fetched[i], row, own + i * kStride, values);
       body(values, own + i * kStride);
     }
@@ -150,13 +150,12 @@ class RowQuantizer {
   __device__ std::uint32_t top_of_row(std::int64_t row) const {
     std::uint32_t top = 0;
     for (int first = 0; first < job_.width; first += kSpan) {
-      for_each_octet(row, first,
-                     [&](const Octet& values, int /*column*/) { top = max(top, top_of(values)); });
+      for_each_vec8(row, first, [&](const Vec8& values, int /*column*/) { top = max(top, top_of(values)); });
     }
     return max_across(top, kWarp);
   }
 
-  __device__ void store(Octet& values, const BlockScale& scale, std::int64_t row, int column) const {
+  __device__ void store(Vec8& values, const BlockScale& scale, std::int64_t row, int column) const {
     if (column >= job_.width) return;
     divide(values, scale.divisor);
     const int halved = has_4_bits(job_.format) ? 1 : 0;

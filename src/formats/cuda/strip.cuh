@@ -1,10 +1,10 @@
 // A warp holds 128 rows by 32 columns of 16-bit values in registers, and encodes them as FP8 either way
-// round. Four neighbouring lanes share 16 rows, and each has one octet of those.
+// round. Four neighbouring lanes share 16 rows, and each has one vec8 of those.
 #pragma once
 
 #include <cstdint>
 
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 
 namespace tokenyard::gpu {
 
@@ -32,13 +32,13 @@ class Strip {
     }
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row)
-      own_[row] = gather_octet(matrix.row(first_row() + row).from(first_column()),
-                               first_row() + row < rows ? columns - first_column() : 0);
+      own_[row] = gather_vec8(matrix.row(first_row() + row).from(first_column()),
+                              first_row() + row < rows ? columns - first_column() : 0);
   }
 
   // The value of largest magnitude in each of this lane's columns, over all the rows. A NaN counts as
   // largest.
-  __device__ void column_tops(Octet& tops) const {
+  __device__ void column_tops(Vec8& tops) const {
     std::uint32_t pairs[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -48,13 +48,13 @@ class Strip {
       for (int distance = 4; distance < kWarp; distance *= 2)
         pairs[i] = __vmaxu2(pairs[i], __shfl_xor_sync(kAllLanes, pairs[i], distance));
     }
-    unpack_octet<kType>({pairs[0], pairs[1], pairs[2], pairs[3]}, tops);
+    unpack_vec8<kType>({pairs[0], pairs[1], pairs[2], pairs[3]}, tops);
   }
 
   // The codes of one of this lane's rows, or of its part of one of its columns.
   __device__ __forceinline__ uint2 encode_row(int row, float divisor) const {
-    Octet values;
-    unpack_octet<kType>(own_[row], values);
+    Vec8 values;
+    unpack_vec8<kType>(own_[row], values);
     divide(values, divisor);
     return encode_e4m3(values);
   }
@@ -63,7 +63,7 @@ class Strip {
     uint2 codes[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Octet values;
+      Vec8 values;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float2 both = unpack<kType>(pair(8 * half + i, column / 2));
@@ -77,8 +77,8 @@ class Strip {
 
  private:
   __device__ __forceinline__ std::uint32_t pair(int row, int index) const {
-    const uint4& octet = own_[row];
-    return index == 0 ? octet.x : index == 1 ? octet.y : index == 2 ? octet.z : octet.w;
+    const uint4& vec8 = own_[row];
+    return index == 0 ? vec8.x : index == 1 ? vec8.y : index == 2 ? vec8.z : vec8.w;
   }
 
   uint4 own_[kOwnRows];

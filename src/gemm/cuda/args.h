@@ -66,8 +66,8 @@ struct EpilogueArgs {
 bool has_lines(const Tensor& tensor, int dim);
 
 // Whether quantised weights can be read 8 at a time.
-inline bool in_octets(const WeightView& view, int k) {
-  return has_octets(view.format, view.planes.of[kData], k) &&
+inline bool in_vec8s(const WeightView& view, int k) {
+  return has_vec8_rows(view.format, view.planes.of[kData], k) &&
          view.group_steps[kData] % (has_4_bits(view.format) ? 4 : 8) == 0;
 }
 

@@ -1,12 +1,12 @@
-// derivative.h, an octet at a time. A pass and a product's epilogue both run it, so they give the same bits.
+// derivative.h, a vec8 at a time. A pass and a product's epilogue both run it, so they give the same bits.
 #pragma once
 
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "gemm/derivative.h"
 
 namespace tokenyard::gpu {
 
-// What a Derivative reads for one octet, beside its gradient, and what it writes.
+// What a Derivative reads for one vec8, beside its gradient, and what it writes.
 struct DerivativeInputs {
   uint4 gate{};
   uint4 up{};
@@ -23,10 +23,10 @@ struct DerivativeOutputs {
 template <DType kType, class SlopesAt>
 __device__ __forceinline__ DerivativeOutputs derive(SlopesAt slopes_at, uint4 grad,
                                                     const DerivativeInputs& inputs, int count) {
-  Octet values, gate, up;
-  unpack_octet<kType>(grad, values);
-  unpack_octet<kType>(inputs.gate, gate);
-  unpack_octet<kType>(inputs.up, up);
+  Vec8 values, gate, up;
+  unpack_vec8<kType>(grad, values);
+  unpack_vec8<kType>(inputs.gate, gate);
+  unpack_vec8<kType>(inputs.up, up);
   float dot = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -40,7 +40,7 @@ __device__ __forceinline__ DerivativeOutputs derive(SlopesAt slopes_at, uint4 gr
 #pragma unroll
   for (int distance = 1; distance < kDotColumns / 8; distance *= 2)
     dot += __shfl_xor_sync(kAllLanes, dot, distance);
-  return {pack_octet<kType>(gate), pack_octet<kType>(up), pack_octet<kType>(values), dot};
+  return {pack_vec8<kType>(gate), pack_vec8<kType>(up), pack_vec8<kType>(values), dot};
 }
 
 // slopes_of for plain SwiGLU, in half the instructions. Subnormal numbers count as zero.

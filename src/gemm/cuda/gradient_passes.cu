@@ -1,4 +1,4 @@
-// The passes of gradient_passes.h. A lane takes an octet at a time.
+// The passes of gradient_passes.h. A lane takes a vec8 at a time.
 #include "formats/cuda/decoding.cuh"
 #include "gemm/cuda/derivative.cuh"
 #include "gemm/cuda/tile_queue.cuh"
@@ -24,8 +24,8 @@ struct JobArgs : PassArgs {
 };
 
 template <DType kType>
-__device__ void read_octet(const Matrix& matrix, int row, int column, int width, Octet& values) {
-  if (matrix.dtype == kType) return unpack_octet<kType>(load_octet(matrix, row, column, width), values);
+__device__ void read_vec8(const Matrix& matrix, int row, int column, int width, Vec8& values) {
+  if (matrix.dtype == kType) return unpack_vec8<kType>(load_vec8(matrix, row, column, width), values);
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] = column + i < width ? matrix.real(row, column + i) : 0.0F;
 }
@@ -43,18 +43,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int column = first + i * kStride;
-          grads[i] = load_octet(args.from, row, column, job.width);
-          inputs[i] = {load_octet(job.gate, row, column, job.width),
-                       load_octet(job.up, row, column, job.up ? job.width : 0), job.weight_of(row)};
+          grads[i] = load_vec8(args.from, row, column, job.width);
+          inputs[i] = {load_vec8(job.gate, row, column, job.width),
+                       load_vec8(job.up, row, column, job.up ? job.width : 0), job.weight_of(row)};
         }
         with_slopes(job.activation, [&](auto slopes_at) {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             const int column = first + i * kStride;
             const DerivativeOutputs found = derive<kType>(slopes_at, grads[i], inputs[i], job.width - column);
-            store_octet(found.d_gate, job.d_gate, row, column, job.width);
-            if (job.d_up) store_octet(found.d_up, job.d_up, row, column, job.width);
-            if (job.middle) store_octet(found.middle, job.middle, row, column, job.width);
+            store_vec8(found.d_gate, job.d_gate, row, column, job.width);
+            if (job.d_up) store_vec8(found.d_up, job.d_up, row, column, job.width);
+            if (job.middle) store_vec8(found.middle, job.middle, row, column, job.width);
             if (job.dots && column < job.width && column % kDotColumns == 0)
               job.dots.row(row).at<float>(column / kDotColumns) = found.dot;
           }
@@ -72,16 +72,16 @@ __global__ void __launch_bounds__(kThreads, 1) dot_rows(const __grid_constant__ 
       dot += job.parts.row(row).at<float>(part);
     const float scale = job.scales ? job.scales.real(row) : 1.0F;
     for (int column = lane_index() * 8; job.a && column < job.width; column += kStride) {
-      Octet a;
-      Octet b = {};
-      read_octet<kType>(job.a, row, column, job.width, a);
-      if (job.b) read_octet<kType>(job.b, job.b_by_group ? group : row, column, job.width, b);
+      Vec8 a;
+      Vec8 b = {};
+      read_vec8<kType>(job.a, row, column, job.width, a);
+      if (job.b) read_vec8<kType>(job.b, job.b_by_group ? group : row, column, job.width, b);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         dot = fmaf(a[i], b[i], dot);
         a[i] *= scale;
       }
-      if (job.scales) store_octet(pack_octet<kType>(a), job.a, row, column, job.width);
+      if (job.scales) store_vec8(pack_vec8<kType>(a), job.a, row, column, job.width);
     }
     dot = inclusive_warp_sum(dot);
     if (job.dots && lane_index() == kWarp - 1) job.dots.row(row).at<float>(0) = dot;
@@ -115,12 +115,12 @@ __global__ void __launch_bounds__(kThreads, 1) sum_groups(const __grid_constant_
        item += static_cast<int>(gridDim.x)) {
     const auto [start, count] = args.list.span(item / spans);
     const int first = item % spans * kStride;
-    Octet sums = {};
+    Vec8 sums = {};
 #pragma unroll 4
     for (int offset = warp; offset < count; offset += kGradientWarps) {
       const int row = start + offset;
-      Octet values;
-      unpack_octet<kType>(load_octet(args.from, row, first + lane_index() * 8, args.width), values);
+      Vec8 values;
+      unpack_vec8<kType>(load_vec8(args.from, row, first + lane_index() * 8, args.width), values);
       const float weight = args.weights ? args.weights.row(row).at<float>(0) : 1.0F;
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
@@ -142,12 +142,12 @@ __global__ void __launch_bounds__(kThreads, 1) add_rows(const __grid_constant__ 
   await_previous_kernel();
   for_each_span<kGradientWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
     for (int column = lane_index() * 8; column < args.width; column += kStride) {
-      Octet a, b;
-      unpack_octet<kType>(load_octet(args.from, row, column, args.width), a);
-      unpack_octet<kType>(load_octet(args.to, row, column, args.width), b);
+      Vec8 a, b;
+      unpack_vec8<kType>(load_vec8(args.from, row, column, args.width), a);
+      unpack_vec8<kType>(load_vec8(args.to, row, column, args.width), b);
 #pragma unroll
       for (int i = 0; i < 8; ++i) a[i] += b[i];
-      store_octet(pack_octet<kType>(a), args.to, row, column, args.width);
+      store_vec8(pack_vec8<kType>(a), args.to, row, column, args.width);
     }
   });
 }
@@ -164,29 +164,29 @@ __global__ void __launch_bounds__(kThreads, 1) round_columns(const __grid_consta
     const auto for_each_row = [&](auto body) {
 #pragma unroll 4
       for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
-        Octet values;
-        unpack_octet<kType>(load_octet(args.from, row, column, args.width), values);
+        Vec8 values;
+        unpack_vec8<kType>(load_vec8(args.from, row, column, args.width), values);
         body(row, values);
       }
     };
     std::uint32_t tops[8] = {};
-    for_each_row([&](int /*row*/, const Octet& values) {
+    for_each_row([&](int /*row*/, const Vec8& values) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) tops[i] = max(tops[i], magnitude_bits(values[i]));
     });
-    Octet scales, inverses;
+    Vec8 scales, inverses;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       scales[i] = block_scale(Format::kFp8, tops[i], true, 1.0F).divisor;
       inverses[i] = 1.0F / scales[i];
     }
-    for_each_row([&](int row, Octet& values) {
+    for_each_row([&](int row, Vec8& values) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] *= inverses[i];
       decode_e4m3(encode_e4m3(values), values);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] *= scales[i];
-      store_octet(pack_octet<kType>(values), args.to, row, column, args.width);
+      store_vec8(pack_vec8<kType>(values), args.to, row, column, args.width);
     });
   });
 }
@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kThreads, 1) round_columns(const __grid_consta
 struct Stack {
   WeightView view;
   int n;
-  bool octets;
+  bool vec8s;
 };
 
 template <DType kType>
@@ -209,10 +209,10 @@ __global__ void __launch_bounds__(kThreads, 1) widen_weights(const __grid_consta
     const ValueRow from = stack.view.row(group, static_cast<int>(line % stack.n));
     const float outer = stack.view.outer(group, static_cast<int>(line % stack.n));
     for (int column = lane_index() * 8; column < args.width; column += kStride) {
-      Octet values;
-      if (stack.octets) decode_octet(from.format, fetch_octet(from, column), outer, values);
+      Vec8 values;
+      if (stack.vec8s) decode_vec8(from.format, fetch_vec8(from, column), outer, values);
       *reinterpret_cast<uint4*>(args.to.row(line).from(column).data) =
-          stack.octets ? pack_octet<kType>(values) : gather_values<kType>(from, outer, column, args.width);
+          stack.vec8s ? pack_vec8<kType>(values) : gather_values<kType>(from, outer, column, args.width);
     }
   }
 }
@@ -288,7 +288,7 @@ class KernelPasses final : public GradientPasses {
 
   void widen_weights(const Weights& from, const Matrix& to) override {
     const WeightView view(from);
-    const Stack stack{view, from.n(), in_octets(view, from.k())};
+    const Stack stack{view, from.n(), in_vec8s(view, from.k())};
     for_type(to, [&](const auto& all) { launch(all.widening, {{list_, from.k(), {}, to}, stack}); });
   }
 

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
   await_previous_kernel();
   constexpr int kStride = kWarp * 8;
   const bool vectors =
-      has_octets(args.from.format, args.from.planes.of[kData], args.width) && args.to.aligned();
+      has_vec8_rows(args.from.format, args.from.planes.of[kData], args.width) && args.to.aligned();
   for_each_span<kWarps>(args.list, ceil_div(args.width, kSpan), [&](int group, int row, int span) {
     const ValueRow from = args.list.row_of(args.from, group, row);
     const float outer = args.from.outer(row);
@@ -57,21 +57,21 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
     const int first = span * kSpan + lane_index() * 8;
     if (!vectors) {
       for (int column = first; column < min(first + kSpan, args.width); column += kStride)
-        scatter_octet(gather_values<kType>(from, outer, column, args.width), to.from(column),
-                      args.width - column);
+        scatter_vec8(gather_values<kType>(from, outer, column, args.width), to.from(column),
+                     args.width - column);
       return;
     }
-    CodedOctet coded[kSpan / kStride] = {};
+    CodedVec8 coded[kSpan / kStride] = {};
 #pragma unroll
     for (int i = 0; i < kSpan / kStride; ++i) {
-      if (first + i * kStride < args.width) coded[i] = fetch_octet(from, first + i * kStride);
+      if (first + i * kStride < args.width) coded[i] = fetch_vec8(from, first + i * kStride);
     }
 #pragma unroll
     for (int i = 0; i < kSpan / kStride; ++i) {
-      Octet values;
-      decode_octet(from.format, coded[i], outer, values);
+      Vec8 values;
+      decode_vec8(from.format, coded[i], outer, values);
       if (first + i * kStride < args.width)
-        *reinterpret_cast<uint4*>(to.from(first + i * kStride).data) = pack_octet<kType>(values);
+        *reinterpret_cast<uint4*>(to.from(first + i * kStride).data) = pack_vec8<kType>(values);
     }
   });
 }

@@ -31,7 +31,7 @@ struct GemmArgs {
   Tiling tiling;
   int k;
   int stages;
-  bool octets;  // Whether quantised weights can be read 8 at a time.
+  bool vec8s;  // Whether quantised weights can be read 8 at a time.
   Matrix rows;
   WeightView weights[2];  // The gate and the up projection, or else the same twice.
   gpu::EpilogueArgs epilogue;

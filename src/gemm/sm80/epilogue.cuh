@@ -1,8 +1,8 @@
 // A warp's epilogue. Its sums pass through shared memory 16 rows at a time, so that a lane finishes whole
-// octets.
+// vec8s.
 #pragma once
 
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "gemm/activate.h"
 #include "gemm/sm80/args.h"
 
@@ -15,7 +15,7 @@ using Patch = float[16][kWarpSide + 8];
 // The biased sums of one row and 8 columns, of the gate or the up projection.
 template <DType kType>
 __device__ void read_sums(const GemmArgs& args, const float* from, int part, int group, int row, int column,
-                          gpu::Octet& values) {
+                          gpu::Vec8& values) {
   const gpu::EpilogueArgs& epilogue = args.epilogue;
   const float bias_weight = epilogue.weighs_bias() ? epilogue.early_weight_of<kType>(row) : 1.0F;
 #pragma unroll
@@ -34,15 +34,15 @@ template <DType kType>
 __device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patch, int group, int first_row,
                                          int rows, int first_column) {
   const gpu::EpilogueArgs& epilogue = args.epilogue;
-  const int octet_bits = epilogue.gated ? 2 : 3;
-  for (int index = gpu::lane_index(); index >> octet_bits < rows; index += gpu::kWarp) {
-    const int row = first_row + (index >> octet_bits);
-    const int offset = (index & ((1 << octet_bits) - 1)) * 8;
+  const int vec8_bits = epilogue.gated ? 2 : 3;
+  for (int index = gpu::lane_index(); index >> vec8_bits < rows; index += gpu::kWarp) {
+    const int row = first_row + (index >> vec8_bits);
+    const int offset = (index & ((1 << vec8_bits) - 1)) * 8;
     const int column = first_column + offset;
     if (column >= epilogue.n) continue;
-    const float* from = &patch[index >> octet_bits][offset];
-    gpu::Octet values;
-    gpu::Octet up = {};
+    const float* from = &patch[index >> vec8_bits][offset];
+    gpu::Vec8 values;
+    gpu::Vec8 up = {};
     read_sums<kType>(args, from, 0, group, row, column, values);
     const auto apply = [&](auto activate) {
 #pragma unroll
@@ -59,7 +59,7 @@ __device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patc
 #pragma unroll
       for (float& value : values) value *= weight;
     }
-    *reinterpret_cast<uint4*>(epilogue.out.row(row).data + column * 2) = gpu::pack_octet<kType>(values);
+    *reinterpret_cast<uint4*>(epilogue.out.row(row).data + column * 2) = gpu::pack_vec8<kType>(values);
   }
 }
 

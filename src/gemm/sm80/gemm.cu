@@ -112,8 +112,8 @@ void run(const GemmProblem& problem, const gpu::Queue& queue) {
                 .tiling = {kTileRows, ceil_div(problem.w.n(), problem.up ? kTileWeights / 2 : kTileWeights)},
                 .k = problem.w.k(),
                 .stages = std::min(queue.shared_bytes / kStageBytes, kMostStages),
-                .octets = gpu::in_octets(WeightView(problem.w), problem.w.k()) &&
-                          gpu::in_octets(WeightView(second), problem.w.k()),
+                .vec8s = gpu::in_vec8s(WeightView(problem.w), problem.w.k()) &&
+                         gpu::in_vec8s(WeightView(second), problem.w.k()),
                 .rows = Matrix(problem.rows.data),
                 .weights = {WeightView(problem.w), WeightView(second)},
                 .epilogue = gpu::EpilogueArgs(problem)};

@@ -39,8 +39,7 @@ class Loader {
       } else if constexpr (kSource == Source::kLines) {
         gpu::copy_async<16>(to + kRowsBytes + i * 128, weight_row(i).data.data + k * 2, valid);
       } else {
-        coded_[i / kLines] =
-            args_.octets && valid > 0 ? gpu::fetch_octet(weight_row(i), k) : gpu::CodedOctet{};
+        coded_[i / kLines] = args_.vec8s && valid > 0 ? gpu::fetch_vec8(weight_row(i), k) : gpu::CodedVec8{};
       }
     }
   }
@@ -50,7 +49,7 @@ class Loader {
     if constexpr (kSource == Source::kRegisters) {
       std::byte* to =
           gpu::shared_memory() + stage * kStageBytes + kRowsBytes + gpu::swizzled(line(), chunk());
-      if (!args_.octets) {
+      if (!args_.vec8s) {
 #pragma unroll 1
         for (int i = 0; i < kTileWeights; i += kLines) {
           *reinterpret_cast<uint4*>(to + i * 128) =
@@ -60,9 +59,9 @@ class Loader {
       }
 #pragma unroll
       for (int i = 0; i < kTileWeights; i += kLines) {
-        gpu::Octet values;
-        gpu::decode_octet(args_.weights[0].format, coded_[i / kLines], 1.0F, values);
-        *reinterpret_cast<uint4*>(to + i * 128) = gpu::pack_octet<kType>(values);
+        gpu::Vec8 values;
+        gpu::decode_vec8(args_.weights[0].format, coded_[i / kLines], 1.0F, values);
+        *reinterpret_cast<uint4*>(to + i * 128) = gpu::pack_vec8<kType>(values);
       }
     }
   }
@@ -82,7 +81,7 @@ class Loader {
 
   const GemmArgs& args_;
   Tile tile_;
-  gpu::CodedOctet coded_[kTileWeights / kLines];
+  gpu::CodedVec8 coded_[kTileWeights / kLines];
 };
 
 }  // namespace tokenyard::sm80

@@ -1,5 +1,5 @@
 // The epilogue that takes a turned tile as the gradient of an activation's result. The sums are turned round
-// in shared memory, as if to be stored, and each thread then finishes whole octets from there.
+// in shared memory, as if to be stored, and each thread then finishes whole vec8s from there.
 //
 // The tensor cores stand idle meanwhile, so it has no branches and works out no address twice.
 // Prefetching the first product into L2 gains nothing.

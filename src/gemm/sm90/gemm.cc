@@ -220,12 +220,12 @@ bool keeps_product(const GemmProblem& problem) {
 }
 
 bool takes(const GemmProblem& problem, const Derivative& derivative) {
-  const auto in_octets = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
+  const auto in_vec8s = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
   return problem.rows.format == Format::kPlain && has_lines(problem.rows.data, 1) &&
          problem.w.format == Format::kPlain && has_lines(problem.w.data, 1) && derivative.width % 8 == 0 &&
          std::ranges::all_of(std::array{derivative.gate, derivative.up, derivative.d_gate, derivative.d_up,
                                         derivative.middle},
-                             in_octets);
+                             in_vec8s);
 }
 
 void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Queue& queue,

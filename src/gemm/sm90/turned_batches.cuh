@@ -59,9 +59,9 @@ class TurnedBatches {
   }
 
   // For results that depend on other consumers' columns. Every consumer calls it, and the block's threads
-  // then share out the rows, kOctets threads to each. body(row, in_tile, octet, read) takes that octet of the
-  // tile's row, and read(octet) gives any of the row's. Whole warps call it, so not every row is in the tile.
-  template <int kOctets, class Body>
+  // then share out the rows, kVectors threads to each. body(row, in_tile, vec8, read) takes that vec8 of the
+  // tile's row, and read(vec8) gives any of the row's. Whole warps call it, so not every row is in the tile.
+  template <int kVectors, class Body>
   __device__ __forceinline__ void share(const Sums& sums, const Tile& tile, Body body) {
     constexpr int kThreads = Loop::kShape.consumers * kWarpgroup;
     const int own = consumer_ * kWarpgroup + thread();
@@ -74,12 +74,12 @@ class TurnedBatches {
       sync_all();
       const int rows = min(kBatchRows, tile.rows - first);
 #pragma unroll 1
-      for (int top = 0; top < rows; top += kThreads / kOctets) {
-        const int row = top + own / kOctets;
-        body(tile.first_row + first + row, row < rows, own % kOctets, [&](int octet) {
-          const int apart = (octet / (kColumns / 8) - consumer_) * kBatches * kBatchRows * kRowBytes;
+      for (int top = 0; top < rows; top += kThreads / kVectors) {
+        const int row = top + own / kVectors;
+        body(tile.first_row + first + row, row < rows, own % kVectors, [&](int vec8) {
+          const int apart = (vec8 / (kColumns / 8) - consumer_) * kBatches * kBatchRows * kRowBytes;
           return *reinterpret_cast<const uint4*>(batch + apart +
-                                                 swizzled(min(row, rows - 1), octet % (kColumns / 8)));
+                                                 swizzled(min(row, rows - 1), vec8 % (kColumns / 8)));
         });
       }
     }

@@ -1,7 +1,7 @@
 // A consumer's epilogue for a turned tile: bias, activation and row weights, in registers.
 #pragma once
 
-#include "formats/cuda/octet.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "formats/scaling.h"
 #include "gemm/activate.h"
 #include "gemm/sm90/row_weights.cuh"
@@ -113,10 +113,10 @@ class ForwardEpilogue {
   // Half a warp takes one block of a row, which several consumers have worked out.
   __device__ __forceinline__ void store_rounded(const Sums& sums, const Tile& tile) {
     constexpr int kColumns = Loop::kShape.columns(kGated);
-    batches_.template share<kColumns / 8>(sums, tile, [&](int row, bool in_tile, int octet, auto read) {
-      const int column = tile.column * kColumns + octet * 8;
-      gpu::Octet values;
-      gpu::unpack_octet<kType>(read(octet), values);
+    batches_.template share<kColumns / 8>(sums, tile, [&](int row, bool in_tile, int vec8, auto read) {
+      const int column = tile.column * kColumns + vec8 * 8;
+      gpu::Vec8 values;
+      gpu::unpack_vec8<kType>(read(vec8), values);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = column + i < args_.n ? values[i] : 0.0F;
       const std::uint32_t top = gpu::max_across(gpu::top_of(values), block_width(Format::kFp8) / 8);
@@ -126,7 +126,7 @@ class ForwardEpilogue {
 #pragma unroll
       for (float& value : values) value *= scale;
       if (in_tile && column < args_.n)
-        *reinterpret_cast<uint4*>(args_.out.row(row).data + column * 2) = gpu::pack_octet<kType>(values);
+        *reinterpret_cast<uint4*>(args_.out.row(row).data + column * 2) = gpu::pack_vec8<kType>(values);
     });
   }
 

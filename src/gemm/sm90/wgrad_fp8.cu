@@ -45,7 +45,7 @@ __device__ void turn_strip(const TurnArgs& args, RowSpan rows, int first_column,
   Matrix from = args.from;
   from.data = from.row(rows.start).from(first_column).data;
   const gpu::Strip<kType> strip(from, rows.count, args.width - first_column);
-  gpu::Octet tops;
+  gpu::Vec8 tops;
   strip.column_tops(tops);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {

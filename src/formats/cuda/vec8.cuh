@@ -1,4 +1,4 @@
-// A lane works on 8 neighbouring values at a time, an octet, and neighbouring lanes together hold a block.
+// A lane works on 8 neighbouring values at a time, a vec8, and neighbouring lanes together hold a block.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -11,10 +11,10 @@
 
 namespace tokenyard::gpu {
 
-using Octet = float[8];
+using Vec8 = float[8];
 
 template <DType kType>
-__device__ void unpack_octet(uint4 packed, Octet& values) {
+__device__ void unpack_vec8(uint4 packed, Vec8& values) {
   const std::uint32_t pairs[4] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -25,20 +25,20 @@ __device__ void unpack_octet(uint4 packed, Octet& values) {
 }
 
 template <DType kType>
-__device__ uint4 pack_octet(const Octet& v) {
+__device__ uint4 pack_vec8(const Vec8& v) {
   return {pack<kType>(v[0], v[1]), pack<kType>(v[2], v[3]), pack<kType>(v[4], v[5]), pack<kType>(v[6], v[7])};
 }
 
 // Up to 8 of `count` 16-bit elements, one by one, for rows that 16-byte accesses cannot take. The rest are
 // zeros.
-__device__ inline uint4 gather_octet(Row from, int count) {
+__device__ inline uint4 gather_vec8(Row from, int count) {
   unsigned __int128 bits = 0;
 #pragma unroll 1
   for (int i = min(count, 8) - 1; i >= 0; --i) bits = bits << 16 | from.at<std::uint16_t>(i);
   return same_bits<uint4>(bits);
 }
 
-__device__ inline void scatter_octet(uint4 packed, Row to, int count) {
+__device__ inline void scatter_vec8(uint4 packed, Row to, int count) {
   auto bits = same_bits<unsigned __int128>(packed);
 #pragma unroll 1
   for (int i = 0; i < min(count, 8); ++i, bits >>= 16)
@@ -46,19 +46,19 @@ __device__ inline void scatter_octet(uint4 packed, Row to, int count) {
 }
 
 // Of a 16-bit matrix that is `width` wide. What lies past that reads as zeros, and is not written.
-__device__ inline uint4 load_octet(const Matrix& matrix, int row, int column, int width) {
+__device__ inline uint4 load_vec8(const Matrix& matrix, int row, int column, int width) {
   const Row from = matrix.row(row).from(column);
   if (column + 8 <= width && matrix.aligned()) return *reinterpret_cast<const uint4*>(from.data);
-  return gather_octet(from, width - column);
+  return gather_vec8(from, width - column);
 }
 
-__device__ inline void store_octet(uint4 packed, const Matrix& matrix, int row, int column, int width) {
+__device__ inline void store_vec8(uint4 packed, const Matrix& matrix, int row, int column, int width) {
   const Row to = matrix.row(row).from(column);
-  if (column + 8 > width || !matrix.aligned()) return scatter_octet(packed, to, width - column);
+  if (column + 8 > width || !matrix.aligned()) return scatter_vec8(packed, to, width - column);
   *reinterpret_cast<uint4*>(to.data) = packed;
 }
 
-__device__ inline std::uint32_t top_of(const Octet& values) {
+__device__ inline std::uint32_t top_of(const Vec8& values) {
   std::uint32_t top = 0;
 #pragma unroll
   for (const float value : values) top = max(top, magnitude_bits(value));
@@ -76,7 +76,7 @@ __device__ inline std::uint32_t max_across(std::uint32_t value, int lanes) {
 
 // Divides as the CPU does, at a fraction of the cost: one correction makes the product by the reciprocal
 // exact.
-__device__ inline void divide(Octet& values, float divisor) {
+__device__ inline void divide(Vec8& values, float divisor) {
   const float reciprocal = __frcp_rn(divisor);
 #pragma unroll
   for (float& value : values) {
@@ -86,14 +86,14 @@ __device__ inline void divide(Octet& values, float divisor) {
   }
 }
 
-__device__ inline uint2 encode_e4m3(const Octet& v) {
+__device__ inline uint2 encode_e4m3(const Vec8& v) {
   const auto pair = [&](int i) -> std::uint32_t {
     return __nv_cvt_float2_to_fp8x2({v[i], v[i + 1]}, __NV_SATFINITE, __NV_E4M3);
   };
   return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
-__device__ inline void decode_e4m3(uint2 codes, Octet& values) {
+__device__ inline void decode_e4m3(uint2 codes, Vec8& values) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const auto pair = static_cast<__nv_fp8x2_storage_t>((i < 2 ? codes.x : codes.y) >> (i % 2 * 16));
@@ -103,7 +103,7 @@ __device__ inline void decode_e4m3(uint2 codes, Octet& values) {
   }
 }
 
-__device__ inline std::uint32_t encode_e2m1(const Octet& values) {
+__device__ inline std::uint32_t encode_e2m1(const Vec8& values) {
   std::uint32_t codes = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) codes |= E2m1::encode(values[i]) << (4 * i);
