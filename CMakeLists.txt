@@ -8,7 +8,6 @@ project(tokenyard VERSION ${version} LANGUAGES CXX)
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
 set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile for")
 set(TOKENYARD_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as thread or address,undefined")
-option(TOKENYARD_UNOPTIMISED_KERNELS "Leave the kernels unoptimised, to check sooner that they compile" OFF)
 option(TOKENYARD_TESTS "Build the C++ tests" OFF)
 option(TOKENYARD_WERROR "Treat warnings as errors" OFF)
 
@@ -47,13 +46,6 @@ set_target_properties(tokenyard PROPERTIES COMPILE_WARNING_AS_ERROR ${TOKENYARD_
 # Most of a source file's compile time goes on these.
 target_precompile_headers(tokenyard PRIVATE <algorithm> <atomic> <chrono> <cmath> <functional> <future> <map> <memory>
   <mutex> <optional> <set> <sstream> <string> <thread> <variant> <vector>)
-
-# With CMAKE_UNITY_BUILD, each folder of src is compiled as one file.
-set_target_properties(tokenyard PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(source ${cpu_sources})
-  string(REGEX REPLACE "^src/([^/.]+).*" "\\1" folder "${source}")
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${folder}")
-endforeach()
 
 # ThreadSanitizer cannot see the synchronisation inside OpenMP's runtime.
 if(NOT TOKENYARD_SANITIZE MATCHES thread)

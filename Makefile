@@ -45,7 +45,7 @@ program-address,undefined: NO_PYTHON = $(shell pkg-config --exists openblas && e
 
 # AddressSanitizer takes longer to optimise than to run.
 program-%: .venv/has-build
-	.venv/bin/cmake -S . -B 'build/sanitize-$*' -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=ON \
+	.venv/bin/cmake -S . -B 'build/sanitize-$*' -G Ninja --log-level=WARNING \
 	  $(or $(NO_PYTHON),-DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python') \
 	  -DCMAKE_CXX_FLAGS_RELEASE=$(if $(findstring thread,$*),-O1,-O0) -DTOKENYARD_CUDA=OFF -DTOKENYARD_TESTS=ON -DTOKENYARD_SANITIZE='$*'
 	.venv/bin/cmake --build 'build/sanitize-$*' --target tokenyard_tests

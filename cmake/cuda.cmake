@@ -36,13 +36,9 @@ function(add_kernels name architectures)
   set_target_properties(${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}"
     CUDA_STANDARD 20
-    CUDA_VISIBILITY_PRESET hidden
-    # Most of an unoptimised kernel's compile time goes on the headers.
-    UNITY_BUILD ${TOKENYARD_UNOPTIMISED_KERNELS}
-    UNITY_BUILD_BATCH_SIZE 0)
+    CUDA_VISIBILITY_PRESET hidden)
   target_include_directories(${name} PRIVATE include src)
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr
-    $<IF:$<BOOL:${TOKENYARD_UNOPTIMISED_KERNELS}>,--Ofast-compile=max,-Xptxas=--warn-on-spills>)
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
   target_sources(tokenyard PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -50,12 +46,8 @@ foreach(format Plain Fp8 Logfmt)
   list(APPEND combines "${CMAKE_CURRENT_BINARY_DIR}/kernels/Combine${format}.cu")
   configure_file(src/exchange/cuda/combine.cu.in kernels/Combine${format}.cu @ONLY)
 endforeach()
-gpu_sources_like("^src/(formats|exchange|transport)/cuda/.*cu$" exchange)
-add_kernels(tokenyard_exchange_kernels "${TOKENYARD_ARCHITECTURES}" ${combines} ${exchange})
-
 gpu_sources_like("/(cuda|sm80)/.*cu$" portable)
-list(REMOVE_ITEM portable ${exchange})
-add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}" ${portable})
+add_kernels(tokenyard_portable_kernels "${TOKENYARD_ARCHITECTURES}" ${combines} ${portable})
 
 foreach(type BFloat16 Float16)
   list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Training${type}.cu")

@@ -12,7 +12,6 @@ add_executable(tokenyard_tests EXCLUDE_FROM_ALL ${test_sources})
 target_include_directories(tokenyard_tests PRIVATE src)
 # They take longer to optimise than to run.
 target_compile_options(tokenyard_tests PRIVATE -O0)
-set_target_properties(tokenyard_tests PROPERTIES UNITY_BUILD OFF)
 target_precompile_headers(tokenyard_tests PRIVATE <future> <random> <gtest/gtest.h>)
 target_link_libraries(tokenyard_tests PRIVATE tokenyard GTest::gtest_main)
 target_compile_definitions(tokenyard_tests PRIVATE $<TARGET_PROPERTY:tokenyard,COMPILE_DEFINITIONS>)
