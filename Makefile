@@ -19,7 +19,7 @@ test-newest: install
 	.venv/bin/uv venv --quiet --python .venv/bin/python build/newest
 	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/newest .
 	.venv/bin/uv pip install --python build/newest/bin/python --group test-tools "$$(echo build/newest/*.whl)[transformers]"
-	build/newest/bin/pytest -q tests/test_transformers*.py $(ARGS)
+	build/newest/bin/pytest -q tests/integrations/test_transformers*.py $(ARGS)
 
 lint: .venv/has-lint test-program
 	.venv/bin/ruff check .

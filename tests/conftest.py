@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import ranks
+from support import ranks
 from tokenyard import _C
 
 settings.register_profile(

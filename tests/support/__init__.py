@@ -1,0 +1,1 @@
+"""What the tests share: ranks, hosts, inputs and plain references."""
