@@ -87,9 +87,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     about = "print the folder that holds the stand-ins for deep_ep and deep_gemm, for PYTHONPATH"
     commands.add_parser("compat-path", help=about, description=about)
-    about = "measure speed on this machine's GPU, and exit with 1 if a target is missed"
+    about = "measure speed on this machine, and exit with 1 if a target is missed"
     bench = commands.add_parser("bench", help=about, description=about)
     bench.add_argument("what", choices=_BENCHMARKS)
+    bench.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for `layer` (default: %(default)s)"
+    )
     bench.add_argument(
         "--output",
         type=Path,
@@ -100,16 +103,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _require_matplotlib() -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise RuntimeError("its plot needs matplotlib. Run `pip install matplotlib`.")
+def _require(package: str, what: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise RuntimeError(f"{what} needs {package}. Run `pip install {package}`.")
 
 
-def _bench(what: str, output: Path) -> bool:
+def _bench(what: str, device: str, output: Path) -> bool:
+    if device == "cpu":
+        if what != "layer":
+            raise ValueError(f"{what} runs only on a GPU. The benchmark for the CPU is `layer`.")
+        _require("transformers", "the comparison")
+        from tokenyard.bench import cpu_layer
+
+        return cpu_layer.run()
     if not torch.cuda.is_available():
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
     if what in ("exchange", "layer"):
-        _require_matplotlib()
+        _require("matplotlib", "its plot")
     return _BENCHMARKS[what](output)
 
 
@@ -126,11 +136,11 @@ def main() -> None:
             print(compat.path())
             passed = True
         elif args.command == "report":
-            _require_matplotlib()
+            _require("matplotlib", "its plot")
             report.run(args.files, args.output)
             passed = True
         else:
-            passed = _bench(args.what, args.output)
+            passed = _bench(args.what, args.device, args.output)
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"tokenyard {args.command}: {error}")
     except KeyboardInterrupt:

@@ -1,14 +1,8 @@
-"""`moe` on the CPU beside transformers' own back ends, on Qwen3-30B's 128 experts. Both run in one expert module.
+"""`tokenyard bench layer --device cpu`: `moe` beside transformers' own back ends, on Qwen3-30B's 128 experts."""
 
-For a GPU it runs `tokenyard bench layer`.
-"""
-
-import argparse
 import functools
 import statistics
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +11,6 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import tokenyard as ty
 from tokenyard import _reference
-from tokenyard.bench import layer
 from tokenyard.bench.measure import Work, meets, require_close
 from tokenyard.models import MODELS
 
@@ -77,7 +70,7 @@ def report(what: str, times: dict[str, float]) -> float:
 
 
 @torch.no_grad()
-def on_cpu() -> bool:
+def run() -> bool:
     torch.manual_seed(0)
     print(f"CPU, {torch.get_num_threads()} threads. Times in µs.")
     print("case                       tokenyard  transformers")
@@ -94,9 +87,3 @@ def on_cpu() -> bool:
                 )
             )
     return meets("The slowest case against the fastest back end", min(found), 1.0)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    sys.exit(not (on_cpu() if parser.parse_args().device == "cpu" else layer.run(Path("build/bench"))))
