@@ -13,7 +13,7 @@ _UNGATED = ("relu", "relu2", "gelu")
 
 @dataclass(frozen=True)
 class Activation:
-    """An activation with its constants. docs/interface.md has each kind's formula.
+    """An activation with its constants. docs/reference/interface.md has each kind's formula.
 
     Gated kinds first take `g = min(gate, limit)` and `u = clamp(up, -limit, limit) + up_offset`. `alpha` scales
     the argument of the sigmoid. `interleaved` means that gate and up rows alternate in `gate_up`.

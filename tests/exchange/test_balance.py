@@ -36,7 +36,7 @@ def test_zipf_loads_come_within_5_percent_of_the_mean(hosts):
 
 
 def test_plan_evens_out_the_rows_that_arrive():
-    """The recipe in docs/balance.md, with a plan made from one batch and applied to the next."""
+    """The recipe in docs/guides/balance.md, with a plan made from one batch and applied to the next."""
     popularity = zipf(256)
     earlier, ids = torch.multinomial(popularity, 2 * 8 * 2048 * 4, replacement=True).view(2, 8, 2048, 4)
     placement = ty.balance(earlier.flatten().bincount(minlength=256), 8, spare=2)

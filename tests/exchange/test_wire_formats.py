@@ -21,7 +21,7 @@ from tokenyard._reference import worst_row_error
 
 ROW_FORMATS = ["fp8", "mxfp8", "mxfp4", "nvfp4"]
 
-# For a row of normally distributed values. docs/formats.md has the errors that were measured.
+# For a row of normally distributed values. docs/reference/formats.md has the errors that were measured.
 COMBINE_ERROR = {"fp8": 0.04, "logfmt": 0.009}
 
 

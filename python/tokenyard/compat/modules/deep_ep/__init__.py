@@ -1,4 +1,4 @@
-"""DeepEP's interface on tokenyard's exchange. docs/deep_ep.md lists what differs."""
+"""DeepEP's interface on tokenyard's exchange. docs/reference/deep_ep.md lists what differs."""
 
 import torch
 
