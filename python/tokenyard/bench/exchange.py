@@ -1,6 +1,6 @@
 """`tokenyard bench exchange`: dispatch and combine on one GPU, planning and waiting included.
 
-DeepEP's packaged build needs several GPUs, so its times here are recorded ones, for an H100: see docs/reference/speed.md.
+DeepEP's packaged build needs several GPUs, so its times here are recorded ones (docs/reference/speed.md).
 One GPU's memory is not NVLink, so the bytes that crossed between ranks are printed too.
 """
 
