@@ -11,8 +11,8 @@ from torch import Tensor
 from tokenyard import _C, _bridge, _calls
 from tokenyard._ops.endpoint import Endpoint, Sizes
 from tokenyard._ops.halves import Receive
-from tokenyard._rebalance import Rebalance
-from tokenyard._weights import Mover
+from tokenyard._rebalance.rebalance import Rebalance
+from tokenyard._rebalance.transfers import Mover
 from tokenyard.group import AnyGroup, as_rank_group, checking_set_up, usable_timeout
 from tokenyard.placement import Placement, as_lists
 from tokenyard.quantized import Quantized

@@ -11,7 +11,7 @@ from tokenyard._autocast import autocast
 from tokenyard._formats import native_format
 from tokenyard._ops import gemm
 from tokenyard._ops.operator import tracked
-from tokenyard._tracking import use_weights
+from tokenyard._rebalance.tracking import use_weights
 from tokenyard._transforms import traced_without_guards
 from tokenyard.quantized import Quantized, to_operand
 

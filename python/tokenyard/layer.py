@@ -14,7 +14,7 @@ from tokenyard._ops import moe as moe_operators
 from tokenyard._ops.endpoint import Endpoint
 from tokenyard._ops.operands import EXPERT_INPUTS
 from tokenyard._ops.operator import Arguments, tracked
-from tokenyard._tracking import use_weights
+from tokenyard._rebalance.tracking import use_weights
 from tokenyard._transforms import intercepted
 from tokenyard.activation import Activation, native_activation
 from tokenyard.exchange import Exchange

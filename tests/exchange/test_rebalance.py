@@ -11,7 +11,7 @@ import tokenyard as ty
 from support.plain import assert_rows_close, assert_same, random_batch, random_weight
 from support.ranks import on_exchanges, on_threads
 from tokenyard import _reference
-from tokenyard._weights import Mover
+from tokenyard._rebalance.transfers import Mover
 
 SHAPE = {"num_experts": 6, "top_k": 2, "hidden": 64, "max_tokens": 64}
 SWIGLU = ty.Activation("swiglu")

@@ -22,7 +22,7 @@ from support.plain import (
 )
 from support.ranks import on_exchanges, on_threads
 from tokenyard import _reference
-from tokenyard._weights import Mover
+from tokenyard._rebalance.transfers import Mover
 
 SHAPE = {"num_experts": 6, "top_k": 2, "hidden": 64, "max_tokens": 16}
 SIZES = st.integers(2, 4)

@@ -24,8 +24,8 @@ from tokenyard import _C, _bridge
 from tokenyard._graphs import follow_graphs
 from tokenyard._ops.operator import Arguments, Operator, Results
 from tokenyard._ops.poll import Poll
+from tokenyard._rebalance.tracking import UsedWeights
 from tokenyard._threads import in_background
-from tokenyard._tracking import UsedWeights
 from tokenyard._transforms import traced
 
 FORWARD = "SymInt[] exchange, Tensor(a!)? order, Tensor? back, Tensor? anchor, bool vote, SymInt? sms"

@@ -22,7 +22,7 @@ from tokenyard._ops.exchange import combine, dispatch, for_backward, need_gradie
 from tokenyard._ops.experts import experts, keeping_is_free
 from tokenyard._ops.operands import EXPERT_INPUTS, EXPERTS, dense, native_experts
 from tokenyard._ops.operator import Arguments, Gradients, Results
-from tokenyard._tracking import use_weights
+from tokenyard._rebalance.tracking import use_weights
 
 
 def first_format(format: int, gate_up_format: int) -> int:

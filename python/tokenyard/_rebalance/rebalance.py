@@ -11,8 +11,8 @@ from torch.utils import _pytree
 
 from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint
-from tokenyard._replicas import all_optimizers
-from tokenyard._tracking import (
+from tokenyard._rebalance.replicas import all_optimizers
+from tokenyard._rebalance.tracking import (
     Lists,
     Place,
     Use,
@@ -23,7 +23,7 @@ from tokenyard._tracking import (
     place_of,
     planes_of,
 )
-from tokenyard._weights import Mover, Transfer, bytes_per_expert, flatten
+from tokenyard._rebalance.transfers import Mover, Transfer, bytes_per_expert, flatten
 from tokenyard.placement import Placement, as_lists
 from tokenyard.quantized import Quantized
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from tokenyard._replicas import Replicas, watch_optimizers
+from tokenyard._rebalance.replicas import Replicas, watch_optimizers
 from tokenyard.quantized import Quantized
 
 Lists: TypeAlias = list[list[int]]

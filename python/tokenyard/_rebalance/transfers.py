@@ -14,8 +14,8 @@ from torch.utils import _pytree
 
 from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint, Sizes
-from tokenyard._replicas import adder_of, holders_of
-from tokenyard._tracking import is_plain
+from tokenyard._rebalance.replicas import adder_of, holders_of
+from tokenyard._rebalance.tracking import is_plain
 from tokenyard.quantized import Quantized
 
 
