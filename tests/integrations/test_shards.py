@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import tokenyard as ty
 from support.ranks import FEW_QUEUES, device_mesh, on_processes
-from tokenyard.shards.rounds import Rounds
+from tokenyard.shards.coordinator import Coordinator
 
 
 def _set_item(t, other):
@@ -55,18 +55,18 @@ OPERATIONS = {
 
 
 def _operations(group, device):
-    rounds = Rounds(group, 60.0)
+    coordinator = Coordinator(group, 60.0)
     for experts in (3, 6):
         values, other = torch.randn(2, experts, 4, 5).to(device)
         for name, operation in OPERATIONS.items():
-            found = operation(ty.ExpertShard.of("values", values, experts, rounds), other)
+            found = operation(ty.ExpertShard._of("values", values, experts, coordinator), other)
             found = found.full_tensor() if isinstance(found, ty.ExpertShard) else found
             expected = operation(values.clone(), other)
             torch.testing.assert_close(
                 found.cpu(), expected.cpu(), msg=lambda text, name=name: f"{name}: {text}"
             )
 
-    shard = ty.ExpertShard.of("values", values, experts, rounds)
+    shard = ty.ExpertShard._of("values", values, experts, coordinator)
     refused = {
         "gathered copy": lambda: shard[0].zero_(),
         "reshape an ExpertShard in place": lambda: shard.transpose_(0, 1),

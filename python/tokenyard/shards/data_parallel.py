@@ -16,19 +16,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tokenyard.shards import optimizers
-from tokenyard.shards.rounds import Rounds
+from tokenyard.shards.coordinator import Coordinator
 from tokenyard.shards.tensor import ExpertShard
 
 
 class _Replicas:
     """This rank's replicas under one wrapper."""
 
-    def __init__(self, rounds: Rounds, ranks: list[int], wrapper: str) -> None:
-        if rounds.process_group is None:
+    def __init__(self, coordinator: Coordinator, ranks: list[int], wrapper: str) -> None:
+        if coordinator.process_group is None:
             raise ValueError(
                 f"{wrapper} needs experts that are sharded over a torch.distributed process group."
             )
-        own = dist.get_process_group_ranks(rounds.process_group)
+        own = dist.get_process_group_ranks(coordinator.process_group)
         if not set(own) <= set(ranks) or len(ranks) % len(own):
             raise ValueError(
                 f"The experts are sharded over ranks {own} and {wrapper} spans ranks {ranks}, but it must span "
@@ -43,7 +43,7 @@ class _Replicas:
         dist.all_gather_object(groups, own, everyone)
         if any(len(other) != len(own) for other in groups):
             raise ValueError(f"{wrapper} spans the expert groups {groups}, but they must have one size.")
-        self.group = _new_group(sorted({other[rounds.rank] for other in groups}))
+        self.group = _new_group(sorted({other[coordinator.rank] for other in groups}))
 
     def note_forward(self, wrapper: DistributedDataParallel, arguments: object) -> None:
         self.synchronised = wrapper.require_backward_grad_sync
@@ -52,7 +52,7 @@ class _Replicas:
         """Replicas start from the same weights, as DDP's own parameters do."""
         for shard in shards if self.group else ():
             if shard._local.numel():
-                with shard._rounds.changing(shard.device, values=False):
+                with shard._coordinator.changing(shard.device, values=False):
                     values = shard._local.contiguous()
                     dist.broadcast(values.view(torch.uint8), group=self.group, group_src=0)
                     shard._local.copy_(values)
@@ -72,9 +72,11 @@ def _average(parameter: Tensor) -> None:
 
 
 def _join(shards: list[ExpertShard], ranks: list[int], wrapper: str) -> list[_Replicas]:
-    found = {shard._rounds: _Replicas(shard._rounds, ranks, wrapper) for shard in _one_of_each(shards)}
-    for rounds, replicas in found.items():
-        own = [shard for shard in shards if shard._rounds is rounds]
+    found = {
+        shard._coordinator: _Replicas(shard._coordinator, ranks, wrapper) for shard in _one_of_each(shards)
+    }
+    for coordinator, replicas in found.items():
+        own = [shard for shard in shards if shard._coordinator is coordinator]
         replicas.copy_first(own)
         for shard in own:
             if shard.is_floating_point() and shard.itemsize > 1 and not hasattr(shard, "_replicas"):
@@ -87,7 +89,7 @@ def _join(shards: list[ExpertShard], ranks: list[int], wrapper: str) -> list[_Re
 
 
 def _one_of_each(shards: list[ExpertShard]) -> list[ExpertShard]:
-    return list({shard._rounds: shard for shard in shards}.values())
+    return list({shard._coordinator: shard for shard in shards}.values())
 
 
 def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
@@ -160,7 +162,7 @@ def install_hooks() -> None:
     register_module_module_registration_hook(_on_submodule)
     register_optimizer_step_pre_hook(optimizers.require_usable)
     register_optimizer_step_pre_hook(optimizers.shard_state)
-    register_optimizer_step_post_hook(optimizers.store_state)
+    register_optimizer_step_post_hook(optimizers.register_state)
     register_optimizer_step_pre_hook(optimizers.note_replicated)
     register_optimizer_step_post_hook(optimizers.note_replicated)
     register_optimizer_step_post_hook(optimizers.end_step)

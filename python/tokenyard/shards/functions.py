@@ -19,7 +19,7 @@ class _FromReplicated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, whole: Tensor, like: ExpertShard) -> ExpertShard:
-        return like.like(like.part_of(whole.detach()))
+        return like._wrap(like._part_of(whole.detach()))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -27,7 +27,7 @@ class _FromReplicated(torch.autograd.Function):
         if not isinstance(grad, ExpertShard):
             return grad, None
         whole = grad._local.new_zeros(grad.shape)
-        torch.mul(grad._local, grad._rounds.size, out=grad.part_of(whole))
+        torch.mul(grad._local, grad._coordinator.size, out=grad._part_of(whole))
         return whole, None
 
 

@@ -74,7 +74,8 @@ def dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     shards = [tensor for tensor in tensors if isinstance(tensor, ExpertShard)]
     first = shards[0]
     alike = all(
-        (one._rounds.rank, one._rounds.size) == (first._rounds.rank, first._rounds.size) for one in shards
+        (one._coordinator.rank, one._coordinator.size) == (first._coordinator.rank, first._coordinator.size)
+        for one in shards
     )
     if alike and all(isinstance(tensor, ExpertShard) for tensor in written):
         if name == "_foreach_norm" and named.get("ord", 2) > 0:
@@ -110,7 +111,7 @@ def _treats_experts_apart(
 def _part(tensor: Tensor, like: ExpertShard) -> Tensor:
     if isinstance(tensor, ExpertShard):
         return tensor._local
-    return like.part_of(tensor) if tensor.ndim == like.ndim and len(tensor) == len(like) else tensor
+    return like._part_of(tensor) if tensor.ndim == like.ndim and len(tensor) == len(like) else tensor
 
 
 @contextlib.contextmanager
@@ -142,10 +143,10 @@ def _on_local(
     if written:
         return _returned(result, written)
     origin = first._origin if operator.is_view else None
-    stored = first._origin and first._origin.source_of(first._local)
-    if name in _COPIES and stored and result.dtype == first.dtype and not result.is_meta:
-        origin = Copied(stored, result)
-    return tree_map_only(Tensor, lambda local: first.like(local, origin), result)
+    registered = first._origin and first._origin.source_of(first._local)
+    if name in _COPIES and registered and result.dtype == first.dtype and not result.is_meta:
+        origin = Copied(registered, result)
+    return tree_map_only(Tensor, lambda local: first._wrap(local, origin), result)
 
 
 def _on_lists(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
@@ -167,8 +168,8 @@ def _on_lists(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Te
     if operator.overloadpacket.__name__.startswith("_amp_"):
         # Every rank skips the step if any has found an overflow.
         found_inf = args[1]
-        found_inf.copy_(gather(likes[0]._rounds, found_inf.reshape(1), likes[0]._rounds.size).max())
-    return results and [like.like(result) for like, result in zip(likes, results, strict=True)]
+        found_inf.copy_(gather(likes[0]._coordinator, found_inf.reshape(1), likes[0]._coordinator.size).max())
+    return results and [like._wrap(result) for like, result in zip(likes, results, strict=True)]
 
 
 def _make(operator: Any, like: ExpertShard, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -176,22 +177,22 @@ def _make(operator: Any, like: ExpertShard, args: Any, kwargs: dict[str, Any]) -
     if len(size) != like.ndim or size[0] != len(like):
         plain: Tensor = operator(like._local, *args, **kwargs)
         return plain
-    return like.like(operator(like._local, [len(like._local), *size[1:]], *rest, **kwargs))
+    return like._wrap(operator(like._local, [len(like._local), *size[1:]], *rest, **kwargs))
 
 
 def _reduce(shard: ExpertShard, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Gathers a value from each rank that has experts. Those are the first ranks."""
-    rounds, local = shard._rounds, shard._local
+    coordinator, local = shard._coordinator, shard._local
     row = reduce(local)[None] if len(local) else reduce(local.new_zeros(1))[None][:0]
-    return reduce(gather(rounds, row, min(len(shard), rounds.size)).to(shard.device))
+    return reduce(gather(coordinator, row, min(len(shard), coordinator.size)).to(shard.device))
 
 
 def _norms(shards: list[ExpertShard], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     """With one gather for them all."""
     held = [shard._local if shard._local.numel() else shard._local.new_zeros(1) for shard in shards]
     norms = torch._foreach_norm(held, order, dtype)
-    rounds = shards[0]._rounds
-    rows = gather(rounds, torch.stack(norms)[None], rounds.size)
+    coordinator = shards[0]._coordinator
+    rows = gather(coordinator, torch.stack(norms)[None], coordinator.size)
     totals = torch.linalg.vector_norm(rows, order, dim=0).to(shards[0].device)
     return [total.to(norm.dtype) for total, norm in zip(totals, norms, strict=True)]
 
@@ -218,7 +219,7 @@ def _on_whole(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Te
     with _changing(written):
         for tensor in written:
             if isinstance(tensor, ExpertShard):
-                tensor._local.copy_(tensor.part_of(wholes[id(tensor)]))
+                tensor._local.copy_(tensor._part_of(wholes[id(tensor)]))
     if operator.is_view:
         return tree_map_only(Tensor, lambda view: view.as_subclass(_GatheredView), result)
     return _returned(result, written)

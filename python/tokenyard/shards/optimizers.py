@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tokenyard.shards.gathering import Stored
-from tokenyard.shards.rounds import Rounds, key_of
+from tokenyard.shards.coordinator import Coordinator, key_of
+from tokenyard.shards.gathering import Registered
 from tokenyard.shards.tensor import ExpertShard
 
 _replicated = WeakTensorKeyDictionary()
@@ -38,10 +38,10 @@ def require_usable(optimizer: Optimizer, *arguments: Any) -> None:
         )
 
 
-def watch_replicated(parameters: Iterable[Tensor], rounds: Rounds) -> None:
+def watch_replicated(parameters: Iterable[Tensor], coordinator: Coordinator) -> None:
     """Makes a step of these plain parameters count as a change to sharded weights. They are the experts' adapters."""
     for parameter in parameters:
-        _replicated[parameter] = weakref.ref(rounds)
+        _replicated[parameter] = weakref.ref(coordinator)
 
 
 def note_replicated(optimizer: Optimizer, *arguments: Any) -> None:
@@ -52,9 +52,9 @@ def note_replicated(optimizer: Optimizer, *arguments: Any) -> None:
     watched = {
         _replicated[parameter](): parameter.device for parameter in parameters if parameter in _replicated
     }
-    for rounds, device in watched.items():
-        if rounds:
-            with rounds.changing(device):
+    for coordinator, device in watched.items():
+        if coordinator:
+            with coordinator.changing(device):
                 pass
 
 
@@ -67,20 +67,20 @@ def shard_state(optimizer: Optimizer, *arguments: Any) -> None:
     for parameter, state in _states(optimizer):
         for name, value in state.items():
             if type(value) is Tensor and value.shape == parameter.shape:
-                state[name] = parameter.like(parameter.part_of(value).to(parameter.device, copy=True))
+                state[name] = parameter._wrap(parameter._part_of(value).to(parameter.device, copy=True))
 
 
 def end_step(optimizer: Optimizer, *arguments: Any) -> None:
-    for rounds in {one._rounds for one in _parameters(optimizer) if isinstance(one, ExpertShard)}:
-        rounds.end_change()
+    for coordinator in {one._coordinator for one in _parameters(optimizer) if isinstance(one, ExpertShard)}:
+        coordinator.end_change()
 
 
-def store_state(optimizer: Optimizer, *arguments: Any) -> None:
+def register_state(optimizer: Optimizer, *arguments: Any) -> None:
     """After a step, which may have made new state."""
     for parameter, state in _states(optimizer):
         origin = parameter._origin
         for name, value in state.items():
-            new = isinstance(value, ExpertShard) and not isinstance(value._origin, Stored)
-            if new and isinstance(origin, Stored):
+            new = isinstance(value, ExpertShard) and not isinstance(value._origin, Registered)
+            if new and isinstance(origin, Registered):
                 with origin.changing(value.device):
-                    value.store(key_of(origin.key, name))
+                    value._register(key_of(origin.key, name))

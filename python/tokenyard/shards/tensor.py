@@ -11,8 +11,8 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
 from tokenyard.group import default_experts
-from tokenyard.shards.gathering import Copied, Stored, gather
-from tokenyard.shards.rounds import Rounds
+from tokenyard.shards.coordinator import Coordinator
+from tokenyard.shards.gathering import Copied, Registered, gather
 
 
 class ExpertShard(Tensor):
@@ -23,27 +23,27 @@ class ExpertShard(Tensor):
     """
 
     _local: Tensor
-    _rounds: Rounds
-    _origin: Stored | Copied | None  # Of its memory.
+    _coordinator: Coordinator
+    _origin: Registered | Copied | None  # Of its memory.
 
     def __new__(
-        cls, local: Tensor, experts: int, rounds: Rounds, origin: Stored | Copied | None = None
+        cls, local: Tensor, experts: int, coordinator: Coordinator, origin: Registered | Copied | None = None
     ) -> "ExpertShard":
         # A view shares its base's version counter, which an inference tensor lacks.
         with torch.inference_mode(local.is_inference()):
             shard = Tensor._make_wrapper_subclass(
                 cls, (experts, *local.shape[1:]), local.stride(), dtype=local.dtype, device=local.device
             )
-        shard._local, shard._rounds, shard._origin = local, rounds, origin
+        shard._local, shard._coordinator, shard._origin = local, coordinator, origin
         return shard
 
     def __init__(self, *arguments: Any) -> None:
         pass
 
     @staticmethod
-    def of(name: str, values: Tensor, experts: int, rounds: Rounds) -> "ExpertShard":
+    def _of(name: str, values: Tensor, experts: int, coordinator: Coordinator) -> "ExpertShard":
         """From another shard, from all the experts, or from this rank's."""
-        share = default_experts(experts, rounds.rank, rounds.size)
+        share = default_experts(experts, coordinator.rank, coordinator.size)
         if isinstance(values, ExpertShard) and values.local_experts == share:
             values = values._local
         elif len(values) == experts:
@@ -51,12 +51,12 @@ class ExpertShard(Tensor):
             values = whole[share.start : share.stop].clone()
         elif len(values) != len(share):
             raise ValueError(f"{name} has {len(values)} experts, but the layer has {experts}.")
-        return ExpertShard(values, experts, rounds)
+        return ExpertShard(values, experts, coordinator)
 
     @property
     def local_experts(self) -> range:
         """The part of the first dimension that this rank holds."""
-        return default_experts(self.shape[0], self._rounds.rank, self._rounds.size)
+        return default_experts(self.shape[0], self._coordinator.rank, self._coordinator.size)
 
     def to_local(self) -> Tensor:
         """This rank's experts, as a plain tensor that shares their memory. It is differentiable."""
@@ -67,20 +67,22 @@ class ExpertShard(Tensor):
 
         Any rank can ask alone for a parameter or optimiser state. For anything else, every rank makes the call.
         """
-        stored = self._origin.source_of(self._local) if self._origin else None
-        return gather(self._rounds, self._local, self.shape[0], stored).to(device or self._local.device)
+        registered = self._origin.source_of(self._local) if self._origin else None
+        return gather(self._coordinator, self._local, self.shape[0], registered).to(
+            device or self._local.device
+        )
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def _part_of(self, whole: Tensor) -> Tensor:
         """This rank's experts of a plain tensor that has them all."""
         experts = self.local_experts
         return whole[experts.start : experts.stop]
 
-    def like(self, local: Tensor, origin: Stored | Copied | None = None) -> "ExpertShard":
-        return ExpertShard(local, self.shape[0], self._rounds, origin)
+    def _wrap(self, local: Tensor, origin: Registered | Copied | None = None) -> "ExpertShard":
+        return ExpertShard(local, self.shape[0], self._coordinator, origin)
 
-    def store(self, key: int) -> None:
+    def _register(self, key: int) -> None:
         """Lets the other ranks ask for this tensor, which has the same `key` on each."""
-        self._origin = Stored(self._rounds, key, self._local, self.shape[0])
+        self._origin = Registered(self._coordinator, key, self._local, self.shape[0])
 
     @property
     def data(self) -> Tensor:
@@ -92,9 +94,9 @@ class ExpertShard(Tensor):
             raise ValueError(
                 f"data has shape {list(new.shape)}, but must start with all {len(self)} experts."
             )
-        values = new._local if isinstance(new, ExpertShard) else self.part_of(new.detach()).clone()
+        values = new._local if isinstance(new, ExpertShard) else self._part_of(new.detach()).clone()
         origin = self._origin
-        if not isinstance(origin, Stored):
+        if not isinstance(origin, Registered):
             self._hold(values)
             self._origin = None
         elif origin.source_of(values) is None:
@@ -106,7 +108,7 @@ class ExpertShard(Tensor):
 
     def _hold(self, values: Tensor) -> None:
         with torch._C.DisableTorchFunctionSubclass():
-            Tensor.data.__set__(self, self.like(values))  # type: ignore[attr-defined]
+            Tensor.data.__set__(self, self._wrap(values))  # type: ignore[attr-defined]
         self._local = values
 
     def data_ptr(self) -> int:
@@ -128,9 +130,9 @@ class ExpertShard(Tensor):
             other = self.clone()
         if isinstance(self, nn.Parameter):
             other = nn.Parameter(other, self.requires_grad)
-            if isinstance(self._origin, Stored) and isinstance(other, ExpertShard):
-                with self._rounds.changing(self._local.device, values=False):
-                    other.store(self._rounds.key_of_copy(self._origin.key))
+            if isinstance(self._origin, Registered) and isinstance(other, ExpertShard):
+                with self._coordinator.changing(self._local.device, values=False):
+                    other._register(self._coordinator.key_of_copy(self._origin.key))
         else:
             other.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         return other
@@ -190,7 +192,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, shard: ExpertShard) -> Tensor:
-        ctx.experts, ctx.rounds = shard.shape[0], shard._rounds
+        ctx.experts, ctx.coordinator = shard.shape[0], shard._coordinator
         # So that autograd notices a change between the two passes.
         ctx.save_for_backward(shard)
         return shard._local.detach()
@@ -199,7 +201,7 @@ class _ToLocal(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> ExpertShard:
         _ = ctx.saved_tensors
-        return ExpertShard(grad / ctx.rounds.size, ctx.experts, ctx.rounds)
+        return ExpertShard(grad / ctx.coordinator.size, ctx.experts, ctx.coordinator)
 
 
 def local(tensor: Tensor) -> Tensor:

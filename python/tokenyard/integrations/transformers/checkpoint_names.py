@@ -111,4 +111,4 @@ def _with_experts(
                 part = given.get(f"{before}.{expert}.{after}")
             if part is not None:
                 value.view(-1)[index] = part.to(value).reshape(index.shape)
-    return {name: stack.like(values) if isinstance(stack, ExpertShard) else values}
+    return {name: stack._wrap(values) if isinstance(stack, ExpertShard) else values}

@@ -21,11 +21,11 @@ from tokenyard.integrations.transformers.modules import (
     value_type,
 )
 from tokenyard.shards import ExpertShard, local
+from tokenyard.shards.coordinator import Coordinator, NotServed, Request, Step, key_of
 from tokenyard.shards.data_parallel import follow_fsdp
-from tokenyard.shards.gathering import Stored, version_of
+from tokenyard.shards.gathering import Registered, version_of
 from tokenyard.shards.optimizers import watch_replicated
-from tokenyard.shards.rounds import NotServed, Request, Rounds, Step, key_of
-from tokenyard.shards.service import Service
+from tokenyard.shards.server import Server
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A request's mode has grad mode, the type and top-k in its low bits, and above them what else has to match.
@@ -38,8 +38,8 @@ class Exchanges:
     def __init__(self, group: AnyGroup, *, max_tokens: int, timeout: float, **options: Any) -> None:
         if max_tokens < 1:
             raise ValueError(f"max_tokens is {max_tokens}, but must be at least 1.")
-        self.rounds = Rounds(group, timeout)
-        self.service = Service(self.rounds)
+        self.coordinator = Coordinator(group, timeout)
+        self.server = Server(self.coordinator)
         self.max_tokens = max_tokens
         # A forward pass in eval mode has waited in vain for the others to record one too.
         self.evaluates_alone = False
@@ -54,18 +54,18 @@ class Exchanges:
                 raise RuntimeError("Run the sharded model once on every rank before capturing it in a graph.")
             with torch.inference_mode(False):
                 self._made[key] = ty.Exchange(
-                    self.rounds.group,
+                    self.coordinator.group,
                     num_experts=experts,
                     top_k=top_k,
                     hidden=hidden,
                     device=device,
-                    excluded=self.rounds.exchange.excluded,
+                    excluded=self.coordinator.exchange.excluded,
                     **self._options,
                 )
         return self._made[key]
 
     def check(self) -> None:
-        with self.rounds.calling():
+        with self.coordinator.calling():
             for exchange in self._made.values():
                 exchange.check()
 
@@ -104,21 +104,23 @@ class Layer:
         self._agreed: list[int] = []  # The weights' versions when all ranks last ran this layer.
         self._serving: Any = None  # The adapters that it has agreed to serve with.
         self._apply = vars(module).get("_apply")
-        exchanges.rounds.tasks[self._key] = self
+        exchanges.coordinator.tasks[self._key] = self
 
     def hold(self, name: str, parameter: Tensor) -> Any:
         """The sharded parameter `name`, from a shard, from all the experts or from this rank's."""
-        rounds = self.exchanges.rounds
-        if rounds.size == 1 or parameter is self.parameters.get(name):
+        coordinator = self.exchanges.coordinator
+        if coordinator.size == 1 or parameter is self.parameters.get(name):
             return parameter
         held: Any = parameter
         if not (
-            isinstance(held, ExpertShard) and held._rounds is rounds and not isinstance(held._origin, Stored)
+            isinstance(held, ExpertShard)
+            and held._coordinator is coordinator
+            and not isinstance(held._origin, Registered)
         ):
-            shard = ExpertShard.of(name, parameter.detach(), self.experts, rounds)
+            shard = ExpertShard._of(name, parameter.detach(), self.experts, coordinator)
             held = nn.Parameter(shard, parameter.requires_grad)
-        with rounds.changing(held.device, values=name in self.parameters):
-            held.store(key_of(self._key, name))
+        with coordinator.changing(held.device, values=name in self.parameters):
+            held._register(key_of(self._key, name))
             self.parameters[name] = held
             self._agreed = []
         return held
@@ -138,7 +140,7 @@ class Layer:
         x, ids, weights = moe_inputs(hidden_states, top_k_index, top_k_weights, self.experts, dtype)
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             # A replay cannot agree on anything, so a graph has one round a layer, and every rank replays it.
-            self.exchanges.rounds.captured = True
+            self.exchanges.coordinator.captured = True
             return self._moe(module, x, ids, weights).to(hidden_states.dtype)
         return self._request(module, x, ids, weights).to(hidden_states.dtype)
 
@@ -151,7 +153,11 @@ class Layer:
             wrappers, module = adapters.detached(wrappers, module, self._class, self.parameters)
         self._serving = (wrappers, module) if wrappers else None
         same = request.mode >> _MODE_BITS == self._kind(module, wrappers)
-        return same and self._is_stored(module) and request.stamp == self._stamp(self._versions(wrappers))
+        return (
+            same
+            and self._is_registered(module)
+            and request.version == self._version(self._versions(wrappers))
+        )
 
     def serve(self, step: Step) -> None:
         (wrappers, module), self._serving = self._serving or ([], self._module()), None
@@ -166,7 +172,7 @@ class Layer:
         run(x, slots.long(), slots)
 
     def _request(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        rounds, wrappers = self.exchanges.rounds, self._wrappers(module)
+        coordinator, wrappers = self.exchanges.coordinator, self._wrappers(module)
         recording = torch.is_grad_enabled()
         inputs = (
             [x, weights, *(getattr(module, name) for name in parameter_names(module))] if recording else []
@@ -174,8 +180,8 @@ class Layer:
         tracked = [tensor for tensor in inputs if tensor.requires_grad]
         if tracked and self.parameters and (block := self._block()):
             follow_fsdp(block)
-            watch_replicated(adapters.parameters(wrappers), rounds)
-        with rounds.calling():
+            watch_replicated(adapters.parameters(wrappers), coordinator)
+        with coordinator.calling():
             versions = self._versions(wrappers)
             request = Request(
                 key=self._key,
@@ -185,8 +191,8 @@ class Layer:
                 | recording,
                 size=len(x),
                 gradients=bool(tracked),
-                stamp=self._stamp(versions),
-                servable=self._is_stored(module),
+                version=self._version(versions),
+                servable=self._is_registered(module),
                 order=self._order,
             )
             with _disable_current_modes():
@@ -202,19 +208,19 @@ class Layer:
             result = self._run(
                 module, step.request.size, x if tracked else x.detach().requires_grad_(), ids, weights
             )
-        if rounds.size > 1:
+        if coordinator.size > 1:
             result.register_hook(self._before_backward)
         return result
 
     def _agree(self, request: Request, training: bool) -> Step:
         """A backward pass needs every rank. Grad mode alone, as in `model.eval()(x)`, does not say that one follows."""
-        rounds = self.exchanges.rounds
+        coordinator = self.exchanges.coordinator
         if request.gradients and (training or not self.exchanges.evaluates_alone):
             try:
                 what = (
                     "to run this layer in grad mode too. To run the model on some ranks, use torch.no_grad()."
                 )
-                return rounds.agree(request._replace(servable=False), what)
+                return coordinator.agree(request._replace(servable=False), what)
             except NotServed:
                 if training:
                     raise
@@ -223,11 +229,11 @@ class Layer:
             "to run this layer. They hold other weights or adapters than this rank, or are in a backward pass, "
             "or have captured the model in a graph."
         )
-        return rounds.agree(request, what)
+        return coordinator.agree(request, what)
 
     def _before_backward(self, grad: Tensor) -> None:
         with _disable_current_modes():
-            self.exchanges.rounds.meet((self._key, "backward"), "to run this backward pass too.")
+            self.exchanges.coordinator.barrier((self._key, "backward"), "to run this backward pass too.")
 
     def _run(self, module: Any, tokens: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         most, parts = self.exchanges.max_tokens, []
@@ -254,36 +260,36 @@ class Layer:
         )
         return key_of(applied) >> _MODE_BITS if applied else 0
 
-    def _is_stored(self, module: Any) -> bool:
+    def _is_registered(self, module: Any) -> bool:
         """False while other tensors stand in for the parameters, as under `functional_call`."""
         return all(
-            module._parameters.get(name, shard) is shard and isinstance(shard._origin, Stored)
+            module._parameters.get(name, shard) is shard and isinstance(shard._origin, Registered)
             for name, shard in self.parameters.items()
         )
 
     def _versions(self, wrappers: list[Any]) -> list[int]:
-        """Writes that bypass `Rounds.changing`: to adapters, and through `to_local()`."""
+        """Writes that bypass `Coordinator.changing`: to adapters, and through `to_local()`."""
         tensors = itertools.chain(
             (shard._local for shard in self.parameters.values()), adapters.parameters(wrappers)
         )
         return [version_of(tensor) for tensor in tensors]
 
-    def _stamp(self, versions: list[int]) -> int:
+    def _version(self, versions: list[int]) -> int:
         changed = [new != old for new, old in zip(versions, self._agreed, strict=False)]
-        changes = self.exchanges.rounds.changes
+        changes = self.exchanges.coordinator.changes
         return key_of(changes, changed) if any(changed) else changes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
-        other, rounds = copy.copy(self), self.exchanges.rounds
+        other, coordinator = copy.copy(self), self.exchanges.coordinator
         memo[id(self)] = other
         block = memo.get(id(self._block()))
         other._module = weakref.ref(copy.deepcopy(self._module(), memo))
         other._block = weakref.ref(block) if block is not None else lambda: None
         other.parameters, other._apply = copy.deepcopy((self.parameters, self._apply), memo)
         other._agreed = []
-        with rounds.calling():
-            other._key = rounds.key_of_copy(self._key)
-            rounds.tasks[other._key] = other
+        with coordinator.calling():
+            other._key = coordinator.key_of_copy(self._key)
+            coordinator.tasks[other._key] = other
         return other
 
 

@@ -71,7 +71,7 @@ def _quantize_like(
     if list(wide.shape) != shape:
         raise ValueError(f"{key} has shape {list(wide.shape)} in the state dict, but must have {shape}.")
     if isinstance(elements, ExpertShard) and not isinstance(wide, ExpertShard) and not whole:
-        wide = elements.like(elements.part_of(wide.detach()))
+        wide = elements._wrap(elements._part_of(wide.detach()))
     values = local(wide.detach())
     values = (values.mT if is_transposed else values).contiguous()
     blocks = format == "fp8_block"
@@ -82,7 +82,7 @@ def _quantize_like(
         )
     new_scales = stored.scales.to(scales.dtype) if blocks else stored.scales.view(scales.dtype)
     data = stored.data.view(elements.dtype)
-    return (wide.like(data), wide.like(new_scales)) if isinstance(wide, ExpertShard) else (data, new_scales)
+    return (wide._wrap(data), wide._wrap(new_scales)) if isinstance(wide, ExpertShard) else (data, new_scales)
 
 
 def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:

@@ -19,7 +19,7 @@ def save_pretrained(model: Any, save_whole: Callable[..., Any], *args: Any, **op
     call = inspect.signature(type(model).save_pretrained).bind(model, *args, **options)
     if getattr(model, "_hf_peft_config_loaded", False):  # Then only the adapter is saved.
         return save_whole(*args, **options)
-    rounds = model.tokenyard_sharding.exchanges.rounds
+    coordinator = model.tokenyard_sharding.exchanges.coordinator
     writes = model.should_save_on_this_rank(call.arguments.get("is_main_process", True))
     given = call.arguments.get("state_dict")
     state = dict(model.state_dict() if given is None else given)
@@ -31,9 +31,9 @@ def save_pretrained(model: Any, save_whole: Callable[..., Any], *args: Any, **op
             memory = value.to_local().data_ptr() or key
             state[key] = copies.setdefault(memory, whole.cpu()) if writes else None
     if not writes:
-        rounds.wait_for_save()
+        coordinator.wait_for_save()
         return None
-    with rounds.announcing_save():
+    with coordinator.announcing_save():
         for key, value in state.items():
             if isinstance(value, ExpertShard):
                 state[key] = value.full_tensor("cpu")

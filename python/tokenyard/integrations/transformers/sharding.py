@@ -27,11 +27,11 @@ class _Sharding:
 
     def __init__(self, exchanges: Exchanges, blocks: list[nn.Module], key: int = 1) -> None:
         self.exchanges, self._blocks, self._key = exchanges, blocks, key
-        exchanges.service.keep(key, self, blocks)
+        exchanges.server.keep(key, self, blocks)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Sharding":
-        with self.exchanges.rounds.calling():
-            key = self.exchanges.rounds.key_of_copy(self._key)
+        with self.exchanges.coordinator.calling():
+            key = self.exchanges.coordinator.key_of_copy(self._key)
         return _Sharding(self.exchanges, copy.deepcopy(self._blocks, memo), key)
 
 
@@ -62,9 +62,9 @@ def _install_hooks() -> None:
 def _generate(model: Any, generate_alone: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished goes on serving, which is quicker here than from the background thread."""
     exchanges = model.tokenyard_sharding.exchanges
-    with exchanges.rounds.generation():
+    with exchanges.coordinator.generation():
         result = generate_alone(*args, **kwargs)
-    exchanges.rounds.serve_until(lambda messages: not any(message.generating for message in messages))
+    exchanges.coordinator.serve_until(lambda messages: not any(message.generating for message in messages))
     exchanges.check()
     return result
 
@@ -89,7 +89,7 @@ def _init_continuous_batching(
 
 
 def _end_load(model: Any, keys: object) -> None:
-    model.tokenyard_sharding.exchanges.rounds.end_change()
+    model.tokenyard_sharding.exchanges.coordinator.end_change()
 
 
 def _wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -114,18 +114,18 @@ def connect(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> Non
                 setattr(module, own, held)
         # A share is wrong under any other implementation, so the configuration no longer chooses.
         module.forward = module.tokenyard_layer = layer
-        if exchanges.rounds.size > 1:
+        if exchanges.coordinator.size > 1:
             module._apply = layer.apply
             hide_from_fsdp(module)
     model.tokenyard_sharding = _Sharding(exchanges, blocks)
     # One thread may go on to prepare the models of a local group, one after another.
-    if exchanges.rounds.process_group is not None:
-        exchanges.rounds.end_change()
+    if exchanges.coordinator.process_group is not None:
+        exchanges.coordinator.end_change()
     model.register_load_state_dict_pre_hook(accept_checkpoint_names)
     model.register_load_state_dict_post_hook(_end_load)
     if model.can_generate():
         _wrap(model, "generate", _generate)
-    if exchanges.rounds.size > 1:
+    if exchanges.coordinator.size > 1:
         _wrap(model, "save_pretrained", save_pretrained)
         if hasattr(model, "init_continuous_batching"):
             _wrap(model, "init_continuous_batching", _init_continuous_batching)
@@ -143,7 +143,7 @@ def shard_experts(
     """Leaves this rank its share of every layer's experts, in place. It is collective, and returns `model`.
 
     Afterwards each rank runs the model on its own inputs. A layer with more than `max_tokens` tokens runs in several
-    rounds.
+    parts.
     """
     modules = find_experts(model)
     if any(hasattr(module, "tokenyard_layer") for module in modules.values()):
@@ -174,4 +174,4 @@ def check(model: nn.Module) -> None:
 
 def recover(model: nn.Module) -> list[int]:
     """`Exchange.recover` for a sharded model and its copies. Ranks that are idle take part by themselves."""
-    return _exchanges_of(model).rounds.recover()
+    return _exchanges_of(model).coordinator.recover()

@@ -3,10 +3,10 @@
 An exchange needs the same calls on every rank, but ranks have their own prompts, are late or idle, or save on rank 0
 alone. So all joint work is a *request*, and ranks agree on one in a *round*: an all-gather through a small exchange on
 the CPU, which has a deadline and never waits for a GPU. Ranks that made the same request do it together. Any other
-rank *serves* it, from its own call if it is in one, and otherwise from a background thread (service.py).
+rank *serves* it, from its own call if it is in one, and otherwise from a background thread (server.py).
 
-Serving never uses other weights than the requester expects. A request carries a *stamp* of its rank's state, and only
-ranks with the same stamp serve it. And ranks meet before they change weights, so that none changes what a slower one
+Serving never uses other weights than the requester expects. A request carries a *version* of its rank's state, and only
+ranks with the same version serve it. And ranks meet before they change weights, so that none changes what a slower one
 still needs.
 """
 
@@ -47,7 +47,7 @@ class Request(NamedTuple):
     mode: int = 0  # Requests with the same key and mode are done together.
     size: int = 0  # Their largest counts.
     gradients: int = 0  # Whether any of them needs a backward pass.
-    stamp: int = 0
+    version: int = 0
     servable: int = 0  # Ranks that have not made it may do their part.
     order: int = 0  # The lowest goes first, so that a rank in an early layer catches up.
 
@@ -78,7 +78,7 @@ class NotServed(PeerTimeout):
     """Living ranks did not do their part. Nothing has stopped, so the call can be repeated."""
 
 
-class Rounds:
+class Coordinator:
     """One rank's end. Making it is collective."""
 
     def __init__(self, group: AnyGroup, timeout: float) -> None:
@@ -114,7 +114,7 @@ class Rounds:
 
         self.changes = 0  # To weights, since all ranks last made the same request.
         self.written: tuple[torch.device, torch.cuda.Event] | None = None  # After the last change on a GPU.
-        self._must_meet = False  # Before the next change.
+        self._needs_barrier = False  # Before the next change.
         self._copies: Counter[int] = Counter()
         self._epoch = 0
         self._recoveries = 0
@@ -157,7 +157,7 @@ class Rounds:
                 )
             time.sleep(_PAUSE)
 
-    def meet(self, name: object, what: str) -> None:
+    def barrier(self, name: object, what: str) -> None:
         with self.calling():
             self.agree(Request(key_of("meet", name)), what)
 
@@ -294,13 +294,13 @@ class Rounds:
     def changing(self, device: torch.device, values: bool = True) -> Iterator[None]:
         """Around a change to sharded weights. Without `values`, they only move to `device`."""
         with self.calling():
-            if values and self._must_meet:
-                self.meet(
+            if values and self._needs_barrier:
+                self.barrier(
                     "change",
                     "to change their sharded weights too. Every rank makes the same changes, as in a step of an "
                     "optimiser or load_state_dict. Nothing was changed.",
                 )
-                self._must_meet = False
+                self._needs_barrier = False
                 self._epoch += 1
                 self._copies.clear()
             yield
@@ -310,14 +310,14 @@ class Rounds:
 
     def end_change(self) -> None:
         """After the last write of a step or a load. A slower rank may use those weights before the next."""
-        self._must_meet = True
+        self._needs_barrier = True
 
     def key_of_copy(self, key: int) -> int:
         """The same on ranks that copy the same weights, whenever they do."""
         self._copies[key] += 1
         return key_of(key, self._epoch, self._copies[key])
 
-    def __deepcopy__(self, memo: object) -> "Rounds":
+    def __deepcopy__(self, memo: object) -> "Coordinator":
         return self
 
     def _can_do(self, made: list[Message], task: Task | None, calling: bool) -> bool:
@@ -328,7 +328,7 @@ class Rounds:
         return task is not None and all(m.request.servable and task.can_serve(m.request) for m in made)
 
     def _begin(self, made: list[Message], by_all: bool) -> Step:
-        self._must_meet = True
+        self._needs_barrier = True
         request = made[0].request._replace(
             size=max(message.request.size for message in made),
             gradients=any(message.request.gradients for message in made),
