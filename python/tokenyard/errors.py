@@ -8,7 +8,12 @@ class RoutingError(RuntimeError):
 
 
 class CapacityError(RuntimeError):
-    """More rows arrived than `capacity`. Their tokens came back as NaN, and the exchange still works."""
+    """More rows arrived than `capacity`. Their tokens came back as NaN, and the exchange still works.
+
+    Args:
+        message: str, the error's text.
+        rows_needed: int, the capacity that would have been enough. It is also an attribute.
+    """
 
     def __init__(self, message: str, rows_needed: int = 0) -> None:
         super().__init__(message)
@@ -20,7 +25,12 @@ class MismatchError(RuntimeError):
 
 
 class PeerTimeout(RuntimeError):
-    """The peers in `ranks` missed the deadline, and the exchange has stopped."""
+    """Peers missed the deadline, and the exchange has stopped.
+
+    Args:
+        message: str, the error's text.
+        ranks: ints, the peers that were waited for. It is also an attribute, as a list.
+    """
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

@@ -25,9 +25,15 @@ _T = TypeVar("_T")
 
 
 def local_group(n: int, *, hosts: Sequence[object] | None = None) -> list[RankGroup]:
-    """The members of a group of `n` ranks, for the threads of this process.
+    """Makes a group of ranks that are threads of this process.
 
-    With `hosts`, each behaves as if it were on the host of that name, for trying out an exchange that crosses hosts.
+    Args:
+        n: int, the number of ranks.
+        hosts: `n` host names, one for each rank. The ranks then behave as if they were on those hosts, which is for
+            trying out an exchange that crosses hosts.
+
+    Returns:
+        A list of `n` `RankGroup`s. Each thread gives its own to `Exchange`.
     """
     if hosts is None:
         return _C.local_group(_bridge.integer("n", n, 32))

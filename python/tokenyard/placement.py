@@ -21,11 +21,17 @@ def as_lists(placement: Placement) -> list[list[int]]:
 def balance(
     loads: Tensor | ArrayLike, ranks: int, *, spare: int = 0, hosts: Sequence[Hashable] | None = None
 ) -> list[list[int]]:
-    """Each rank's experts, chosen so that the ranks have about the same load.
+    """Chooses each rank's experts so that the ranks have about the same load. Every rank computes the same plan.
 
-    `loads` has a number for each expert, such as its rows. A rank gets as many experts as it owns by default, and
-    `spare` more. Those places go to replicas of the busiest experts, which share their expert's load evenly and are
-    spread over the `hosts`, one for each rank. The same arguments give the same plan on every rank.
+    Args:
+        loads: `[experts]` numbers of any type, such as the rows that each expert got on all ranks.
+        ranks: int, the number of ranks.
+        spare: int, how many experts a rank holds beyond its default number. Those are replicas of the busiest
+            experts, and an expert's replicas share its load evenly.
+        hosts: `[ranks]` names or numbers, such as `Exchange.hosts`. An expert's replicas are spread over them.
+
+    Returns:
+        A placement: for each rank, the list of its experts' ids.
     """
     try:
         values = torch.as_tensor(loads, dtype=torch.float64, device="cpu")

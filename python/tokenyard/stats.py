@@ -1,4 +1,4 @@
-"""What one rank has counted, and its file."""
+"""The counters of `Exchange.stats`, and the JSON file that `tokenyard report` reads them from."""
 
 import dataclasses
 import json
@@ -13,10 +13,14 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Stats:
-    """`rows` has an entry for each expert: the rows routed to it on this rank. The others have one for each peer.
+    """What one rank has counted.
 
-    This rank reads a peer's tokens in dispatches and writes their sums in combines. A wait for several peers counts
-    for each.
+    Args:
+        rank: int, the rank that counted.
+        rows: `[experts]` ints, the rows routed to each expert on this rank.
+        bytes_read: `[ranks]` ints, the bytes of each peer's tokens that this rank read in dispatches.
+        bytes_written: `[ranks]` ints, the bytes of sums that this rank wrote for each peer in combines.
+        seconds_waited: `[ranks]` floats, the time spent waiting for each peer. A wait for several counts for each.
     """
 
     rank: int
@@ -26,13 +30,25 @@ class Stats:
     seconds_waited: list[float]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, for `tokenyard report`."""
+        """Writes the counters as JSON, for `tokenyard report`.
+
+        Args:
+            path: str or path, the file to write.
+        """
         Path(path).write_text(
             json.dumps({"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)) + "\n"
         )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Stats":
+        """Reads what `save` wrote, and raises `ValueError` for any other file.
+
+        Args:
+            path: str or path, the file to read.
+
+        Returns:
+            The `Stats`.
+        """
         try:
             return cls._from_json(json.loads(Path(path).read_bytes()))
         except (ValueError, RecursionError) as error:

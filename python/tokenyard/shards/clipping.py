@@ -15,9 +15,17 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` for any mix of plain tensors, ExpertShards and DTensors on any meshes.
+    """`torch.nn.utils.clip_grad_norm_` for any mix of plain tensors, ExpertShards and DTensors. Every rank calls it.
 
-    Every rank calls it, and gets the norm of the whole model's gradient. A plain tensor counts as the same on all.
+    Args:
+        parameters: tensors of any shapes and on any meshes, whose `.grad`s are scaled in place. A plain tensor
+            counts as the same on all ranks.
+        max_norm: float, the largest norm that the gradients may have together.
+        norm_type: float, the order of the norm, or `inf`.
+        error_if_nonfinite: bool, whether to raise if the norm is NaN or infinite.
+
+    Returns:
+        A scalar tensor, the same on every rank: the norm of the whole model's gradient before clipping.
     """
     kinds: dict[object, list[Tensor]] = {}
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:

@@ -16,10 +16,16 @@ from tokenyard.shards.gathering import Copied, Registered, gather
 
 
 class ExpertShard(Tensor):
-    """The expert weights of a sharded model, their gradients and their optimiser state.
+    """An expert weight of a sharded model, its gradient or its optimiser state. `shard_experts` makes these.
 
     Its first dimension is spread over the ranks, as by DTensor's `Shard(0)`. Unlike a DTensor it mixes with plain
     tensors, which count as the same on every rank, so DDP, clipping and fused optimisers take a model that has both.
+
+    Args:
+        local: `[local experts, ...]` of any type, this rank's part.
+        experts: int, the size of the whole tensor's first dimension.
+        coordinator: the model's `Coordinator`, through which the ranks agree to gather or change the tensor.
+        origin: what lets one rank gather it alone (see gathering.py), or None if all ranks must take part.
     """
 
     _local: Tensor
@@ -59,13 +65,19 @@ class ExpertShard(Tensor):
         return default_experts(self.shape[0], self._coordinator.rank, self._coordinator.size)
 
     def to_local(self) -> Tensor:
-        """This rank's experts, as a plain tensor that shares their memory. It is differentiable."""
+        """Returns `[local experts, ...]`, a plain tensor that shares this one's memory. It is differentiable."""
         return local(self)
 
     def full_tensor(self, device: torch.device | str | None = None) -> Tensor:
-        """A copy of all the experts, by default on this tensor's device. It is not differentiable.
+        """Gathers a copy of all the experts. It is not differentiable.
 
         Any rank can ask alone for a parameter or optimiser state. For anything else, every rank makes the call.
+
+        Args:
+            device: a `torch.device` or str for the result. By default it is this tensor's.
+
+        Returns:
+            `[experts, ...]`, a plain tensor of this one's type.
         """
         registered = self._origin.source_of(self._local) if self._origin else None
         return gather(self._coordinator, self._local, self.shape[0], registered).to(
@@ -86,6 +98,7 @@ class ExpertShard(Tensor):
 
     @property
     def data(self) -> Tensor:
+        """As `Tensor.data`. It can be set to another shard, or to a plain `[experts, ...]` tensor."""
         return self.detach()
 
     @data.setter
@@ -112,6 +125,7 @@ class ExpertShard(Tensor):
         self._local = values
 
     def data_ptr(self) -> int:
+        """Raises, so that no kernel takes this rank's experts for all of them. Use `to_local().data_ptr()`."""
         # How PyTorch 2.11's async_save tells that a tensor's memory is in its attributes.
         if sys._getframe(1).f_code.co_name == "_offload_tensor":
             return 0

@@ -216,12 +216,23 @@ def from_pretrained(
     sms: int | None = None,
     **options: Any,
 ) -> Any:
-    """A causal language model, as after `shard_experts`, having read only this rank's experts. It is collective.
+    """Loads a causal language model as `shard_experts` would leave it, reading only this rank's experts.
 
-    `name` is a model on the Hugging Face Hub or a folder. Other options, such as `dtype`, go to transformers. With
-    `output_loading_info` it also returns transformers' report. If one rank fails to load, every rank raises.
-    `timeout` also bounds how much longer one rank may take to load than another. The experts of an FP8 or MXFP4
-    checkpoint stay as they are stored, and its other layers are widened.
+    It is collective, and if one rank fails to load, every rank raises. The experts of an FP8 or MXFP4 checkpoint stay
+    as they are stored, and its other layers are dequantised.
+
+    Args:
+        name: str or path, a model on the Hugging Face Hub or a folder.
+        group: a `torch.distributed` process group, one member of `local_group(n)`, or None for a single rank.
+        max_tokens: int, as for `shard_experts`.
+        device: a `torch.device` or str to move the model to. None leaves it where transformers loads it.
+        timeout: float, as for `shard_experts`. It also bounds how much longer one rank may load than another.
+        invariant: bool, as for `shard_experts`.
+        sms: int or None, as for `shard_experts`.
+        **options: those of transformers' `from_pretrained`, such as `dtype`.
+
+    Returns:
+        The `PreTrainedModel`, or with `output_loading_info=True` a pair of it and transformers' report.
     """
     members = as_rank_group(group, timeout)
     with_report = options.pop("output_loading_info", False)

@@ -140,10 +140,20 @@ def shard_experts(
     invariant: bool = False,
     sms: int | None = None,
 ) -> _Model:
-    """Leaves this rank its share of every layer's experts, in place. It is collective, and returns `model`.
+    """Leaves this rank its share of every layer's experts, in place. It is collective.
 
-    Afterwards each rank runs the model on its own inputs. A layer with more than `max_tokens` tokens runs in several
-    parts.
+    Afterwards each rank runs the model on its own inputs.
+
+    Args:
+        model: a `PreTrainedModel` that holds all its experts, and is not yet under DDP or FSDP.
+        group: a `torch.distributed` process group, one member of `local_group(n)`, or None for a single rank.
+        max_tokens: int, the most tokens that a rank sends at once. A layer with more runs in several parts.
+        timeout: float, the seconds that any one wait for a peer may take.
+        invariant: bool, whether a token's bits must depend neither on the batch nor on the number of ranks.
+        sms: int, the most SMs, or CPU threads, that dispatch and combine use. None leaves it to the exchange.
+
+    Returns:
+        `model`. On several ranks, its expert parameters are now `ExpertShard`s.
     """
     modules = find_experts(model)
     if any(hasattr(module, "tokenyard_layer") for module in modules.values()):
@@ -168,10 +178,21 @@ def _exchanges_of(model: nn.Module) -> Exchanges:
 
 
 def check(model: nn.Module) -> None:
-    """`Exchange.check` for a sharded model. `generate()` calls it, but a plain forward pass does not."""
+    """`Exchange.check` for a sharded model. `generate()` calls it, but a plain forward pass does not.
+
+    Args:
+        model: an `nn.Module` from `shard_experts` or `from_pretrained`, or one that contains it.
+    """
     _exchanges_of(model).check()
 
 
 def recover(model: nn.Module) -> list[int]:
-    """`Exchange.recover` for a sharded model and its copies. Ranks that are idle take part by themselves."""
+    """`Exchange.recover` for a sharded model and its copies. Ranks that are idle take part by themselves.
+
+    Args:
+        model: an `nn.Module` from `shard_experts` or `from_pretrained`, or one that contains it.
+
+    Returns:
+        The ranks that are excluded, as a list of ints.
+    """
     return _exchanges_of(model).coordinator.recover()
