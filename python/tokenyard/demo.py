@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import statistics
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,10 +74,17 @@ def _require_memory(model: Model, devices: list[torch.device], tokens: int) -> N
             )
 
 
+def _progress(what: str, total: int, steps: Iterable[_Rank] = ()) -> "tqdm[_Rank]":
+    """A bar on a terminal, and a single line in a log."""
+    if not sys.stderr.isatty():
+        print(f"{what}...", file=sys.stderr, flush=True)
+    return tqdm(steps, desc=what, total=total, leave=False, disable=None)
+
+
 def _make_ranks(model: Model, devices: list[torch.device], tokens: int) -> list[_Rank]:
     torch.manual_seed(0)
     ranks = []
-    with tqdm(total=model.experts, desc="Making experts", leave=False) as progress:
+    with _progress("Making experts", model.experts) as progress:
         for rank, device in enumerate(devices):
             experts = default_experts(model.experts, rank, len(devices))
             gate_up = torch.empty(len(experts), model.gate_up_rows, model.hidden, dtype=_DTYPE, device=device)
@@ -149,7 +157,7 @@ def _run_ranks(model: Model, members: list[ty.RankGroup], ranks: list[_Rank]) ->
     for device in {rank.x.device for rank in ranks if rank.x.is_cuda}:
         torch.cuda.synchronize(device)
     together = threading.Barrier(len(ranks))
-    with tqdm(total=_ROUNDS * len(ranks), desc="Running the layer", leave=False) as progress:
+    with _progress("Running the layer", _ROUNDS * len(ranks)) as progress:
         running = [
             in_background(functools.partial(_run_rank, model, member, rank, together, progress.update))
             for member, rank in zip(members, ranks, strict=True)
@@ -169,7 +177,7 @@ def _worst_error(model: Model, ranks: list[_Rank], outs: list[Tensor]) -> float:
         torch.cat([getattr(rank, name).to(home) for rank in ranks]) for name in ("x", "ids", "weights")
     )
     expected = torch.zeros(x.shape, device=home)
-    for rank in tqdm(ranks, desc="Checking against plain PyTorch", leave=False):
+    for rank in _progress("Checking against plain PyTorch", len(ranks), ranks):
         on = rank.x.device
         part = _reference.moe(
             x.to(on).float(),

@@ -26,6 +26,7 @@ def test_demo_checks_the_layer_and_prints_what_it_measured(device):
     ):
         assert line in result.stdout
     assert "Making experts" in result.stderr
+    assert "%|" not in result.stderr
 
 
 def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
