@@ -38,6 +38,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs CUDA graphs or streams")
     config.addinivalue_line("markers", "portable_too: on a GPU, runs again with the portable kernels")
+    config.addinivalue_line("markers", "alone: on a GPU, cannot run beside other tests")
     config.addinivalue_line("markers", "portable: that second run")
     config.addinivalue_line("markers", "one_host: left out when test_hosts.py spreads the ranks over hosts")
     config.addinivalue_line(
