@@ -9,6 +9,7 @@
 #include "callbacks.h"
 #include "tensors.h"
 #include "tokenyard/backward.h"
+#include "tokenyard/plan_layout.h"
 
 namespace tokenyard::python {
 namespace {
@@ -201,6 +202,18 @@ void bind_exchange(nb::module_& module) {
   nb::class_<Pending<Tensor>>(module, "PendingCombine")
       .def("finish", finish<Tensor>)
       .def("reserve", reserve<Tensor>);
+
+  nb::class_<PlanLayout>(module, "PlanLayout")
+      .def(nb::init<int, int, int, int, bool, int>())
+      .def_ro("words", &PlanLayout::words)
+      .def_ro("rows_needed", &PlanLayout::rows_needed)
+      .def_ro("remote_tokens", &PlanLayout::remote_tokens)
+      .def_ro("received", &PlanLayout::received)
+      .def_ro("groups", &PlanLayout::groups)
+      .def_ro("sources", &PlanLayout::sources)
+      .def_ro("indices", &PlanLayout::indices)
+      .def_ro("stride", &PlanLayout::stride)
+      .def_ro("rows", &PlanLayout::rows);
 
   nb::class_<AnyExchange>(module, "AnyExchange")
       .def("dispatch", dispatch<AnyExchange, &AnyExchange::dispatch>)

@@ -45,6 +45,20 @@ class Vote:
     any: bool
     def __init__(self, own: bool, /) -> None: ...
 
+class PlanLayout:
+    words: int
+    rows_needed: int
+    remote_tokens: int
+    received: int
+    groups: int
+    sources: int
+    indices: int
+    stride: int
+    rows: int
+    def __init__(
+        self, ranks: int, local_experts: int, top_k: int, max_tokens: int, relayed: bool, tokens: int, /
+    ) -> None: ...
+
 class PendingDispatch:
     def finish(self, context: _Context, /) -> _Dispatched: ...
     def reserve(self, context: _Context, /) -> _Dispatched: ...
