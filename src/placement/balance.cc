@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "core/checks.h"
-#include "placement/placement.h"
+#include "placement/partition.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "core/checks.h"
-#include "transport/mailbox.h"
+#include "transport/ipc_socket.h"
 
 namespace tokenyard {
 namespace {

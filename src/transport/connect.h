@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
-#include "exchange/layout/topology.h"
 #include "transport/bootstrap.h"
 #include "transport/hosts.h"
+#include "transport/topology.h"
 #include "transport/window.h"
 
 namespace tokenyard {

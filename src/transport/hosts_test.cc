@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "exchange/layout/topology.h"
+#include "transport/topology.h"
 
 namespace tokenyard {
 namespace {

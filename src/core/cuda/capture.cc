@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/releaser.h"
+#include "core/cleanup_thread.h"
 
 namespace tokenyard::gpu {
 namespace {

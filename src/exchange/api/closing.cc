@@ -7,12 +7,12 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "core/cleanup_thread.h"
 #include "core/deferred_errors.h"
-#include "core/releaser.h"
-#include "exchange/api/launches.h"
-#include "exchange/protocol/dispute.h"
-#include "exchange/protocol/sequencer.h"
+#include "exchange/protocol/mismatch.h"
 #include "exchange/protocol/sequencing.h"
+#include "exchange/runtime/launches.h"
+#include "exchange/runtime/sequencer.h"
 
 namespace tokenyard {
 namespace {

@@ -1,4 +1,4 @@
-#include "exchange/api/destinations.h"
+#include "exchange/layout/destinations.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 
 #include "core/checks.h"
 #include "exchange/api/arguments.h"
-#include "exchange/protocol/sequencer.h"
+#include "exchange/runtime/sequencer.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {

@@ -5,7 +5,7 @@
 
 #include "core/cpu.h"
 #include "exchange/cpu/rows.h"
-#include "exchange/layout/dispatch_plan.h"
+#include "exchange/protocol/dispatch_plan.h"
 #include "formats/values.h"
 
 namespace tokenyard::cpu {

@@ -1,8 +1,8 @@
 #include "core/cpu.h"
 #include "exchange/cpu/rows.h"
-#include "exchange/cpu/team.h"
-#include "exchange/layout/dispatch_plan.h"
+#include "exchange/cpu/single_thread.h"
 #include "exchange/protocol/backend.h"
+#include "exchange/protocol/dispatch_plan.h"
 #include "exchange/protocol/sequencing.h"
 
 namespace tokenyard::cpu {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/cuda/device.cuh"
-#include "exchange/api/destinations.h"
+#include "exchange/layout/destinations.h"
 
 namespace tokenyard::gpu {
 namespace {

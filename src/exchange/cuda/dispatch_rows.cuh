@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "exchange/cuda/row_copier.cuh"
-#include "exchange/layout/dispatch_plan.h"
+#include "exchange/protocol/dispatch_plan.h"
 
 namespace tokenyard::gpu {
 

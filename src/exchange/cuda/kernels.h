@@ -4,7 +4,7 @@
 
 #include "core/cuda/runtime.h"
 #include "exchange/protocol/returns.h"
-#include "exchange/protocol/weighing.h"
+#include "exchange/protocol/source_weights.h"
 
 namespace tokenyard::gpu {
 

@@ -1,9 +1,9 @@
 // The kernels of relay/steps.h. A block takes a part of a chore, and a warp moves a row.
 #include <algorithm>
 
+#include "exchange/cuda/block_threads.cuh"
 #include "exchange/cuda/relay.h"
 #include "exchange/cuda/row_copier.cuh"
-#include "exchange/cuda/team.cuh"
 
 namespace tokenyard::gpu {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cuda/runtime.h"
-#include "exchange/internode/steps.h"
+#include "exchange/internode/tasks.h"
 
 namespace tokenyard::gpu {
 

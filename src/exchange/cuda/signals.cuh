@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <cuda/atomic>
 
+#include "exchange/cuda/block_threads.cuh"
 #include "exchange/cuda/bulk.cuh"
-#include "exchange/cuda/team.cuh"
 #include "exchange/protocol/sequencing.h"
 
 namespace tokenyard::gpu {

@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "exchange/cuda/team.cuh"
-#include "exchange/layout/dispatch_plan.h"
+#include "exchange/cuda/block_threads.cuh"
+#include "exchange/protocol/dispatch_plan.h"
 
 namespace tokenyard::gpu {
 

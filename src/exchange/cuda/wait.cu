@@ -1,9 +1,9 @@
 // The steps that wait for peers, and stopping. Each is one small block, so a waiting rank holds next to
 // nothing.
+#include "exchange/cuda/block_threads.cuh"
 #include "exchange/cuda/kernels.h"
 #include "exchange/cuda/signals.cuh"
-#include "exchange/cuda/team.cuh"
-#include "exchange/layout/dispatch_plan.h"
+#include "exchange/protocol/dispatch_plan.h"
 #include "exchange/protocol/sequencing.h"
 
 namespace tokenyard::gpu {

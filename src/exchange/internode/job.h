@@ -7,9 +7,9 @@
 
 #include <cstdint>
 
-#include "exchange/layout/depot.h"
+#include "exchange/internode/staging_layout.h"
 #include "exchange/protocol/call.h"
-#include "transport/carrier.h"
+#include "transport/transport.h"
 
 namespace tokenyard::relay {
 

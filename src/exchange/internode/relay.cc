@@ -3,8 +3,8 @@
 #include <set>
 #include <utility>
 
-#include "core/ticker.h"
-#include "exchange/protocol/dispute.h"
+#include "core/polling_thread.h"
+#include "exchange/protocol/mismatch.h"
 
 namespace tokenyard::relay {
 namespace {

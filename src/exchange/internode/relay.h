@@ -11,9 +11,9 @@
 #include <thread>
 #include <vector>
 
-#include "exchange/internode/trip.h"
-#include "exchange/layout/topology.h"
-#include "transport/roll_call.h"
+#include "exchange/internode/relay_call.h"
+#include "transport/failure_detector.h"
+#include "transport/topology.h"
 
 namespace tokenyard::relay {
 

@@ -109,7 +109,7 @@ struct Control {
   std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
   std::uint32_t stopped = 0;
   Terms terms;
-  CallNumber weighings = 0;  // See exchange/protocol/weighing.h.
+  CallNumber weighings = 0;  // See exchange/protocol/source_weights.h.
   Fault fault;
   Ticket ticket{};  // For a call that is not split.
 

@@ -9,8 +9,8 @@
 #include <cstdint>
 
 #include "core/portable.h"
+#include "exchange/layout/expert_map.h"
 #include "exchange/layout/route_layout.h"
-#include "placement/seating.h"
 
 namespace tokenyard {
 

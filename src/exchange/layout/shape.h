@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/portable.h"
-#include "placement/placement.h"
+#include "placement/partition.h"
 
 namespace tokenyard {
 

@@ -24,7 +24,7 @@
 #include "core/portable.h"
 #include "exchange/layout/control.h"
 #include "exchange/layout/shape.h"
-#include "placement/placement.h"
+#include "placement/partition.h"
 
 namespace tokenyard {
 

@@ -10,7 +10,7 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
-#include "exchange/protocol/sequencer.h"
+#include "exchange/runtime/sequencer.h"
 
 namespace tokenyard {
 namespace {

@@ -10,8 +10,8 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
-#include "exchange/protocol/sequencer.h"
 #include "exchange/protocol/sequencing.h"
+#include "exchange/runtime/sequencer.h"
 
 namespace tokenyard {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "exchange/internode/relay.h"
 #include "exchange/protocol/backend.h"
-#include "placement/roster.h"
+#include "placement/placement.h"
 #include "tokenyard/exchange.h"
 #include "transport/connect.h"
 

@@ -7,7 +7,7 @@
 
 #include "core/waiter.h"
 #include "exchange/protocol/returns.h"
-#include "exchange/protocol/weighing.h"
+#include "exchange/protocol/source_weights.h"
 #include "tokenyard/context.h"
 
 namespace tokenyard {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/cuda/device.cuh"
-#include "core/ticker.h"
+#include "core/polling_thread.h"
 #include "transport/cuda/watchdog.h"
 
 namespace tokenyard::gpu {

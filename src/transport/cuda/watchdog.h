@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/cuda/runtime.h"
-#include "transport/carrier.h"
+#include "transport/transport.h"
 
 namespace tokenyard::gpu {
 

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/cuda/runtime.h"
-#include "transport/foreign_setup.h"
-#include "transport/mailbox.h"
+#include "transport/ipc_socket.h"
+#include "transport/library_setup.h"
 
 namespace tokenyard::nvshmem {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "exchange/internode/mirror.h"
-#include "exchange/internode/source.h"
+#include "exchange/internode/relay_steps.h"
+#include "exchange/internode/source_steps.h"
 
 namespace tokenyard::relay {
 

@@ -4,13 +4,13 @@
 #include <mutex>
 #include <utility>
 
+#include "core/cleanup_thread.h"
 #include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
 #include "core/detached.h"
-#include "core/releaser.h"
 #include "transport/cuda/nccl.h"
 #include "transport/cuda/watchdog.h"
-#include "transport/foreign_setup.h"
+#include "transport/library_setup.h"
 
 namespace tokenyard {
 namespace {

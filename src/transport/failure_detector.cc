@@ -1,4 +1,4 @@
-#include "transport/roll_call.h"
+#include "transport/failure_detector.h"
 
 #include <chrono>
 #include <thread>

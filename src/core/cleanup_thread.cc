@@ -1,4 +1,4 @@
-#include "core/releaser.h"
+#include "core/cleanup_thread.h"
 
 #include <atomic>
 #include <cstdlib>

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "core/portable.h"
-#include "exchange/layout/outputs.h"
 #include "exchange/layout/plan.h"
 #include "exchange/protocol/call.h"
+#include "exchange/protocol/outputs.h"
 #include "exchange/protocol/sequencing.h"
 
 namespace tokenyard {

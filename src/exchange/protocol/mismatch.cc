@@ -1,4 +1,4 @@
-#include "exchange/protocol/dispute.h"
+#include "exchange/protocol/mismatch.h"
 
 #include "core/checks.h"
 #include "exchange/protocol/signature.h"

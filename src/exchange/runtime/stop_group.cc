@@ -1,4 +1,4 @@
-#include "exchange/membership/siblings.h"
+#include "exchange/runtime/stop_group.h"
 
 #include <algorithm>
 #include <map>
@@ -6,9 +6,9 @@
 #include <thread>
 #include <utility>
 
-#include "core/ticker.h"
-#include "exchange/protocol/sequencer.h"
+#include "core/polling_thread.h"
 #include "exchange/protocol/sequencing.h"
+#include "exchange/runtime/sequencer.h"
 
 namespace tokenyard {
 

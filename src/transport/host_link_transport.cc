@@ -3,7 +3,7 @@
 #include <map>
 
 #include "core/checks.h"
-#include "transport/carrier.h"
+#include "transport/transport.h"
 
 namespace tokenyard {
 namespace {

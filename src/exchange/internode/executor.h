@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "exchange/internode/steps.h"
+#include "exchange/internode/tasks.h"
 #include "exchange/protocol/backend.h"
 #include "tokenyard/exchange.h"
 #include "transport/bootstrap.h"

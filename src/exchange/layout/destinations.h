@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/matrix.h"
-#include "placement/placement.h"
+#include "placement/partition.h"
 #include "tokenyard/context.h"
 
 namespace tokenyard {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "exchange/internode/courier.h"
+#include "exchange/internode/executor.h"
 
 namespace tokenyard::relay {
 

@@ -1,5 +1,3 @@
-#include "exchange/internode/courier.h"
-
 #include <array>
 #include <chrono>
 #include <cstring>
@@ -8,7 +6,8 @@
 
 #include "core/cpu.h"
 #include "core/worker.h"
-#include "exchange/cpu/team.h"
+#include "exchange/cpu/single_thread.h"
+#include "exchange/internode/executor.h"
 
 namespace tokenyard::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "transport/mailbox.h"
+#include "transport/ipc_socket.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>

@@ -6,9 +6,9 @@
 
 #include "exchange/cuda/dispatch_rows.cuh"
 #include "exchange/cuda/kernels.h"
+#include "exchange/cuda/recv_queue.cuh"
 #include "exchange/cuda/signals.cuh"
 #include "exchange/cuda/slot_planner.cuh"
-#include "exchange/cuda/visit_queue.cuh"
 #include "formats/cuda/row_quantizer.cuh"
 
 namespace tokenyard::gpu {

@@ -1,10 +1,10 @@
-#include "exchange/protocol/findings.h"
+#include "exchange/runtime/error_state.h"
 
 #include <iostream>
 #include <utility>
 
 #include "core/checks.h"
-#include "exchange/protocol/dispute.h"
+#include "exchange/protocol/mismatch.h"
 #include "transport/bootstrap.h"
 
 namespace tokenyard {

@@ -6,8 +6,8 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
-#include "exchange/protocol/dispute.h"
-#include "exchange/protocol/sequencer.h"
+#include "exchange/protocol/mismatch.h"
+#include "exchange/runtime/sequencer.h"
 
 namespace tokenyard {
 namespace {

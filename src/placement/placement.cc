@@ -1,4 +1,4 @@
-#include "placement/roster.h"
+#include "placement/placement.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/checks.h"
-#include "placement/seating.h"
+#include "exchange/layout/expert_map.h"
 
 namespace tokenyard {
 namespace {

@@ -1,4 +1,4 @@
-#include "exchange/internode/trip.h"
+#include "exchange/internode/relay_call.h"
 
 #include <algorithm>
 #include <utility>

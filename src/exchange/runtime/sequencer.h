@@ -10,12 +10,12 @@
 #include <optional>
 #include <vector>
 
-#include "exchange/api/call_lock.h"
-#include "exchange/api/counters.h"
 #include "exchange/membership/setup.h"
-#include "exchange/membership/siblings.h"
-#include "exchange/protocol/findings.h"
-#include "exchange/protocol/lockstep.h"
+#include "exchange/runtime/call_lock.h"
+#include "exchange/runtime/counters.h"
+#include "exchange/runtime/error_state.h"
+#include "exchange/runtime/launch_barrier.h"
+#include "exchange/runtime/stop_group.h"
 
 namespace tokenyard {
 

@@ -1,4 +1,4 @@
-#include "transport/mailbox.h"
+#include "transport/ipc_socket.h"
 
 #include <gtest/gtest.h>
 #include <sys/mman.h>

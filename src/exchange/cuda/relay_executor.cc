@@ -1,5 +1,3 @@
-#include "exchange/internode/courier.h"
-
 #include <array>
 
 #include "core/cuda/capture.h"
@@ -7,6 +5,7 @@
 #include "core/cuda/pinned.h"
 #include "exchange/api/arguments.h"
 #include "exchange/cuda/relay.h"
+#include "exchange/internode/executor.h"
 
 namespace tokenyard::gpu {
 namespace {

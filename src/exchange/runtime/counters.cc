@@ -1,4 +1,4 @@
-#include "exchange/api/counters.h"
+#include "exchange/runtime/counters.h"
 
 #include <algorithm>
 #include <cstdint>

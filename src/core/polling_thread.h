@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/releaser.h"
+#include "core/cleanup_thread.h"
 
 namespace tokenyard {
 

@@ -9,8 +9,8 @@
 #include <mutex>
 #include <vector>
 
-#include "exchange/api/call_lock.h"
 #include "exchange/protocol/backend.h"
+#include "exchange/runtime/call_lock.h"
 
 namespace tokenyard {
 

@@ -1,9 +1,9 @@
-#include "exchange/api/launches.h"
+#include "exchange/runtime/launches.h"
 
 #include <utility>
 
 #include "core/checks.h"
-#include "core/releaser.h"
+#include "core/cleanup_thread.h"
 #include "tokenyard/errors.h"
 #include "tokenyard/graph_launcher.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "transport/cuda/side_door.h"
+#include "transport/cuda/control_stream.h"
 #include "transport/cuda/watchdog.h"
 #include "transport/nvshmem/world.h"
 

@@ -1,8 +1,8 @@
-#include "exchange/protocol/lockstep.h"
+#include "exchange/runtime/launch_barrier.h"
 
 #include <cstdlib>
 
-#include "exchange/protocol/dispute.h"
+#include "exchange/protocol/mismatch.h"
 
 namespace tokenyard {
 namespace {

@@ -1,4 +1,4 @@
-#include "placement/placement.h"
+#include "placement/partition.h"
 
 #include <gtest/gtest.h>
 

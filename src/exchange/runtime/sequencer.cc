@@ -1,4 +1,4 @@
-#include "exchange/protocol/sequencer.h"
+#include "exchange/runtime/sequencer.h"
 
 #include <atomic>
 #include <cstdlib>
