@@ -7,7 +7,9 @@
 #include <utility>
 
 #include "core/checks.h"
-#include "exchange/layout/expert_map.h"
+#include "placement/partition.h"
+#include "placement/replicas.h"
+#include "tokenyard/limits.h"
 
 namespace tokenyard {
 namespace {

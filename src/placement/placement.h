@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "exchange/layout/shape.h"
 #include "tokenyard/exchange.h"
 
 namespace tokenyard {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "exchange/layout/window_layout.h"
+#include "core/rank_set.h"
 
 namespace tokenyard {
 

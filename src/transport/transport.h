@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "exchange/layout/window_layout.h"
+#include "core/rank_set.h"
 #include "tokenyard/tensor.h"
 #include "transport/bootstrap.h"
 

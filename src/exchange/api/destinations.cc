@@ -1,3 +1,4 @@
+// The public destinations(), which needs no exchange.
 #include "exchange/layout/destinations.h"
 
 #include <algorithm>

@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "core/checks.h"
-#include "exchange/api/arguments.h"
+#include "exchange/api/combine_arguments.h"
+#include "exchange/api/dispatch_arguments.h"
+#include "exchange/api/routes.h"
 #include "exchange/runtime/sequencer.h"
 #include "tokenyard/limits.h"
 

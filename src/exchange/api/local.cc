@@ -1,6 +1,9 @@
 // The exchange of a rank that owns every expert. It needs no set-up: each dispatch's window is scratch memory
 // from the caller's allocator, holding a few bytes a slot, and no other call needs one.
-#include "exchange/api/arguments.h"
+#include "exchange/api/combine_arguments.h"
+#include "exchange/api/dispatch_arguments.h"
+#include "exchange/api/routes.h"
+#include "exchange/layout/config.h"
 #include "exchange/protocol/backend.h"
 
 namespace tokenyard {

@@ -3,9 +3,9 @@
 #include "core/cuda/capture.h"
 #include "core/cuda/handles.h"
 #include "core/cuda/pinned.h"
-#include "exchange/api/arguments.h"
 #include "exchange/cuda/relay.h"
 #include "exchange/internode/executor.h"
+#include "exchange/layout/config.h"
 
 namespace tokenyard::gpu {
 namespace {

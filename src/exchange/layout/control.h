@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
+#include "core/rank_set.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -27,22 +28,6 @@ TY_HD Signal signal_of(CallNumber call, Signature signature = 0) { return Signal
 TY_HD CallNumber call_in(Signal signal) { return static_cast<CallNumber>(signal); }
 TY_HD Signature signature_in(Signal signal) { return static_cast<Signature>(signal >> 32); }
 TY_HD bool satisfies(Signal found, Signal wanted) { return found == wanted || found == kGone; }
-
-struct RankSet {
-  std::uint32_t words[kMaxRanks / 32] = {};
-
-  TY_HD void add(int rank) { words[rank / 32] |= 1U << (rank % 32); }
-  TY_HD void remove(int rank) { words[rank / 32] &= ~(1U << (rank % 32)); }
-  TY_HD void add(const RankSet& others) {
-    for (int i = 0; i < kMaxRanks / 32; ++i) words[i] |= others.words[i];
-  }
-  TY_HD bool empty() const {
-    std::uint32_t all = 0;
-    for (const std::uint32_t word : words) all |= word;
-    return all == 0;
-  }
-  TY_HD bool has(int rank) const { return (words[rank / 32] >> (rank % 32) & 1U) != 0; }
-};
 
 // Two ranks that made different calls, or one whose route was void.
 struct Dispute {

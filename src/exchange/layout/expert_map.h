@@ -8,18 +8,9 @@
 #include <cstdint>
 
 #include "exchange/layout/window_layout.h"
+#include "placement/replicas.h"
 
 namespace tokenyard {
-
-// In place of a slot's expert.
-inline constexpr std::int16_t kUnused = -1;
-inline constexpr std::int16_t kBadId = -2;
-
-// The table has one for each expert, and then a list of seats.
-struct alignas(4) Replicas {
-  std::int16_t first;  // Their start in the list. If there are fewer than two, the seat itself, or kUnused.
-  std::int16_t count;
-};
 
 // Out of line, because a small call's time grows with the code that it has to fetch.
 TY_HD_COLD std::int16_t look_up_seat(const Replicas* table, const Shape& shape, int rank, int expert,

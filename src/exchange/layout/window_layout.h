@@ -24,6 +24,7 @@
 #include "core/portable.h"
 #include "exchange/layout/control.h"
 #include "exchange/layout/shape.h"
+#include "formats/scaling.h"
 #include "placement/partition.h"
 
 namespace tokenyard {
@@ -87,6 +88,13 @@ struct WindowLayout {
     inbox = take(all_tokens * shape.places() * row_bytes);
   }
 };
+
+// In the outbox, a row's planes follow one another, each on 16 bytes. With kPlanes, the size of them all.
+TY_HD int outbox_offset(const RowShape& shape, int plane) {
+  int offset = 0;
+  for (int before = 0; before < plane; ++before) offset += round_up(shape.bytes(before), 16);
+  return offset;
+}
 
 // A window, seen at one of its buffers.
 class WindowView {

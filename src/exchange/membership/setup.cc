@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/checks.h"
-#include "exchange/api/arguments.h"
+#include "exchange/layout/config.h"
 #include "exchange/protocol/sequencing.h"
 
 namespace tokenyard {
