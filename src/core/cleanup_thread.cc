@@ -11,13 +11,13 @@
 namespace tokenyard {
 namespace {
 
-thread_local bool on_releaser = false;
+thread_local bool is_cleanup_thread = false;
 
 // Never destroyed, since a graph may outlive any static.
-struct Releaser {
-  static Releaser& get() {
-    static auto* const releaser = new Releaser();
-    return *releaser;
+struct Cleanup {
+  static Cleanup& get() {
+    static auto* const cleanup = new Cleanup();
+    return *cleanup;
   }
 
   std::mutex mutex;  // Held during a release.
@@ -30,19 +30,19 @@ struct Releaser {
 void release_in_background(std::shared_ptr<void> object) {
   static auto* const worker = new Worker();
   worker->run([object = std::move(object)]() mutable {
-    on_releaser = true;
-    Releaser& releaser = Releaser::get();
-    const std::scoped_lock lock(releaser.mutex);
-    if (releaser.stopped || exiting()) releaser.left.push_back(object);
+    is_cleanup_thread = true;
+    Cleanup& cleanup = Cleanup::get();
+    const std::scoped_lock lock(cleanup.mutex);
+    if (cleanup.stopped || exiting()) cleanup.left.push_back(object);
     object.reset();
   });
 }
 
-bool is_releaser() { return on_releaser; }
+bool on_cleanup_thread() { return is_cleanup_thread; }
 
-void stop_releasing() {
-  const std::scoped_lock lock(Releaser::get().mutex);
-  Releaser::get().stopped = true;
+void stop_cleanup_thread() {
+  const std::scoped_lock lock(Cleanup::get().mutex);
+  Cleanup::get().stopped = true;
 }
 
 // Its first caller has started CUDA, so this handler runs before CUDA's own.
@@ -50,7 +50,7 @@ bool exiting() {
   static std::atomic<bool> begun{false};
   [[maybe_unused]] static const int registered = std::atexit([] {
     begun = true;
-    stop_releasing();
+    stop_cleanup_thread();
   });
   return begun;
 }

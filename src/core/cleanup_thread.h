@@ -15,10 +15,10 @@ void release_later(Device device, std::shared_ptr<void> object);
 }  // namespace gpu
 
 // Whether this is that thread.
-bool is_releaser();
+bool on_cleanup_thread();
 
 // Waits for the release under way. Later objects are left to the end of the process.
-void stop_releasing();
+void stop_cleanup_thread();
 
 // Whether exit() has begun, after which CUDA's host memory may go at any moment.
 bool exiting();

@@ -12,7 +12,7 @@
 namespace tokenyard {
 
 template <class Look>
-std::jthread start_ticker(Look look) {
+std::jthread start_polling_thread(Look look) {
   return std::jthread([look = std::move(look)](const std::stop_token& ending) mutable {
     std::mutex mutex;
     std::unique_lock lock(mutex);

@@ -176,7 +176,7 @@ void check_balance(std::span<const double> loads, int ranks, const BalanceOption
   const int experts = static_cast<int>(loads.size());
   require_range("spare", options.spare, 0, kMaxExperts);
   require_range("spare, given that a rank holds an expert only once,", options.spare, 0,
-                experts - Placement(experts, ranks).most());
+                experts - ExpertPartition(experts, ranks).most());
   require_range("the number of loads + ranks × spare", experts + ranks * options.spare, 1, kMaxExperts);
   if (!options.hosts.empty() && std::ssize(options.hosts) != ranks) {
     throw ValueError(text("hosts has ", options.hosts.size(), " entries, but must have one for each of the ",
@@ -189,7 +189,7 @@ void check_balance(std::span<const double> loads, int ranks, const BalanceOption
 std::vector<std::vector<int>> balance(std::span<const double> loads, int ranks,
                                       const BalanceOptions& options) {
   check_balance(loads, ranks, options);
-  const Placement usual(static_cast<int>(loads.size()), ranks);
+  const ExpertPartition usual(static_cast<int>(loads.size()), ranks);
   std::vector<int> places(ranks);
   std::vector<int> hosts(ranks);
   std::map<int, int> first_of_host;

@@ -8,10 +8,10 @@
 namespace tokenyard {
 
 // Ranks own consecutive experts, and the first `experts % ranks` ranks own one more.
-class Placement {
+class ExpertPartition {
  public:
-  Placement() = default;
-  Placement(int experts, int ranks)
+  ExpertPartition() = default;
+  ExpertPartition(int experts, int ranks)
       : share_(experts / ranks),
         larger_(experts % ranks),
         by_share_(reciprocal(share_)),

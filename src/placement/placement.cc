@@ -15,37 +15,37 @@ namespace tokenyard {
 namespace {
 
 ExpertsByRank consecutive(int experts, int ranks) {
-  const Placement shares(experts, ranks);
-  ExpertsByRank placement(ranks);
+  const ExpertPartition shares(experts, ranks);
+  ExpertsByRank by_rank(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    placement[rank].resize(shares.count(rank));
-    std::iota(placement[rank].begin(), placement[rank].end(), shares.first(rank));
+    by_rank[rank].resize(shares.count(rank));
+    std::iota(by_rank[rank].begin(), by_rank[rank].end(), shares.first(rank));
   }
-  return placement;
+  return by_rank;
 }
 
 // Unless the ranks' lengths are those of an even split, each is given as many seats as the longest needs.
-int count_seats(const ExpertsByRank& placement) {
-  const std::int64_t ranks = std::ssize(placement);
+int count_physical_experts(const ExpertsByRank& by_rank) {
+  const std::int64_t ranks = std::ssize(by_rank);
   std::int64_t listed = 0, most = 0;
-  for (const std::vector<int>& own : placement) {
+  for (const std::vector<int>& own : by_rank) {
     listed += std::ssize(own);
     most = std::max(most, std::ssize(own));
   }
   bool even = true;
   for (int rank = 0; rank < ranks; ++rank)
-    even = even && std::ssize(placement[rank]) == (listed + ranks - 1 - rank) / ranks;
-  const std::int64_t seats = even ? listed : most * ranks;
-  require_range(even ? "the number of entries in placement" : "ranks × the longest list in placement", seats,
-                1, kMaxExperts);
-  return static_cast<int>(seats);
+    even = even && std::ssize(by_rank[rank]) == (listed + ranks - 1 - rank) / ranks;
+  const std::int64_t physical_experts = even ? listed : most * ranks;
+  require_range(even ? "the number of entries in placement" : "ranks × the longest list in placement",
+                physical_experts, 1, kMaxExperts);
+  return static_cast<int>(physical_experts);
 }
 
-void check_experts(const ExpertsByRank& placement, int experts, bool all_needed) {
+void check_experts(const ExpertsByRank& by_rank, int experts, bool all_needed) {
   std::vector<int> last_holder(experts, -1);
-  for (int rank = 0; rank < std::ssize(placement); ++rank) {
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     const std::string name = text("an expert in placement[", rank, "]");
-    for (const int expert : placement[rank]) {
+    for (const int expert : by_rank[rank]) {
       require_range(name, expert, 0, experts - 1);
       if (std::exchange(last_holder[expert], rank) != rank) continue;
       throw ValueError(
@@ -60,53 +60,53 @@ void check_experts(const ExpertsByRank& placement, int experts, bool all_needed)
 
 }  // namespace
 
-Roster::Roster(int experts, int ranks, const std::optional<ExpertsByRank>& placement,
-               std::vector<int> excluded)
+Placement::Placement(int experts, int ranks, const std::optional<ExpertsByRank>& by_rank,
+                     std::vector<int> excluded)
     : experts_(experts),
-      placement_(placement ? *placement : consecutive(experts, ranks)),
+      by_rank_(by_rank ? *by_rank : consecutive(experts, ranks)),
       excluded_(std::move(excluded)) {
-  if (std::ssize(placement_) != ranks) {
-    throw ValueError(text("placement has ", placement_.size(),
+  if (std::ssize(by_rank_) != ranks) {
+    throw ValueError(text("placement has ", by_rank_.size(),
                           " lists of experts, but must have one for each of the ", ranks, " ranks."));
   }
   for (const int rank : excluded_) {
-    if (!placement_[rank].empty())
+    if (!by_rank_[rank].empty())
       throw ValueError(
           text("placement[", rank, "] lists experts, but must be empty: that rank is excluded."));
   }
-  seats_ = count_seats(placement_);
-  check_experts(placement_, experts, excluded_.empty());
+  physical_experts_ = count_physical_experts(by_rank_);
+  check_experts(by_rank_, experts, excluded_.empty());
 }
 
-Roster Roster::without(std::vector<int> excluded) const {
-  Roster fewer = *this;
-  for (const int rank : excluded) fewer.placement_[rank].clear();
+Placement Placement::without(std::vector<int> excluded) const {
+  Placement fewer = *this;
+  for (const int rank : excluded) fewer.by_rank_[rank].clear();
   fewer.excluded_ = std::move(excluded);
   return fewer;
 }
 
-Roster Roster::moved_to(const ExpertsByRank& placement) const {
-  Roster moved(experts_, static_cast<int>(placement_.size()), placement, excluded_);
-  if (moved.fits_seats_of(*this)) moved.seats_ = seats_;
+Placement Placement::moved_to(const ExpertsByRank& by_rank) const {
+  Placement moved(experts_, static_cast<int>(by_rank_.size()), by_rank, excluded_);
+  if (moved.same_group_counts(*this)) moved.physical_experts_ = physical_experts_;
   return moved;
 }
 
-bool Roster::fits_seats_of(const Roster& other) const {
-  return std::ranges::equal(placement_, other.placement_, {}, std::ranges::size, std::ranges::size);
+bool Placement::same_group_counts(const Placement& other) const {
+  return std::ranges::equal(by_rank_, other.by_rank_, {}, std::ranges::size, std::ranges::size);
 }
 
-std::vector<std::byte> Roster::table() const {
-  const auto ranks = static_cast<int>(placement_.size());
-  if (seats_ == experts_ && placement_ == consecutive(experts_, ranks)) return {};
-  const Placement shares(seats_, ranks);
-  std::vector<std::vector<std::int16_t>> seats_of(experts_);
+std::vector<std::byte> Placement::table() const {
+  const auto ranks = static_cast<int>(by_rank_.size());
+  if (physical_experts_ == experts_ && by_rank_ == consecutive(experts_, ranks)) return {};
+  const ExpertPartition shares(physical_experts_, ranks);
+  std::vector<std::vector<std::int16_t>> replicas_of(experts_);
   for (int rank = 0; rank < ranks; ++rank) {
-    for (int seat = shares.first(rank); const int expert : placement_[rank])
-      seats_of[expert].push_back(static_cast<std::int16_t>(seat++));
+    for (int physical = shares.first(rank); const int expert : by_rank_[rank])
+      replicas_of[expert].push_back(static_cast<std::int16_t>(physical++));
   }
   std::vector<Replicas> replicas;
   std::vector<std::int16_t> list;
-  for (const std::vector<std::int16_t>& own : seats_of) {
+  for (const std::vector<std::int16_t>& own : replicas_of) {
     const auto count = static_cast<std::int16_t>(own.size());
     replicas.push_back({count == 0   ? kUnused
                         : count == 1 ? own[0]
@@ -120,9 +120,9 @@ std::vector<std::byte> Roster::table() const {
   return bytes;
 }
 
-std::string Roster::digest() const {
+std::string Placement::digest() const {
   std::string written;
-  for (const std::vector<int>& own : placement_) {
+  for (const std::vector<int>& own : by_rank_) {
     for (const int expert : own) written += std::to_string(expert) + ",";
     written += ';';
   }

@@ -9,27 +9,27 @@
 
 namespace tokenyard {
 
-class Roster {
+class Placement {
  public:
-  Roster() = default;
+  Placement() = default;
 
   // Checks the placement. With none, ranks hold consecutive experts. `excluded` ranks must hold nothing, and
   // only if there are any may an expert be left out.
-  Roster(int experts, int ranks, const std::optional<ExpertsByRank>& placement,
-         std::vector<int> excluded = {});
+  Placement(int experts, int ranks, const std::optional<ExpertsByRank>& by_rank,
+            std::vector<int> excluded = {});
 
   // The others keep their seats.
-  Roster without(std::vector<int> excluded) const;
+  Placement without(std::vector<int> excluded) const;
 
   // If it fits the present seats, it keeps their numbers.
-  Roster moved_to(const ExpertsByRank& placement) const;
+  Placement moved_to(const ExpertsByRank& by_rank) const;
 
-  const ExpertsByRank& placement() const { return placement_; }
+  const ExpertsByRank& by_rank() const { return by_rank_; }
   const std::vector<int>& excluded() const { return excluded_; }
-  int seats() const { return seats_; }
+  int physical_experts() const { return physical_experts_; }
 
   // Whether every rank holds as many experts as in `other`.
-  bool fits_seats_of(const Roster& other) const;
+  bool same_group_counts(const Placement& other) const;
 
   // The window's table. It is empty if every seat is its expert's id.
   std::vector<std::byte> table() const;
@@ -39,8 +39,8 @@ class Roster {
 
  private:
   int experts_ = 0;
-  int seats_ = 0;
-  ExpertsByRank placement_;
+  int physical_experts_ = 0;
+  ExpertsByRank by_rank_;
   std::vector<int> excluded_;
 };
 

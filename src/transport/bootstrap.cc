@@ -26,7 +26,7 @@ double usable(double timeout) {
   return std::isfinite(timeout) && timeout > 0 ? timeout : kDefault;
 }
 
-std::string notice_key(int exchange, int rank) { return text("tokenyard/", exchange, "/excluded/", rank); }
+std::string exclusion_key(int exchange, int rank) { return text("tokenyard/", exchange, "/excluded/", rank); }
 
 }  // namespace
 
@@ -104,16 +104,16 @@ void Bootstrap::drop(const std::vector<int>& ranks) {
   }
 }
 
-void Bootstrap::give_notice(int exchange) const {
-  for (const int other : excluded()) group_.store->set(notice_key(exchange, other), "yes");
+void Bootstrap::post_exclusions(int exchange) const {
+  for (const int other : excluded()) group_.store->set(exclusion_key(exchange, other), "yes");
 }
 
-bool Bootstrap::has_notice(int exchange) const {
-  return size() > 1 && group_.store->get(notice_key(exchange, rank()));
+bool Bootstrap::was_excluded(int exchange) const {
+  return size() > 1 && group_.store->get(exclusion_key(exchange, rank()));
 }
 
-void Bootstrap::require_no_notice() const {
-  if (after_failure() && has_notice(purpose_.exchange))
+void Bootstrap::require_not_excluded() const {
+  if (after_failure() && was_excluded(purpose_.exchange))
     throw peer_timeout(rank(), timeout_, {rank()}, purpose_.call);
 }
 
@@ -128,7 +128,7 @@ std::vector<std::string> Bootstrap::all_gather(const std::function<std::string()
     throw;
   }
   const bool met = number_ != 0;
-  if (!met) meet(meanwhile);
+  if (!met) rendezvous(meanwhile);
   ++step_;
   post(kDone, result);
   return collect(met ? meanwhile : Interrupt());
@@ -150,7 +150,7 @@ bool Bootstrap::refuse(const std::exception_ptr& error) {
     }
   }();
   try {
-    if (number_ == 0) meet();
+    if (number_ == 0) rendezvous();
     ++step_;
     post(kind, body);
     return true;
@@ -213,7 +213,7 @@ std::vector<std::string> all_gather(const RankGroup& group, double timeout,
                                     const std::function<std::string()>& step, const Interrupt& interrupt,
                                     const std::vector<int>& excluded) {
   Bootstrap bootstrap(group, {"all_gather()"}, timeout, interrupt, excluded);
-  bootstrap.meet();
+  bootstrap.rendezvous();
   return bootstrap.all_gather(step);
 }
 

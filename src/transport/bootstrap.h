@@ -63,7 +63,7 @@ class Bootstrap {
   double patience() const;
 
   // Waits for the others. `meanwhile` is called now and then, and may throw.
-  void meet(const Interrupt& meanwhile = {});
+  void rendezvous(const Interrupt& meanwhile = {});
 
   // Whether a peer is waiting for this rank, for the same purpose.
   bool is_awaited() const;
@@ -78,11 +78,11 @@ class Bootstrap {
   bool refuse(const std::exception_ptr& error);
 
   // Tells the excluded ranks, should they wake, that the `exchange` of a Purpose has gone on without them.
-  void give_notice(int exchange) const;
-  bool has_notice(int exchange) const;
+  void post_exclusions(int exchange) const;
+  bool was_excluded(int exchange) const;
 
   // Throws the PeerTimeout that names this rank, if it has had notice.
-  void require_no_notice() const;
+  void require_not_excluded() const;
 
  private:
   // The first character of what a rank posts. On arrival it is its Purpose::Kind instead.
@@ -103,13 +103,13 @@ class Bootstrap {
 
   // These are in meeting.cc.
   struct Arrival;
-  struct Attendance;
-  int latest_meeting(int rank) const;
+  struct Arrivals;
+  int latest_rendezvous(int rank) const;
   void post_arrival() const;
   void go_to(int number);
-  Attendance take_attendance(bool thorough);
-  Attendance await_arrivals(const Interrupt& meanwhile);
-  void throw_unless_met(const Attendance& found) const;
+  Arrivals read_arrivals(bool thorough);
+  Arrivals await_arrivals(const Interrupt& meanwhile);
+  void throw_unless_met(const Arrivals& found) const;
 
   RankGroup group_;
   Purpose purpose_;

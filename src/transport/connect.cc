@@ -43,7 +43,7 @@ class Directory {
 };
 
 // What a rank tells the others about itself.
-struct Card {
+struct WindowInfo {
   std::string process;
   std::string address;
   int device = 0;
@@ -51,10 +51,10 @@ struct Card {
 
   std::string write() const { return text(process, " ", address, " ", device, " ", std::quoted(fabric)); }
 
-  static Card read(const std::string& written) {
-    Card card;
-    std::istringstream(written) >> card.process >> card.address >> card.device >> std::quoted(card.fabric);
-    return card;
+  static WindowInfo read(const std::string& written) {
+    WindowInfo info;
+    std::istringstream(written) >> info.process >> info.address >> info.device >> std::quoted(info.fabric);
+    return info;
   }
 };
 
@@ -68,48 +68,50 @@ std::shared_ptr<Window> make_window([[maybe_unused]] Device device, std::int64_t
   return make_host_window(bytes, shared);
 }
 
-Windows connect(Bootstrap& bootstrap, Device device, const std::vector<Whereabouts>& where,
+Windows connect(Bootstrap& bootstrap, Device device, const std::vector<RankLocation>& where,
                 const Topology& topology, const std::function<std::int64_t(int)>& bytes,
                 const std::function<void(const Windows&)>& prepare) {
-  std::optional<Mailbox> mailbox;
+  std::optional<IpcSocket> ipc;
   std::shared_ptr<Window> own;
-  std::vector<Card> cards;
+  std::vector<WindowInfo> infos;
   const auto introduce = [&] {
     own = make_window(device, bytes(bootstrap.rank()), nullptr);
-    Directory::get().add(mailbox.emplace().address(), own);
-    return Card{process_id(), mailbox->address(), device.index, own->fabric_handle()}.write();
+    Directory::get().add(ipc.emplace().address(), own);
+    return WindowInfo{process_id(), ipc->address(), device.index, own->fabric_handle()}.write();
   };
-  for (const std::string& written : bootstrap.all_gather(introduce)) cards.push_back(Card::read(written));
+  for (const std::string& written : bootstrap.all_gather(introduce))
+    infos.push_back(WindowInfo::read(written));
 
   Windows windows;
-  windows.by_rank.resize(cards.size());
+  windows.by_rank.resize(infos.size());
   std::set<std::string> sharing;
   for (const int rank : bootstrap.present()) {
-    if (where[rank].gpu == where[bootstrap.rank()].gpu) sharing.insert(cards[rank].process);
+    if (where[rank].gpu == where[bootstrap.rank()].gpu) sharing.insert(infos[rank].process);
   }
   windows.processes_on_device = static_cast<int>(sharing.size());
   bootstrap.all_gather([&] {
-    std::map<int, std::string> strangers;
+    std::map<int, std::string> other_processes;
     for (const int rank : bootstrap.present()) {
-      const Card& card = cards[rank];
+      const WindowInfo& info = infos[rank];
       if (topology.host_of(rank) != topology.host_of(bootstrap.rank())) continue;
 #ifdef TOKENYARD_CUDA
       if (where[bootstrap.rank()].over_fabric(where[rank])) {
-        windows.by_rank[rank] = map_fabric_window(device, bytes(rank), card.fabric);
+        windows.by_rank[rank] = map_fabric_window(device, bytes(rank), info.fabric);
         continue;
       }
 #endif
-      if (card.process != cards[bootstrap.rank()].process) {
-        strangers[rank] = card.address;
+      if (info.process != infos[bootstrap.rank()].process) {
+        other_processes[rank] = info.address;
         continue;
       }
-      windows.by_rank[rank] = Directory::get().find(card.address);
+      windows.by_rank[rank] = Directory::get().find(info.address);
       if (!windows.by_rank[rank]) throw peer_timeout(bootstrap.rank(), bootstrap.timeout(), {rank}, "set-up");
       windows.by_rank[rank]->open_to(device);
-      if (card.device == device.index) windows.neighbours.push_back(rank);
+      if (info.device == device.index) windows.neighbours.push_back(rank);
     }
-    if (!strangers.empty()) {
-      for (const auto& [rank, shared] : mailbox->trade(bootstrap, strangers, own->share().number())) {
+    if (!other_processes.empty()) {
+      for (const auto& [rank, shared] :
+           ipc->swap_descriptors(bootstrap, other_processes, own->share().number())) {
         windows.by_rank.at(rank) = make_window(device, bytes(rank), &shared);
       }
     }

@@ -21,7 +21,7 @@ struct Windows {
 
 // Collective. bytes(rank) is the size of a rank's window. `prepare` runs once all
 // windows are mapped here, and no rank returns before it has run on all.
-Windows connect(Bootstrap& bootstrap, Device device, const std::vector<Whereabouts>& where,
+Windows connect(Bootstrap& bootstrap, Device device, const std::vector<RankLocation>& where,
                 const Topology& topology, const std::function<std::int64_t(int)>& bytes,
                 const std::function<void(const Windows&)>& prepare);
 

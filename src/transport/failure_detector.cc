@@ -8,28 +8,28 @@
 namespace tokenyard {
 namespace {
 
-constexpr std::chrono::seconds kTimeToAnswer{1};
+constexpr std::chrono::seconds kTimeToPost{1};
 constexpr double kStoreSeconds = 0.5;
 
 }  // namespace
 
-RollCall::RollCall(const Bootstrap& bootstrap)
+FailureDetector::FailureDetector(const Bootstrap& bootstrap)
     : store_(bootstrap.group().store),
       prefix_(text("tokenyard/", bootstrap.number(), "/stopped/")),
       rank_(bootstrap.rank()) {}
 
-void RollCall::post(const std::string& name, const std::vector<int>& ranks) const {
+void FailureDetector::post(const std::string& name, const std::vector<int>& ranks) const {
   store_->set(prefix_ + name, write_ranks(ranks));
 }
 
-std::optional<std::vector<int>> RollCall::read(const std::string& name) const {
+std::optional<std::vector<int>> FailureDetector::read(const std::string& name) const {
   const auto posted = store_->get(prefix_ + name);
   return posted ? std::optional(read_ranks(*posted)) : std::nullopt;
 }
 
-void RollCall::answer(const std::vector<int>& suspects, const std::string& mismatch) {
-  std::call_once(answered_, [&] {
-    deadline_ = Waiter::Clock::now() + kTimeToAnswer;
+void FailureDetector::post_suspects(const std::vector<int>& suspects, const std::string& mismatch) {
+  std::call_once(posted_, [&] {
+    deadline_ = Waiter::Clock::now() + kTimeToPost;
     try {
       store_->limit_waits(kStoreSeconds);
       if (!mismatch.empty()) store_->set(prefix_ + "mismatch", mismatch);
@@ -40,12 +40,12 @@ void RollCall::answer(const std::vector<int>& suspects, const std::string& misma
   });
 }
 
-void RollCall::convict(const std::vector<int>& ranks) {
-  answer(ranks);
+void FailureDetector::post_verdict(const std::vector<int>& ranks) {
+  post_suspects(ranks);
   if (store_works_) post("verdict", ranks);
 }
 
-std::set<int> RollCall::silent_among(const std::vector<int>& suspects) const {
+std::set<int> FailureDetector::silent_among(const std::vector<int>& suspects) const {
   std::set<int> asked(suspects.begin(), suspects.end());
   std::set<int> silent = asked;
   do {
@@ -64,8 +64,8 @@ std::set<int> RollCall::silent_among(const std::vector<int>& suspects) const {
   return silent;
 }
 
-std::vector<int> RollCall::at_fault(const std::vector<int>& suspects) {
-  answer(suspects);
+std::vector<int> FailureDetector::at_fault(const std::vector<int>& suspects) {
+  post_suspects(suspects);
   if (!store_works_) return suspects;
   try {
     const std::set<int> silent = silent_among(suspects);

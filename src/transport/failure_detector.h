@@ -16,16 +16,16 @@
 
 namespace tokenyard {
 
-class RollCall {
+class FailureDetector {
  public:
-  explicit RollCall(const Bootstrap& bootstrap);
+  explicit FailureDetector(const Bootstrap& bootstrap);
 
   // From any thread. Only the first answer counts. `mismatch` says how the ranks' calls differed, if they
   // did.
-  void answer(const std::vector<int>& suspects, const std::string& mismatch = {});
+  void post_suspects(const std::vector<int>& suspects, const std::string& mismatch = {});
 
   // For ranks that are being excluded, so that they learn of it if they wake.
-  void convict(const std::vector<int>& ranks);
+  void post_verdict(const std::vector<int>& ranks);
 
   // Waits for answers until a second after this rank's own. If all answer, as when a link is cut, or if the
   // store is out of reach, the suspects stand. If any rank has found a mismatch, it throws MismatchError.
@@ -39,7 +39,7 @@ class RollCall {
   std::shared_ptr<Store> store_;
   std::string prefix_;
   int rank_;
-  std::once_flag answered_;
+  std::once_flag posted_;
   Waiter::Clock::time_point deadline_;
   bool store_works_ = true;
 };

@@ -8,30 +8,30 @@
 namespace tokenyard {
 namespace {
 
-std::map<int, Shipments> by_peer(const Shipments& all) {
-  std::map<int, Shipments> lists;
-  for (const Shipment& shipment : all) lists[shipment.peer].push_back(shipment);
+std::map<int, Transfers> by_peer(const Transfers& all) {
+  std::map<int, Transfers> lists;
+  for (const Transfer& transfer : all) lists[transfer.peer].push_back(transfer);
   return lists;
 }
 
-std::int64_t bytes_of(const Shipments& list) {
+std::int64_t bytes_of(const Transfers& list) {
   std::int64_t bytes = 0;
-  for (const Shipment& shipment : list) bytes += shipment.bytes;
+  for (const Transfer& transfer : list) bytes += transfer.bytes;
   return bytes;
 }
 
-class MessageCarrier final : public Carrier {
+class HostLinkTransport final : public Transport {
  public:
-  MessageCarrier(const Bootstrap& bootstrap, LinkState& state)
+  HostLinkTransport(const Bootstrap& bootstrap, LinkState& state)
       : link_(bootstrap.group().link),
         channel_(bootstrap.number()),
         timeout_(bootstrap.timeout()),
         state_(state) {}
 
   // Other ranks may still need what this one has sent.
-  ~MessageCarrier() override { link_->flush(channel_, failed() ? kMoment : timeout_); }
+  ~HostLinkTransport() override { link_->flush(channel_, failed() ? kMoment : timeout_); }
 
-  void transfer(const Shipments& out, const Shipments& in, void* /*stream*/) override {
+  void send_recv(const Transfers& out, const Transfers& in, void* /*stream*/) override {
     if (failed()) return;
     for (const auto& [peer, list] : by_peer(out)) send(peer, list);
     const Interrupt never;
@@ -48,19 +48,19 @@ class MessageCarrier final : public Carrier {
 
   bool failed() const { return state_.broken != 0 || state_.given_up != 0; }
 
-  void send(int peer, const Shipments& list) const {
+  void send(int peer, const Transfers& list) const {
     Message message;
     message.reserve(bytes_of(list));
-    for (const Shipment& part : list) message.insert(message.end(), part.data, part.data + part.bytes);
+    for (const Transfer& part : list) message.insert(message.end(), part.data, part.data + part.bytes);
     store_release(state_.bytes_sent, state_.bytes_sent + std::ssize(message));
     link_->send(channel_, peer, std::move(message));
   }
 
-  bool receive(int peer, const Shipments& list, double seconds) const {
+  bool receive(int peer, const Transfers& list, double seconds) const {
     const std::optional<Message> message = link_->receive(channel_, peer, seconds);
     if (!message || std::ssize(*message) != bytes_of(list)) return false;
     auto next = message->begin();
-    for (const Shipment& part : list) next = std::ranges::copy_n(next, part.bytes, part.data).in;
+    for (const Transfer& part : list) next = std::ranges::copy_n(next, part.bytes, part.data).in;
     return true;
   }
 
@@ -72,7 +72,7 @@ class MessageCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& state) {
+std::unique_ptr<Transport> make_host_link_transport(Bootstrap& bootstrap, LinkState& state) {
   bootstrap.all_gather([&] {
     const std::shared_ptr<HostLink>& link = bootstrap.group().link;
     if (!link) throw ValueError("group has CPU ranks on several hosts, so it needs a link.");
@@ -83,7 +83,7 @@ std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& s
     }
     return std::string();
   });
-  return std::make_unique<MessageCarrier>(bootstrap, state);
+  return std::make_unique<HostLinkTransport>(bootstrap, state);
 }
 
 }  // namespace tokenyard

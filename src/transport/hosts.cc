@@ -14,11 +14,12 @@ namespace tokenyard {
 namespace {
 
 // The hosts, if all GPUs have peer access.
-std::vector<std::string> name_places(const std::vector<Whereabouts>& ranks) {
-  const bool one_fabric = std::ranges::all_of(ranks, &Whereabouts::on_fabric);
+std::vector<std::string> name_places(const std::vector<RankLocation>& ranks) {
+  const bool one_fabric = std::ranges::all_of(ranks, &RankLocation::on_fabric);
   std::vector<std::string> names;
   names.reserve(ranks.size());
-  for (const Whereabouts& rank : ranks) names.push_back(rank.chosen.value_or(one_fabric ? "" : rank.machine));
+  for (const RankLocation& rank : ranks)
+    names.push_back(rank.chosen.value_or(one_fabric ? "" : rank.machine));
   return names;
 }
 
@@ -26,8 +27,8 @@ std::vector<std::string> name_places(const std::vector<Whereabouts>& ranks) {
 
 // Ranks that run under one kernel share a machine, whatever their containers are called, if they also share a
 // network namespace. Handles pass over its sockets.
-Whereabouts Whereabouts::find([[maybe_unused]] Device device, const std::optional<std::string>& chosen) {
-  Whereabouts where{.chosen = chosen};
+RankLocation RankLocation::find([[maybe_unused]] Device device, const std::optional<std::string>& chosen) {
+  RankLocation where{.chosen = chosen};
   if (const char* named = std::getenv("TOKENYARD_HOST_ID"); named != nullptr && !chosen) where.chosen = named;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> where.machine;
   std::error_code ignored;
@@ -38,15 +39,15 @@ Whereabouts Whereabouts::find([[maybe_unused]] Device device, const std::optiona
   return where;
 }
 
-std::string Whereabouts::write() const {
+std::string RankLocation::write() const {
   std::string written = text(chosen.has_value(), " ", std::quoted(chosen.value_or("")), " ",
                              std::quoted(machine), " ", on_fabric, " ", std::quoted(gpu));
   for (const std::string& other : in_reach) written += " " + other;
   return written;
 }
 
-Whereabouts Whereabouts::read(const std::string& written) {
-  Whereabouts where;
+RankLocation RankLocation::read(const std::string& written) {
+  RankLocation where;
   bool has_chosen = false;
   std::string name;
   std::istringstream words(written);
@@ -57,7 +58,7 @@ Whereabouts Whereabouts::read(const std::string& written) {
   return where;
 }
 
-std::vector<std::string> name_hosts(const std::vector<Whereabouts>& ranks) {
+std::vector<std::string> name_hosts(const std::vector<RankLocation>& ranks) {
   std::vector<std::string> names = name_places(ranks);
 
   // If any two GPUs of a host cannot map each other's memory, each of its GPUs is a host of its own.
@@ -75,16 +76,16 @@ std::vector<std::string> name_hosts(const std::vector<Whereabouts>& ranks) {
   return names;
 }
 
-std::string explain_hosts(const std::vector<Whereabouts>& ranks) {
+std::string explain_hosts(const std::vector<RankLocation>& ranks) {
   if (name_hosts(ranks) != name_places(ranks)) {
     return "some GPUs of one machine cannot map each other's memory. Let every process see all its machine's "
            "GPUs, and look for peer access in `nvidia-smi topo -p2p r`";
   }
-  if (std::ranges::any_of(ranks, [](const Whereabouts& rank) { return rank.chosen.has_value(); }))
+  if (std::ranges::any_of(ranks, [](const RankLocation& rank) { return rank.chosen.has_value(); }))
     return "TOKENYARD_HOST_ID or the group names the hosts";
-  if (std::ranges::count(ranks, ranks[0].machine, &Whereabouts::machine) == std::ssize(ranks))
+  if (std::ranges::count(ranks, ranks[0].machine, &RankLocation::machine) == std::ssize(ranks))
     return "the ranks share a kernel and a network namespace";
-  return std::ranges::all_of(ranks, &Whereabouts::on_fabric)
+  return std::ranges::all_of(ranks, &RankLocation::on_fabric)
              ? "every GPU has fabric handles. If they are in several NVLink domains, give each a "
                "TOKENYARD_HOST_ID"
              : "the ranks are on several machines, or in several network namespaces";

@@ -10,10 +10,10 @@ namespace tokenyard {
 namespace {
 
 // Each rank's host, as a letter.
-std::string hosts_of(const std::vector<Whereabouts>& ranks) {
-  std::vector<Whereabouts> received;
+std::string hosts_of(const std::vector<RankLocation>& ranks) {
+  std::vector<RankLocation> received;
   received.reserve(ranks.size());
-  for (const Whereabouts& rank : ranks) received.push_back(Whereabouts::read(rank.write()));
+  for (const RankLocation& rank : ranks) received.push_back(RankLocation::read(rank.write()));
   std::vector<int> all(received.size());
   std::iota(all.begin(), all.end(), 0);
   const Topology topology(name_hosts(received), all, static_cast<int>(all.size()));
@@ -23,8 +23,8 @@ std::string hosts_of(const std::vector<Whereabouts>& ranks) {
   return letters;
 }
 
-Whereabouts gpu(const char* machine, const char* name, std::set<std::string> in_reach,
-                bool on_fabric = false) {
+RankLocation gpu(const char* machine, const char* name, std::set<std::string> in_reach,
+                 bool on_fabric = false) {
   return {.machine = machine, .on_fabric = on_fabric, .gpu = name, .in_reach = std::move(in_reach)};
 }
 
@@ -40,7 +40,7 @@ TEST(Hosts, GpusWithoutPeerAccessAreHostsOfTheirOwn) {
 }
 
 TEST(Hosts, AreExplained) {
-  const auto says = [](const char* part, const std::vector<Whereabouts>& ranks) {
+  const auto says = [](const char* part, const std::vector<RankLocation>& ranks) {
     EXPECT_PRED_FORMAT2(::testing::IsSubstring, part, explain_hosts(ranks));
   };
   says("share a kernel", {gpu("m", "0", {"0", "1"}), gpu("m", "1", {"0", "1"})});

@@ -24,7 +24,7 @@ sockaddr_un socket_address(const std::string& name) {
 }
 
 // A datagram with one descriptor attached. The kernel adds who sent it.
-struct Letter {
+struct Datagram {
   struct Body {
     std::array<char, kNameLength> secret;
     int rank;
@@ -44,7 +44,7 @@ std::string random_name() {
   return name.str();
 }
 
-Mailbox::Mailbox()
+IpcSocket::IpcSocket()
     : socket_(check_errno(::socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket")) {
   const int on = 1;
   check_errno(::setsockopt(socket_.number(), SOL_SOCKET, SO_PASSCRED, &on, sizeof(on)), "setsockopt");
@@ -52,35 +52,35 @@ Mailbox::Mailbox()
   check_errno(::bind(socket_.number(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)), "bind");
 }
 
-bool Mailbox::try_send(const std::string& address, int rank, int descriptor) const {
+bool IpcSocket::try_send(const std::string& address, int rank, int descriptor) const {
   sockaddr_un to = socket_address(address.substr(0, kNameLength));
-  Letter letter;
-  address.copy(letter.body.secret.data(), kNameLength, kNameLength);
-  letter.body.rank = rank;
-  letter.header.msg_name = &to;
-  letter.header.msg_namelen = sizeof(to);
-  letter.header.msg_controllen = CMSG_SPACE(sizeof(int));
-  cmsghdr* attachment = CMSG_FIRSTHDR(&letter.header);
+  Datagram datagram;
+  address.copy(datagram.body.secret.data(), kNameLength, kNameLength);
+  datagram.body.rank = rank;
+  datagram.header.msg_name = &to;
+  datagram.header.msg_namelen = sizeof(to);
+  datagram.header.msg_controllen = CMSG_SPACE(sizeof(int));
+  cmsghdr* attachment = CMSG_FIRSTHDR(&datagram.header);
   attachment->cmsg_len = CMSG_LEN(sizeof(int));
   attachment->cmsg_level = SOL_SOCKET;
   attachment->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(attachment), &descriptor, sizeof(int));
-  const auto sent = ::sendmsg(socket_.number(), &letter.header, MSG_NOSIGNAL);
+  const auto sent = ::sendmsg(socket_.number(), &datagram.header, MSG_NOSIGNAL);
   // The peer's queue is full, or the peer is gone and the deadline will name it.
   if (sent < 0 && (errno == EAGAIN || errno == ETOOMANYREFS || errno == ECONNREFUSED)) return false;
   check_errno(sent, "Sending a window's handle");
   return true;
 }
 
-bool Mailbox::try_receive(std::map<int, Descriptor>& received) const {
-  Letter letter;
-  const auto size = ::recvmsg(socket_.number(), &letter.header, MSG_CMSG_CLOEXEC);
+bool IpcSocket::try_receive(std::map<int, Descriptor>& received) const {
+  Datagram datagram;
+  const auto size = ::recvmsg(socket_.number(), &datagram.header, MSG_CMSG_CLOEXEC);
   if (size < 0 && errno == EAGAIN) return false;
   check_errno(size, "Receiving a window's handle");
   std::vector<Descriptor> descriptors;
   bool same_user = false;
-  for (cmsghdr* part = CMSG_FIRSTHDR(&letter.header); part != nullptr;
-       part = CMSG_NXTHDR(&letter.header, part)) {
+  for (cmsghdr* part = CMSG_FIRSTHDR(&datagram.header); part != nullptr;
+       part = CMSG_NXTHDR(&datagram.header, part)) {
     if (part->cmsg_type == SCM_CREDENTIALS) {
       ucred sender{};
       std::memcpy(&sender, CMSG_DATA(part), sizeof(sender));
@@ -94,15 +94,15 @@ bool Mailbox::try_receive(std::map<int, Descriptor>& received) const {
       descriptors.emplace_back(number);
     }
   }
-  if (!same_user || std::string_view(letter.body.secret.data(), kNameLength) != secret_) return true;
+  if (!same_user || std::string_view(datagram.body.secret.data(), kNameLength) != secret_) return true;
   if (descriptors.empty())
     throw std::runtime_error("Too many open files to map every window. Raise `ulimit -n`.");
-  received.emplace(letter.body.rank, std::move(descriptors[0]));
+  received.emplace(datagram.body.rank, std::move(descriptors[0]));
   return true;
 }
 
-std::map<int, Descriptor> Mailbox::trade(const Bootstrap& bootstrap,
-                                         const std::map<int, std::string>& addresses, int own) {
+std::map<int, Descriptor> IpcSocket::swap_descriptors(const Bootstrap& bootstrap,
+                                                      const std::map<int, std::string>& addresses, int own) {
   std::map<int, std::string> unsent = addresses;
   std::map<int, Descriptor> received;
   for (Waiter waiter(bootstrap.interrupt());; waiter.pause()) {

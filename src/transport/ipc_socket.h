@@ -13,16 +13,16 @@ namespace tokenyard {
 // 32 random hex digits.
 std::string random_name();
 
-class Mailbox {
+class IpcSocket {
  public:
-  Mailbox();
+  IpcSocket();
 
   // For peers only. It holds a secret, because any process on the host can see the socket's name.
   std::string address() const { return name_ + secret_; }
 
   // Sends `own` to each address, by rank, and returns what those ranks sent.
-  std::map<int, Descriptor> trade(const Bootstrap& bootstrap, const std::map<int, std::string>& addresses,
-                                  int own);
+  std::map<int, Descriptor> swap_descriptors(const Bootstrap& bootstrap,
+                                             const std::map<int, std::string>& addresses, int own);
 
  private:
   bool try_send(const std::string& address, int rank, int descriptor) const;

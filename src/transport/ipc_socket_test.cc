@@ -18,12 +18,12 @@ Descriptor file_of(off_t bytes) {
 Bootstrap as_rank(int rank, double timeout) { return {local_group(2)[rank], {}, timeout, {}}; }
 
 // A child process of this user sends a file as rank 1, to the whole address. Nobody answers it.
-void send_as(uid_t user, const Mailbox& to, off_t bytes) {
+void send_as(uid_t user, const IpcSocket& to, off_t bytes) {
   const pid_t child = ::fork();
   if (child == 0) {
     if (::setuid(user) != 0) ::_exit(1);
     try {
-      Mailbox().trade(as_rank(1, 0.01), {{0, to.address()}}, file_of(bytes).number());
+      IpcSocket().swap_descriptors(as_rank(1, 0.01), {{0, to.address()}}, file_of(bytes).number());
     } catch (const PeerTimeout&) {
       ::_exit(0);
     }
@@ -34,13 +34,13 @@ void send_as(uid_t user, const Mailbox& to, off_t bytes) {
   EXPECT_EQ(status, 0);
 }
 
-TEST(Mailbox, HearsOnlyItsOwnUser) {
+TEST(IpcSocket, HearsOnlyItsOwnUser) {
   if (::getuid() != 0) GTEST_SKIP() << "only root can become another user";
-  Mailbox own;
-  const Mailbox peer;
+  IpcSocket own;
+  const IpcSocket peer;
   send_as(kNobody, own, 1);
   send_as(::getuid(), own, 2);
-  const auto received = own.trade(as_rank(0, 10), {{1, peer.address()}}, file_of(0).number());
+  const auto received = own.swap_descriptors(as_rank(0, 10), {{1, peer.address()}}, file_of(0).number());
   EXPECT_EQ(::lseek(received.at(1).number(), 0, SEEK_END), 2);
 }
 

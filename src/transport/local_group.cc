@@ -31,7 +31,7 @@ class MemoryStore final : public Store {
   std::map<std::string, std::string> values_;
 };
 
-struct Post {
+struct MessageQueues {
   std::mutex mutex;
   std::condition_variable arrived;
   std::map<std::tuple<int, int, int>, std::deque<Message>> queues;  // By channel, sender and receiver.
@@ -39,20 +39,20 @@ struct Post {
 
 class MemoryLink final : public HostLink {
  public:
-  MemoryLink(std::shared_ptr<Post> post, int rank) : post_(std::move(post)), rank_(rank) {}
+  MemoryLink(std::shared_ptr<MessageQueues> shared, int rank) : shared_(std::move(shared)), rank_(rank) {}
 
   void send(int channel, int peer, Message message) override {
-    const std::scoped_lock lock(post_->mutex);
-    post_->queues[{channel, rank_, peer}].push_back(std::move(message));
-    post_->arrived.notify_all();
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->queues[{channel, rank_, peer}].push_back(std::move(message));
+    shared_->arrived.notify_all();
   }
 
   std::optional<Message> receive(int channel, int peer, double seconds) override {
     constexpr double kLongest = 1e9;  // The clock's count must not overflow.
-    std::unique_lock lock(post_->mutex);
-    std::deque<Message>& queue = post_->queues[{channel, peer, rank_}];
-    if (!post_->arrived.wait_for(lock, std::chrono::duration<double>(std::min(seconds, kLongest)),
-                                 [&] { return !queue.empty(); }))
+    std::unique_lock lock(shared_->mutex);
+    std::deque<Message>& queue = shared_->queues[{channel, peer, rank_}];
+    if (!shared_->arrived.wait_for(lock, std::chrono::duration<double>(std::min(seconds, kLongest)),
+                                   [&] { return !queue.empty(); }))
       return std::nullopt;
     Message message = std::move(queue.front());
     queue.pop_front();
@@ -62,7 +62,7 @@ class MemoryLink final : public HostLink {
   void flush(int /*channel*/, double /*seconds*/) override {}
 
  private:
-  std::shared_ptr<Post> post_;
+  std::shared_ptr<MessageQueues> shared_;
   int rank_;
 };
 
@@ -80,9 +80,9 @@ std::vector<RankGroup> local_group(int size) {
 std::vector<RankGroup> local_hosts(const std::vector<std::string>& hosts) {
   require_range("the group's size", std::ssize(hosts), 1, kMaxRanks);
   std::vector<RankGroup> members = local_group(static_cast<int>(hosts.size()));
-  const auto post = std::make_shared<Post>();
+  const auto shared = std::make_shared<MessageQueues>();
   for (RankGroup& member : members) {
-    member.link = std::make_shared<MemoryLink>(post, member.rank);
+    member.link = std::make_shared<MemoryLink>(shared, member.rank);
     member.host = hosts[member.rank];
   }
   return members;

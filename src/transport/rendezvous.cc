@@ -47,7 +47,7 @@ struct Bootstrap::Arrival {
   std::string call;        // Empty unless it is there.
 };
 
-struct Bootstrap::Attendance {
+struct Bootstrap::Arrivals {
   std::vector<int> missing;
   std::vector<int> too_early;      // Those of them that have come, and given up.
   std::vector<int> given_up_on;    // By a peer that was waiting together with this rank.
@@ -55,7 +55,7 @@ struct Bootstrap::Attendance {
   int furthest = 0;                // The latest meeting of any that is missing.
 };
 
-int Bootstrap::latest_meeting(int rank) const {
+int Bootstrap::latest_rendezvous(int rank) const {
   return std::stoi(group_.store->get(latest_key(rank)).value_or("0"));
 }
 
@@ -70,13 +70,13 @@ void Bootstrap::go_to(int number) {
   post_arrival();
 }
 
-Bootstrap::Attendance Bootstrap::take_attendance(bool thorough) {
+Bootstrap::Arrivals Bootstrap::read_arrivals(bool thorough) {
   std::vector<Arrival> arrivals;
   std::vector<int> latest(size());
   for (const int peer : present_) {
     if (peer == rank()) continue;
     // First, since the peer may come here and go further between the two reads.
-    if (thorough) latest[peer] = latest_meeting(peer);
+    if (thorough) latest[peer] = latest_rendezvous(peer);
     arrivals.emplace_back(peer, group_.store->get(key(0, peer)));
   }
   const std::size_t before = present_.size();
@@ -85,7 +85,7 @@ Bootstrap::Attendance Bootstrap::take_attendance(bool thorough) {
   }
   if (present_.size() != before) post_arrival();
 
-  Attendance found;
+  Arrivals found;
   for (const Arrival& one : arrivals) {
     if (!is_present(one.peer)) continue;
     const bool for_this_rank = !has(one.ranks, rank());
@@ -105,16 +105,16 @@ Bootstrap::Attendance Bootstrap::take_attendance(bool thorough) {
 }
 
 // Returns what it found last: that nobody is missing, or that it is no use waiting.
-Bootstrap::Attendance Bootstrap::await_arrivals(const Interrupt& meanwhile) {
+Bootstrap::Arrivals Bootstrap::await_arrivals(const Interrupt& meanwhile) {
   const Interrupt interrupt = [&] {
     if (interrupt_) interrupt_();
     if (meanwhile) meanwhile();
-    require_no_notice();
+    require_not_excluded();
   };
   std::vector<int> too_early;
   for (Waiter waiter(interrupt);; waiter.pause()) {
     const bool late = waiter.seconds() > patience();
-    Attendance found = take_attendance(late || waiter.seconds() > kQuietSeconds);
+    Arrivals found = read_arrivals(late || waiter.seconds() > kQuietSeconds);
     for (const int peer : found.too_early) {
       if (!has(too_early, peer)) too_early.push_back(peer);
     }
@@ -124,13 +124,13 @@ Bootstrap::Attendance Bootstrap::await_arrivals(const Interrupt& meanwhile) {
     if (found.furthest > number_) {
       go_to(found.furthest);
     } else if (late) {
-      require_no_notice();
+      require_not_excluded();
       return found;
     }
   }
 }
 
-void Bootstrap::throw_unless_met(const Attendance& found) const {
+void Bootstrap::throw_unless_met(const Arrivals& found) const {
   if (found.differs) {
     // Otherwise the arrival stays, for the ranks that have yet to read it.
     if (!found.missing.empty() || found.differs->recovers()) leave(kLeft, {});
@@ -151,19 +151,19 @@ void Bootstrap::throw_unless_met(const Attendance& found) const {
 
 bool Bootstrap::is_awaited() const {
   if (present_.size() == 1) return false;
-  const int last = latest_meeting(rank());
+  const int last = latest_rendezvous(rank());
   return std::ranges::any_of(present_, [&](int peer) {
-    const int number = latest_meeting(peer);
+    const int number = latest_rendezvous(peer);
     return number > last && Arrival(peer, group_.store->get(key(number, 0, peer))).call == purpose_.call;
   });
 }
 
-void Bootstrap::meet(const Interrupt& meanwhile) {
+void Bootstrap::rendezvous(const Interrupt& meanwhile) {
   if (size() == 1) return;
   if (purpose_.call == kMakingAnExchange.call) require_prompt_store(group_.store, timeout_, interrupt_);
-  require_no_notice();
-  go_to(latest_meeting(rank()) + 1);
-  Attendance found;
+  require_not_excluded();
+  go_to(latest_rendezvous(rank()) + 1);
+  Arrivals found;
   try {
     found = await_arrivals(meanwhile);
   } catch (...) {

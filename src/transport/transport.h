@@ -17,14 +17,14 @@ struct LinkState {
   std::uint32_t broken =
       0;           // By the carrier: a transfer has missed its deadline, and no later one moves anything.
   RankSet silent;  // Whom that transfer may have been waiting for.
-  std::uint32_t given_up = 0;   // By its user: nothing that arrives is wanted any more.
-  std::uint32_t cancelled = 0;  // By the host: no transfer is worth waiting for.
-  std::uint32_t beats = 0;      // Odd during a transfer on a stream.
+  std::uint32_t given_up = 0;        // By its user: nothing that arrives is wanted any more.
+  std::uint32_t cancelled = 0;       // By the host: no transfer is worth waiting for.
+  std::uint32_t transfer_marks = 0;  // Odd during a transfer on a stream.
   std::int64_t bytes_sent = 0;
 };
 
 // Both ends list the same sizes, in the same order.
-struct Shipment {
+struct Transfer {
   int peer;
   std::byte* data;
   std::int64_t bytes;  // A multiple of 16.
@@ -33,23 +33,23 @@ struct Shipment {
   const std::int32_t* count = nullptr;
   int unit = 0;
 };
-using Shipments = std::vector<Shipment>;
+using Transfers = std::vector<Transfer>;
 
-class Carrier {
+class Transport {
  public:
-  virtual ~Carrier() = default;
+  virtual ~Transport() = default;
 
   // On a GPU it is queued on `stream`.
-  virtual void transfer(const Shipments& out, const Shipments& in, void* stream) = 0;
+  virtual void send_recv(const Transfers& out, const Transfers& in, void* stream) = 0;
 };
 
 // Collective. `state` outlives the carrier, and `peers` are all that this rank will ship to or from, in
 // order. One transfer has at most four shipments for a peer, which follow each other and come to at most
 // `most_bytes`.
-std::unique_ptr<Carrier> make_message_carrier(Bootstrap& bootstrap, LinkState& state);
-std::unique_ptr<Carrier> make_nccl_carrier(Bootstrap& bootstrap, LinkState& state, Device device,
-                                           const std::vector<int>& peers);
-std::unique_ptr<Carrier> make_nvshmem_carrier(Bootstrap& bootstrap, LinkState& state, Device device,
-                                              const std::vector<int>& peers, std::int64_t most_bytes);
+std::unique_ptr<Transport> make_host_link_transport(Bootstrap& bootstrap, LinkState& state);
+std::unique_ptr<Transport> make_nccl_transport(Bootstrap& bootstrap, LinkState& state, Device device,
+                                               const std::vector<int>& peers);
+std::unique_ptr<Transport> make_nvshmem_transport(Bootstrap& bootstrap, LinkState& state, Device device,
+                                                  const std::vector<int>& peers, std::int64_t most_bytes);
 
 }  // namespace tokenyard

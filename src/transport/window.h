@@ -23,11 +23,11 @@ class Window {
   virtual std::byte* data() const = 0;
 
   // Where its owner's calls see it. On a GPU that is a second mapping, which no peer uses.
-  virtual std::byte* home() const { return data(); }
+  virtual std::byte* private_data() const { return data(); }
 
   // On a GPU, takes the home of the owner's last window, which has the same size. Captured graphs then reach
   // this one, while peers that still write to that one do not. Nothing may be using either.
-  virtual void move_into(Window& /*last*/) {}
+  virtual void take_private_address(Window& /*last*/) {}
 
   // A handle for another process to map.
   virtual Descriptor share() const = 0;

@@ -15,7 +15,7 @@ struct Kept {
   // The releaser serves every device, and must not make a context on the first.
   ~Kept() {
     cudaSetDevice(device.index);
-    const BesideCaptures beside;
+    const RelaxedCaptureMode relaxed;
     object.reset();
   }
 

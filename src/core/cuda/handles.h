@@ -41,9 +41,9 @@ class Event {
 };
 
 // Its blocks go ahead of other streams' when SMs come free, and it never waits for the default stream.
-class UrgentStream {
+class HighPriorityStream {
  public:
-  UrgentStream() {
+  HighPriorityStream() {
     int lowest = 0, highest = 0;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
     cudaStream_t made = nullptr;

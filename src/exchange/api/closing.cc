@@ -22,13 +22,14 @@ std::exception_ptr take_stale_replay(Timeline& timeline) {
   Report& report = timeline.report();
   if (load_acquire(timeline.stop_request().closed) == 0) return nullptr;
   if (std::atomic_ref(report.stopped).exchange(0) == 0) return nullptr;
-  return std::make_exception_ptr(MismatchError(describe(report.fault.dispute)));
+  return std::make_exception_ptr(MismatchError(describe(report.fault.mismatch)));
 }
 
 // Whether graphs that were captured on `last` are right on `fresh`, once it has the same address.
 bool suits_graphs(const Connection& last, const Connection& fresh) {
-  return !last.at.shape().relayed && !fresh.relay && fresh.roster.seats() == last.roster.seats() &&
-         fresh.roster.fits_seats_of(last.roster.without(fresh.roster.excluded()));
+  return !last.at.shape().relayed && !fresh.relay &&
+         fresh.placement.physical_experts() == last.placement.physical_experts() &&
+         fresh.placement.same_group_counts(last.placement.without(fresh.placement.excluded()));
 }
 
 }  // namespace
@@ -45,7 +46,7 @@ struct Sequencer::Captured {
   Windows windows;  // These two only once the graphs are stale...
   std::shared_ptr<Window> sink;
   std::shared_ptr<Timeline> timeline;
-  std::shared_ptr<relay::Courier> courier;
+  std::shared_ptr<internode::RelayExecutor> executor;
   std::shared_ptr<Sequencer> exchange;  // ...and this only until then.
 };
 
@@ -64,7 +65,7 @@ void Sequencer::join_capture(const Context& context) {
   if (!captured) {
     captured_ = captured = std::make_shared<Captured>();
     captured->timeline = connection_.timeline;
-    if (connection_.relay) captured->courier = connection_.relay->courier();
+    if (connection_.relay) captured->executor = connection_.relay->executor();
     captured->exchange = shared_from_this();
   }
   give_to_graph(std::make_shared<std::pair<Tensor, decltype(captured)>>(status_, captured), context);
@@ -83,8 +84,8 @@ void Sequencer::make_graphs_stale() {
 
 void Sequencer::replace_connection(Connection fresh) {
   if (suits_graphs(connection_, fresh)) {
-    fresh.window().move_into(connection_.window());
-    fresh.find_home();
+    fresh.window().take_private_address(connection_.window());
+    fresh.bind_window();
   } else {
     make_graphs_stale();
   }
@@ -93,11 +94,11 @@ void Sequencer::replace_connection(Connection fresh) {
 
 std::exception_ptr Sequencer::take_uncollected() {
   try {
-    if (!cut_short_ && !findings_.has_thrown() && !siblings_.cause()) throw_own_stop();
+    if (!cut_short_ && !errors_.has_thrown() && !stop_group_.cause()) throw_own_stop();
   } catch (const std::runtime_error&) {
     return std::current_exception();
   }
-  return findings_.take_mistake();
+  return errors_.take_input_error();
 }
 
 void Sequencer::warn(const std::exception_ptr& error) const noexcept {
@@ -118,10 +119,10 @@ void Sequencer::warn(const std::exception_ptr& error) const noexcept {
 std::vector<std::exception_ptr> Sequencer::tear_down() {
   std::vector<std::exception_ptr> errors;
   if (!connection_.timeline) return errors;
-  if (cut_short_) siblings_.end_waits();
+  if (cut_short_) stop_group_.end_waits();
   connection_.timeline->finish();
   while (auto error = take_uncollected()) errors.push_back(std::move(error));
-  siblings_.leave();
+  stop_group_.leave();
   connection_.relay.reset();
   StopRequest& request = connection_.timeline->stop_request();
   request.status_is_gone = !status_.owner;
@@ -168,7 +169,7 @@ void Sequencer::release() {
   if (std::unique_lock lock(mutex_); connection_.timeline && !captured_.expired()) {
     // The process may be about to exit, while peers still wait for its queued calls.
     connection_.timeline->finish();
-    findings_.warn_of_mistakes();
+    errors_.warn_of_input_errors();
     return watch_errors([left = weak_from_this()] {
       const auto exchange = left.lock();
       if (!exchange) return false;
@@ -181,6 +182,6 @@ void Sequencer::release() {
   close(false);
 }
 
-void prepare_for_exit() { stop_releasing(); }
+void prepare_for_exit() { stop_cleanup_thread(); }
 
 }  // namespace tokenyard

@@ -46,7 +46,7 @@ void check_topk_weights(const Endpoint& at, Device device, const Route& route,
 ReturnCall with_values(const CombineCall& rows, const std::optional<Tensor>& values) {
   ReturnCall call{rows, ReturnLayout(rows.at.layout), Matrix(values), {}, values && values->ndim == 2};
   const CallKind kind = call.summed ? CallKind::kShares : CallKind::kReturn;
-  call.intent.without_route = SignatureFields{kind, rows.format, rows.y.dtype}.pack();
+  call.info.without_route = SignatureFields{kind, rows.format, rows.y.dtype}.pack();
   return call;
 }
 
@@ -79,10 +79,10 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
                          const CombineOptions& options) {
   const RouteView view = view_of(at, route);
   const int hidden = at.shape().hidden;
-  const CallKind kind = options.topk_weights ? CallKind::kWeighed : CallKind::kCombine;
+  const CallKind kind = options.topk_weights ? CallKind::kSourceWeights : CallKind::kCombine;
   CombineCall call{.at = at,
                    .route = view,
-                   .intent = {kInbox, SignatureFields{kind, options.format, y.dtype}.pack(), &view.header()},
+                   .info = {kInbox, SignatureFields{kind, options.format, y.dtype}.pack(), &view.header()},
                    .tokens = static_cast<int>(route.tokens),
                    .wire_bytes = options.format == Format::kPlain ? hidden * size_of(y.dtype)
                                                                   : compressed_bytes(options.format, hidden),
@@ -90,7 +90,7 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
                    .vote = options.vote != nullptr && options.vote->own,
                    .y = Matrix(y),
                    .weights = Matrix(options.weights),
-                   .weighed = options.topk_weights.has_value(),
+                   .source_weights = options.topk_weights.has_value(),
                    .topk_weights = Matrix(options.topk_weights),
                    .topk_ids = Matrix(options.topk_ids)};
   for (const Tensor& bias : options.bias) call.bias[call.biases++] = Matrix(bias);

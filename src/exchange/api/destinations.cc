@@ -16,11 +16,11 @@ void count_destinations(const DestinationsJob& job, [[maybe_unused]] Device devi
   if (device.is_cuda()) return gpu::count_destinations(job, device, context);
 #endif
   for (int rank = 0; rank < job.ranks; ++rank) {
-    std::int32_t* slots = job.slots_per_expert + job.placement.first(rank);
-    std::fill_n(slots, job.placement.count(rank), 0);
+    std::int32_t* slots = job.slots_per_expert + job.partition.first(rank);
+    std::fill_n(slots, job.partition.count(rank), 0);
     job.tokens_per_rank[rank] = 0;
     for (int token = 0; token < job.tokens; ++token)
-      job.tokens_per_rank[rank] += job.visit(token, rank, [&](int group) { ++slots[group]; }) ? 1 : 0;
+      job.tokens_per_rank[rank] += job.count_token(token, rank, [&](int group) { ++slots[group]; }) ? 1 : 0;
   }
 }
 
@@ -41,7 +41,7 @@ Destinations destinations(const Tensor& topk_ids, int num_experts, int ranks, co
                      context.allocate({topk_ids.shape[0], ranks}, DType::kUInt8, device)};
   count_destinations(
       {Matrix(topk_ids), static_cast<int>(topk_ids.shape[0]), static_cast<int>(topk_ids.shape[1]), ranks,
-       Placement(num_experts, ranks), found.tokens.as<std::int32_t>(), found.slots.as<std::int32_t>(),
+       ExpertPartition(num_experts, ranks), found.tokens.as<std::int32_t>(), found.slots.as<std::int32_t>(),
        found.wanted.as<std::uint8_t>()},
       device, context);
   return found;

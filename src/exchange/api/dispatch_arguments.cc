@@ -52,7 +52,7 @@ void check_options(const Endpoint& at, std::int64_t tokens, const DispatchOption
 
 std::int64_t worst_case_rows(const Endpoint& at, std::int64_t max_tokens, std::int64_t align) {
   const std::int64_t rows = at.shape().ranks * max_tokens * at.shape().top_k;
-  return (rows + std::min<std::int64_t>(at.layout.placement.most(), rows) * (align - 1)) / align * align;
+  return (rows + std::min<std::int64_t>(at.layout.partition.most(), rows) * (align - 1)) / align * align;
 }
 
 void check_dispatch(const Endpoint& at, Device device, const Values& x, const Routing& routing,
@@ -96,7 +96,7 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
                         : at.by_id ? CallKind::kDispatch
                                    : CallKind::kToRanks;
   const SignatureFields fields{kind, format, format == Format::kPlain ? x.data.dtype : DType{}};
-  call.intent = {kOutbox, fields.pack(), call.plan ? nullptr : &call.route.header()};
+  call.info = {kOutbox, fields.pack(), call.plan ? nullptr : &call.route.header()};
   if (call.plan) call.ids = Matrix(*ids);
   call.weights = Matrix(weights);
   call.skips_bad_ids = options.skip_bad_ids;

@@ -143,7 +143,7 @@ class CombineJob {
 };
 
 template <class Job>
-auto run_whole(Sequencer& sequencer, Job job, const Context& context) {
+auto run_unsplit(Sequencer& sequencer, Job job, const Context& context) {
   sequencer.require_free_buffer(Job::kBox);
   job.prepare(sequencer, context);
   if (!job.small() || sequencer.connection().relay)
@@ -165,8 +165,8 @@ DispatchGradients run_return(Sequencer& sequencer, ReturnCall call, const Route&
 template <class Result, class Job>
 Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job job, const Context& context) {
   sequencer->require_free_buffer(Job::kBox);
-  const Tensor ticket = context.allocate({sizeof(Ticket)}, DType::kUInt8, sequencer->config().device);
-  job.call.at.ticket = ticket.as<Ticket>();
+  const Tensor state = context.allocate({sizeof(CallState)}, DType::kUInt8, sequencer->config().device);
+  job.call.at.state = state.as<CallState>();
   const Started started = sequencer->start(job.call, Job::kBox, context);
   const auto pending = std::make_shared<std::optional<Job>>(std::move(job));
   // It needs the sequencer's lock.
@@ -179,12 +179,12 @@ Pending<Result> run_first_half(const std::shared_ptr<Sequencer>& sequencer, Job 
     return *unfinished;
   };
   const auto capture = sequencer->connection().timeline->capture(context);
-  const auto finish = [sequencer, pending, prepare, ticket, started, capture](const Context& later) {
+  const auto finish = [sequencer, pending, prepare, state, started, capture](const Context& later) {
     const auto lock = sequencer->enter(later);
     if (*pending && sequencer->finishes_in_another_graph(capture, later)) {
       // What the first half allocated is not in this graph's pool, and the caller cannot keep it.
-      const auto state = std::make_shared<std::pair<Tensor, Job>>(ticket, **pending);
-      sequencer->give_to_graph(state, later);
+      const auto kept = std::make_shared<std::pair<Tensor, Job>>(state, **pending);
+      sequencer->give_to_graph(kept, later);
     }
     Job finishing = std::move(prepare(later));
     pending->reset();
@@ -202,8 +202,8 @@ std::pair<int, int> default_experts(int num_experts, int rank, int size) {
   require_range("num_experts", num_experts, 1, kMaxExperts);
   require_range("size", size, 1, kMaxRanks);
   require_range("rank", rank, 0, size - 1);
-  const Placement placement(num_experts, size);
-  return {placement.first(rank), placement.first(rank + 1)};
+  const ExpertPartition partition(num_experts, size);
+  return {partition.first(rank), partition.first(rank + 1)};
 }
 
 Exchange::Exchange(const RankGroup& group, ExchangeConfig config)
@@ -215,15 +215,15 @@ Dispatched Exchange::dispatch(const Values& x, const Routing& routing,
                               const std::optional<Tensor>& topk_weights, const DispatchOptions& options,
                               const Context& context) {
   const auto lock = sequencer_->enter(context);
-  return run_whole(*sequencer_,
-                   DispatchJob(*sequencer_, sequencer_->at(), x, routing, topk_weights, options, context),
-                   context);
+  return run_unsplit(*sequencer_,
+                     DispatchJob(*sequencer_, sequencer_->at(), x, routing, topk_weights, options, context),
+                     context);
 }
 
 Tensor Exchange::combine(const Tensor& y, const Route& route, const CombineOptions& options,
                          const Context& context) {
   const auto lock = sequencer_->enter(context);
-  return run_whole(*sequencer_, CombineJob(*sequencer_, y, route, options, false, context), context);
+  return run_unsplit(*sequencer_, CombineJob(*sequencer_, y, route, options, false, context), context);
 }
 
 Pending<Dispatched> Exchange::start_dispatch(const Values& x, const Routing& routing,
@@ -266,12 +266,12 @@ Tensor Exchange::send_to_ranks(const Tensor& x, const Tensor& ranks, std::int64_
   const auto lock = sequencer_->enter(context);
   // For this call each rank has one seat.
   Endpoint at = sequencer_->at();
-  at.layout.shape.seats = size();
-  at.layout.placement = Placement(size(), size());
+  at.layout.shape.physical_experts = size();
+  at.layout.partition = ExpertPartition(size(), size());
   at.local_experts = 1;
   at.by_id = at.counted = false;
   const DispatchJob job(*sequencer_, at, x, ranks, std::nullopt, {.capacity = capacity}, context);
-  return run_whole(*sequencer_, job, context).rows.data;
+  return run_unsplit(*sequencer_, job, context).rows.data;
 }
 
 Route Exchange::restore_route(const Tensor& plan, std::int64_t tokens, std::int64_t capacity) const {
@@ -307,8 +307,8 @@ std::int64_t Exchange::window_bytes() const { return sequencer_->connection().by
 const std::vector<int>& Exchange::hosts() const { return sequencer_->connection().hosts; }
 const std::string& Exchange::describe_links() const { return sequencer_->connection().links; }
 std::int64_t Exchange::network_bytes() const { return sequencer_->network_bytes(); }
-const ExpertsByRank& Exchange::placement() const { return sequencer_->connection().roster.placement(); }
-const std::vector<int>& Exchange::excluded() const { return sequencer_->connection().roster.excluded(); }
+const ExpertsByRank& Exchange::placement() const { return sequencer_->connection().placement.by_rank(); }
+const std::vector<int>& Exchange::excluded() const { return sequencer_->connection().placement.excluded(); }
 std::vector<int> Exchange::local_experts() const { return placement()[rank()]; }
 
 }  // namespace tokenyard

@@ -65,7 +65,7 @@ TEST(Exchange, CallsAcrossHostsAreExact) {
 }
 
 // Rows of 256 KiB, so that a pass has 32 of them.
-TEST(Exchange, PassesAcrossHostsAreExact) {
+TEST(Exchange, ChunksAcrossHostsAreExact) {
   on_members(local_hosts({"a", "b", "a"}), [](const RankGroup& member) {
     const ExchangeConfig config{.num_experts = 3, .top_k = 2, .hidden = 65536, .max_tokens = 70};
     Exchange exchange(member, config);

@@ -7,12 +7,14 @@ namespace {
 
 constexpr int kValuesPerWord = 4 * block_width(Format::kFp8);
 
-bool has_tallies(const DispatchOutputs& to) { return to.counts || to.totals || to.ends || to.source_ends; }
+bool has_count_outputs(const DispatchOutputs& to) {
+  return to.counts || to.totals || to.ends || to.source_ends;
+}
 
 void check_use(const Endpoint& at, bool new_route, const DispatchOptions& options) {
   const DispatchOutputs& to = options.outputs;
   const bool of_new_route =
-      has_tallies(to) || to.topk_ids || to.slot_experts || to.local_weights || to.exponents;
+      has_count_outputs(to) || to.topk_ids || to.slot_experts || to.local_weights || to.exponents;
   if (at.local() && (of_new_route || options.by_token))
     throw ValueError("by_token and outputs need an Exchange, but this is a local_exchange().");
   if (of_new_route && !new_route)
@@ -80,7 +82,7 @@ void set_outputs(DispatchCall& call, const DispatchOptions& options) {
     outputs.group_gap = (words->strides[0] - words->shape[1] * words->strides[1]) * size_of(words->dtype);
   }
   call.by_token = options.by_token;
-  call.has_outputs = has_tallies(to) || to.topk_ids || options.by_token;
+  call.has_outputs = has_count_outputs(to) || to.topk_ids || options.by_token;
 }
 
 }  // namespace tokenyard

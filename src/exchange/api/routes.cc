@@ -37,7 +37,7 @@ Route route_over(const Endpoint& at, Device device, const Tensor& plan, std::int
   route.groups.starts = route.plan.slice(0, RouteView::kStarts, at.groups());
   route.groups.counts = route.plan.slice(0, view.counts_offset(), at.groups());
   route.rows_needed = route.plan.slice(0, RouteView::kRowsNeeded, 1);
-  route.remote_tokens = route.plan.slice(0, RouteView::kRemoteVisits, 1);
+  route.remote_tokens = route.plan.slice(0, RouteView::kRemoteTokens, 1);
   route.tokens = tokens;
   route.capacity = capacity;
   return route;

@@ -34,7 +34,7 @@ class Sum {
   static void poison() { std::ranges::fill(sums_, std::numeric_limits<float>::quiet_NaN()); }
   void store(Row to) const { narrow(sums_.data(), width_, call_.y.dtype, to); }
 
-  void add_arrival(Row row) const {
+  void add_received(Row row) const {
     if (call_.format == Format::kPlain) return add({row});
     add_compressed(call_.format, row.data, width_, sums_.data());
   }
@@ -44,9 +44,9 @@ class Sum {
     compress(call_.format, sums_.data(), width_, to.data);
   }
 
-  void send(const Visit& visit, int place) const {
-    call_.at.count(kBytesWritten, visit.source, call_.wire_bytes);
-    store(call_.inbox_row(visit.source, visit.token, place), !call_.own_share(visit.source));
+  void send(const RecvToken& recv, int place) const {
+    call_.at.count(kBytesWritten, recv.source, call_.wire_bytes);
+    store(call_.inbox_row(recv.source, recv.token, place), !call_.own_share(recv.source));
   }
 
   // Rounds the sum as if it had travelled.
@@ -72,7 +72,7 @@ class Sum {
   int width_;
 };
 
-void keep_biases(const CombineCall& call, int threads) {
+void copy_biases(const CombineCall& call, int threads) {
   const int hidden = call.at.shape().hidden;
   for (int index = 0; index < call.biases; ++index) {
     if (!call.given_bias[index]) continue;
@@ -86,21 +86,21 @@ void keep_biases(const CombineCall& call, int threads) {
 
 void send(const CombineCall& call, int threads) {
   const Shape& shape = call.at.shape();
-  if (call.pass.last) keep_biases(call, threads);
-  for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
-    const Visit& visit = call.route.visits()[index];
-    if (!call.sends_to(visit.source) || !call.pass.takes(visit)) return;
+  if (call.chunk.last) copy_biases(call, threads);
+  for_each_row(call.route.header().recv_tokens, shape.hidden, threads, [&](int index) {
+    const RecvToken& recv = call.route.recv_tokens()[index];
+    if (!call.sends_to(recv.source) || !call.chunk.takes(recv)) return;
     if (!shape.invariant) {
       const Sum sum(call);
-      sum.add_results(visit.source, visit.token);
-      sum.send(visit, visit.place);
+      sum.add_results(recv.source, recv.token);
+      sum.send(recv, recv.place);
       return;
     }
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      if (call.route.rows(visit.source, visit.token)[slot] == kElsewhere) continue;
+      if (call.route.rows(recv.source, recv.token)[slot] == kElsewhere) continue;
       const Sum sum(call);
-      sum.add_result(visit.source, visit.token, slot);
-      sum.send(visit, slot);
+      sum.add_result(recv.source, recv.token, slot);
+      sum.send(recv, slot);
     }
   });
 }
@@ -108,20 +108,20 @@ void send(const CombineCall& call, int threads) {
 void receive(const CombineCall& call, int threads) {
   const Endpoint& at = call.at;
   call.hear_of_overflow(call.overflow_told());
-  for_each_row(call.tokens - call.pass.begin, at.shape().hidden, threads, [&](int index) {
-    const int token = call.pass.begin + index;
-    const Arrival& arrival = call.route.arrivals()[token];
+  for_each_row(call.tokens - call.chunk.begin, at.shape().hidden, threads, [&](int index) {
+    const int token = call.chunk.begin + index;
+    const ExpectedSums& expected = call.route.expected_sums()[token];
     const Sum sum(call);
-    if (arrival.poisoned) Sum::poison();
-    if (arrival.own_place >= 0 && call.split) {
-      sum.add({call.inbox_row(at.rank, token, arrival.own_place)});
-    } else if (arrival.own_place >= 0) {
+    if (expected.poisoned) Sum::poison();
+    if (expected.own_place >= 0 && call.split) {
+      sum.add({call.inbox_row(at.rank, token, expected.own_place)});
+    } else if (expected.own_place >= 0) {
       sum.add_results(at.rank, token);
-      if (arrival.places != 0 || call.biases != 0) sum.round();
+      if (expected.places != 0 || call.biases != 0) sum.round();
     }
     sum.add_biases(token);
     for (int place = 0; place < at.shape().places(); ++place) {
-      if ((arrival.places >> place & 1U) != 0) sum.add_arrival(call.inbox_row(at.rank, token, place));
+      if ((expected.places >> place & 1U) != 0) sum.add_received(call.inbox_row(at.rank, token, place));
     }
     sum.store(call.out.row(token), call.relayed);
   });

@@ -14,20 +14,20 @@ namespace {
 void plan(const DispatchCall& call) {
   const Endpoint& at = call.at;
   const Shape& shape = at.shape();
-  std::vector<int> rows_per_expert(shape.seats);
-  const Seating seating = at.seating();
+  std::vector<int> rows_per_expert(shape.physical_experts);
+  const ExpertMap expert_map = at.expert_map();
   for (int peer = 0; peer < shape.ranks; ++peer) {
-    std::fill_n(at.notices_for(peer).wanted(at.rank), ceil_div(call.tokens, 32), 0U);
+    std::fill_n(at.metadata_for(peer).wanted(at.rank), ceil_div(call.tokens, 32), 0U);
   }
   for (int token = 0; token < call.tokens; ++token) {
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int expert = publish_expert(call, seating, token, slot);
+      const int expert = publish_expert(call, expert_map, token, slot);
       if (expert < 0) continue;
       at.own_box().records(token)[slot].index = rows_per_expert[expert]++;
-      at.notices_for(at.layout.placement.owner(expert)).wanted(at.rank)[token / 32] |= 1U << (token % 32);
+      at.metadata_for(at.layout.partition.owner(expert)).wanted(at.rank)[token / 32] |= 1U << (token % 32);
     }
   }
-  plan_arrivals(call, seating, 0, 1);
+  plan_expected_sums(call, expert_map, 0, 1);
   publish_counts(call, rows_per_expert.data(), 0, 1);
 }
 
@@ -48,21 +48,21 @@ void clear_row(const DispatchCall& call, int row) {
   if (call.row_weights) call.row_weights.row(row).at<float>(0) = 0;
 }
 
-int place_token(const DispatchCall& call, const Visit& visit, int slot, bool unplaced) {
-  const bool first = unplaced && TokenSlot(call, visit, slot).group >= 0;
-  return call.route.rows(visit.source, visit.token)[slot] = first ? row_of_token(call, visit) : kElsewhere;
+int place_token(const DispatchCall& call, const RecvToken& recv, int slot, bool unplaced) {
+  const bool first = unplaced && TokenSlot(call, recv, slot).group >= 0;
+  return call.route.rows(recv.source, recv.token)[slot] = first ? row_of_token(call, recv) : kElsewhere;
 }
 
-void receive_row(const DispatchCall& call, const Visit& visit, int row) {
+void receive_row(const DispatchCall& call, const RecvToken& recv, int row) {
   for_each_plane(call, [&](int plane) {
-    const Row from = call.source_row(visit, plane);
+    const Row from = call.source_row(recv, plane);
     if (plane != kScales || !call.outputs.exponents)
       return copy_plane(call, plane, from, call.rows.of[plane].row(row));
     for (int block = 0; block < call.shape.count[kScales]; ++block)
       store_exponent(exponents_of(call, row), block, from.at<std::uint32_t>(block));
   });
   for (int slot = 0; call.by_token && slot < call.at.shape().top_k; ++slot)
-    TokenSlot(call, visit, slot).describe(call.outputs, row, slot);
+    TokenSlot(call, recv, slot).describe(call.outputs, row, slot);
 }
 
 }  // namespace
@@ -83,23 +83,22 @@ void send(const DispatchCall& call, int threads) {
 
 void receive(const DispatchCall& call, int threads) {
   const Shape& shape = call.at.shape();
-  for_each_row(call.route.header().visits, shape.hidden, threads, [&](int index) {
-    Visit& visit = call.route.visits()[index];
-    if (!call.pass.takes(visit)) return;
-    call.at.count(kBytesRead, visit.source, call.wire_bytes);
+  for_each_row(call.route.header().recv_tokens, shape.hidden, threads, [&](int index) {
+    RecvToken& recv = call.route.recv_tokens()[index];
+    if (!call.chunk.takes(recv)) return;
+    call.at.count(kBytesRead, recv.source, call.wire_bytes);
     bool first = call.plan;
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int row = call.by_token && call.plan
-                          ? place_token(call, visit, slot, first)
-                          : receive_slot(call, visit, slot, read_slot(call, visit, slot),
-                                         call.at.own().first_rows(visit.source));
+      const int row = call.by_token && call.plan ? place_token(call, recv, slot, first)
+                                                 : receive_slot(call, recv, slot, read_slot(call, recv, slot),
+                                                                call.at.own().first_rows(recv.source));
       if (row == kElsewhere) continue;
-      if (std::exchange(first, false)) visit.place = shape.place(call.at.rank, slot);
-      if (row >= 0) receive_row(call, visit, row);
+      if (std::exchange(first, false)) recv.place = shape.place(call.at.rank, slot);
+      if (row >= 0) receive_row(call, recv, row);
     }
   });
-  if (call.by_token && call.pass.last) describe_spare_rows(call, call.route.header().rows_needed, 0, 1);
-  for (int group = 0; call.pass.last && group < call.at.groups(); ++group) {
+  if (call.by_token && call.chunk.last) describe_spare_rows(call, call.route.header().rows_needed, 0, 1);
+  for (int group = 0; call.chunk.last && group < call.at.groups(); ++group) {
     const Gap gap = gap_after(call.route, group, call.capacity);
     for (int row = gap.begin; row < gap.end; ++row) clear_row(call, row);
   }

@@ -12,9 +12,9 @@
 namespace tokenyard::cpu {
 namespace {
 
-using relay::Job;
+using internode::Job;
 
-struct RowMover {
+struct ThreadCopier {
   int row_bytes;
   int threads;
 
@@ -27,67 +27,68 @@ struct RowMover {
   }
 };
 
-class ThreadCourier final : public relay::Courier {
+class ThreadExecutor final : public internode::RelayExecutor {
  public:
-  ThreadCourier(Bootstrap& bootstrap, const ExchangeConfig& config)
-      : interrupt_(config.interrupt), carrier_(make_message_carrier(bootstrap, ledger_.link)) {}
+  ThreadExecutor(Bootstrap& bootstrap, const ExchangeConfig& config)
+      : interrupt_(config.interrupt), transport_(make_host_link_transport(bootstrap, report_.link)) {}
 
-  relay::Ledger& ledger() override { return ledger_; }
+  internode::RelayReport& report() override { return report_; }
   bool sizes_on_host(bool /*capturing*/) override { return true; }
 
-  void run(relay::Chore chore, const Job& job, const Context& /*context*/,
+  void run(internode::Task task, const Job& job, const Context& /*context*/,
            const Interrupt& interrupt) override {
-    for (int part = 0; part < parts_of(chore, job.depot); ++part) {
-      SoloTeam team(interrupt);
-      run_part(chore, team, job, part);
+    for (int part = 0; part < parts_of(task, job.staging); ++part) {
+      SingleThread threads(interrupt);
+      run_part(task, threads, job, part);
       // Or each mirror in turn would wait out the deadline.
-      if (chore >= relay::Chore::kOpen && job.mirror_end(part).stopped()) check_mirrors(job);
+      if (task >= internode::Task::kOpen && job.source_endpoint(part).stopped()) check_relay_windows(job);
     }
   }
 
-  void run(relay::Move move, const Job& job, const Context& context) override {
-    for (int part = 0; part < parts_of(move, job.depot); ++part)
-      run_part(move, RowMover{job.row_bytes, threads(context)}, job, part);
+  void run(internode::CopyTask task, const Job& job, const Context& context) override {
+    for (int part = 0; part < parts_of(task, job.staging); ++part)
+      run_part(task, ThreadCopier{job.row_bytes, threads(context)}, job, part);
   }
 
   Context fork(const Context& caller, bool /*capturing*/) override { return {.sms = threads(caller)}; }
 
-  void post(const Job& job, const Context& /*own*/, std::function<void()> trip) override {
-    trips_[job.box()][job.berth] = worker_.run(std::move(trip));
+  void post(const Job& job, const Context& /*own*/, std::function<void()> relay_call) override {
+    relay_calls_[job.box()][job.staging_slot] = worker_.run(std::move(relay_call));
   }
 
   // The trip keeps the deadline. The pulse tells this host's other ranks that this one is only waiting.
   void join(const Job& job, const Context& /*caller*/) override {
-    std::future<void>& trip = trips_[job.box()][job.berth];
+    std::future<void>& relay_call = relay_calls_[job.box()][job.staging_slot];
     if (job.at.stopped()) return;
-    std::uint32_t& pulse = job.at.own().control().pulse;
-    while (trip.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
-      store_release(pulse, pulse + 1);
+    std::uint32_t& heartbeat = job.at.own().control().heartbeat;
+    while (relay_call.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+      store_release(heartbeat, heartbeat + 1);
       if (interrupt_) interrupt_();
     }
-    trip.get();
+    relay_call.get();
   }
 
-  void transfer(const Shipments& out, const Shipments& in, const Context& /*own*/) override {
-    carrier_->transfer(out, in, nullptr);
+  void send_recv(const Transfers& out, const Transfers& in, const Context& /*own*/) override {
+    transport_->send_recv(out, in, nullptr);
   }
-  void settle(const Context& /*own*/) override {}
+  void synchronize(const Context& /*own*/) override {}
   void finish() override {
     worker_.run([] {}).wait();
   }
 
  private:
   const Interrupt& interrupt_;
-  relay::Ledger ledger_;
-  std::unique_ptr<Carrier> carrier_;
-  std::array<std::array<std::future<void>, kMaxInFlight>, kBoxes> trips_;
+  internode::RelayReport report_;
+  std::unique_ptr<Transport> transport_;
+  std::array<std::array<std::future<void>, kMaxInFlight>, kBoxes> relay_calls_;
   Worker worker_;  // Last, so that it ends first.
 };
 
 }  // namespace
 
-std::unique_ptr<relay::Courier> make_courier(Bootstrap& bootstrap, const ExchangeConfig& config) {
-  return std::make_unique<ThreadCourier>(bootstrap, config);
+std::unique_ptr<internode::RelayExecutor> make_relay_executor(Bootstrap& bootstrap,
+                                                              const ExchangeConfig& config) {
+  return std::make_unique<ThreadExecutor>(bootstrap, config);
 }
 
 }  // namespace tokenyard::cpu

@@ -9,7 +9,7 @@
 namespace tokenyard::cpu {
 
 // The team of exchange/layout/plan.h and exchange/protocol/sequencing.h, as one thread.
-class SoloTeam : public Waiter {
+class SingleThread : public Waiter {
  public:
   using Waiter::Waiter;
 

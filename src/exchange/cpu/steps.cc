@@ -12,7 +12,7 @@ void count_votes(const Endpoint& at, Box box) {
   if (at.local() || at.stopped()) return;
   at.report->any_vote = false;
   for (int peer = 0; peer < at.shape().ranks; ++peer)
-    at.report->any_vote |= (box == kOutbox ? at.notices_from(peer) : at.own_box()).votes(box)[peer];
+    at.report->any_vote |= (box == kOutbox ? at.metadata_from(peer) : at.own_box()).votes(box)[peer];
 }
 
 class HostSteps final : public Steps {
@@ -20,9 +20,9 @@ class HostSteps final : public Steps {
   HostSteps(const Context& context, const Interrupt& interrupt)
       : threads_(threads(context)), interrupt_(interrupt) {}
 
-  void open(const Endpoint& at, const Intent& intent) override {
-    SoloTeam team(interrupt_);
-    open_buffer(team, at, intent);
+  void open(const Endpoint& at, const CallInfo& info) override {
+    SingleThread threads(interrupt_);
+    open_buffer(threads, at, info);
   }
 
   void stop(const Endpoint& at, const Fault& fault) override { tokenyard::stop(at, kOutbox, fault); }
@@ -34,43 +34,43 @@ class HostSteps final : public Steps {
   }
 
   void meet(const DispatchCall& call) override {
-    SoloTeam team(interrupt_);
-    plan_receive(team, call, meet_peers(team, call.at, kOutbox));
+    SingleThread threads(interrupt_);
+    plan_receive(threads, call, meet_peers(threads, call.at, kOutbox));
     count_votes(call.at, kOutbox);
   }
 
   void receive(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
-    if (call.pass.last) announce(call.at, kOutbox, Flag::kOffered, 0, 1);
+    if (call.chunk.last) announce(call.at, kOutbox, Flag::kOffered, 0, 1);
   }
 
-  void weigh(const CombineCall& call, Weighing part) override {
-    SoloTeam team(interrupt_);
-    const CallNumber number = next_weighing(call.at);
-    if (part != Weighing::kAwait) {
+  void share_weights(const CombineCall& call, WeightPhase part) override {
+    SingleThread threads(interrupt_);
+    const CallNumber number = next_weight_call(call.at);
+    if (part != WeightPhase::kAwait) {
       publish_own_weights(call, number, 0, 1);
       announce_weights(call.at, number, 0, 1);
-      open_buffer(team, call.at, call.intent);
+      open_buffer(threads, call.at, call.info);
     }
-    if (part != Weighing::kPublish) await_weights(team, call.at, number);
+    if (part != WeightPhase::kPublish) await_weights(threads, call.at, number);
   }
 
   void send(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
-    if (!call.pass.last) return;
+    if (!call.chunk.last) return;
     cast_vote(call.at, kInbox, call.vote, 0, 1);
     announce(call.at, kInbox, Flag::kSent, 0, 1);
   }
 
   void meet(const CombineCall& call) override {
-    SoloTeam team(interrupt_);
-    meet_peers(team, call.at, kInbox);
+    SingleThread threads(interrupt_);
+    meet_peers(threads, call.at, kInbox);
     count_votes(call.at, kInbox);
   }
 
   void receive(const CombineCall& call) override {
     if (!call.at.stopped()) cpu::receive(call, threads_);
-    if (call.pass.last) announce(call.at, kInbox, Flag::kOffered, 0, 1);
+    if (call.chunk.last) announce(call.at, kInbox, Flag::kOffered, 0, 1);
   }
 
   void send(const ReturnCall& call) override {

@@ -9,7 +9,7 @@
 namespace tokenyard::gpu {
 
 template <int kThreads>
-class BlockTeam {
+class BlockThreads {
  public:
   __device__ int lane() const { return static_cast<int>(threadIdx.x); }
   __device__ int size() const { return kThreads; }

@@ -16,11 +16,11 @@ inline constexpr int kSlotsPerLane = kMaxTopK / kWarp;
 
 // How long L2 should keep what a copy touches. Rows that are used once must not push out those that peers
 // share.
-enum class Keep : std::uint8_t { kNormally, kBriefly };
+enum class L2Policy : std::uint8_t { kEvictNormal, kEvictFirst };
 
-__device__ inline std::uint64_t cache_policy(Keep keep) {
+__device__ inline std::uint64_t cache_policy(L2Policy eviction) {
   std::uint64_t policy = 0;
-  if (keep == Keep::kBriefly) {
+  if (eviction == L2Policy::kEvictFirst) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   } else {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
@@ -37,14 +37,14 @@ __device__ inline void init_barrier(std::uint64_t* barrier) {
 
 // One lane starts the load. `barrier` completes a phase when the bytes have landed.
 __device__ inline void bulk_load(std::byte* to, const std::byte* from, std::uint32_t bytes,
-                                 std::uint64_t* barrier, Keep keep) {
+                                 std::uint64_t* barrier, L2Policy eviction) {
 #if __CUDA_ARCH__ >= 900
   namespace ptx = cuda::ptx;
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(keep))
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(eviction))
       : "memory");
 #endif
 }
@@ -56,10 +56,11 @@ __device__ inline void await_load(std::uint64_t* barrier, std::uint32_t parity) 
 #endif
 }
 
-__device__ inline void bulk_store(std::byte* to, const std::byte* from, std::uint32_t bytes, Keep keep) {
+__device__ inline void bulk_store(std::byte* to, const std::byte* from, std::uint32_t bytes,
+                                  L2Policy eviction) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
-               "r"(shared_address(from)), "r"(bytes), "l"(cache_policy(keep))
+               "r"(shared_address(from)), "r"(bytes), "l"(cache_policy(eviction))
                : "memory");
 #endif
 }

@@ -45,9 +45,10 @@ __device__ inline int row_of_slot(const CombineCall& call, int source, int token
 }
 
 template <class Summer>
-__device__ void send_visit(Summer& summer, const CombineCall& call, const Visit& visit, Pieces pieces) {
-  const int rows[kSlotsPerLane] = {row_of_slot(call, visit.source, visit.token, lane_index()),
-                                   row_of_slot(call, visit.source, visit.token, kWarp + lane_index())};
+__device__ void send_token_sums(Summer& summer, const CombineCall& call, const RecvToken& recv,
+                                Pieces pieces) {
+  const int rows[kSlotsPerLane] = {row_of_slot(call, recv.source, recv.token, lane_index()),
+                                   row_of_slot(call, recv.source, recv.token, kWarp + lane_index())};
   const bool each_slot = call.at.shape().invariant;
   std::uint64_t left = std::uint64_t{__ballot_sync(kAllLanes, rows[1] != kElsewhere)} << kWarp |
                        __ballot_sync(kAllLanes, rows[0] != kElsewhere);
@@ -55,25 +56,25 @@ __device__ void send_visit(Summer& summer, const CombineCall& call, const Visit&
     const int first = __ffsll(static_cast<long long>(left)) - 1;
     const std::uint64_t taken = each_slot ? std::uint64_t{1} << first : left;
     left &= ~taken;
-    if (pieces.begin == 0 && lane_index() == 0) call.at.count(kBytesWritten, visit.source, call.wire_bytes);
-    const Row out = call.inbox_row(visit.source, visit.token, each_slot ? first : visit.place);
-    summer.add_result((taken >> lane_index() & 1U) != 0 ? rows[0] : kElsewhere, visit.source, visit.token,
+    if (pieces.begin == 0 && lane_index() == 0) call.at.count(kBytesWritten, recv.source, call.wire_bytes);
+    const Row out = call.inbox_row(recv.source, recv.token, each_slot ? first : recv.place);
+    summer.add_result((taken >> lane_index() & 1U) != 0 ? rows[0] : kElsewhere, recv.source, recv.token,
                       lane_index());
     if (taken >> kWarp != 0) {
-      summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere, visit.source,
-                        visit.token, kWarp + lane_index());
+      summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere, recv.source,
+                        recv.token, kWarp + lane_index());
     }
-    if (summer.poisoned()) call.tell_of_overflow(visit.source);
-    summer.store(out, !call.own_share(visit.source), pieces, call.y.column_step);
+    if (summer.poisoned()) call.tell_of_overflow(recv.source);
+    summer.store(out, !call.own_share(recv.source), pieces, call.y.column_step);
   }
 }
 
 template <class Summer>
 __device__ void send_sums(const CombineArgs& args, Summer& summer) {
   const CombineCall& call = args.call;
-  for_each_sum(args, call.route.header().visits, [&](int index, Pieces pieces) {
-    const Visit visit = call.route.visits()[index];
-    if (call.sends_to(visit.source) && call.pass.takes(visit)) send_visit(summer, call, visit, pieces);
+  for_each_sum(args, call.route.header().recv_tokens, [&](int index, Pieces pieces) {
+    const RecvToken recv = call.route.recv_tokens()[index];
+    if (call.sends_to(recv.source) && call.chunk.takes(recv)) send_token_sums(summer, call, recv, pieces);
   });
 }
 
@@ -84,22 +85,22 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
   // One thread reads it now and looks at it last, so that nothing waits for the read.
   const bool listens = !stopped && blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1;
   const Overflow told = listens ? call.overflow_told() : Overflow{};
-  for_each_sum(args, call.tokens - call.pass.begin, [&](int index, Pieces pieces) {
-    const int token = call.pass.begin + index;
-    const Arrival arrival = stopped ? Arrival{0, -1, true} : call.route.arrivals()[token];
-    if (arrival.poisoned) summer.poison();
-    if (arrival.own_place >= 0 && call.split) {
-      summer.add_own_sum(call.inbox_row(at.rank, token, arrival.own_place));
-    } else if (arrival.own_place >= 0) {
+  for_each_sum(args, call.tokens - call.chunk.begin, [&](int index, Pieces pieces) {
+    const int token = call.chunk.begin + index;
+    const ExpectedSums expected = stopped ? ExpectedSums{0, -1, true} : call.route.expected_sums()[token];
+    if (expected.poisoned) summer.poison();
+    if (expected.own_place >= 0 && call.split) {
+      summer.add_own_sum(call.inbox_row(at.rank, token, expected.own_place));
+    } else if (expected.own_place >= 0) {
       for (int first = 0; first < at.shape().top_k; first += kWarp) {
         const int slot = first + lane_index();
         summer.add_result(row_of_slot(call, at.rank, token, slot), at.rank, token, slot);
       }
     }
     summer.add_biases(token);
-    for (int first = 0; first < kMaxTopK && arrival.places >> first != 0; first += kWarp) {
+    for (int first = 0; first < kMaxTopK && expected.places >> first != 0; first += kWarp) {
       const int place = first + lane_index();
-      summer.add_arrival((arrival.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
+      summer.add_received((expected.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
     }
     summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
   });
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
   if (args.call.at.stopped()) return;
   RowSummer<kType, kFormat, kTma, kExtras> summer(args.call, args.plan);
   send_sums(args, summer);
-  if (args.call.pass.last) announce_when_done(args.call.at, kInbox, Flag::kSent);
+  if (args.call.chunk.last) announce_when_done(args.call.at, kInbox, Flag::kSent);
 }
 
 template <DType kType, Format kFormat, bool kTma, bool kExtras>
@@ -122,7 +123,7 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
   await_previous_kernel();
   RowSummer<kType, kFormat, kTma, kExtras> summer(args.call, args.plan);
   receive_sums(args, summer, args.call.at.stopped());
-  if (args.call.pass.last) announce_when_done(args.call.at, kInbox, Flag::kOffered);
+  if (args.call.chunk.last) announce_when_done(args.call.at, kInbox, Flag::kOffered);
 }
 
 inline bool moves_vectors(const CombineCall& call, bool sending) {
@@ -144,11 +145,12 @@ class CombineKernels {
     const std::int64_t most_sums = sending ? std::int64_t{shape.ranks} * shape.max_tokens : call.tokens;
     const auto blocks =
         static_cast<int>(std::clamp<std::int64_t>(most_sums * pieces_per_row(shape), 1, queue.sms));
-    const bool extras = sending ? call.weighed : call.has_extras();
+    const bool extras = sending ? call.source_weights : call.has_extras();
     const int with_tma = extras ? 1 : 2;
     (sending ? send_ : receive_)[tma ? with_tma : 0].launch(
         queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
-        {.plan = {warps, aligned, call.tokens <= kCachedTokens ? Keep::kBriefly : Keep::kNormally},
+        {.plan = {warps, aligned,
+                  call.tokens <= kCachedTokens ? L2Policy::kEvictFirst : L2Policy::kEvictNormal},
          .call = call});
   }
 

@@ -7,16 +7,16 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kBiasThreads = 1024;
+constexpr int kThreads = 1024;
 
 struct CopyArgs {
   Matrix from, to;
   int rows, width;
 };
 
-__global__ void __launch_bounds__(kBiasThreads, 1) keep_bias(const __grid_constant__ CopyArgs args) {
+__global__ void __launch_bounds__(kThreads, 1) copy_bias(const __grid_constant__ CopyArgs args) {
   await_previous_kernel();
-  const WarpShare share(warp_index(), kBiasThreads / kWarp);
+  const WarpShare share(warp_index(), kThreads / kWarp);
   for (std::int64_t index = share.first; index < args.rows; index += share.stride) {
     const int row = static_cast<int>(index);
     for (int column = lane_index() * 8; column < args.width; column += kWarp * 8)
@@ -24,14 +24,14 @@ __global__ void __launch_bounds__(kBiasThreads, 1) keep_bias(const __grid_consta
   }
 }
 
-const Kernel kKeep(keep_bias);
+const Kernel kCopy(copy_bias);
 
 }  // namespace
 
-void keep_biases(const Queue& queue, const CombineCall& call) {
+void copy_biases(const Queue& queue, const CombineCall& call) {
   for (int index = 0; index < call.biases; ++index) {
     if (!call.given_bias[index]) continue;
-    kKeep.launch(queue, {std::clamp(call.tokens, 1, queue.sms), kBiasThreads},
+    kCopy.launch(queue, {std::clamp(call.tokens, 1, queue.sms), kThreads},
                  {call.given_bias[index], call.bias[index], call.tokens, call.at.shape().hidden});
   }
 }

@@ -14,16 +14,17 @@ __global__ void __launch_bounds__(kThreads, 1) destinations(const __grid_constan
   const auto thread = static_cast<int>(threadIdx.x);
   auto* slots = reinterpret_cast<int*>(shared_memory());
   for (auto rank = static_cast<int>(blockIdx.x); rank < job.ranks; rank += static_cast<int>(gridDim.x)) {
-    const int groups = job.placement.count(rank);
+    const int groups = job.partition.count(rank);
     for (int group = thread; group < groups; group += kThreads) slots[group] = 0;
     __syncthreads();
     int tokens = 0;
     for (std::int64_t token = thread; token - thread < job.tokens; token += kThreads) {
-      tokens += __syncthreads_count(token < job.tokens &&
-                                    job.visit(token, rank, [&](int group) { atomicAdd(&slots[group], 1); }));
+      tokens +=
+          __syncthreads_count(token < job.tokens &&
+                              job.count_token(token, rank, [&](int group) { atomicAdd(&slots[group], 1); }));
     }
     for (int group = thread; group < groups; group += kThreads)
-      job.slots_per_expert[job.placement.first(rank) + group] = slots[group];
+      job.slots_per_expert[job.partition.first(rank) + group] = slots[group];
     if (thread == 0) job.tokens_per_rank[rank] = tokens;
   }
 }
@@ -34,7 +35,7 @@ const Kernel kDestinations(destinations);
 
 void count_destinations(const DestinationsJob& job, Device device, const Context& context) {
   const Queue queue(device, context);
-  kDestinations.launch(queue, {std::min(job.ranks, queue.sms), kThreads, job.placement.most() * 4}, job);
+  kDestinations.launch(queue, {std::min(job.ranks, queue.sms), kThreads, job.partition.most() * 4}, job);
 }
 
 }  // namespace tokenyard::gpu

@@ -21,7 +21,7 @@ constexpr int kMostPlanBytes = 32 * 1024;
 constexpr int kPlannedBarrier = 2;
 using Planner = SlotPlanner<kPlanWarps>;
 
-struct WholeArgs {
+struct FusedArgs {
   CopyPlan copy;  // For receiving. All kCopyWarps send.
   ScalePlan scales;
   int run_tokens;
@@ -34,7 +34,7 @@ struct WholeArgs {
 constexpr int kVectorsInFlight = 8;
 constexpr int kPieceVectors = kVectorsInFlight * kWarp;
 
-__device__ void fill_outbox(const WholeArgs& args, const WarpShare& share) {
+__device__ void fill_outbox(const FusedArgs& args, const WarpShare& share) {
   const DispatchCall& call = args.call;
   if (call.quantize.format != Format::kPlain)
     return RowQuantizer(call.quantize, 0).quantize_rows(call.tokens, share);
@@ -60,34 +60,34 @@ struct BlockPlan {
   RouteView route;
   std::int32_t* first_rows;
 
-  __device__ BlockPlan(const WholeArgs& args, std::byte* shared)
+  __device__ BlockPlan(const FusedArgs& args, std::byte* shared)
       : route(args.call.route), first_rows(reinterpret_cast<std::int32_t*>(shared) + args.route_words) {
     if (args.call.plan && blockIdx.x > 0) route.attach(reinterpret_cast<std::int32_t*>(shared));
   }
 };
 
-// Out of line, like look_up_seat.
-__device__ __noinline__ void tally_block(const DispatchCall& call) {
-  BlockTeam<kPlanThreads> team;
-  tally(team, call, [&](int /*source*/) { return call.at.own(); });
+// Out of line, like look_up_physical.
+__device__ __noinline__ void fill_block_count_outputs(const DispatchCall& call) {
+  BlockThreads<kPlanThreads> threads;
+  fill_count_outputs(threads, call, [&](int /*source*/) { return call.at.own(); });
 }
 
-__device__ void plan_block(const WholeArgs& args, const BlockPlan& plan, CallNumber number) {
+__device__ void plan_block(const FusedArgs& args, const BlockPlan& plan, CallNumber number) {
   const DispatchCall& call = args.call;
   const Endpoint& at = call.at;
-  BlockTeam<kPlanThreads> team;
+  BlockThreads<kPlanThreads> threads;
   if (call.plan) {
     plan_groups(
-        team, at.layout, [&](int /*source*/) { return at.own(); }, at.groups(), call.packing, call.capacity,
-        plan.route, plan.first_rows, blockIdx.x == 0 ? row_counters(at) : nullptr);
+        threads, at.layout, [&](int /*source*/) { return at.own(); }, at.groups(), call.packing,
+        call.capacity, plan.route, plan.first_rows, blockIdx.x == 0 ? row_counters(at) : nullptr);
   }
   arrive_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
   if (call.plan && blockIdx.x == 0 && threadIdx.x == 0) report_route(call, number);
-  if (call.has_outputs && blockIdx.x == 0) tally_block(call);
+  if (call.has_outputs && blockIdx.x == 0) fill_block_count_outputs(call);
   clear_gaps(call, plan.route, warp_index(), kPlanWarps);
 }
 
-__device__ void pull_tokens(const WholeArgs& args, const BlockPlan& plan, RowCopier& copier,
+__device__ void pull_tokens(const FusedArgs& args, const BlockPlan& plan, RowCopier& copier,
                             const WarpShare& share) {
   const DispatchCall& call = args.call;
   bool planned = false;
@@ -95,33 +95,33 @@ __device__ void pull_tokens(const WholeArgs& args, const BlockPlan& plan, RowCop
     if (!planned) sync_threads(kPlannedBarrier, kPlanThreads + args.copy.warps * kWarp);
     planned = true;
   };
-  VisitQueue queue(call.at);
-  Visit visit{};
+  RecvQueue queue(call.at);
+  RecvToken recv{};
   for (int index = static_cast<int>(share.first);; index += share.stride) {
-    if (call.plan ? !queue.find(index, visit) : index >= call.route.header().visits) break;
-    if (!call.plan) visit = call.route.visits()[index];
-    pull_token<false>(call, args.scales, copier, visit, [&] {
-      return find_rows(call, visit, index, [&] {
+    if (call.plan ? !queue.find(index, recv) : index >= call.route.header().recv_tokens) break;
+    if (!call.plan) recv = call.route.recv_tokens()[index];
+    pull_token<false>(call, args.scales, copier, recv, [&] {
+      return find_rows(call, recv, index, [&] {
         await_plan();
-        return plan.first_rows + visit.source * call.at.layout.most_groups;
+        return plan.first_rows + recv.source * call.at.layout.most_groups;
       });
     });
   }
   await_plan();
   if (!call.plan || share.first != 0) return;
-  call.route.header().visits = queue.visits();
-  call.route.header().remote_visits = queue.remote_visits();
+  call.route.header().recv_tokens = queue.recv_tokens();
+  call.route.header().remote_tokens = queue.remote_tokens();
 }
 
 __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
-    dispatch_whole(const __grid_constant__ WholeArgs args) {
+    dispatch_fused(const __grid_constant__ FusedArgs args) {
   const DispatchCall& call = args.call;
   const int warp = warp_index() - kPlanWarps;
   std::byte* plan_memory = shared_memory() + round_up(args.copy.shared_bytes(), 16);
   await_previous_kernel();
   // Here its read goes out with those of the call's number.
-  const Seating seating = call.at.seating();
-  WholeCall steps(call.at, kOutbox, call.intent);
+  const ExpertMap expert_map = call.at.expert_map();
+  FusedCall steps(call.at, kOutbox, call.info);
   if (call.plan && warp < 0) {
     const int token = static_cast<int>(threadIdx.x);
     if (token < call.tokens) prefetch(call.ids.row(token).data);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   const bool open = steps.open();
   if (open) {
     if (warp < 0) {
-      Planner(call, seating, plan_memory).plan_run(args.run_tokens);
+      Planner(call, expert_map, plan_memory).plan_run(args.run_tokens);
     } else {
       // The first warps have the rows, so the weights go to the last.
       const WarpShare last(kCopyWarps - 1 - warp, kCopyWarps);
@@ -140,12 +140,13 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   steps.announce_sent();
   if (warp >= 0) {
     const WarpShare share(warp, kCopyWarps);
-    plan_arrivals(call, seating, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
+    plan_expected_sums(call, expert_map, static_cast<int>(share.first) * kWarp + lane_index(),
+                       share.stride * kWarp);
   }
   const bool met = steps.meet();
   if (!met) {
-    BlockTeam<kPlanThreads> team;
-    if (warp < 0 && call.plan && blockIdx.x == 0) plan_nothing(team, call);
+    BlockThreads<kPlanThreads> threads;
+    if (warp < 0 && call.plan && blockIdx.x == 0) plan_nothing(threads, call);
     const WarpShare share(warp, kCopyWarps);
     if (warp >= 0) fill_rows(call, share.first, call.capacity, share.stride, 0xff);
     return;
@@ -161,11 +162,11 @@ __global__ void __launch_bounds__((kPlanWarps + kCopyWarps) * kWarp, 1)
   if (lane_index() == 0) await_stores_read();
 }
 
-const Kernel kWhole(dispatch_whole);
+const Kernel kFused(dispatch_fused);
 
 }  // namespace
 
-bool whole(const Queue& queue, const DispatchCall& call, int blocks) {
+bool fused(const Queue& queue, const DispatchCall& call, int blocks) {
   const Shape& shape = call.at.shape();
   const int route_words = static_cast<int>(call.route.counts_offset()) + call.at.groups();
   const int plan_bytes =
@@ -174,9 +175,9 @@ bool whole(const Queue& queue, const DispatchCall& call, int blocks) {
       call.rows.of[kData].aligned() && (call.quantize.format != Format::kPlain || call.x.of[kData].aligned());
   CopyPlan copy(call.shape, aligned, true, kCopyWarps, queue.shared_bytes - kMostPlanBytes - 2048);
   if (call.has_other_layout() || plan_bytes > kMostPlanBytes || copy.stage_bytes == 0) return false;
-  copy.stores = Keep::kBriefly;
+  copy.stores = L2Policy::kEvictFirst;
   const Grid grid{blocks, (kPlanWarps + kCopyWarps) * kWarp, copy.shared_bytes() + 16 + plan_bytes};
-  kWhole.launch(queue, grid,
+  kFused.launch(queue, grid,
                 {copy, ScalePlan(call), Planner::run_tokens(call.tokens, blocks), route_words,
                  ceil_div(copy.row_bytes / 16, kPieceVectors), call});
   return true;

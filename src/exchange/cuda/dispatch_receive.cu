@@ -27,17 +27,17 @@ struct ReceiveArgs {
 template <bool kAnyLayout>
 __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
   const DispatchCall& call = args.call;
-  const int count = call.route.header().visits;
-  const Visit* visits = call.route.visits();
+  const int count = call.route.header().recv_tokens;
+  const RecvToken* recv_tokens = call.route.recv_tokens();
   RowCopier copier(args.copy, warp_index());
-  Visit next = share.first < count ? visits[share.first] : Visit{};
+  RecvToken next = share.first < count ? recv_tokens[share.first] : RecvToken{};
   for (std::int64_t index = share.first; index < count; index += share.stride) {
-    const Visit visit = next;
-    if (index + share.stride < count) next = visits[index + share.stride];
-    if (!call.pass.takes(visit)) continue;
-    pull_token<kAnyLayout>(call, args.scales, copier, visit, [&] {
-      if (kAnyLayout && call.by_token) return find_token_row(call, visit, index);
-      return find_rows(call, visit, index, [&] { return call.at.own().first_rows(visit.source); });
+    const RecvToken recv = next;
+    if (index + share.stride < count) next = recv_tokens[index + share.stride];
+    if (!call.chunk.takes(recv)) continue;
+    pull_token<kAnyLayout>(call, args.scales, copier, recv, [&] {
+      if (kAnyLayout && call.by_token) return find_token_row(call, recv, index);
+      return find_rows(call, recv, index, [&] { return call.at.own().first_rows(recv.source); });
     });
   }
 }
@@ -62,10 +62,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
   const DispatchCall& call = args.call;
   const WarpShare share(warp_index(), args.copy.warps);
   const bool stopped = call.at.stopped();
-  if (kAnyLayout && (stopped || call.pass.last)) fill_other_layouts(call, share, stopped);
+  if (kAnyLayout && (stopped || call.chunk.last)) fill_other_layouts(call, share, stopped);
   if (stopped) return fill_rows(call, share.first, call.capacity, share.stride, 0xff);
   pull_tokens<kAnyLayout>(args, share);
-  if (call.pass.last) {
+  if (call.chunk.last) {
     clear_gaps(call, call.route, warp_index(), args.copy.warps);
     // The peers wait only for the reads.
     announce_when_done(call.at, kOutbox, Flag::kOffered);
@@ -87,7 +87,7 @@ void receive(const Queue& queue, const DispatchCall& call) {
         kBytesInFlight / (call.at.neighbours * blocks) / std::max(copy.stage_bytes - kLookupBytes, 1);
     copy.warps = std::min(copy.warps, std::max(enough, kLeastWarps));
   }
-  copy.stores = Keep::kBriefly;
+  copy.stores = L2Policy::kEvictFirst;
   // Over half of the shared memory, so that each block gets an SM, and its bandwidth, to itself.
   const Grid grid{blocks, copy.warps * kWarp, std::max(copy.shared_bytes(), queue.shared_bytes / 2 + 1024)};
   (call.has_other_layout() ? kReceiveAnyLayout : kReceive).launch(queue, grid, {call, copy, ScalePlan(call)});

@@ -32,23 +32,23 @@ struct ScalePlan {
 };
 
 // A new route gets the visit, with its place, as number `index`.
-__device__ inline void record_visit(const DispatchCall& call, Visit visit, std::int64_t index,
-                                    int first_slot) {
-  visit.place = call.at.shape().place(call.at.rank, first_slot);
-  if (call.plan && lane_index() == 0) call.route.visits()[index] = visit;
-  if (lane_index() == 0) call.at.count(kBytesRead, visit.source, call.wire_bytes);
+__device__ inline void record_recv_token(const DispatchCall& call, RecvToken recv, std::int64_t index,
+                                         int first_slot) {
+  recv.place = call.at.shape().place(call.at.rank, first_slot);
+  if (call.plan && lane_index() == 0) call.route.recv_tokens()[index] = recv;
+  if (lane_index() == 0) call.at.count(kBytesRead, recv.source, call.wire_bytes);
 }
 
 // Finds and records the rows of a visiting token. `first_rows()` gives those of its source, and runs once the
 // token's slots have been read.
 template <class FirstRows>
-__device__ LaneRows find_rows(const DispatchCall& call, const Visit& visit, std::int64_t index,
+__device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, std::int64_t index,
                               FirstRows first_rows) {
   const Shape& shape = call.at.shape();
-  VisitingSlot slots[kSlotsPerLane];
+  RecvSlot slots[kSlotsPerLane];
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
-    if (i * kWarp + lane_index() < shape.top_k) slots[i] = read_slot(call, visit, i * kWarp + lane_index());
+    if (i * kWarp + lane_index() < shape.top_k) slots[i] = read_slot(call, recv, i * kWarp + lane_index());
   }
   const std::int32_t* firsts = first_rows();
   LaneRows rows;
@@ -56,23 +56,24 @@ __device__ LaneRows find_rows(const DispatchCall& call, const Visit& visit, std:
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
     const int slot = i * kWarp + lane_index();
-    rows.index[i] = slot < shape.top_k ? receive_slot(call, visit, slot, slots[i], firsts) : kElsewhere;
+    rows.index[i] = slot < shape.top_k ? receive_slot(call, recv, slot, slots[i], firsts) : kElsewhere;
     if (rows.index[i] != kElsewhere) first_slot = min(first_slot, slot);
   }
-  record_visit(call, visit, index, __reduce_min_sync(kAllLanes, first_slot));
+  record_recv_token(call, recv, index, __reduce_min_sync(kAllLanes, first_slot));
   return rows;
 }
 
 // The same by token, with its slots' experts and weights.
-__device__ inline LaneRows find_token_row(const DispatchCall& call, const Visit& visit, std::int64_t index) {
+__device__ inline LaneRows find_token_row(const DispatchCall& call, const RecvToken& recv,
+                                          std::int64_t index) {
   const int top_k = call.at.shape().top_k;
-  const int new_row = call.plan ? row_of_token(call, visit) : kElsewhere;
+  const int new_row = call.plan ? row_of_token(call, recv) : kElsewhere;
   TokenSlot slots[kSlotsPerLane];
   int first_slot = kMaxTopK;
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
     const int slot = i * kWarp + lane_index();
-    if (slot < top_k) slots[i] = TokenSlot(call, visit, slot);
+    if (slot < top_k) slots[i] = TokenSlot(call, recv, slot);
     if (slots[i].group >= 0) first_slot = min(first_slot, slot);
   }
   first_slot = __reduce_min_sync(kAllLanes, first_slot);
@@ -81,7 +82,7 @@ __device__ inline LaneRows find_token_row(const DispatchCall& call, const Visit&
   for (int i = 0; i < kSlotsPerLane; ++i) {
     const int slot = i * kWarp + lane_index();
     rows.index[i] = slot == first_slot ? new_row : slots[i].row;
-    if (call.plan && slot < top_k) call.route.rows(visit.source, visit.token)[slot] = rows.index[i];
+    if (call.plan && slot < top_k) call.route.rows(recv.source, recv.token)[slot] = rows.index[i];
   }
   for_each_row(rows, [&](int row) {
 #pragma unroll
@@ -89,7 +90,7 @@ __device__ inline LaneRows find_token_row(const DispatchCall& call, const Visit&
       if (i * kWarp + lane_index() < top_k) slots[i].describe(call.outputs, row, i * kWarp + lane_index());
     }
   });
-  record_visit(call, visit, index, first_slot);
+  record_recv_token(call, recv, index, first_slot);
   return rows;
 }
 
@@ -97,9 +98,9 @@ __device__ inline LaneRows find_token_row(const DispatchCall& call, const Visit&
 // its first scales are on their way. Only kAnyLayout has the code for a call that has_other_layout().
 template <bool kAnyLayout, class Find>
 __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, RowCopier& copier,
-                           const Visit& visit, Find find) {
+                           const RecvToken& recv, Find find) {
   const Matrix& data = call.rows.of[kData];
-  copier.copy(call.source_row(visit, kData), data.data, data.row_step, [&] {
+  copier.copy(call.source_row(recv, kData), data.data, data.row_step, [&] {
     if (scales.count == 0) return find();
     LaneRows rows{};
     bool found = false;
@@ -108,7 +109,7 @@ __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, Ro
       found = true;
     };
     if (kAnyLayout && call.outputs.exponents) {
-      const Row from = call.source_row(visit, kScales);
+      const Row from = call.source_row(recv, kScales);
       copy_batches<4>(
           scales.count, [&](int block) { return from.at<std::uint32_t>(block); },
           [](Row to, int block, std::uint32_t bits) { store_exponent(to, block, bits); },
@@ -123,7 +124,7 @@ __device__ void pull_token(const DispatchCall& call, const ScalePlan& scales, Ro
     do {
       const int size = plane == kScales ? scales.size : 4;
       const Matrix& to = call.rows.of[plane];
-      copy_entries({call.source_row(visit, plane).data, size}, plane == kScales ? scales.count : 1, size,
+      copy_entries({call.source_row(recv, plane).data, size}, plane == kScales ? scales.count : 1, size,
                    [&](auto store) {
                      find_once();
                      for_each_row(rows, [&](int row) {

@@ -10,10 +10,10 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kSendPlanWarps = 16;
-constexpr int kSendPlanThreads = kSendPlanWarps * kWarp;
-constexpr int kSendWarps = 32;
-using SendPlanner = SlotPlanner<kSendPlanWarps>;
+constexpr int kPlanWarps = 16;
+constexpr int kPlanThreads = kPlanWarps * kWarp;
+constexpr int kWarps = 32;
+using Planner = SlotPlanner<kPlanWarps>;
 
 struct SendArgs {
   DispatchCall call;
@@ -24,14 +24,15 @@ struct SendArgs {
 __device__ void plan(const SendArgs& args) {
   const DispatchCall& call = args.call;
   const int block = static_cast<int>(blockIdx.x);
-  const Seating seating = call.at.seating();
-  SendPlanner(call, seating, shared_memory() + args.copy.shared_bytes()).plan_run(args.run_tokens);
+  const ExpertMap expert_map = call.at.expert_map();
+  Planner(call, expert_map, shared_memory() + args.copy.shared_bytes()).plan_run(args.run_tokens);
   // From the last block backwards, since with few tokens those have no run.
   const int blocks = static_cast<int>(gridDim.x);
-  publish_weights(call, (blocks - 1 - block) * kSendPlanThreads + static_cast<int>(threadIdx.x),
-                  blocks * kSendPlanThreads);
-  const WarpShare share(warp_index(), kSendPlanWarps);
-  plan_arrivals(call, seating, static_cast<int>(share.first) * kWarp + lane_index(), share.stride * kWarp);
+  publish_weights(call, (blocks - 1 - block) * kPlanThreads + static_cast<int>(threadIdx.x),
+                  blocks * kPlanThreads);
+  const WarpShare share(warp_index(), kPlanWarps);
+  plan_expected_sums(call, expert_map, static_cast<int>(share.first) * kWarp + lane_index(),
+                     share.stride * kWarp);
 }
 
 __device__ void fill_outbox(const SendArgs& args, int warp) {
@@ -52,13 +53,13 @@ __device__ void fill_outbox(const SendArgs& args, int warp) {
   if (lane_index() == 0) await_stores_done();
 }
 
-__global__ void __launch_bounds__(kSendWarps* kWarp, 1) dispatch_send(const __grid_constant__ SendArgs args) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1) dispatch_send(const __grid_constant__ SendArgs args) {
   await_previous_kernel();
   if (args.call.at.stopped()) return;
-  if (const int warp = warp_index(); warp < kSendPlanWarps) {
+  if (const int warp = warp_index(); warp < kPlanWarps) {
     plan(args);
   } else {
-    fill_outbox(args, warp - kSendPlanWarps);
+    fill_outbox(args, warp - kPlanWarps);
   }
   announce_when_done(args.call.at, kOutbox, Flag::kSent);
 }
@@ -69,14 +70,14 @@ const Kernel kSend(dispatch_send);
 
 void send(const Queue& queue, const DispatchCall& call) {
   const Shape& shape = call.at.shape();
-  const int plan_bytes = SendPlanner::shared_bytes(shape);
+  const int plan_bytes = Planner::shared_bytes(shape);
   CopyPlan copy(call.shape, call.x.of[kData].aligned(),
                 queue.hopper && call.quantize.format == Format::kPlain,
-                call.fills_outbox() ? kSendWarps - kSendPlanWarps : 0, queue.shared_bytes - plan_bytes);
-  copy.loads = Keep::kBriefly;
+                call.fills_outbox() ? kWarps - kPlanWarps : 0, queue.shared_bytes - plan_bytes);
+  copy.loads = L2Policy::kEvictFirst;
   const int blocks = std::clamp(call.fills_outbox() ? call.tokens : ceil_div(call.tokens, 32), 1, queue.sms);
-  const Grid grid{blocks, kSendPlanThreads + copy.warps * kWarp, copy.shared_bytes() + plan_bytes};
-  kSend.launch(queue, grid, {call, copy, SendPlanner::run_tokens(call.tokens, blocks)});
+  const Grid grid{blocks, kPlanThreads + copy.warps * kWarp, copy.shared_bytes() + plan_bytes};
+  kSend.launch(queue, grid, {call, copy, Planner::run_tokens(call.tokens, blocks)});
 }
 
 }  // namespace tokenyard::gpu

@@ -8,23 +8,23 @@
 
 namespace tokenyard::gpu {
 
-void open(const Queue& queue, const Endpoint& at, const Intent& intent);
+void open(const Queue& queue, const Endpoint& at, const CallInfo& info);
 void stop(const Queue& queue, const Endpoint& at, const Fault& fault);
 void send(const Queue& queue, const DispatchCall& call);
 void meet(const Queue& queue, const DispatchCall& call);
 void receive(const Queue& queue, const DispatchCall& call);
 
-void weigh(const Queue& queue, const CombineCall& call, Weighing part);
+void share_weights(const Queue& queue, const CombineCall& call, WeightPhase part);
 void meet(const Queue& queue, const CombineCall& call);
 // Send or receive.
 template <Format kFormat>
 void launch_combine(const Queue& queue, const CombineCall& call, bool sending);
-void keep_biases(const Queue& queue, const CombineCall& call);
+void copy_biases(const Queue& queue, const CombineCall& call);
 void launch_returns(const Queue& queue, const ReturnCall& call, bool sending);
 
 // All four steps as one kernel, whose blocks wait. Returns false, and launches nothing, if it cannot take the
 // call.
-bool whole(const Queue& queue, const DispatchCall& call, int blocks);
-bool whole(const Queue& queue, const CombineCall& call, int blocks);
+bool fused(const Queue& queue, const DispatchCall& call, int blocks);
+bool fused(const Queue& queue, const CombineCall& call, int blocks);
 
 }  // namespace tokenyard::gpu

@@ -1,4 +1,4 @@
-// Finds the visit with a given number straight from the peers' bitmaps, in the order of plan_visits.
+// Finds the visit with a given number straight from the peers' bitmaps, in the order of plan_recv_tokens.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +10,9 @@
 namespace tokenyard::gpu {
 
 // A whole warp uses it, with numbers that only grow. Each lane holds one word of a bitmap at a time.
-class VisitQueue {
+class RecvQueue {
  public:
-  __device__ explicit VisitQueue(const Endpoint& at) : at_(at) {
+  __device__ explicit RecvQueue(const Endpoint& at) : at_(at) {
     load_words();
     const int ranks = at.shape().ranks;
     int most = 0;
@@ -20,7 +20,7 @@ class VisitQueue {
     words_ = ceil_div(__reduce_max_sync(kAllLanes, most), 32) * ranks;
   }
 
-  __device__ bool find(int number, Visit& visit) {
+  __device__ bool find(int number, RecvToken& recv) {
     while (number >= listed_) {
       if (first_ + kWarp >= words_) return false;
       first_ += kWarp;
@@ -31,13 +31,13 @@ class VisitQueue {
     const int from_top = __shfl_sync(kAllLanes, end_, lane) - number;
     const int bit =
         31 - __clz(static_cast<int>(__ballot_sync(kAllLanes, count_bits(bits >> lane_index()) == from_top)));
-    visit = {__shfl_sync(kAllLanes, source_, lane), __shfl_sync(kAllLanes, word_, lane) * 32 + bit, 0};
+    recv = {__shfl_sync(kAllLanes, source_, lane), __shfl_sync(kAllLanes, word_, lane) * 32 + bit, 0};
     return true;
   }
 
   // Once `find` has returned false, these count all visits, and those from other ranks.
-  __device__ int visits() const { return listed_; }
-  __device__ int remote_visits() const { return static_cast<int>(__reduce_add_sync(kAllLanes, remote_)); }
+  __device__ int recv_tokens() const { return listed_; }
+  __device__ int remote_tokens() const { return static_cast<int>(__reduce_add_sync(kAllLanes, remote_)); }
 
  private:
   __device__ void load_words() {

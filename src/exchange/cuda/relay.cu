@@ -8,26 +8,26 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kChoreThreads = 256;
-constexpr int kMoveWarps = 16;
+constexpr int kTaskThreads = 256;
+constexpr int kCopyWarps = 16;
 
 template <class Step>
 struct Args {
-  relay::Job job;
+  internode::Job job;
   Step step;
 };
 
-__global__ void __launch_bounds__(kChoreThreads, 1)
-    relay_chore(const __grid_constant__ Args<relay::Chore> args) {
+__global__ void __launch_bounds__(kTaskThreads, 1)
+    relay_task(const __grid_constant__ Args<internode::Task> args) {
   await_previous_kernel();
-  const int parts = parts_of(args.step, args.job.depot);
+  const int parts = parts_of(args.step, args.job.staging);
   for (int part = static_cast<int>(blockIdx.x); part < parts; part += static_cast<int>(gridDim.x)) {
-    BlockTeam<kChoreThreads> team;
-    run_part(args.step, team, args.job, part);
+    BlockThreads<kTaskThreads> threads;
+    run_part(args.step, threads, args.job, part);
   }
 }
 
-struct WarpMover {
+struct WarpCopier {
   int row_bytes;
   int first;
   int stride;
@@ -48,31 +48,31 @@ struct WarpMover {
   }
 };
 
-__global__ void __launch_bounds__(kMoveWarps* kWarp, 1)
-    relay_move(const __grid_constant__ Args<relay::Move> args) {
+__global__ void __launch_bounds__(kCopyWarps* kWarp, 1)
+    relay_copy(const __grid_constant__ Args<internode::CopyTask> args) {
   await_previous_kernel();
-  const WarpShare share(warp_index(), kMoveWarps);
-  const int parts = parts_of(args.step, args.job.depot);
+  const WarpShare share(warp_index(), kCopyWarps);
+  const int parts = parts_of(args.step, args.job.staging);
   const int warps_each = max(share.stride / parts, 1);
   for (auto item = static_cast<int>(share.first); item < parts * warps_each; item += share.stride)
-    run_part(args.step, WarpMover{args.job.row_bytes, item / parts, warps_each}, args.job, item % parts);
+    run_part(args.step, WarpCopier{args.job.row_bytes, item / parts, warps_each}, args.job, item % parts);
 }
 
-const Kernel kChore(relay_chore);
-const Kernel kMove(relay_move);
+const Kernel kTask(relay_task);
+const Kernel kCopy(relay_copy);
 
 }  // namespace
 
-void launch(const Queue& queue, relay::Chore chore, const relay::Job& job) {
-  const int parts = parts_of(chore, job.depot);
-  if (parts > 0) kChore.launch(queue, {std::min(parts, queue.sms), kChoreThreads}, {job, chore});
+void launch(const Queue& queue, internode::Task task, const internode::Job& job) {
+  const int parts = parts_of(task, job.staging);
+  if (parts > 0) kTask.launch(queue, {std::min(parts, queue.sms), kTaskThreads}, {job, task});
 }
 
-void launch(const Queue& queue, relay::Move move, const relay::Job& job) {
-  const std::int64_t most_rows = std::int64_t{parts_of(move, job.depot)} * job.at.shape().max_tokens;
+void launch(const Queue& queue, internode::CopyTask task, const internode::Job& job) {
+  const std::int64_t most_rows = std::int64_t{parts_of(task, job.staging)} * job.at.shape().max_tokens;
   const auto blocks =
       static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(most_rows, 4), queue.sms));
-  if (blocks > 0) kMove.launch(queue, {blocks, kMoveWarps * kWarp}, {job, move});
+  if (blocks > 0) kCopy.launch(queue, {blocks, kCopyWarps * kWarp}, {job, task});
 }
 
 }  // namespace tokenyard::gpu

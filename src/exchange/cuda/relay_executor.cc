@@ -10,28 +10,29 @@
 namespace tokenyard::gpu {
 namespace {
 
-using relay::Job;
+using internode::Job;
 
 // A trip is queued at once, by the thread that posts it.
-class StreamCourier final : public relay::Courier {
+class StreamExecutor final : public internode::RelayExecutor {
  public:
-  StreamCourier(Bootstrap& bootstrap, const ExchangeConfig& config, const std::vector<int>& peers,
-                std::int64_t most_bytes)
+  StreamExecutor(Bootstrap& bootstrap, const ExchangeConfig& config, const std::vector<int>& peers,
+                 std::int64_t most_bytes)
       : device_(config.device),
         interrupt_(config.interrupt),
         over_nccl_(link_of(config) == GpuLink::kNccl),
-        carrier_(over_nccl_ ? make_nccl_carrier(bootstrap, ledger_->link, device_, peers)
-                            : make_nvshmem_carrier(bootstrap, ledger_->link, device_, peers, most_bytes)) {}
+        transport_(over_nccl_
+                       ? make_nccl_transport(bootstrap, report_->link, device_, peers)
+                       : make_nvshmem_transport(bootstrap, report_->link, device_, peers, most_bytes)) {}
 
-  relay::Ledger& ledger() override { return *ledger_; }
+  internode::RelayReport& report() override { return *report_; }
   bool sizes_on_host(bool capturing) override { return over_nccl_ && !capturing; }
 
-  void run(relay::Chore chore, const Job& job, const Context& context,
+  void run(internode::Task task, const Job& job, const Context& context,
            const Interrupt& /*interrupt*/) override {
-    launch(Queue(device_, context), chore, job);
+    launch(Queue(device_, context), task, job);
   }
-  void run(relay::Move move, const Job& job, const Context& context) override {
-    launch(Queue(device_, context), move, job);
+  void run(internode::CopyTask task, const Job& job, const Context& context) override {
+    launch(Queue(device_, context), task, job);
   }
 
   Context fork(const Context& caller, bool capturing) override {
@@ -45,49 +46,51 @@ class StreamCourier final : public relay::Courier {
     return {.stream = stream, .sms = caller.sms};
   }
 
-  void post(const Job& job, const Context& own, std::function<void()> trip) override {
+  void post(const Job& job, const Context& own, std::function<void()> relay_call) override {
     const OnDevice on(device_);
-    trip();
-    trips_[job.box()][job.berth].record(own.stream);
+    relay_call();
+    relay_calls_[job.box()][job.staging_slot].record(own.stream);
     if (own.stream == eager_.get()) latest_eager_.record(own.stream);
   }
 
   void join(const Job& job, const Context& caller) override {
     const OnDevice on(device_);
-    trips_[job.box()][job.berth].hold(caller.stream);
+    relay_calls_[job.box()][job.staging_slot].hold(caller.stream);
   }
 
-  void transfer(const Shipments& out, const Shipments& in, const Context& own) override {
-    carrier_->transfer(out, in, own.stream);
+  void send_recv(const Transfers& out, const Transfers& in, const Context& own) override {
+    transport_->send_recv(out, in, own.stream);
   }
 
-  void settle(const Context& own) override {
+  void synchronize(const Context& own) override {
     latest_eager_.record(own.stream);
     latest_eager_.wait(interrupt_);
   }
 
   void finish() override {
-    const BesideCaptures beside;
+    const RelaxedCaptureMode relaxed;
     cudaStreamSynchronize(eager_.get());
   }
 
  private:
   Device device_;
   const Interrupt& interrupt_;
-  Pinned<relay::Ledger> ledger_;
-  UrgentStream eager_, captured_;
+  Pinned<internode::RelayReport> report_;
+  HighPriorityStream eager_, captured_;
   Event forked_, latest_eager_;
-  std::array<std::array<Event, 2UL * kMaxInFlight>, kBoxes> trips_;
+  std::array<std::array<Event, 2UL * kMaxInFlight>, kBoxes> relay_calls_;
   bool over_nccl_;
-  std::unique_ptr<Carrier> carrier_;
+  std::unique_ptr<Transport> transport_;
 };
 
 }  // namespace
 
-std::unique_ptr<relay::Courier> make_courier(Bootstrap& bootstrap, const ExchangeConfig& config,
-                                             const std::vector<int>& peers, std::int64_t most_bytes) {
+std::unique_ptr<internode::RelayExecutor> make_relay_executor(Bootstrap& bootstrap,
+                                                              const ExchangeConfig& config,
+                                                              const std::vector<int>& peers,
+                                                              std::int64_t most_bytes) {
   const OnDevice on(config.device);
-  return std::make_unique<StreamCourier>(bootstrap, config, peers, most_bytes);
+  return std::make_unique<StreamExecutor>(bootstrap, config, peers, most_bytes);
 }
 
 }  // namespace tokenyard::gpu

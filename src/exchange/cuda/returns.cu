@@ -7,7 +7,7 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kReturnThreads = 256;
+constexpr int kThreads = 256;
 constexpr int kSummingThreads = 1024;
 
 template <bool kSending>
@@ -28,8 +28,8 @@ void launch_returns(const Queue& queue, const ReturnCall& call, bool sending) {
   const int most_tokens = sending ? shape.ranks * shape.max_tokens : call.tokens;
   (sending ? kSendReturns : kReceiveReturns)
       .launch(queue,
-              {std::clamp(ceil_div(most_tokens, kReturnThreads), 1, queue.sms),
-               call.summed ? kSummingThreads : kReturnThreads},
+              {std::clamp(ceil_div(most_tokens, kThreads), 1, queue.sms),
+               call.summed ? kSummingThreads : kThreads},
               call);
 }
 

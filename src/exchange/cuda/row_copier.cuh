@@ -20,7 +20,7 @@ struct CopyPlan {
   int entry_bytes;      // What a lane moves at a time without TMA: 16 bytes, or else one element.
   int stage_bytes = 0;  // 0 without TMA.
   int warps;
-  Keep loads = Keep::kNormally, stores = Keep::kNormally;
+  L2Policy loads = L2Policy::kEvictNormal, stores = L2Policy::kEvictNormal;
 
   CopyPlan(const RowShape& shape, bool aligned, bool tma, int most_warps, int shared_bytes)
       : row_bytes(shape.bytes(kData)),

@@ -30,7 +30,7 @@ struct alignas(128) Ring {
 struct SumPlan {
   int warps;
   bool aligned;  // Whether y, the biases and the result move 16 bytes at a time.
-  Keep loads;
+  L2Policy loads;
 
   static constexpr int bytes_per_warp(bool tma) {
     return static_cast<int>(sizeof(TermList) + (tma ? sizeof(Ring) : 0));
@@ -75,7 +75,7 @@ class RowSummer {
     append(lane_index() < call_.biases, {call_.bias[lane_index() % kMaxBiases].row(token)});
     plain_ = terms_;
   }
-  __device__ void add_arrival(bool present, Row row) { append(present, {row}); }
+  __device__ void add_received(bool present, Row row) { append(present, {row}); }
   __device__ void poison() { poisoned_ = true; }
   __device__ bool poisoned() const { return poisoned_; }
 

@@ -49,16 +49,16 @@ __device__ void prefetch(const T* address) {
 // The steps of sequencing.h for a kernel that makes a whole call, on an exchange with one buffer of each
 // kind. Every thread calls each in turn. Every block waits for itself, and the first one keeps the deadline
 // for all.
-class WholeCall {
+class FusedCall {
  public:
-  __device__ WholeCall(const Endpoint& at, Box box, const Intent& intent)
+  __device__ FusedCall(const Endpoint& at, Box box, const CallInfo& info)
       : at_(at),
         box_(box),
         call_(at.own().control().calls[box] + 1),
-        signature_(intent.signature()),
+        signature_(info.signature()),
         going_(!at.stopped()) {
     prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
-    const bool is_void = intent.is_void(at.own().control().terms);
+    const bool is_void = info.is_void(at.own().control().epoch_info);
     if (going_ && blockIdx.x == 0 && threadIdx.x == 0) {
       is_void ? stop_on_void_route(at, box) : store_unfenced(at.own().control().started[box], call_);
     }
@@ -133,12 +133,12 @@ class WholeCall {
   template <class Condition>
   __device__ bool poll(const Condition& condition) const {
     constexpr int kQuickTries = 256;  // Which read nothing but the flags.
-    BlockTeam<kWarp> team;
+    BlockThreads<kWarp> threads;
     std::int64_t lap = 0;
 #pragma unroll 1
     for (int tries = 0; tries < kQuickTries; ++tries) {
-      if (!any_missing(team, at_, condition, lap)) return true;
-      if (at_.counted && blockIdx.x == 0) lap = team.lap();
+      if (!any_missing(threads, at_, condition, lap)) return true;
+      if (at_.counted && blockIdx.x == 0) lap = threads.lap();
     }
     return wait_long(at_, box_, own(), condition);
   }
@@ -146,10 +146,10 @@ class WholeCall {
   template <class Condition>
   __device__ __noinline__ static bool wait_long(const Endpoint& at, Box box, Signal own,
                                                 Condition condition) {
-    BlockTeam<kWarp> team;
-    if (blockIdx.x == 0) return await_peers(team, at, box, own, condition);
-    for (; any_missing(team, at, condition, 0); team.pause()) {
-      if (team.any(load_acquire(at.own().control().stopped) != 0)) return false;
+    BlockThreads<kWarp> threads;
+    if (blockIdx.x == 0) return await_peers(threads, at, box, own, condition);
+    for (; any_missing(threads, at, condition, 0); threads.pause()) {
+      if (threads.any(load_acquire(at.own().control().stopped) != 0)) return false;
     }
     return true;
   }

@@ -19,18 +19,19 @@ class SlotPlanner {
   static constexpr int kPlanThreads = kPlanWarps * kWarp;
 
   static int shared_bytes(const Shape& shape) {
-    return round_up(shape.seats * 4 + shape.ranks * kBatchWords * 4 + kBatchTokens * shape.top_k * 2, 16);
+    return round_up(
+        shape.physical_experts * 4 + shape.ranks * kBatchWords * 4 + kBatchTokens * shape.top_k * 2, 16);
   }
 
   // A multiple of 8, so that no two blocks share a byte of a bitmap.
   static int run_tokens(int tokens, int blocks) { return round_up(ceil_div(tokens, blocks), 8); }
 
-  __device__ SlotPlanner(const DispatchCall& call, const Seating& seating, std::byte* shared)
+  __device__ SlotPlanner(const DispatchCall& call, const ExpertMap& expert_map, std::byte* shared)
       : call_(call),
         shape_(call.at.shape()),
-        seating_(seating),
+        expert_map_(expert_map),
         counts_(reinterpret_cast<int*>(shared)),
-        wanted_(reinterpret_cast<std::uint32_t*>(counts_ + shape_.seats)),
+        wanted_(reinterpret_cast<std::uint32_t*>(counts_ + shape_.physical_experts)),
         experts_(reinterpret_cast<std::int16_t*>(wanted_ + shape_.ranks * kBatchWords)) {}
 
   __device__ void plan_run(int run_tokens) {
@@ -38,7 +39,7 @@ class SlotPlanner {
     if (!call_.plan || (start >= call_.tokens && blockIdx.x > 0)) return;
     const int begin = static_cast<int>(start);
     const int end = begin + min(run_tokens, call_.tokens - begin);
-    for (int expert = thread_; expert < shape_.seats; expert += kPlanThreads) counts_[expert] = 0;
+    for (int expert = thread_; expert < shape_.physical_experts; expert += kPlanThreads) counts_[expert] = 0;
     for (int word = thread_; word < shape_.ranks * kBatchWords; word += kPlanThreads) wanted_[word] = 0;
     sync();
     if (begin > 0) count_slots(begin * shape_.top_k);
@@ -52,7 +53,7 @@ class SlotPlanner {
   static constexpr int kBatchTokens = kPlanThreads / 2;
   static constexpr int kBatchWords = kBatchTokens / 32;
 
-  __device__ static void sync() { BlockTeam<kPlanThreads>::sync(); }
+  __device__ static void sync() { BlockThreads<kPlanThreads>::sync(); }
 
   __device__ void count_slots(int slots) {
     const Matrix& ids = call_.ids;
@@ -77,7 +78,7 @@ class SlotPlanner {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int expert = seating_.seat(ids[i], static_cast<int>(first + i * kPlanThreads));
+        const int expert = expert_map_.physical(ids[i], static_cast<int>(first + i * kPlanThreads));
         if (expert >= 0) atomicAdd(&counts_[expert], 1);
       }
     }
@@ -89,9 +90,9 @@ class SlotPlanner {
     for (int slot = thread_; slot < tokens * top_k; slot += kPlanThreads) {
       const int token = slot / top_k;
       const std::int16_t expert = experts_[slot] =
-          publish_expert(call_, seating_, first + token, slot - token * top_k);
+          publish_expert(call_, expert_map_, first + token, slot - token * top_k);
       if (expert >= 0)
-        atomicOr(&wanted_[at.layout.placement.owner(expert) * kBatchWords + token / 32], 1U << token % 32);
+        atomicOr(&wanted_[at.layout.partition.owner(expert) * kBatchWords + token / 32], 1U << token % 32);
     }
     sync();
     if (thread_ >= kPlanThreads - kWarp) {
@@ -110,8 +111,8 @@ class SlotPlanner {
     for (int index = thread_; index < shape_.ranks * kBatchBytes; index += kPlanThreads - kWarp) {
       const int byte = index % kBatchBytes;
       if (byte * 8 >= tokens) continue;
-      reinterpret_cast<std::uint8_t*>(at.notices_for(index / kBatchBytes).wanted(at.rank))[first / 8 + byte] =
-          bytes[index];
+      reinterpret_cast<std::uint8_t*>(
+          at.metadata_for(index / kBatchBytes).wanted(at.rank))[first / 8 + byte] = bytes[index];
       bytes[index] = 0;
     }
   }
@@ -134,7 +135,7 @@ class SlotPlanner {
 
   const DispatchCall& call_;
   const Shape& shape_;
-  Seating seating_;
+  ExpertMap expert_map_;
   int* counts_;
   std::uint32_t* wanted_;
   std::int16_t* experts_;

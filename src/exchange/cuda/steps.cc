@@ -10,16 +10,18 @@ class KernelSteps final : public Steps {
  public:
   KernelSteps(Device device, const Context& context) : queue_(device, context) {}
 
-  void open(const Endpoint& at, const Intent& intent) override { gpu::open(queue_, at, intent); }
+  void open(const Endpoint& at, const CallInfo& info) override { gpu::open(queue_, at, info); }
   void stop(const Endpoint& at, const Fault& fault) override { gpu::stop(queue_, at, fault); }
   void send(const DispatchCall& call) override { gpu::send(queue_, call); }
   void meet(const DispatchCall& call) override { gpu::meet(queue_, call); }
   void receive(const DispatchCall& call) override { gpu::receive(queue_, call); }
 
-  void weigh(const CombineCall& call, Weighing part) override { gpu::weigh(queue_, call, part); }
+  void share_weights(const CombineCall& call, WeightPhase part) override {
+    gpu::share_weights(queue_, call, part);
+  }
   void send(const CombineCall& call) override {
     combine(call, true);
-    if (call.pass.last) keep_biases(queue_, call);
+    if (call.chunk.last) copy_biases(queue_, call);
   }
   void meet(const CombineCall& call) override { gpu::meet(queue_, call); }
   void receive(const CombineCall& call) override { combine(call, false); }
@@ -27,18 +29,18 @@ class KernelSteps final : public Steps {
   void send(const ReturnCall& call) override { return_and_combine(call, true); }
   void receive(const ReturnCall& call) override { return_and_combine(call, false); }
 
-  bool whole(const DispatchCall& call, int waiting_sms) override { return run_whole(call, waiting_sms); }
-  bool whole(const CombineCall& call, int waiting_sms) override { return run_whole(call, waiting_sms); }
+  bool fused(const DispatchCall& call, int waiting_sms) override { return run_fused(call, waiting_sms); }
+  bool fused(const CombineCall& call, int waiting_sms) override { return run_fused(call, waiting_sms); }
 
  private:
   // Few enough that several exchanges, and another library's collective, can all wait on one GPU at once.
   static constexpr int kMostWaitingBlocks = 32;
 
   template <class Call>
-  bool run_whole(const Call& call, int waiting_sms) const {
+  bool run_fused(const Call& call, int waiting_sms) const {
     const int blocks = std::min({queue_.sms, waiting_sms, kMostWaitingBlocks});
     const bool enough = blocks >= std::min(queue_.sms, kMostWaitingBlocks / 2);
-    return enough && queue_.hopper && call.at.shape().in_flight == 1 && gpu::whole(queue_, call, blocks);
+    return enough && queue_.hopper && call.at.shape().in_flight == 1 && gpu::fused(queue_, call, blocks);
   }
   void combine(const CombineCall& call, bool sending) const {
     if (call.format == Format::kFp8) return launch_combine<Format::kFp8>(queue_, call, sending);

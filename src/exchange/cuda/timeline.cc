@@ -59,8 +59,8 @@ class StreamTimeline final : public Timeline {
   void add_event_nodes(const Context& context) override {
     const OnDevice on(device_);
     if (latest() != own_) {
-      const BesideCaptures beside;
-      const UrgentStream stream;
+      const RelaxedCaptureMode relaxed;
+      const HighPriorityStream stream;
       latest()->hold(stream.get());
       record_own(stream.get());
     }
@@ -123,15 +123,15 @@ class StreamTimeline final : public Timeline {
 
   // Every kernel's wait has a deadline, so this one has too.
   void finish() override {
-    const BesideCaptures beside;
+    const RelaxedCaptureMode relaxed;
     cudaEventSynchronize(latest()->get());
   }
 
   void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override {
     try {
       const OnDevice on(device_);
-      const BesideCaptures beside;
-      const UrgentStream stream;
+      const RelaxedCaptureMode relaxed;
+      const HighPriorityStream stream;
       latest()->hold(stream.get());
       check(TY_DRIVER(cuMemsetD32Async)(reinterpret_cast<CUdeviceptr>(&on_device), value, 1, stream.get()),
             "cuMemsetD32Async");

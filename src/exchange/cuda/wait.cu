@@ -11,16 +11,16 @@ namespace {
 
 constexpr int kMeetThreads = 512;
 constexpr int kPublishers = 512;
-constexpr int kWeighThreads = kWarp + kPublishers;
+constexpr int kWeightThreads = kWarp + kPublishers;
 
 struct WaitArgs {
   Endpoint at;
-  Intent intent;
+  CallInfo info;
 };
 
-struct WeighArgs {
+struct WeightArgs {
   CombineCall call;
-  Weighing part;
+  WeightPhase part;
 };
 
 struct StopArgs {
@@ -30,19 +30,20 @@ struct StopArgs {
 
 __global__ void __launch_bounds__(kWarp) exchange_open(const __grid_constant__ WaitArgs args) {
   await_previous_kernel();
-  BlockTeam<kWarp> team;
-  open_buffer(team, args.at, args.intent);
+  BlockThreads<kWarp> threads;
+  open_buffer(threads, args.at, args.info);
 }
 
-__global__ void __launch_bounds__(kWeighThreads, 1) combine_weigh(const __grid_constant__ WeighArgs args) {
+__global__ void __launch_bounds__(kWeightThreads, 1)
+    combine_share_weights(const __grid_constant__ WeightArgs args) {
   await_previous_kernel();
   const CombineCall& call = args.call;
-  const CallNumber number = next_weighing(call.at);
+  const CallNumber number = next_weight_call(call.at);
   if (warp_index() == 0) {
-    BlockTeam<kWarp> team;
-    if (args.part != Weighing::kAwait) open_buffer(team, call.at, call.intent);
-    if (args.part != Weighing::kPublish) await_weights(team, call.at, number);
-  } else if (args.part != Weighing::kAwait) {
+    BlockThreads<kWarp> threads;
+    if (args.part != WeightPhase::kAwait) open_buffer(threads, call.at, call.info);
+    if (args.part != WeightPhase::kPublish) await_weights(threads, call.at, number);
+  } else if (args.part != WeightPhase::kAwait) {
     prefetch(call.at.own().peers() + threadIdx.x % call.at.shape().ranks);
     publish_own_weights(call, number, static_cast<int>(threadIdx.x) - kWarp, kPublishers);
     sync_threads(1, kPublishers);
@@ -52,14 +53,14 @@ __global__ void __launch_bounds__(kWeighThreads, 1) combine_weigh(const __grid_c
 
 __global__ void __launch_bounds__(kWarp) combine_meet(const __grid_constant__ WaitArgs args) {
   await_previous_kernel();
-  BlockTeam<kWarp> team;
-  meet_peers(team, args.at, kInbox);
+  BlockThreads<kWarp> threads;
+  meet_peers(threads, args.at, kInbox);
 }
 
 __global__ void __launch_bounds__(kMeetThreads, 1) dispatch_meet(const __grid_constant__ DispatchCall call) {
   await_previous_kernel();
-  BlockTeam<kMeetThreads> team;
-  plan_receive(team, call, meet_peers(team, call.at, kOutbox));
+  BlockThreads<kMeetThreads> threads;
+  plan_receive(threads, call, meet_peers(threads, call.at, kOutbox));
 }
 
 __global__ void exchange_stop(const __grid_constant__ StopArgs args) {
@@ -68,24 +69,24 @@ __global__ void exchange_stop(const __grid_constant__ StopArgs args) {
 }
 
 const Kernel kOpen(exchange_open);
-const Kernel kWeigh(combine_weigh);
+const Kernel kShareWeights(combine_share_weights);
 const Kernel kStop(exchange_stop);
 const Kernel kCombineMeet(combine_meet);
 const Kernel kDispatchMeet(dispatch_meet);
 
 }  // namespace
 
-void open(const Queue& queue, const Endpoint& at, const Intent& intent) {
-  kOpen.launch(queue, {}, {at, intent});
+void open(const Queue& queue, const Endpoint& at, const CallInfo& info) {
+  kOpen.launch(queue, {}, {at, info});
 }
 void stop(const Queue& queue, const Endpoint& at, const Fault& fault) {
   kStop.launch(queue, {.threads = 1}, {at, fault});
 }
-void weigh(const Queue& queue, const CombineCall& call, Weighing part) {
-  kWeigh.launch(queue, {.threads = kWeighThreads}, {call, part});
+void share_weights(const Queue& queue, const CombineCall& call, WeightPhase part) {
+  kShareWeights.launch(queue, {.threads = kWeightThreads}, {call, part});
 }
 void meet(const Queue& queue, const CombineCall& call) {
-  kCombineMeet.launch(queue, {}, {call.at, call.intent});
+  kCombineMeet.launch(queue, {}, {call.at, call.info});
 }
 void meet(const Queue& queue, const DispatchCall& call) {
   kDispatchMeet.launch(queue, {.threads = kMeetThreads}, call);

@@ -11,42 +11,45 @@
 #include "tokenyard/exchange.h"
 #include "transport/bootstrap.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
-class Courier {
+class RelayExecutor {
  public:
-  virtual ~Courier() = default;
+  virtual ~RelayExecutor() = default;
 
-  virtual Ledger& ledger() = 0;
+  virtual RelayReport& report() = 0;
   virtual bool sizes_on_host(bool capturing) = 0;
 
   // Runs or queues a step, on either timeline.
-  virtual void run(Chore chore, const Job& job, const Context& context, const Interrupt& interrupt) = 0;
-  virtual void run(Move move, const Job& job, const Context& context) = 0;
+  virtual void run(Task task, const Job& job, const Context& context, const Interrupt& interrupt) = 0;
+  virtual void run(CopyTask task, const Job& job, const Context& context) = 0;
 
   // The courier's own context. Its next trip follows what the caller has queued so far.
   virtual Context fork(const Context& caller, bool capturing) = 0;
 
   // Trips run in the order that they were posted. What the caller queues after `join` follows the job's trip.
-  virtual void post(const Job& job, const Context& own, std::function<void()> trip) = 0;
+  virtual void post(const Job& job, const Context& own, std::function<void()> relay_call) = 0;
   virtual void join(const Job& job, const Context& caller) = 0;
 
   // For a trip. `settle` waits until its steps so far have run.
-  virtual void transfer(const Shipments& out, const Shipments& in, const Context& own) = 0;
-  virtual void settle(const Context& own) = 0;
+  virtual void send_recv(const Transfers& out, const Transfers& in, const Context& own) = 0;
+  virtual void synchronize(const Context& own) = 0;
 
   // Waits for the trips of eager calls, which keep their deadlines. It never throws.
   virtual void finish() = 0;
 };
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode
 
-// Collective. `config` outlives the courier. The rest is as for a Carrier.
+// Collective. `config` outlives the courier. The rest is as for a Transport.
 namespace tokenyard::cpu {
-std::unique_ptr<relay::Courier> make_courier(Bootstrap& bootstrap, const ExchangeConfig& config);
+std::unique_ptr<internode::RelayExecutor> make_relay_executor(Bootstrap& bootstrap,
+                                                              const ExchangeConfig& config);
 }
 
 namespace tokenyard::gpu {
-std::unique_ptr<relay::Courier> make_courier(Bootstrap& bootstrap, const ExchangeConfig& config,
-                                             const std::vector<int>& peers, std::int64_t most_bytes);
+std::unique_ptr<internode::RelayExecutor> make_relay_executor(Bootstrap& bootstrap,
+                                                              const ExchangeConfig& config,
+                                                              const std::vector<int>& peers,
+                                                              std::int64_t most_bytes);
 }

@@ -11,61 +11,67 @@
 #include "exchange/protocol/call.h"
 #include "transport/transport.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
 // What the relay's steps tell the host. It lives in host memory.
-struct Ledger {
+struct RelayReport {
   LinkState link;
   Fault fault;  // Complete once the link has been given up.
 
   // Of the latest call, if it is sized on the host. By remote, and by mirror.
-  ParcelHeader sent[kMaxRanks], arrived[kMaxRanks];
+  MessageHeader sent[kMaxRanks], arrived[kMaxRanks];
 };
 
 struct Job {
   Endpoint at;
   RouteView route;
   ReturnLayout returns;
-  Depot depot;
-  Ledger* ledger = nullptr;
-  Errand errand = Errand::kStop;
+  StagingLayout staging;
+  RelayReport* report = nullptr;
+  RelayOp op = RelayOp::kStop;
   bool vote = false;
   bool sized_on_host = false;  // If not, the host must allow for full parcels.
   int tokens = 0;
   int row_bytes = 0;
-  int berth = 0;
-  Pass pass;
+  int staging_slot = 0;
+  Chunk chunk;
 
-  TY_HD Box box() const { return errand < Errand::kCombine ? kOutbox : kInbox; }
+  TY_HD Box box() const { return op < RelayOp::kCombine ? kOutbox : kInbox; }
   TY_HD bool row_per_slot() const { return box() == kInbox && at.shape().invariant; }
-  TY_HD bool given_up() const { return load_acquire(ledger->link.given_up) != 0; }
+  TY_HD bool given_up() const { return load_acquire(report->link.given_up) != 0; }
 
   TY_HD std::int16_t* table(std::int64_t offset) const { return at.own().section<std::int16_t>(offset); }
-  TY_HD Parcel outgoing(int remote) const { return parcel(depot.outgoing(box(), berth, remote)); }
-  TY_HD Parcel incoming(int mirror) const { return parcel(depot.incoming(mirror)); }
-  TY_HD Parcel parcel(std::int64_t offset) const { return {at.window + offset, depot.parcel, row_bytes}; }
+  TY_HD MessageView outgoing(int remote_host) const {
+    return message(staging.outgoing(box(), staging_slot, remote_host));
+  }
+  TY_HD MessageView incoming(int window) const { return message(staging.incoming(window)); }
+  TY_HD MessageView message(std::int64_t offset) const {
+    return {at.window + offset, staging.message, row_bytes};
+  }
 
-  TY_HD RouteView route_in(Parcel parcel) const {
+  TY_HD RouteView route_in(MessageView message) const {
     RouteView view(at.shape(), 0, 0);
-    view.attach(parcel.plan());
+    view.attach(message.plan());
     return view;
   }
 
   // The end of `source`, in its mirror.
-  TY_HD Endpoint mirror_end(int mirror, int source) const {
+  TY_HD Endpoint source_endpoint(int window, int source) const {
     Endpoint end = at;
     end.rank = source;
-    end.window = at.window + depot.mirror(mirror);
-    end.report = at.own().section<Report>(depot.spare);
-    end.ticket = &end.own().control().ticket;
+    end.window = at.window + staging.relay_window(window);
+    end.report = at.own().section<Report>(staging.spare);
+    end.state = &end.own().control().state;
     end.status = nullptr;
     end.by_id = end.counted = false;
     return end;
   }
-  TY_HD Endpoint mirror_end(int mirror) const { return mirror_end(mirror, table(depot.sources)[mirror]); }
+  TY_HD Endpoint source_endpoint(int window) const {
+    return source_endpoint(window, table(staging.sources)[window]);
+  }
 };
 
-static_assert(sizeof(Report) <= Depot::kSpareBytes);
+static_assert(sizeof(Report) <= StagingLayout::kSpareBytes);
 
 // Calls body(slot) for each bit that is set, from the lowest.
 template <class Body>
@@ -78,21 +84,21 @@ TY_HD void for_each_slot(std::uint64_t slots, Body body) {
 
 // Lists in `parcel` those of `tokens` that have any `slots_of(token)`, and calls body(index, passenger) for
 // each. Returns a header with their counts.
-template <class Team, class SlotsOf, class Body>
-TY_HD ParcelHeader list_passengers(Team& team, const Job& job, Parcel parcel, int tokens, SlotsOf slots_of,
-                                   Body body) {
-  ParcelHeader header{job.errand, job.vote};
-  for (std::int64_t first = 0; first < tokens; first += team.size()) {
-    const auto token = static_cast<int>(first + team.lane());
-    const std::uint64_t slots = first + team.lane() < tokens ? slots_of(token) : 0;
+template <class Threads, class SlotsOf, class Body>
+TY_HD MessageHeader list_relayed_tokens(Threads& threads, const Job& job, MessageView message, int tokens,
+                                        SlotsOf slots_of, Body body) {
+  MessageHeader header{job.op, job.vote};
+  for (std::int64_t first = 0; first < tokens; first += threads.size()) {
+    const auto token = static_cast<int>(first + threads.lane());
+    const std::uint64_t slots = first + threads.lane() < tokens ? slots_of(token) : 0;
     int rows = 0;
     for_each_slot(slots, [&](int /*slot*/) { rows = job.row_per_slot() ? rows + 1 : 1; });
     // One sum counts the tokens in its low half, and the rows in its high half.
     int totals = 0;
-    const int before = team.exclusive_sum(slots != 0 ? rows * 0x10000 + 1 : 0, totals);
+    const int before = threads.exclusive_sum(slots != 0 ? rows * 0x10000 + 1 : 0, totals);
     if (slots != 0) {
       const int index = header.tokens + before % 0x10000;
-      body(index, parcel.passengers()[index] = {slots, token, header.rows + before / 0x10000});
+      body(index, message.relayed_tokens()[index] = {slots, token, header.rows + before / 0x10000});
     }
     header.tokens += totals % 0x10000;
     header.rows += totals / 0x10000;
@@ -100,4 +106,4 @@ TY_HD ParcelHeader list_passengers(Team& team, const Job& job, Parcel parcel, in
   return header;
 }
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode

@@ -10,10 +10,10 @@
 #include "exchange/internode/job.h"
 #include "exchange/protocol/sequencing.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
 TY_HD std::uint64_t progress_of(const Endpoint& at, int tokens) {
-  return std::uint64_t{at.ticket->call} << 32 | static_cast<std::uint32_t>(tokens);
+  return std::uint64_t{at.state->call} << 32 | static_cast<std::uint32_t>(tokens);
 }
 
 TY_HD void publish_progress(const Endpoint& at, Box box, int tokens) {
@@ -26,7 +26,7 @@ struct AllReached {
   std::uint64_t wanted;
 
   TY_HD bool missing(int peer) const {
-    const bool publishes = (job.table(job.depot.remote_of)[peer] >= 0) == (job.box() == kOutbox);
+    const bool publishes = (job.table(job.staging.remote_host_of)[peer] >= 0) == (job.box() == kOutbox);
     // The difference survives the wrap of the call's number.
     return publishes && !at.gone(peer) &&
            static_cast<std::int64_t>(load_acquire(at.peer(peer).control().progress[job.box()]) - wanted) < 0;
@@ -34,10 +34,10 @@ struct AllReached {
 };
 
 // Until the tokens of the job's pass are ready.
-template <class Team>
-TY_HD void await_progress(Team& team, const Job& job, const Endpoint& at) {
+template <class Threads>
+TY_HD void await_progress(Threads& threads, const Job& job, const Endpoint& at) {
   if (at.stopped()) return;
-  await_peers(team, at, job.box(), own_signal(at), AllReached{job, at, progress_of(at, job.pass.end)});
+  await_peers(threads, at, job.box(), own_signal(at), AllReached{job, at, progress_of(at, job.chunk.end)});
 }
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode

@@ -15,7 +15,7 @@
 #include "transport/failure_detector.h"
 #include "transport/topology.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
 class Relay {
  public:
@@ -26,31 +26,31 @@ class Relay {
   ~Relay();
 
   // A graph that has captured a call needs this, and nothing else of the relay's.
-  const std::shared_ptr<Courier>& courier() const { return courier_; }
+  const std::shared_ptr<RelayExecutor>& executor() const { return executor_; }
 
   // Once `request` is made, no transfer is waited for. It outlives the relay.
   void watch(StopRequest& request) { request_ = &request; }
 
   // A call takes a berth when it starts, and leaves it when it finishes.
-  int free_berth(Box box, bool capturing) const;
+  int free_staging_slot(Box box, bool capturing) const;
 
   // The steps of one half of a call: the host's, with the network's added.
-  std::unique_ptr<Steps> around(std::unique_ptr<Steps> host, int berth, const Context& context,
+  std::unique_ptr<Steps> around(std::unique_ptr<Steps> host, int staging_slot, const Context& context,
                                 bool capturing);
 
-  std::int64_t bytes_sent() const { return load_acquire(courier_->ledger().link.bytes_sent); }
+  std::int64_t bytes_sent() const { return load_acquire(executor_->report().link.bytes_sent); }
 
-  // Once this rank has stopped. These two are as in RollCall.
+  // Once this rank has stopped. These two are as in FailureDetector.
   std::vector<int> at_fault();
-  void convict(const std::vector<int>& ranks) { roll_call_.convict(ranks); }
+  void post_verdict(const std::vector<int>& ranks) { failure_detector_.post_verdict(ranks); }
 
   // Tells the other hosts why this rank has stopped, or why its link has, if either has.
-  void answer_roll_call();
+  void report_failure();
 
  private:
   class RelayedSteps;
 
-  struct Berth {
+  struct StagingSlot {
     bool taken = false;
     Job job;
   };
@@ -61,12 +61,12 @@ class Relay {
   Topology topology_;
   const ExchangeConfig& config_;
   Partners partners_;
-  Depot depot_;
-  std::array<std::vector<Berth>, kBoxes> berths_;
-  RollCall roll_call_;
-  std::shared_ptr<Courier> courier_;
+  StagingLayout staging_;
+  std::array<std::vector<StagingSlot>, kBoxes> staging_slots_;
+  FailureDetector failure_detector_;
+  std::shared_ptr<RelayExecutor> executor_;
   std::atomic<StopRequest*> request_{nullptr};
-  std::jthread ticker_;  // It answers the roll call, even if the caller is busy.
+  std::jthread polling_thread_;  // It answers the roll call, even if the caller is busy.
 };
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode

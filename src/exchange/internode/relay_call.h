@@ -5,7 +5,7 @@
 
 #include "exchange/internode/executor.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
 // The ranks at the other ends of a rank's parcels.
 struct Partners {
@@ -15,11 +15,11 @@ struct Partners {
 
 // The passes that cover `tokens`, the last of which has no end. There is one unless the job is sized on the
 // host.
-std::vector<Pass> passes_over(const Job& job, int tokens);
+std::vector<Chunk> chunks_over(const Job& job, int tokens);
 
-class Trip {
+class RelayCall {
  public:
-  Trip(const Job& job, const Partners& partners, Courier& courier, Device device, Context own);
+  RelayCall(const Job& job, const Partners& partners, RelayExecutor& executor, Device device, Context own);
 
   // The mirrors' calls take their types and formats from this rank's own.
   void dispatch(const RowShape& shape);
@@ -31,18 +31,18 @@ class Trip {
   };
 
   bool learn_sizes();
-  std::vector<Pass> passes() const;
-  Shipments shipments(bool outgoing, Parts parts) const;
-  void deliver(Parts parts);
-  void run(Chore chore);
-  void sum(int mirror, Format format, DType dtype);
+  std::vector<Chunk> chunks() const;
+  Transfers transfers(bool outgoing, Parts parts) const;
+  void send_to_relays(Parts parts);
+  void run(Task task);
+  void sum(int window, Format format, DType dtype);
 
   Job job_;
   const Partners& partners_;
-  Courier& courier_;
+  RelayExecutor& executor_;
   Device device_;
   Context own_;
-  std::vector<ParcelHeader> sent_, arrived_;  // As far as the host knows.
+  std::vector<MessageHeader> sent_, arrived_;  // As far as the host knows.
 };
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode

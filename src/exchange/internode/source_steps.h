@@ -6,22 +6,22 @@
 
 #include "exchange/internode/progress.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
 TY_HD int own_expert(const Job& job, int token, int slot) {
-  return job.errand == Errand::kNewRoute ? job.at.own_box().experts(token)[slot]
-                                         : job.route.own_experts(job.at.shape(), token)[slot];
+  return job.op == RelayOp::kNewRoute ? job.at.own_box().experts(token)[slot]
+                                      : job.route.own_experts(job.at.shape(), token)[slot];
 }
 
 // Negative for a slot that is unused, or on this host.
-TY_HD int remote_of_slot(const Job& job, int token, int slot) {
+TY_HD int remote_host_of_slot(const Job& job, int token, int slot) {
   const int expert = own_expert(job, token, slot);
-  return expert < 0 ? -1 : job.table(job.depot.remote_of)[job.at.layout.placement.owner(expert)];
+  return expert < 0 ? -1 : job.table(job.staging.remote_host_of)[job.at.layout.partition.owner(expert)];
 }
 
 // The inbox place of a slot's rank, if this is its first slot. A host's sum takes that of its first slot.
 TY_HD int place_of_slot(const Job& job, int token, int slot) {
-  return job.at.shape().place(job.at.layout.placement.owner(own_expert(job, token, slot)), slot);
+  return job.at.shape().place(job.at.layout.partition.owner(own_expert(job, token, slot)), slot);
 }
 
 // A new route keeps its tokens' experts, and expects one sum from each other host rather than from each rank.
@@ -30,58 +30,59 @@ TY_HD void amend_route(const Job& job, int token) {
   std::uint64_t of_ranks = 0, of_hosts = 0;
   for (int slot = 0; slot < shape.top_k; ++slot) {
     job.route.own_experts(shape, token)[slot] = own_expert(job, token, slot);
-    const int remote = remote_of_slot(job, token, slot);
-    if (remote < 0 || shape.invariant) continue;
+    const int remote_host = remote_host_of_slot(job, token, slot);
+    if (remote_host < 0 || shape.invariant) continue;
     int first = 0;
-    while (remote_of_slot(job, token, first) != remote) ++first;
+    while (remote_host_of_slot(job, token, first) != remote_host) ++first;
     (first == slot ? of_hosts : of_ranks) |= std::uint64_t{1} << place_of_slot(job, token, slot);
   }
-  std::uint64_t& places = job.route.arrivals()[token].places;
+  std::uint64_t& places = job.route.expected_sums()[token].places;
   places = (places & ~of_ranks) | of_hosts;
 }
 
 // Fills all of a parcel but its rows.
-template <class Team>
-TY_HD void address_parcel(Team& team, const Job& job, int remote) {
+template <class Threads>
+TY_HD void prepare_message(Threads& threads, const Job& job, int remote_host) {
   const int top_k = job.at.shape().top_k;
-  const Parcel parcel = job.outgoing(remote);
-  const bool stopped = team.any(team.lane() == 0 && (job.at.stopped() || job.given_up()));
+  const MessageView message = job.outgoing(remote_host);
+  const bool stopped = threads.any(threads.lane() == 0 && (job.at.stopped() || job.given_up()));
   const auto slots_of = [&](int token) {
     std::uint64_t slots = 0;
     for (int slot = 0; slot < top_k; ++slot)
-      slots |= std::uint64_t{remote_of_slot(job, token, slot) == remote} << slot;
+      slots |= std::uint64_t{remote_host_of_slot(job, token, slot) == remote_host} << slot;
     return slots;
   };
-  const auto describe = [&](int index, const Passenger& passenger) {
+  const auto describe = [&](int index, const RelayedToken& relayed) {
     for (int slot = 0; slot < top_k; ++slot) {
-      const bool there = (passenger.slots >> slot & 1U) != 0;
-      parcel.experts(index)[slot] =
-          static_cast<std::int16_t>(there ? own_expert(job, passenger.token, slot) : -1);
+      const bool there = (relayed.slots >> slot & 1U) != 0;
+      message.experts(index)[slot] =
+          static_cast<std::int16_t>(there ? own_expert(job, relayed.token, slot) : -1);
       if (job.box() == kOutbox)
-        parcel.values(index)[slot] = job.at.own_box().records(passenger.token)[slot].weight;
+        message.values(index)[slot] = job.at.own_box().records(relayed.token)[slot].weight;
     }
   };
-  ParcelHeader header = list_passengers(team, job, parcel, stopped ? 0 : job.tokens, slots_of, describe);
-  header.signature = job.at.ticket->signature;
+  MessageHeader header =
+      list_relayed_tokens(threads, job, message, stopped ? 0 : job.tokens, slots_of, describe);
+  header.signature = job.at.state->signature;
   header.sized_on_host = job.sized_on_host;
-  header.call = static_cast<std::uint8_t>(job.at.ticket->call);
-  if (team.lane() == 0) *parcel.header() = stopped ? ParcelHeader() : header;
+  header.call = static_cast<std::uint8_t>(job.at.state->call);
+  if (threads.lane() == 0) *message.header() = stopped ? MessageHeader() : header;
 }
 
 // What the call needs besides its parcels.
-template <class Team>
-TY_HD void begin_call(Team& team, const Job& job) {
-  if (team.lane() == 0) publish_progress(job.at, job.box(), 0);
-  if (job.errand != Errand::kNewRoute || job.at.stopped()) return;
-  for (std::int64_t token = team.lane(); token < job.tokens; token += team.size())
+template <class Threads>
+TY_HD void begin_call(Threads& threads, const Job& job) {
+  if (threads.lane() == 0) publish_progress(job.at, job.box(), 0);
+  if (job.op != RelayOp::kNewRoute || job.at.stopped()) return;
+  for (std::int64_t token = threads.lane(); token < job.tokens; token += threads.size())
     amend_route(job, static_cast<int>(token));
 }
 
-template <class Mover>
-TY_HD void pack_rows(const Mover& mover, const Job& job, int remote) {
-  const Parcel parcel = job.outgoing(remote);
-  mover.for_each(0, parcel.header()->tokens, [&](int index) {
-    mover.copy(parcel.row(index), job.at.own_box().outbox(parcel.passengers()[index].token));
+template <class Copier>
+TY_HD void pack_rows(const Copier& copier, const Job& job, int remote_host) {
+  const MessageView message = job.outgoing(remote_host);
+  copier.for_each(0, message.header()->tokens, [&](int index) {
+    copier.copy(message.row(index), job.at.own_box().outbox(message.relayed_tokens()[index].token));
   });
 }
 
@@ -90,44 +91,44 @@ TY_HD void check_replies(const Job& job) {
   if (job.at.stopped()) return;
   Fault& fault = job.at.own().control().fault;
   if (job.given_up()) {
-    fault = job.ledger->fault;
-  } else if (load_acquire(job.ledger->link.broken) != 0) {
-    fault.blamed = job.ledger->link.silent;
+    fault = job.report->fault;
+  } else if (load_acquire(job.report->link.broken) != 0) {
+    fault.blamed = job.report->link.silent;
   } else {
-    for (int remote = 0; remote < job.depot.remotes; ++remote) {
-      const ParcelHeader& header = *job.outgoing(remote).header();
-      if (header.errand != Errand::kReply) fault.blamed.add(job.table(job.depot.relays)[remote]);
+    for (int remote_host = 0; remote_host < job.staging.remote_hosts; ++remote_host) {
+      const MessageHeader& header = *job.outgoing(remote_host).header();
+      if (header.op != RelayOp::kReply) fault.blamed.add(job.table(job.staging.relays)[remote_host]);
       if (header.overflow) job.at.report_overflow(header.overflow);
     }
     if (!fault) return;
   }
-  record_stop(job.at, kInbox, job.at.ticket->call);
+  record_stop(job.at, kInbox, job.at.state->call);
 }
 
-template <class Mover>
-TY_HD void unpack_replies(const Mover& mover, const Job& job, int remote) {
+template <class Copier>
+TY_HD void unpack_replies(const Copier& copier, const Job& job, int remote_host) {
   if (job.at.stopped()) return;
-  const Parcel parcel = job.outgoing(remote);
+  const MessageView message = job.outgoing(remote_host);
   const WindowView box = job.at.own_box();
-  mover.for_each(0, parcel.header()->tokens, [&](int index) {
-    const Passenger passenger = parcel.passengers()[index];
-    const int token = passenger.token;
-    const bool returns = job.errand == Errand::kReturn && mover.leads();
-    const bool shares = job.errand == Errand::kShares && mover.leads();
-    int row = passenger.first_row;
-    for_each_slot(passenger.slots, [&](int slot) {
-      if (returns) job.returns.values(box, token)[slot] = parcel.values(index)[slot];
+  copier.for_each(0, message.header()->tokens, [&](int index) {
+    const RelayedToken relayed = message.relayed_tokens()[index];
+    const int token = relayed.token;
+    const bool returns = job.op == RelayOp::kReturn && copier.leads();
+    const bool shares = job.op == RelayOp::kShares && copier.leads();
+    int row = relayed.first_row;
+    for_each_slot(relayed.slots, [&](int slot) {
+      if (returns) job.returns.values(box, token)[slot] = message.values(index)[slot];
       if (job.row_per_slot()) {
-        mover.copy(box.inbox(token, slot), parcel.row(row++));
-      } else if (row == passenger.first_row) {
+        copier.copy(box.inbox(token, slot), message.row(row++));
+      } else if (row == relayed.first_row) {
         const int place = place_of_slot(job, token, slot);
-        if (returns) job.returns.masks(box, token)[place] = passenger.slots;
+        if (returns) job.returns.masks(box, token)[place] = relayed.slots;
         for (int column = 0; shares && column < job.at.shape().top_k; ++column)
-          job.returns.share(box, token, place)[column] = parcel.values(index)[column];
-        mover.copy(box.inbox(token, place), parcel.row(row++));
+          job.returns.share(box, token, place)[column] = message.values(index)[column];
+        copier.copy(box.inbox(token, place), message.row(row++));
       }
     });
   });
 }
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode

@@ -24,10 +24,10 @@
 
 namespace tokenyard {
 
-enum class Errand : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares, kReply };
+enum class RelayOp : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares, kReply };
 
-struct alignas(16) ParcelHeader {
-  Errand errand = Errand::kStop;
+struct alignas(16) MessageHeader {
+  RelayOp op = RelayOp::kStop;
   bool vote = false;
   bool sized_on_host = false;
   std::uint8_t call = 0;  // The low bits of its number.
@@ -38,30 +38,30 @@ struct alignas(16) ParcelHeader {
 };
 
 // A token in a parcel.
-struct Passenger {
+struct RelayedToken {
   std::uint64_t slots;  // A bit for each that is on the parcel's host.
   std::int32_t token;
   std::int32_t first_row;
 };
 
-struct ParcelLayout {
+struct MessageLayout {
   int top_k = 0;
-  std::int64_t passengers = 0, ids = 0, plan = 0, values = 0, experts = 0, header = 0, rows = 0;
+  std::int64_t relayed_tokens = 0, ids = 0, plan = 0, values = 0, experts = 0, header = 0, rows = 0;
   std::int64_t bytes[kBoxes] = {};
 
-  ParcelLayout() = default;
+  MessageLayout() = default;
 
-  explicit ParcelLayout(const WindowLayout& window) : top_k(window.shape.top_k) {
-    const std::int64_t tokens = window.shape.max_tokens;
-    ids = passengers + tokens * std::int64_t{sizeof(Passenger)};
+  explicit MessageLayout(const WindowLayout& layout) : top_k(layout.shape.top_k) {
+    const std::int64_t tokens = layout.shape.max_tokens;
+    ids = relayed_tokens + tokens * std::int64_t{sizeof(RelayedToken)};
     plan = ids + slots_bytes(tokens, 4);
-    values = plan + RouteView(window.shape, 0, window.shape.max_tokens).visits_offset() * 4;
+    values = plan + RouteView(layout.shape, 0, layout.shape.max_tokens).recv_tokens_offset() * 4;
     experts = values + slots_bytes(tokens, 4);
     header = experts + slots_bytes(tokens, 2);
-    rows = header + std::int64_t{sizeof(ParcelHeader)};
-    bytes[kOutbox] = round_up<std::int64_t>(rows + tokens * window.row_bytes, 128);
+    rows = header + std::int64_t{sizeof(MessageHeader)};
+    bytes[kOutbox] = round_up<std::int64_t>(rows + tokens * layout.row_bytes, 128);
     bytes[kInbox] =
-        round_up<std::int64_t>(rows + tokens * (window.shape.invariant ? top_k : 1) * window.row_bytes, 128);
+        round_up<std::int64_t>(rows + tokens * (layout.shape.invariant ? top_k : 1) * layout.row_bytes, 128);
   }
 
   std::int64_t slots_bytes(std::int64_t tokens, int each) const {
@@ -69,13 +69,13 @@ struct ParcelLayout {
   }
 };
 
-class Parcel {
+class MessageView {
  public:
-  TY_HD Parcel(std::byte* base, const ParcelLayout& layout, int row_bytes)
+  TY_HD MessageView(std::byte* base, const MessageLayout& layout, int row_bytes)
       : base_(base), layout_(layout), row_bytes_(row_bytes) {}
 
-  TY_HD ParcelHeader* header() const { return at<ParcelHeader>(layout_.header); }
-  TY_HD Passenger* passengers() const { return at<Passenger>(layout_.passengers); }
+  TY_HD MessageHeader* header() const { return at<MessageHeader>(layout_.header); }
+  TY_HD RelayedToken* relayed_tokens() const { return at<RelayedToken>(layout_.relayed_tokens); }
   TY_HD std::byte* row(std::int64_t index) const { return base_ + layout_.rows + index * row_bytes_; }
 
   // One entry per slot. A slot on another host counts as unused.
@@ -95,55 +95,55 @@ class Parcel {
   }
 
   std::byte* base_;
-  const ParcelLayout& layout_;
+  const MessageLayout& layout_;
   int row_bytes_;
 };
 
 // Offsets are from the start of the window. The other hosts, in order, are this rank's remotes.
-struct Depot {
-  int remotes = 0;
-  int mirrors = 0;
-  int berths = 0;
-  ParcelLayout parcel;
+struct StagingLayout {
+  int remote_hosts = 0;
+  int relay_windows = 0;
+  int staging_slots = 0;
+  MessageLayout message;
   std::int64_t window_step = 0;
-  std::int64_t remote_of = 0;  // For each rank, its host's number among the remotes, or -1.
-  std::int64_t relays = 0;     // For each remote, this rank's relay there.
-  std::int64_t sources = 0;    // For each mirror, its rank.
-  std::int64_t spare = 0;      // For reports that nobody reads.
-  std::int64_t parcels = 0;
+  std::int64_t remote_host_of = 0;  // For each rank, its host's number among the remotes, or -1.
+  std::int64_t relays = 0;          // For each remote, this rank's relay there.
+  std::int64_t sources = 0;         // For each mirror, its rank.
+  std::int64_t spare = 0;           // For reports that nobody reads.
+  std::int64_t messages = 0;
   std::int64_t bytes = 0;  // Of all that the rank holds, its window included.
 
   static constexpr int kSpareBytes = 256;
 
   // Each pending call has a berth. Captured calls have the upper half, since a graph may replay while an
   // eager call is pending.
-  static int berths_for(int in_flight) { return in_flight == 1 ? 1 : 2 * in_flight; }
+  static int staging_slots_for(int in_flight) { return in_flight == 1 ? 1 : 2 * in_flight; }
 
-  Depot() = default;
+  StagingLayout() = default;
 
-  Depot(const WindowLayout& window, int other_hosts, int relayed_sources)
-      : remotes(other_hosts),
-        mirrors(relayed_sources),
-        berths(berths_for(window.shape.in_flight)),
-        parcel(window) {
-    bytes = ReturnLayout(window).bytes();
-    if (remotes == 0) return;
+  StagingLayout(const WindowLayout& layout, int other_hosts, int relayed_sources)
+      : remote_hosts(other_hosts),
+        relay_windows(relayed_sources),
+        staging_slots(staging_slots_for(layout.shape.in_flight)),
+        message(layout) {
+    bytes = ReturnLayout(layout).bytes();
+    if (remote_hosts == 0) return;
     window_step = round_up<std::int64_t>(bytes, 4096);
-    remote_of = mirror(mirrors);
-    relays = remote_of + std::int64_t{window.shape.ranks} * 2;
-    sources = relays + std::int64_t{remotes} * 2;
-    spare = round_up<std::int64_t>(sources + std::int64_t{mirrors} * 2, 128);
-    parcels = spare + kSpareBytes;
-    bytes = outgoing(kInbox, berths, 0);
+    remote_host_of = relay_window(relay_windows);
+    relays = remote_host_of + std::int64_t{layout.shape.ranks} * 2;
+    sources = relays + std::int64_t{remote_hosts} * 2;
+    spare = round_up<std::int64_t>(sources + std::int64_t{relay_windows} * 2, 128);
+    messages = spare + kSpareBytes;
+    bytes = outgoing(kInbox, staging_slots, 0);
   }
 
-  TY_HD std::int64_t mirror(int index) const { return (index + 1) * window_step; }
-  TY_HD std::int64_t incoming(int index) const { return parcels + index * parcel.bytes[kInbox]; }
+  TY_HD std::int64_t relay_window(int index) const { return (index + 1) * window_step; }
+  TY_HD std::int64_t incoming(int index) const { return messages + index * message.bytes[kInbox]; }
 
-  TY_HD std::int64_t outgoing(Box box, int berth, int remote) const {
+  TY_HD std::int64_t outgoing(Box box, int staging_slot, int remote_host) const {
     const std::int64_t first =
-        incoming(mirrors) + (box == kInbox ? parcel.bytes[kOutbox] * berths * remotes : 0);
-    return first + (berth * remotes + remote) * parcel.bytes[box];
+        incoming(relay_windows) + (box == kInbox ? message.bytes[kOutbox] * staging_slots * remote_hosts : 0);
+    return first + (staging_slot * remote_hosts + remote_host) * message.bytes[box];
   }
 };
 

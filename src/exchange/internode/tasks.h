@@ -7,16 +7,16 @@
 #include "exchange/internode/relay_steps.h"
 #include "exchange/internode/source_steps.h"
 
-namespace tokenyard::relay {
+namespace tokenyard::internode {
 
 // Each part of one of these takes a team, as in exchange/layout/plan.h.
-enum class Chore : std::uint8_t {
-  kAddress,
+enum class Task : std::uint8_t {
+  kPrepare,
   kPublishSums,
   kAwaitRows,
   kCheckReplies,
-  kAdmit,
-  kSeal,
+  kValidate,
+  kFinishReplies,
   kOpen,
   kPublishRows,
   kAwaitSums,
@@ -25,39 +25,39 @@ enum class Chore : std::uint8_t {
 
 // Each part of one of these takes a mover. That has for_each(begin, end, body), which shares out the calls of
 // body(index), copy(to, from) for one row, and leads(), which is true in one of the threads that run a body.
-enum class Move : std::uint8_t { kPack, kUnpack, kLand, kGather };
+enum class CopyTask : std::uint8_t { kPack, kUnpack, kCopyToOutbox, kGather };
 
-TY_HD int parts_of(Chore chore, const Depot& depot) {
-  if (chore == Chore::kAddress) return depot.remotes + 1;
-  return chore < Chore::kOpen ? 1 : depot.mirrors;
+TY_HD int parts_of(Task task, const StagingLayout& staging) {
+  if (task == Task::kPrepare) return staging.remote_hosts + 1;
+  return task < Task::kOpen ? 1 : staging.relay_windows;
 }
 
-TY_HD int parts_of(Move move, const Depot& depot) {
-  return move < Move::kLand ? depot.remotes : depot.mirrors;
+TY_HD int parts_of(CopyTask task, const StagingLayout& staging) {
+  return task < CopyTask::kCopyToOutbox ? staging.remote_hosts : staging.relay_windows;
 }
 
-template <class Team>
-TY_HD void run_part(Chore chore, Team& team, const Job& job, int part) {
-  if (chore == Chore::kAddress)
-    return part == 0 ? begin_call(team, job) : address_parcel(team, job, part - 1);
-  if (chore == Chore::kAwaitRows) return await_progress(team, job, job.at);
-  if (chore == Chore::kOpen) return open_mirror(team, job, part);
-  if (chore == Chore::kAwaitSums) return await_sums(team, job, part);
-  if (chore == Chore::kClose) return close_mirror(team, job, part);
-  if (team.lane() != 0) return;
-  if (chore == Chore::kPublishSums) publish_progress(job.at, kInbox, job.pass.end);
-  if (chore == Chore::kPublishRows) publish_progress(job.mirror_end(part), kOutbox, job.pass.end);
-  if (chore == Chore::kCheckReplies) check_replies(job);
-  if (chore == Chore::kAdmit) admit_parcels(job);
-  if (chore == Chore::kSeal) seal_replies(job);
+template <class Threads>
+TY_HD void run_part(Task task, Threads& threads, const Job& job, int part) {
+  if (task == Task::kPrepare)
+    return part == 0 ? begin_call(threads, job) : prepare_message(threads, job, part - 1);
+  if (task == Task::kAwaitRows) return await_progress(threads, job, job.at);
+  if (task == Task::kOpen) return open_relay_window(threads, job, part);
+  if (task == Task::kAwaitSums) return await_sums(threads, job, part);
+  if (task == Task::kClose) return close_relay_window(threads, job, part);
+  if (threads.lane() != 0) return;
+  if (task == Task::kPublishSums) publish_progress(job.at, kInbox, job.chunk.end);
+  if (task == Task::kPublishRows) publish_progress(job.source_endpoint(part), kOutbox, job.chunk.end);
+  if (task == Task::kCheckReplies) check_replies(job);
+  if (task == Task::kValidate) validate_messages(job);
+  if (task == Task::kFinishReplies) finish_replies(job);
 }
 
-template <class Mover>
-TY_HD void run_part(Move move, const Mover& mover, const Job& job, int part) {
-  if (move == Move::kPack) pack_rows(mover, job, part);
-  if (move == Move::kUnpack) unpack_replies(mover, job, part);
-  if (move == Move::kLand) land_rows(mover, job, part);
-  if (move == Move::kGather) gather_slots(mover, job, part);
+template <class Copier>
+TY_HD void run_part(CopyTask task, const Copier& copier, const Job& job, int part) {
+  if (task == CopyTask::kPack) pack_rows(copier, job, part);
+  if (task == CopyTask::kUnpack) unpack_replies(copier, job, part);
+  if (task == CopyTask::kCopyToOutbox) copy_to_outbox(copier, job, part);
+  if (task == CopyTask::kGather) gather_slots(copier, job, part);
 }
 
-}  // namespace tokenyard::relay
+}  // namespace tokenyard::internode

@@ -30,7 +30,7 @@ TY_HD Signature signature_in(Signal signal) { return static_cast<Signature>(sign
 TY_HD bool satisfies(Signal found, Signal wanted) { return found == wanted || found == kGone; }
 
 // Two ranks that made different calls, or one whose route was void.
-struct Dispute {
+struct Mismatch {
   enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute, kCapture };
 
   About about = About::kNothing;
@@ -44,27 +44,27 @@ struct Dispute {
 // `lead(box)` is how many more calls `peer` has started than `rank`. A lead is read first, since it may be
 // moving on.
 template <class Lead>
-TY_HD Dispute order_dispute(int rank, int peer, Lead lead) {
+TY_HD Mismatch order_mismatch(int rank, int peer, Lead lead) {
   const auto own = static_cast<std::int16_t>(rank), other = static_cast<std::int16_t>(peer);
-  if (lead(kInbox) > 0 && lead(kOutbox) < 0) return {Dispute::About::kOrder, {own, other}};
-  if (lead(kOutbox) > 0 && lead(kInbox) < 0) return {Dispute::About::kOrder, {other, own}};
+  if (lead(kInbox) > 0 && lead(kOutbox) < 0) return {Mismatch::About::kOrder, {own, other}};
+  if (lead(kOutbox) > 0 && lead(kInbox) < 0) return {Mismatch::About::kOrder, {other, own}};
   return {};
 }
 
 // Why a rank has stopped. With no dispute, the blamed ranks missed a deadline.
 struct Fault {
   RankSet blamed;
-  Dispute dispute;
+  Mismatch mismatch;
 
   TY_HD void add(const Fault& other) {
     blamed.add(other.blamed);
-    if (!dispute) dispute = other.dispute;
+    if (!mismatch) mismatch = other.mismatch;
   }
-  TY_HD explicit operator bool() const { return dispute || !blamed.empty(); }
+  TY_HD explicit operator bool() const { return mismatch || !blamed.empty(); }
 };
 
 // What the two halves of one call share on the device.
-struct Ticket {
+struct CallState {
   CallNumber call;
   Signature signature;
   CallNumber offer;                   // Combine: the later call that may have this one's buffer.
@@ -80,7 +80,7 @@ struct alignas(8) Overflow {
 };
 
 // What the caller can change without making its graphs stale.
-struct Terms {
+struct EpochInfo {
   std::uint32_t epoch = 0;     // Counts set-ups and placements. A route of another epoch is void.
   std::uint32_t looks_up = 0;  // Whether ids go through the window's table of seats.
 };
@@ -91,12 +91,12 @@ struct Control {
   CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
   CallNumber last_offer = 0;
   std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
-  std::uint32_t pulse = 0;        // Changes for as long as the rank is waiting for another.
+  std::uint32_t heartbeat = 0;    // Changes for as long as the rank is waiting for another.
   std::uint32_t stopped = 0;
-  Terms terms;
-  CallNumber weighings = 0;  // See exchange/protocol/source_weights.h.
+  EpochInfo epoch_info;
+  CallNumber weight_calls = 0;  // See exchange/protocol/source_weights.h.
   Fault fault;
-  Ticket ticket{};  // For a call that is not split.
+  CallState state{};  // For a call that is not split.
 
   // Across hosts: a call's number, and how many of its tokens are ready.
   std::uint64_t progress[kBoxes] = {};

@@ -12,15 +12,15 @@ namespace tokenyard {
 struct DestinationsJob {
   Matrix ids;
   int tokens, top_k, ranks;
-  Placement placement;
+  ExpertPartition partition;
   std::int32_t* tokens_per_rank;
   std::int32_t* slots_per_expert;
   std::uint8_t* wanted;
 
   // Calls count(group) for each of the token's slots on `rank`. Records and returns whether there is any.
   template <class Count>
-  TY_HD bool visit(std::int64_t token, int rank, Count count) const {
-    const int first = placement.first(rank), end = first + placement.count(rank);
+  TY_HD bool count_token(std::int64_t token, int rank, Count count) const {
+    const int first = partition.first(rank), end = first + partition.count(rank);
     bool any = false;
     for (int slot = 0; slot < top_k; ++slot) {
       const std::int64_t id = ids.integer(token, slot);

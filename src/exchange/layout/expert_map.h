@@ -13,8 +13,8 @@
 namespace tokenyard {
 
 // Out of line, because a small call's time grows with the code that it has to fetch.
-TY_HD_COLD std::int16_t look_up_seat(const Replicas* table, const Shape& shape, int rank, int expert,
-                                     int slot) {
+TY_HD_COLD std::int16_t look_up_physical(const Replicas* table, const Shape& shape, int rank, int expert,
+                                         int slot) {
   const Replicas replicas = table[expert];
   if (replicas.count < 2) return replicas.first;
   // Multiples of the golden ratio fill [0, 1) evenly, and so does every second or every n-th of them.
@@ -23,19 +23,19 @@ TY_HD_COLD std::int16_t look_up_seat(const Replicas* table, const Shape& shape, 
   return list[replicas.first + (std::uint64_t{fraction} * replicas.count >> 32)];
 }
 
-class Seating {
+class ExpertMap {
  public:
-  TY_HD Seating(const std::byte* window, const WindowLayout& layout, int rank, bool looks_up)
+  TY_HD ExpertMap(const std::byte* window, const WindowLayout& layout, int rank, bool looks_up)
       : window_(window), layout_(layout), rank_(rank), looks_up_(looks_up) {}
 
   // `slot` counts all the rank's slots in a call.
-  TY_HD std::int16_t seat(std::int64_t id, int slot) const {
+  TY_HD std::int16_t physical(std::int64_t id, int slot) const {
     const Shape& shape = layout_.shape;
     if (id < 0) return kUnused;
-    if (id >= (looks_up_ ? shape.experts : shape.seats)) return kBadId;
+    if (id >= (looks_up_ ? shape.experts : shape.physical_experts)) return kBadId;
     if (!looks_up_) return static_cast<std::int16_t>(id);
-    return look_up_seat(reinterpret_cast<const Replicas*>(window_ + layout_.seats), shape, rank_,
-                        static_cast<int>(id), slot);
+    return look_up_physical(reinterpret_cast<const Replicas*>(window_ + layout_.expert_map), shape, rank_,
+                            static_cast<int>(id), slot);
   }
 
  private:

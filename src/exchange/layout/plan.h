@@ -16,29 +16,29 @@ namespace tokenyard {
 
 // At the source: what combine will bring for the token whose slots have `expert(slot)`.
 template <class Expert>
-TY_HD Arrival plan_token(const WindowLayout& layout, int rank, Expert expert) {
+TY_HD ExpectedSums plan_token(const WindowLayout& layout, int rank, Expert expert) {
   const Shape& shape = layout.shape;
   const auto owner_of = [&](int slot) {
-    return expert(slot) < 0 ? -1 : layout.placement.owner(expert(slot));
+    return expert(slot) < 0 ? -1 : layout.partition.owner(expert(slot));
   };
-  Arrival arrival{0, -1, false};
+  ExpectedSums expected{0, -1, false};
   for (int slot = 0; slot < shape.top_k; ++slot) {
-    if (expert(slot) == kBadId) arrival.poisoned = true;
+    if (expert(slot) == kBadId) expected.poisoned = true;
     const int owner = owner_of(slot);
     if (owner < 0) continue;
     if (shape.invariant) {
-      arrival.places |= std::uint64_t{1} << slot;
+      expected.places |= std::uint64_t{1} << slot;
       continue;
     }
     int first = 0;
     while (shape.places_by_slot() && owner_of(first) != owner) ++first;
     if (owner == rank) {
-      arrival.own_place = static_cast<std::int8_t>(shape.place(owner, first));
+      expected.own_place = static_cast<std::int8_t>(shape.place(owner, first));
     } else {
-      arrival.places |= std::uint64_t{1} << shape.place(owner, first);
+      expected.places |= std::uint64_t{1} << shape.place(owner, first);
     }
   }
-  return arrival;
+  return expected;
 }
 
 // Groups follow each other at multiples of `align`, or with a `stride` each has that many rows of room.
@@ -50,28 +50,28 @@ struct Packing {
 // At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each,
 // for `first_rows`, which has a line of `most_groups` for each source. It adds their rows to any `counters`.
 // `notices(source)` is this rank's window, seen at the buffer that `source` chose.
-template <class Team, class Notices>
-TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, int groups, Packing packing,
-                       int capacity, const RouteView& route, std::int32_t* first_rows,
+template <class Threads, class Metadata>
+TY_HD void plan_groups(Threads& threads, const WindowLayout& layout, Metadata metadata, int groups,
+                       Packing packing, int capacity, const RouteView& route, std::int32_t* first_rows,
                        std::uint64_t* counters) {
   RouteHeader& header = route.header();
-  if (team.lane() == 0) {
+  if (threads.lane() == 0) {
     header.rows_needed = 0;
     header.align = packing.align;
   }
   int packed = 0;
-  for (int first = 0; first < groups; first += team.size()) {
-    const int group = first + team.lane();
+  for (int first = 0; first < groups; first += threads.size()) {
+    const int group = first + threads.lane();
     int count = 0;
     if (group < groups) {
       for (int source = 0; source < layout.shape.ranks; ++source)
-        count += notices(source).counts(source)[group];
+        count += metadata(source).counts(source)[group];
     }
     // With a stride, the sum comes to the capacity plus the rows that do not fit.
     const int taken = group < groups && count < packing.stride ? packing.stride : count;
     const int padded = round_up(taken, packing.align);
     int total = 0;
-    const int before = team.exclusive_sum(padded, total);
+    const int before = threads.exclusive_sum(padded, total);
     const int after_others = packed + before;
     packed += total;
     if (group >= groups) continue;
@@ -84,73 +84,74 @@ TY_HD void plan_groups(Team& team, const WindowLayout& layout, Notices notices, 
     route.counts()[group] = count < room ? count : room;
     int row = start;
     for (int source = 0; source < layout.shape.ranks; ++source) {
-      const int rows = notices(source).counts(source)[group];
+      const int rows = metadata(source).counts(source)[group];
       first_rows[source * layout.most_groups + group] = row;
       row += rows;
     }
   }
-  team.sync();
+  threads.sync();
 }
 
 // At the receiver: which of 32 tokens of `source` it needs. What lies past the source's last token is stale.
-TY_HD std::uint32_t wanted_word(const WindowLayout& layout, WindowView notices, int source, int word) {
-  const std::uint32_t stored = word < layout.token_words ? notices.wanted(source)[word] : 0;
-  const std::int64_t left = notices.tokens()[source] - std::int64_t{word} * 32;
+TY_HD std::uint32_t wanted_word(const WindowLayout& layout, WindowView metadata, int source, int word) {
+  const std::uint32_t stored = word < layout.token_words ? metadata.wanted(source)[word] : 0;
+  const std::int64_t left = metadata.tokens()[source] - std::int64_t{word} * 32;
   if (left <= 0) return 0;
   return left < 32 ? stored & ((1U << left) - 1) : stored;
 }
 
 // At the receiver: lists the tokens to read, 32 from each source in turn. So every link is busy all the time,
 // and the ranks that need a token read it at about the same time, while it is still in its source's L2 cache.
-template <class Team, class Notices>
-TY_HD void plan_visits(Team& team, const WindowLayout& layout, Notices notices, int rank,
-                       const RouteView& route) {
+template <class Threads, class Metadata>
+TY_HD void plan_recv_tokens(Threads& threads, const WindowLayout& layout, Metadata metadata, int rank,
+                            const RouteView& route) {
   const int ranks = layout.shape.ranks;
   int listed = 0;
   int own = 0;
   bool more = true;
-  for (int first = 0; more; first += team.size()) {
-    const int index = first + team.lane();
+  for (int first = 0; more; first += threads.size()) {
+    const int index = first + threads.lane();
     const int source = (rank + 1 + index) % ranks;
     const int word = index / ranks;
-    const std::uint32_t bits = wanted_word(layout, notices(source), source, word);
+    const std::uint32_t bits = wanted_word(layout, metadata(source), source, word);
     // One sum counts all tokens in its low half, and this rank's own in its high half.
     int totals = 0;
     const int next =
-        listed + team.exclusive_sum(count_bits(bits) * (source == rank ? 0x10001 : 1), totals) % 0x10000;
+        listed + threads.exclusive_sum(count_bits(bits) * (source == rank ? 0x10001 : 1), totals) % 0x10000;
     listed += totals % 0x10000;
     own += totals / 0x10000;
-    team.for_each_bit(bits, word * ranks + source, next, [&](int key, int bit, int number) {
-      route.visits()[number] = {key % ranks, key / ranks * 32 + bit, 0};
+    threads.for_each_bit(bits, word * ranks + source, next, [&](int key, int bit, int number) {
+      route.recv_tokens()[number] = {key % ranks, key / ranks * 32 + bit, 0};
     });
 
-    const int next_word = (first + team.size()) / ranks;
+    const int next_word = (first + threads.size()) / ranks;
     bool longer = false;
-    for (int peer = team.lane(); peer < ranks && !longer; peer += team.size())
-      longer = next_word < ceil_div(notices(peer).tokens()[peer], 32);
-    more = team.any(longer);
+    for (int peer = threads.lane(); peer < ranks && !longer; peer += threads.size())
+      longer = next_word < ceil_div(metadata(peer).tokens()[peer], 32);
+    more = threads.any(longer);
   }
-  if (team.lane() != 0) return;
-  route.header().visits = listed;
-  route.header().remote_visits = listed - own;
+  if (threads.lane() != 0) return;
+  route.header().recv_tokens = listed;
+  route.header().remote_tokens = listed - own;
 }
 
 // At the receiver: numbers the tokens that it needs, by source and token. Calls found(source, word, first)
 // for each word of their bits, and ended(source, end) for each source. Returns how many there are.
-template <class Team, class Notices, class Found, class Ended>
-TY_HD int number_tokens(Team& team, const WindowLayout& layout, Notices notices, Found found, Ended ended) {
+template <class Threads, class Metadata, class Found, class Ended>
+TY_HD int number_tokens(Threads& threads, const WindowLayout& layout, Metadata metadata, Found found,
+                        Ended ended) {
   int words = 1;
   for (int source = 0; source < layout.shape.ranks; ++source) {
-    const int needed = ceil_div(notices(source).tokens()[source], 32);
+    const int needed = ceil_div(metadata(source).tokens()[source], 32);
     words = needed > words ? needed : words;
   }
   int numbered = 0;
-  for (int first = 0; first < layout.shape.ranks * words; first += team.size()) {
-    const int source = (first + team.lane()) / words, word = (first + team.lane()) % words;
+  for (int first = 0; first < layout.shape.ranks * words; first += threads.size()) {
+    const int source = (first + threads.lane()) / words, word = (first + threads.lane()) % words;
     const bool real = source < layout.shape.ranks;
-    const int count = real ? count_bits(wanted_word(layout, notices(source), source, word)) : 0;
+    const int count = real ? count_bits(wanted_word(layout, metadata(source), source, word)) : 0;
     int total = 0;
-    const int before = numbered + team.exclusive_sum(count, total);
+    const int before = numbered + threads.exclusive_sum(count, total);
     numbered += total;
     if (count != 0) found(source, word, before);
     if (real && word == words - 1) ended(source, before + count);

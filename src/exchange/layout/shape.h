@@ -14,8 +14,8 @@ struct Shape {
   int max_tokens = 0;
   int in_flight = 1;
   bool invariant = false;
-  bool relayed = false;  // Whether some ranks share no memory.
-  int seats = experts;   // What the kernels know as experts: see seating.h.
+  bool relayed = false;            // Whether some ranks share no memory.
+  int physical_experts = experts;  // What the kernels know as experts: see seating.h.
 
   // The rows that a token has in the inbox.
   TY_HD int places() const {

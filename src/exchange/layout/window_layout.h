@@ -39,22 +39,22 @@ struct alignas(8) SlotRecord {
 
 struct WindowLayout {
   Shape shape;
-  Placement placement;
+  ExpertPartition partition;
   int most_groups = 0;         // That there is room for.
   int token_words = 0;         // 32-bit words in a bitmap of tokens.
   std::int64_t row_bytes = 0;  // Room for a row in any format. 0 if there is no outbox or inbox.
-  std::int64_t sent = 0, offered = 0, pulses = 0, peers = 0, counters = 0, votes = 0;
-  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, seats = 0;
+  std::int64_t sent = 0, offered = 0, heartbeats = 0, peers = 0, counters = 0, votes = 0;
+  std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, expert_map = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
-  std::int64_t weighed = 0, first_tokens = 0, weights = 0;
+  std::int64_t weight_flags = 0, first_tokens = 0, weights = 0;
   std::int64_t bytes = 0;
 
   WindowLayout() = default;
 
   WindowLayout(const Shape& of, int bytes_per_row)
       : shape(of),
-        placement(of.seats, of.ranks),
-        most_groups(placement.most()),
+        partition(of.physical_experts, of.ranks),
+        most_groups(partition.most()),
         token_words(ceil_div(of.max_tokens, 32)),
         row_bytes(bytes_per_row) {
     const auto take = [this](std::int64_t size) {
@@ -68,18 +68,18 @@ struct WindowLayout {
     take(sizeof(Control));
     sent = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
     offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
-    pulses = take(ranks * 4);
+    heartbeats = take(ranks * 4);
     peers = take(ranks * 8);
     counters = take((kPeerCounters * ranks + most_groups) * 8);
     votes = take(kBoxes * all_ranks);
-    weighed = take(ranks * 4);
+    weight_flags = take(ranks * 4);
     tokens = take(all_ranks * 4);
     counts = take(all_ranks * most_groups * 4);
     wanted = take(all_ranks * token_words * 4);
     first_rows = take(ranks * most_groups * 4);
     first_tokens = take(ranks * token_words * 4);
     weights = take(std::int64_t{2} * shape.max_tokens * shape.top_k * 4);
-    seats = take(shape.experts * 4 + shape.seats * 2);
+    expert_map = take(shape.experts * 4 + shape.physical_experts * 2);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
     // Rows that start half way through 256 bytes move about 1% more slowly.
@@ -111,8 +111,8 @@ class WindowView {
   TY_HD Signal* offered(Box box) const {
     return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
-  TY_HD CallNumber* weighed() const { return section<CallNumber>(layout_.weighed); }
-  TY_HD std::uint32_t* pulses_seen() const { return section<std::uint32_t>(layout_.pulses); }
+  TY_HD CallNumber* weight_flags() const { return section<CallNumber>(layout_.weight_flags); }
+  TY_HD std::uint32_t* heartbeats_seen() const { return section<std::uint32_t>(layout_.heartbeats); }
   TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
   TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens, buffer_, ranks()); }
   TY_HD std::uint64_t* counters(PeerCounter counter) const {
@@ -127,7 +127,7 @@ class WindowView {
 
   // One entry per local expert: how many rows `source` has for it, and where the owner puts the first.
   TY_HD std::int32_t* counts(int source) const {
-    return section<std::int32_t>(layout_.counts, notice(source), layout_.most_groups);
+    return section<std::int32_t>(layout_.counts, metadata_line(source), layout_.most_groups);
   }
   TY_HD std::int32_t* first_rows(int source) const {
     return section<std::int32_t>(layout_.first_rows, source, layout_.most_groups);
@@ -135,7 +135,7 @@ class WindowView {
 
   // One bit per token of `source`, set if it has a slot on the owner.
   TY_HD std::uint32_t* wanted(int source) const {
-    return section<std::uint32_t>(layout_.wanted, notice(source), layout_.token_words);
+    return section<std::uint32_t>(layout_.wanted, metadata_line(source), layout_.token_words);
   }
 
   // For each word of those bits, how many tokens come before it, by source and token.
@@ -143,8 +143,8 @@ class WindowView {
     return section<std::int32_t>(layout_.first_tokens, source, layout_.token_words);
   }
 
-  TY_HD float* weights(CallNumber weighing, int token) const {
-    return section<float>(layout_.weights, std::int64_t{weighing % 2} * layout_.shape.max_tokens + token,
+  TY_HD float* weights(CallNumber weight_call, int token) const {
+    return section<float>(layout_.weights, std::int64_t{weight_call % 2} * layout_.shape.max_tokens + token,
                           layout_.shape.top_k);
   }
 
@@ -176,7 +176,7 @@ class WindowView {
 
  private:
   TY_HD int ranks() const { return layout_.shape.ranks; }
-  TY_HD int notice(int source) const { return buffer_ * ranks() + source; }
+  TY_HD int metadata_line(int source) const { return buffer_ * ranks() + source; }
 
   std::byte* base_;
   const WindowLayout& layout_;

@@ -45,7 +45,7 @@ Interrupt Sequencer::stop_if_kept_waiting(const Context& context) {
   return [this, context, start = Waiter::Clock::now()] {
     if (load_acquire(at().report->stopped) != 0) return;
     if (seconds_since(start) > std::min(config_.timeout / 4, kSecondsBehind))
-      stop_with({.dispute = regrouping(at().rank)}, context);
+      stop_with({.mismatch = left_for_rendezvous(at().rank)}, context);
   };
 }
 
@@ -65,12 +65,12 @@ Interrupt Sequencer::watch_for_calls(const RankGroup& group, Device device, cons
   };
   return
       [&group, device, context, start = Waiter::Clock::now(), samples = std::map<int, Sample>()]() mutable {
-        for (const auto& exchange : Siblings::on(group)) {
+        for (const auto& exchange : StopGroup::on(group)) {
           Sample& sample = samples.try_emplace(exchange->origin_, Sample{start, {}}).first->second;
           const std::unique_lock lock(exchange->mutex_, std::try_to_lock);
           if (!lock || exchange->closing_ || seconds_since(sample.taken) < exchange->config_.timeout / 4)
             continue;
-          if (exchange->findings_.has_thrown() || load_acquire(exchange->at().report->stopped) != 0) continue;
+          if (exchange->errors_.has_thrown() || load_acquire(exchange->at().report->stopped) != 0) continue;
           const Context where = exchange->config_.device == device ? context : Context{};
           const auto own = exchange->calls_started_by(group.rank, where);
           bool behind = false;
@@ -80,7 +80,7 @@ Interrupt Sequencer::watch_for_calls(const RankGroup& group, Device device, cons
             behind = static_cast<int>(theirs[kOutbox] - own[kOutbox] + theirs[kInbox] - own[kInbox]) > 0;
           }
           if (behind && sample.behind_at == own) {
-            exchange->stop_with({.dispute = regrouping(group.rank)}, where);
+            exchange->stop_with({.mismatch = left_for_rendezvous(group.rank)}, where);
             exchange->throw_own_stop();
           }
           sample = {Waiter::Clock::now(), behind ? std::optional(own) : std::nullopt};
@@ -89,34 +89,35 @@ Interrupt Sequencer::watch_for_calls(const RankGroup& group, Device device, cons
 }
 
 // The last windows stay as they are, so a rank that is no longer part of this writes only into dead memory.
-void Sequencer::reconnect(Bootstrap& bootstrap, const Roster& roster, int switches, const Context& context) {
+void Sequencer::reconnect(Bootstrap& bootstrap, const Placement& placement, int switches,
+                          const Context& context) {
   try {
     counters_.collect(connection_, context);
     connection_.relay.reset();
     at().report->stopped = 0;
-    config_.excluded = roster.excluded();
-    Connection fresh = set_up_again(bootstrap, config_, roster, connection_, epoch_ + 1);
+    config_.excluded = placement.excluded();
+    Connection fresh = set_up_again(bootstrap, config_, placement, connection_, epoch_ + 1);
     replace_connection(std::move(fresh));
     switches_ = switches;
     unfinished_.reset();
     ++epoch_;
     begin_epoch();
-    findings_.resume(context);
+    errors_.resume(context);
     // Unmapping may wait for the device, so no peer's kernel may be waiting for this rank until it is done.
     bootstrap.all_gather([] { return std::string(); });
   } catch (...) {
-    findings_.abandon(std::current_exception(), context);
+    errors_.abandon(std::current_exception(), context);
     throw;
   }
 }
 
 // With the ranks that have met.
 void Sequencer::rejoin(Bootstrap& bootstrap, const Context& context) {
-  bootstrap.give_notice(origin_);
+  bootstrap.post_exclusions(origin_);
   const std::vector<std::string> switches = bootstrap.all_gather([this] { return text(switches_); });
   const bool finishes = unfinished_ && std::ranges::count(switches, text(switches_ + 1)) > 0;
-  const Roster& roster = finishes ? *unfinished_ : connection_.roster;
-  reconnect(bootstrap, roster.without(bootstrap.excluded()), switches_ + (finishes ? 1 : 0), context);
+  const Placement& placement = finishes ? *unfinished_ : connection_.placement;
+  reconnect(bootstrap, placement.without(bootstrap.excluded()), switches_ + (finishes ? 1 : 0), context);
   being_excluded_.clear();
 }
 
@@ -137,16 +138,16 @@ void Sequencer::exclude(const std::vector<int>& ranks, const Context& context) {
   wait_for_all_calls(context);
   if (fault) {
     stop_with(fault, context);
-    if (connection_.relay) connection_.relay->convict(ranks);
+    if (connection_.relay) connection_.relay->post_verdict(ranks);
   }
   if (group_.store) group_.store->limit_waits(std::max(config_.timeout, 1.0));
 
   being_excluded_.insert(being_excluded_.end(), ranks.begin(), ranks.end());
-  std::vector<int> absent = connection_.roster.excluded();
+  std::vector<int> absent = connection_.placement.excluded();
   absent.insert(absent.end(), being_excluded_.begin(), being_excluded_.end());
   Bootstrap bootstrap(group_, purpose_of("exclude()", Purpose::Kind::kExcluding), config_.timeout,
                       config_.interrupt, absent);
-  bootstrap.meet(stop_if_kept_waiting(context));
+  bootstrap.rendezvous(stop_if_kept_waiting(context));
   rejoin(bootstrap, context);
 }
 

@@ -78,10 +78,10 @@ void keep_slow_rank_1(const std::vector<RankGroup>& members) {
   });
 }
 
-TEST(Regroup, SlowRankIsKept) { keep_slow_rank_1(local_group(4)); }
-TEST(Regroup, SlowRankIsKeptAcrossHosts) { keep_slow_rank_1(local_hosts({"a", "b", "a", "b"})); }
-TEST(Regroup, SurvivorsGoOnWhileTheLostRankWakes) { lose_rank_1_and_rebalance(local_group(4)); }
-TEST(Regroup, SurvivorsGoOnAcrossHosts) { lose_rank_1_and_rebalance(local_hosts({"a", "b", "a", "b"})); }
+TEST(Membership, SlowRankIsKept) { keep_slow_rank_1(local_group(4)); }
+TEST(Membership, SlowRankIsKeptAcrossHosts) { keep_slow_rank_1(local_hosts({"a", "b", "a", "b"})); }
+TEST(Membership, SurvivorsGoOnWhileTheLostRankWakes) { lose_rank_1_and_rebalance(local_group(4)); }
+TEST(Membership, SurvivorsGoOnAcrossHosts) { lose_rank_1_and_rebalance(local_hosts({"a", "b", "a", "b"})); }
 
 }  // namespace
 }  // namespace tokenyard::testing

@@ -76,39 +76,40 @@ void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move
   auto lock = enter(context);
   refuse_capture("rebalance()", context);
   const Purpose purpose = purpose_of("rebalance()", Purpose::Kind::kPlain);
-  Roster roster;
+  Placement next;
   std::string terms;
   try {
     if (pending_ != decltype(pending_){})
       throw ValueError("A call is pending. Finish it before rebalance().");
-    roster = connection_.roster.moved_to(placement);
+    next = connection_.placement.moved_to(placement);
     if (move.prepare) terms = move.prepare();
   } catch (const std::exception&) {
     // A bad argument does not cost a timeout, nor any wait if this rank was alone with its last one.
     const double seconds = std::min(config_.timeout, refused_alone_ ? 1e-3 : kSecondsToRefuse);
-    Bootstrap brief(group_, purpose, seconds, config_.interrupt, connection_.roster.excluded());
+    Bootstrap brief(group_, purpose, seconds, config_.interrupt, connection_.placement.excluded());
     refused_alone_ = !brief.refuse(std::current_exception());
     throw;
   }
-  Bootstrap bootstrap(group_, purpose, config_.timeout, config_.interrupt, connection_.roster.excluded());
-  bootstrap.meet(watch_for_calls(group_, config_.device, context));
+  Bootstrap bootstrap(group_, purpose, config_.timeout, config_.interrupt, connection_.placement.excluded());
+  bootstrap.rendezvous(watch_for_calls(group_, config_.device, context));
   refused_alone_ = false;
   require_agreement(bootstrap, bootstrap.all_gather([&] {
-    return text("placement ", roster.digest(), " ", terms, " bytes_per_expert ", move.bytes_per_expert);
+    return text("placement ", next.digest(), " ", terms, " bytes_per_expert ", move.bytes_per_expert);
   }));
   move_weights(bootstrap, move, lock, context);
 
-  if (move.may_finish_later || !move.run) unfinished_ = roster;
+  if (move.may_finish_later || !move.run) unfinished_ = next;
   try {
     bootstrap.all_gather([] { return std::string(); });
   } catch (...) {
-    findings_.abandon(std::current_exception(), context);
+    errors_.abandon(std::current_exception(), context);
     throw;
   }
-  if (!roster.fits_seats_of(connection_.roster)) return reconnect(bootstrap, roster, switches_ + 1, context);
+  if (!next.same_group_counts(connection_.placement))
+    return reconnect(bootstrap, next, switches_ + 1, context);
   counters_.collect(connection_, context);
-  write_terms(connection_.window(), at().layout, roster, ++epoch_);
-  connection_.roster = std::move(roster);
+  write_epoch(connection_.window(), at().layout, next, ++epoch_);
+  connection_.placement = std::move(next);
   ++switches_;
   unfinished_.reset();
   begin_epoch();

@@ -47,7 +47,7 @@ class Sequencer::Recovery {
     }
     for (int rank = 0; rank < called_.group_.size; ++rank) {
       const auto lacks = [rank](const auto& exchange) {
-        return has(exchange->connection_.roster.excluded(), rank);
+        return has(exchange->connection_.placement.excluded(), rank);
       };
       if (std::ranges::all_of(exchanges_, lacks)) absent_.push_back(rank);
     }
@@ -68,7 +68,7 @@ class Sequencer::Recovery {
     return exchange.config_.device == called_.config_.device ? context_ : Context{};
   }
 
-  Bootstrap meeting() const {
+  Bootstrap make_bootstrap() const {
     return {called_.group_,
             {"recover()", Purpose::Kind::kRecovering, called_.origin_},
             timeout_,
@@ -80,14 +80,14 @@ class Sequencer::Recovery {
   bool is_repeat() const {
     const auto unused = [this](const auto& exchange) {
       if (exchange->closed_by_peer_) return true;
-      if (!exchange->recovered_ || exchange->findings_.has_thrown() || exchange->at().report->stopped != 0)
+      if (!exchange->recovered_ || exchange->errors_.has_thrown() || exchange->at().report->stopped != 0)
         return false;
       return exchange->calls_started_by(exchange->at().rank, context_of(*exchange)) ==
              std::array{kCallZero, kCallZero};
     };
     if (!std::ranges::all_of(exchanges_, unused)) return false;
-    const Bootstrap bootstrap = meeting();
-    bootstrap.require_no_notice();
+    const Bootstrap bootstrap = make_bootstrap();
+    bootstrap.require_not_excluded();
     return !bootstrap.is_awaited();
   }
 
@@ -97,23 +97,23 @@ class Sequencer::Recovery {
     stops.reserve(exchanges_.size());
     for (const auto& exchange : exchanges_)
       stops.push_back(exchange->stop_if_kept_waiting(context_of(*exchange)));
-    Bootstrap all = meeting();
-    all.meet([&] {
+    Bootstrap all = make_bootstrap();
+    all.rendezvous([&] {
       for (const Interrupt& stop : stops) stop();
     });
     met_ = true;
     absent_ = all.excluded();
     std::vector<int> own;
     for (const auto& exchange : exchanges_) {
-      all.give_notice(exchange->origin_);
-      if (!all.has_notice(exchange->origin_)) own.push_back(exchange->origin_);
+      all.post_exclusions(exchange->origin_);
+      if (!all.was_excluded(exchange->origin_)) own.push_back(exchange->origin_);
     }
     const std::vector<std::string> open = all.all_gather([&] { return write_ranks(own); });
     for (const auto& exchange : exchanges_) {
       if (!has(own, exchange->origin_)) continue;
       const auto has_closed = [&](int rank) {
         return !has(read_ranks(open[rank]), exchange->origin_) &&
-               !has(exchange->connection_.roster.excluded(), rank);
+               !has(exchange->connection_.placement.excluded(), rank);
       };
       exchange->closed_by_peer_ = std::ranges::any_of(all.present(), has_closed);
       if (!exchange->closed_by_peer_) rejoin(*exchange);
@@ -121,11 +121,11 @@ class Sequencer::Recovery {
   }
 
   void rejoin(Sequencer& exchange) const {
-    std::vector<int> absent = exchange.connection_.roster.excluded();
+    std::vector<int> absent = exchange.connection_.placement.excluded();
     absent.insert(absent.end(), absent_.begin(), absent_.end());
     Bootstrap bootstrap(exchange.group_, exchange.purpose_of("recover()", Purpose::Kind::kRejoining),
                         exchange.config_.timeout, exchange.config_.interrupt, absent);
-    bootstrap.meet();
+    bootstrap.rendezvous();
     exchange.rejoin(bootstrap, context_of(exchange));
     exchange.recovered_ = true;
   }
@@ -148,7 +148,7 @@ std::vector<int> Sequencer::recover(std::optional<double> timeout, const Context
   if (closed_by_peer_)
     throw ValueError(
         "Another rank has closed this Exchange. Make a new one on every rank, or exclude() that rank.");
-  return connection_.roster.excluded();
+  return connection_.placement.excluded();
 }
 
 }  // namespace tokenyard

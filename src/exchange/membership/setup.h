@@ -20,10 +20,10 @@ struct Connection {
   Window& window() const { return *windows.by_rank[at.rank]; }
 
   // Points `at` to the window.
-  void find_home();
+  void bind_window();
 
   Endpoint at;
-  Roster roster;
+  Placement placement;
   int setup = 0;           // Its number on the group.
   std::vector<int> hosts;  // Each rank's.
   std::string links;       // For people to read.
@@ -32,21 +32,21 @@ struct Connection {
   std::shared_ptr<Window> sink;  // Takes the flags and notices for excluded ranks, if there are any.
   // These two wait for their work when they go, so they go before the windows.
   std::shared_ptr<Timeline> timeline;
-  std::unique_ptr<relay::Relay> relay;  // If there are several hosts.
+  std::unique_ptr<internode::Relay> relay;  // If there are several hosts.
 };
 
 // Checks that the ranks' arguments are valid and agree, then connects their windows. `meanwhile` is as for
-// Bootstrap::meet.
+// Bootstrap::rendezvous.
 Connection set_up(const RankGroup& group, const ExchangeConfig& config, const Interrupt& meanwhile);
 
 // The same with fresh windows, in place of `last`, whose timeline and status go on.
-Connection set_up_again(Bootstrap& bootstrap, const ExchangeConfig& config, const Roster& roster,
+Connection set_up_again(Bootstrap& bootstrap, const ExchangeConfig& config, const Placement& placement,
                         const Connection& last, std::uint32_t epoch);
 
 // Of each rank's names and values, separated by spaces. It throws ValueError if they differ.
 void require_agreement(const Bootstrap& bootstrap, const std::vector<std::string>& descriptions);
 
 // Writes the roster's table and the epoch into a window, which no kernel may be using.
-void write_terms(Window& window, const WindowLayout& layout, const Roster& roster, std::uint32_t epoch);
+void write_epoch(Window& window, const WindowLayout& layout, const Placement& placement, std::uint32_t epoch);
 
 }  // namespace tokenyard

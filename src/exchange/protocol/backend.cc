@@ -12,14 +12,14 @@ class TracedSteps final : public Steps {
  public:
   explicit TracedSteps(std::unique_ptr<Steps> steps) : steps_(std::move(steps)) {}
 
-  void open(const Endpoint& at, const Intent& intent) override {
-    in(intent.box == kOutbox ? "tokenyard dispatch: open" : "tokenyard combine: open")->open(at, intent);
+  void open(const Endpoint& at, const CallInfo& info) override {
+    in(info.box == kOutbox ? "tokenyard dispatch: open" : "tokenyard combine: open")->open(at, info);
   }
   void send(const DispatchCall& call) override { in("tokenyard dispatch: send")->send(call); }
   void meet(const DispatchCall& call) override { in("tokenyard dispatch: meet")->meet(call); }
   void receive(const DispatchCall& call) override { in("tokenyard dispatch: receive")->receive(call); }
-  void weigh(const CombineCall& call, Weighing part) override {
-    in("tokenyard combine: weigh")->weigh(call, part);
+  void share_weights(const CombineCall& call, WeightPhase part) override {
+    in("tokenyard combine: share weights")->share_weights(call, part);
   }
   void send(const CombineCall& call) override { in("tokenyard combine: send")->send(call); }
   void meet(const CombineCall& call) override { in("tokenyard combine: meet")->meet(call); }
@@ -28,11 +28,11 @@ class TracedSteps final : public Steps {
   void receive(const ReturnCall& call) override { in("tokenyard dispatch backward: receive")->receive(call); }
   void stop(const Endpoint& at, const Fault& fault) override { in("tokenyard stop")->stop(at, fault); }
 
-  bool whole(const DispatchCall& call, int waiting_sms) override {
-    return in("tokenyard dispatch: whole")->whole(call, waiting_sms);
+  bool fused(const DispatchCall& call, int waiting_sms) override {
+    return in("tokenyard dispatch: fused")->fused(call, waiting_sms);
   }
-  bool whole(const CombineCall& call, int waiting_sms) override {
-    return in("tokenyard combine: whole")->whole(call, waiting_sms);
+  bool fused(const CombineCall& call, int waiting_sms) override {
+    return in("tokenyard combine: fused")->fused(call, waiting_sms);
   }
 
  private:

@@ -16,11 +16,11 @@ namespace tokenyard {
 class Steps {
  public:
   virtual ~Steps() = default;
-  virtual void open(const Endpoint& at, const Intent& intent) = 0;
+  virtual void open(const Endpoint& at, const CallInfo& info) = 0;
   virtual void send(const DispatchCall& call) = 0;
   virtual void meet(const DispatchCall& call) = 0;
   virtual void receive(const DispatchCall& call) = 0;
-  virtual void weigh(const CombineCall& call, Weighing part) = 0;
+  virtual void share_weights(const CombineCall& call, WeightPhase part) = 0;
   virtual void send(const CombineCall& call) = 0;
   virtual void meet(const CombineCall& call) = 0;
   virtual void receive(const CombineCall& call) = 0;
@@ -32,8 +32,8 @@ class Steps {
 
   // All four steps at once, which may hold up to `waiting_sms` while it waits. Peers need not do the same.
   // Returns false, having done nothing, if the steps must run one by one.
-  virtual bool whole(const DispatchCall& /*call*/, int /*waiting_sms*/) { return false; }
-  virtual bool whole(const CombineCall& /*call*/, int /*waiting_sms*/) { return false; }
+  virtual bool fused(const DispatchCall& /*call*/, int /*waiting_sms*/) { return false; }
+  virtual bool fused(const CombineCall& /*call*/, int /*waiting_sms*/) { return false; }
 };
 
 // Keeps one exchange's calls in the order that the host made them, whatever their streams. A graph's

@@ -16,17 +16,17 @@ namespace tokenyard {
 
 // Across hosts, a large call moves its rows in several passes, so that the copies within the host overlap the
 // network. By default one pass takes them all.
-struct Pass {
+struct Chunk {
   static constexpr int kOwnHost = -1;  // What stands for any token of this host's ranks.
   static constexpr int kEnd = 0x7fffffff;
 
-  const std::int16_t* remote_of = nullptr;  // The table of Depot.
-  int begin = 0, end = kEnd;                // Tokens, as their mirrors number them.
-  bool last = true;                         // Only the last pass raises flags.
+  const std::int16_t* remote_host_of = nullptr;  // The table of StagingLayout.
+  int begin = 0, end = kEnd;                     // Tokens, as their mirrors number them.
+  bool last = true;                              // Only the last pass raises flags.
 
-  TY_HD bool takes(const Visit& visit) const {
-    if (remote_of == nullptr) return true;
-    const int token = remote_of[visit.source] < 0 ? kOwnHost : visit.token;
+  TY_HD bool takes(const RecvToken& recv) const {
+    if (remote_host_of == nullptr) return true;
+    const int token = remote_host_of[recv.source] < 0 ? kOwnHost : recv.token;
     return token >= begin && token < end;
   }
 };
@@ -43,7 +43,7 @@ struct Outputs {
 struct DispatchCall {
   Endpoint at;
   RouteView route;
-  Intent intent;
+  CallInfo info;
   bool plan = false;           // Whether the route is new. If not, there are no ids.
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
   bool drop = false;           // Whether rows past the capacity are no mistake.
@@ -64,7 +64,7 @@ struct DispatchCall {
   // The results. Only `receive` needs them.
   Planes rows;
   Matrix row_weights;
-  Pass pass;
+  Chunk chunk;
 
   Outputs outputs;
   DeviceErrors* errors = nullptr;  // In place of the report, if the exchange is local.
@@ -78,9 +78,8 @@ struct DispatchCall {
     return {window.outbox(token) + outbox_offset(shape, plane), size_of(shape.dtype[plane])};
   }
 
-  TY_HD Row source_row(const Visit& visit, int plane) const {
-    return at.local() ? x.of[plane].row(visit.token)
-                      : outbox_row(at.box_of(visit.source), visit.token, plane);
+  TY_HD Row source_row(const RecvToken& recv, int plane) const {
+    return at.local() ? x.of[plane].row(recv.token) : outbox_row(at.box_of(recv.source), recv.token, plane);
   }
 };
 
@@ -95,7 +94,7 @@ inline constexpr int kMaxBiases = 2;
 struct CombineCall {
   Endpoint at;
   RouteView route;
-  Intent intent;
+  CallInfo info;
   int tokens = 0;
   int wire_bytes = 0;  // Of a sum.
   Format format = Format::kPlain;
@@ -104,11 +103,11 @@ struct CombineCall {
   bool vote = false;
   bool relayed = false;  // A mirror's: `out` travels on, in `format`.
   Matrix y, weights, out;
-  Pass pass;  // `receive` sums the tokens from its `begin`.
+  Chunk chunk;  // `receive` sums the tokens from its `begin`.
   int biases = 0;
   Matrix bias[kMaxBiases];
   Matrix given_bias[kMaxBiases];  // If there is one, `send` copies it to `bias`.
-  bool weighed = false;           // Whether the weights are in their sources' windows.
+  bool source_weights = false;    // Whether the weights are in their sources' windows.
   Matrix topk_weights, topk_ids;  // This rank's, which `weigh` puts there.
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
@@ -116,7 +115,7 @@ struct CombineCall {
   TY_HD bool own_share(int source) const { return source == at.rank && !at.shape().invariant; }
   TY_HD bool sends_to(int source) const { return split || !own_share(source); }
 
-  TY_HD bool has_extras() const { return weighed || biases != 0; }
+  TY_HD bool has_extras() const { return source_weights || biases != 0; }
   TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
 
   // Send: with a sum that is poisoned.
@@ -139,8 +138,8 @@ struct CombineCall {
 
   TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }
   TY_HD Term result_term(int row, int source, int token, int slot) const {
-    if (!weighed) return result_term(row);
-    return {y.row(row), at.peer(source).weights(at.own().control().weighings, token)[slot]};
+    if (!source_weights) return result_term(row);
+    return {y.row(row), at.peer(source).weights(at.own().control().weight_calls, token)[slot]};
   }
   TY_HD Row inbox_row(int source, int token, int place) const {
     return {at.box_of(source).inbox(token, place), size_of(y.dtype)};

@@ -18,9 +18,10 @@ TY_HD void report_bad_id(const DispatchCall& call, std::int64_t id) {
 }
 
 // Send: writes one slot's expert into the window, and returns it.
-TY_HD std::int16_t publish_expert(const DispatchCall& call, const Seating& seating, int token, int slot) {
+TY_HD std::int16_t publish_expert(const DispatchCall& call, const ExpertMap& expert_map, int token,
+                                  int slot) {
   const std::int64_t id = call.ids.integer(token, slot);
-  const std::int16_t expert = seating.seat(id, token * call.at.shape().top_k + slot);
+  const std::int16_t expert = expert_map.physical(id, token * call.at.shape().top_k + slot);
   if (expert == kBadId && !call.skips_bad_ids) report_bad_id(call, id);
   call.at.own_box().experts(token)[slot] = expert;
   if (call.has_outputs && call.outputs.ids) store_integer(call.outputs.ids, token, slot, id);
@@ -38,14 +39,14 @@ TY_HD void publish_weights(const DispatchCall& call, int lane, int lanes) {
 }
 
 // Send: records in a new route what combine will bring for each token. No peer waits for this.
-TY_HD void plan_arrivals(const DispatchCall& call, const Seating& seating, int lane, int lanes) {
+TY_HD void plan_expected_sums(const DispatchCall& call, const ExpertMap& expert_map, int lane, int lanes) {
   for (std::int64_t token = lane; call.plan && token < call.tokens; token += lanes) {
     const int first_slot = static_cast<int>(token) * call.at.shape().top_k;
-    Arrival arrival = plan_token(call.at.layout, call.at.rank, [&](int slot) {
-      return seating.seat(call.ids.integer(token, slot), first_slot + slot);
+    ExpectedSums expected = plan_token(call.at.layout, call.at.rank, [&](int slot) {
+      return expert_map.physical(call.ids.integer(token, slot), first_slot + slot);
     });
-    arrival.poisoned = arrival.poisoned && !call.skips_bad_ids;
-    call.route.arrivals()[token] = arrival;
+    expected.poisoned = expected.poisoned && !call.skips_bad_ids;
+    call.route.expected_sums()[token] = expected;
   }
 }
 
@@ -53,20 +54,21 @@ TY_HD void plan_arrivals(const DispatchCall& call, const Seating& seating, int l
 TY_HD void publish_counts(const DispatchCall& call, const int* rows_per_expert, int lane, int lanes) {
   const Endpoint& at = call.at;
   for (int peer = lane; peer < at.shape().ranks; peer += lanes)
-    at.notices_for(peer).tokens()[at.rank] = call.tokens;
-  for (int expert = lane; expert < at.shape().seats; expert += lanes) {
-    const int owner = at.layout.placement.owner(expert);
-    at.notices_for(owner).counts(at.rank)[at.layout.placement.group(expert, owner)] = rows_per_expert[expert];
+    at.metadata_for(peer).tokens()[at.rank] = call.tokens;
+  for (int expert = lane; expert < at.shape().physical_experts; expert += lanes) {
+    const int owner = at.layout.partition.owner(expert);
+    at.metadata_for(owner).counts(at.rank)[at.layout.partition.group(expert, owner)] =
+        rows_per_expert[expert];
   }
 }
 
 // Meet: the route of a dispatch whose peers were not met.
-template <class Team>
-TY_HD void plan_nothing(Team& team, const DispatchCall& call) {
-  if (team.lane() == 0) call.route.header() = {0, 0, 0, 1};
-  for (int group = team.lane(); group < call.at.groups(); group += team.size())
+template <class Threads>
+TY_HD void plan_nothing(Threads& threads, const DispatchCall& call) {
+  if (threads.lane() == 0) call.route.header() = {0, 0, 0, 1};
+  for (int group = threads.lane(); group < call.at.groups(); group += threads.size())
     call.route.starts()[group] = call.route.counts()[group] = 0;
-  if (call.has_outputs) tally_nothing(team, call);
+  if (call.has_outputs) zero_count_outputs(threads, call);
 }
 
 // Meet: stamps a new route with its call's number, and tells the host what it needs to know. One lane calls
@@ -77,7 +79,7 @@ TY_HD void report_route(const DispatchCall& call, CallNumber number) {
   const int needed = header.rows_needed;
   // A rank on its own has nobody to disagree with, so the same ids give it the same route.
   header.dispatch = at.shape().ranks > 1 ? number - kCallZero : 0;
-  header.epoch = at.own().control().terms.epoch;
+  header.epoch = at.own().control().epoch_info.epoch;
   if (call.count_on_host) at.report->rows_needed = needed;
   if (needed > call.capacity && !call.drop && needed > at.report->overflow_needed) {
     at.report->overflow_capacity = call.capacity;
@@ -91,44 +93,43 @@ TY_HD std::uint64_t* row_counters(const Endpoint& at) {
 }
 
 // Meet: turns the peers' notices into groups and visits.
-template <class Team>
-TY_HD void plan_receive(Team& team, const DispatchCall& call, bool met) {
+template <class Threads>
+TY_HD void plan_receive(Threads& threads, const DispatchCall& call, bool met) {
   const Endpoint& at = call.at;
   if (!call.plan) return;
-  if (!met) return plan_nothing(team, call);
-  const auto notices = [&](int source) { return at.notices_from(source); };
-  plan_groups(team, at.layout, notices, at.groups(), call.packing,
+  if (!met) return plan_nothing(threads, call);
+  const auto metadata = [&](int source) { return at.metadata_from(source); };
+  plan_groups(threads, at.layout, metadata, at.groups(), call.packing,
               call.by_token ? static_cast<int>(kMaxRows) : call.capacity, call.route, at.own().first_rows(0),
               row_counters(at));
-  plan_visits(team, at.layout, notices, at.rank, call.route);
-  if (call.has_outputs) tally(team, call, notices);
-  if (team.lane() == 0 && !at.local()) report_route(call, at.ticket->call);
+  plan_recv_tokens(threads, at.layout, metadata, at.rank, call.route);
+  if (call.has_outputs) fill_count_outputs(threads, call, metadata);
+  if (threads.lane() == 0 && !at.local()) report_route(call, at.state->call);
 }
 
 // What the source says of one slot of a visiting token.
-struct VisitingSlot {
+struct RecvSlot {
   int where = kElsewhere;  // Its group, or on an earlier route its row. Negative if it has none here.
   SlotRecord record{};
 };
 
-TY_HD VisitingSlot read_slot(const DispatchCall& call, const Visit& visit, int slot) {
-  const WindowView source = call.at.box_of(visit.source);
-  const int where = call.plan
-                        ? call.at.layout.placement.group(source.experts(visit.token)[slot], call.at.rank)
-                        : call.route.rows(visit.source, visit.token)[slot];
-  return {where, where >= 0 ? source.records(visit.token)[slot] : SlotRecord{}};
+TY_HD RecvSlot read_slot(const DispatchCall& call, const RecvToken& recv, int slot) {
+  const WindowView source = call.at.box_of(recv.source);
+  const int where = call.plan ? call.at.layout.partition.group(source.experts(recv.token)[slot], call.at.rank)
+                              : call.route.rows(recv.source, recv.token)[slot];
+  return {where, where >= 0 ? source.records(recv.token)[slot] : SlotRecord{}};
 }
 
 // Receive: the row of one slot, given its source's first row in each group. Records it in the route, and
 // gives the row its weight.
-TY_HD int receive_slot(const DispatchCall& call, const Visit& visit, int slot, const VisitingSlot& read,
+TY_HD int receive_slot(const DispatchCall& call, const RecvToken& recv, int slot, const RecvSlot& read,
                        const std::int32_t* first_rows) {
   int row = read.where;
   if (call.plan) {
     row = read.where < 0 ? kElsewhere : first_rows[read.where] + read.record.index;
     const int stride = call.packing.stride;
     if (read.where >= 0 && row >= (stride != 0 ? (read.where + 1) * stride : call.capacity)) row = kDropped;
-    call.route.rows(visit.source, visit.token)[slot] = row;
+    call.route.rows(recv.source, recv.token)[slot] = row;
   }
   if (row >= 0 && call.row_weights) call.row_weights.row(row).at<float>(0) = read.record.weight;
   return row;

@@ -43,7 +43,7 @@ struct Endpoint {
   int rank = 0;
   std::byte* window = nullptr;
   Report* report = nullptr;
-  Ticket* ticket = nullptr;
+  CallState* state = nullptr;
   std::int32_t* status = nullptr;  // The caller's, on the device. It may be null.
   double timeout = 0;
   int local_experts = 0;
@@ -60,8 +60,8 @@ struct Endpoint {
   TY_HD bool local() const { return layout.row_bytes == 0; }
   TY_HD bool stopped() const { return !local() && own().control().stopped != 0; }
   TY_HD bool gone(int other) const { return load_acquire(own().sent(kOutbox)[other]) == kGone; }
-  TY_HD Seating seating() const {
-    return {window, layout, rank, by_id && own().control().terms.looks_up != 0};
+  TY_HD ExpertMap expert_map() const {
+    return {window, layout, rank, by_id && own().control().epoch_info.looks_up != 0};
   }
 
   TY_HD void raise_status() const {
@@ -75,7 +75,7 @@ struct Endpoint {
     if (counted && other != rank) add_to(own().counters(counter)[other], amount);
   }
 
-  TY_HD int buffer_of(int other) const { return shape().in_flight == 1 ? 0 : ticket->buffer_of[other]; }
+  TY_HD int buffer_of(int other) const { return shape().in_flight == 1 ? 0 : state->buffer_of[other]; }
   TY_HD WindowView own(int buffer = 0) const { return {window, layout, buffer}; }
   TY_HD WindowView peer(int other, int buffer = 0) const {
     return {other == rank ? window : own().peers()[other], layout, buffer};
@@ -86,8 +86,8 @@ struct Endpoint {
   TY_HD WindowView own_box() const { return own(buffer_of(rank)); }
 
   // Where this rank leaves notices for `other`, and where it finds those of `source`.
-  TY_HD WindowView notices_for(int other) const { return peer(other, buffer_of(rank)); }
-  TY_HD WindowView notices_from(int source) const { return own(buffer_of(source)); }
+  TY_HD WindowView metadata_for(int other) const { return peer(other, buffer_of(rank)); }
+  TY_HD WindowView metadata_from(int source) const { return own(buffer_of(source)); }
 };
 
 }  // namespace tokenyard

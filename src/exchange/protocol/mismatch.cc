@@ -22,33 +22,33 @@ std::string describe_call(Signature signature) {
 
 }  // namespace
 
-Dispute regrouping(int rank) {
+Mismatch left_for_rendezvous(int rank) {
   const auto own = static_cast<std::int16_t>(rank);
-  return {Dispute::About::kOrder, {own, own}};
+  return {Mismatch::About::kOrder, {own, own}};
 }
 
-std::string describe(const Dispute& dispute) {
-  if (!dispute) return {};
-  const auto [one, other] = dispute.ranks;
-  if (dispute.about == Dispute::About::kVoidRoute) {
+std::string describe(const Mismatch& mismatch) {
+  if (!mismatch) return {};
+  const auto [one, other] = mismatch.ranks;
+  if (mismatch.about == Mismatch::About::kVoidRoute) {
     return text("rank ", one,
                 " used a graph or a route from before exclude(), rebalance() or close(). Capture the graph "
                 "again, with a new route.");
   }
-  if (dispute.about == Dispute::About::kCapture) {
+  if (mismatch.about == Mismatch::About::kCapture) {
     return text("Of ranks ", one, " and ", other,
                 ", one replayed a call that the other made eagerly. Over NCCL the two differ in size, so "
                 "capture the call on every rank, or use link='nvshmem'.");
   }
-  if (dispute.about == Dispute::About::kOrder && one == other) {
+  if (mismatch.about == Mismatch::About::kOrder && one == other) {
     return text(
         "rank ", one,
         " was in a set-up, exclude(), recover() or rebalance() where another rank made a dispatch or a "
         "combine. Call recover() on every rank, and make the same calls in the same order.");
   }
-  const bool order = dispute.about == Dispute::About::kOrder;
-  return text("rank ", one, " made ", order ? "a dispatch" : describe_call(dispute.signatures[0]),
-              " where rank ", other, " made ", order ? "a combine" : describe_call(dispute.signatures[1]),
+  const bool order = mismatch.about == Mismatch::About::kOrder;
+  return text("rank ", one, " made ", order ? "a dispatch" : describe_call(mismatch.signatures[0]),
+              " where rank ", other, " made ", order ? "a combine" : describe_call(mismatch.signatures[1]),
               ". Every rank must make the same calls in the same order.");
 }
 

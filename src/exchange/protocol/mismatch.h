@@ -8,9 +8,9 @@
 namespace tokenyard {
 
 // The message of a MismatchError. It is empty if there is no dispute.
-std::string describe(const Dispute& dispute);
+std::string describe(const Mismatch& mismatch);
 
 // That `rank` is meeting its peers in the store, and will not make their call.
-Dispute regrouping(int rank);
+Mismatch left_for_rendezvous(int rank);
 
 }  // namespace tokenyard

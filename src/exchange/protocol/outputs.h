@@ -20,11 +20,11 @@ TY_HD void store_if_wanted(Row to, int index, int value) {
 }
 
 // Meet, after plan_groups. By token, it then replaces the groups with the tokens' numbers.
-template <class Team, class Notices>
-TY_HD void tally(Team& team, const DispatchCall& call, Notices notices) {
+template <class Threads, class Metadata>
+TY_HD void fill_count_outputs(Threads& threads, const DispatchCall& call, Metadata metadata) {
   const Outputs& to = call.outputs;
   const RouteView& route = call.route;
-  for (int group = team.lane(); group < call.at.groups(); group += team.size()) {
+  for (int group = threads.lane(); group < call.at.groups(); group += threads.size()) {
     const int count = route.counts()[group], end = route.starts()[group] + count;
     store_if_wanted(to.counts, group, count);
     store_if_wanted(to.ends, group, call.by_token ? round_up(end, call.packing.align) : end);
@@ -33,22 +33,22 @@ TY_HD void tally(Team& team, const DispatchCall& call, Notices notices) {
   }
   if (!call.by_token && to.source_ends.data == nullptr) return;
   const int tokens = number_tokens(
-      team, call.at.layout, notices,
+      threads, call.at.layout, metadata,
       [&](int source, int word, int first) { call.at.own().first_tokens(source)[word] = first; },
       [&](int source, int end) { store_if_wanted(to.source_ends, source, end); });
-  if (!call.by_token || team.lane() != 0) return;
+  if (!call.by_token || threads.lane() != 0) return;
   route.header().rows_needed = tokens;
   route.header().align = 1;
 }
 
 // Meet, if the peers were not met.
-template <class Team>
-TY_HD void tally_nothing(Team& team, const DispatchCall& call) {
-  for (int group = team.lane(); group < call.at.groups(); group += team.size()) {
+template <class Threads>
+TY_HD void zero_count_outputs(Threads& threads, const DispatchCall& call) {
+  for (int group = threads.lane(); group < call.at.groups(); group += threads.size()) {
     store_if_wanted(call.outputs.counts, group, 0);
     store_if_wanted(call.outputs.ends, group, 0);
   }
-  for (int source = team.lane(); source < call.at.shape().ranks; source += team.size())
+  for (int source = threads.lane(); source < call.at.shape().ranks; source += threads.size())
     store_if_wanted(call.outputs.source_ends, source, 0);
 }
 
@@ -59,13 +59,13 @@ struct TokenSlot {
   int row = kElsewhere;  // On an earlier one.
 
   TokenSlot() = default;
-  TY_HD TokenSlot(const DispatchCall& call, const Visit& visit, int slot) {
-    const WindowView source = call.at.box_of(visit.source);
-    weight = source.records(visit.token)[slot].weight;
+  TY_HD TokenSlot(const DispatchCall& call, const RecvToken& recv, int slot) {
+    const WindowView source = call.at.box_of(recv.source);
+    weight = source.records(recv.token)[slot].weight;
     if (call.plan) {
-      group = call.at.layout.placement.group(source.experts(visit.token)[slot], call.at.rank);
+      group = call.at.layout.partition.group(source.experts(recv.token)[slot], call.at.rank);
     } else {
-      row = call.route.rows(visit.source, visit.token)[slot];
+      row = call.route.rows(recv.source, recv.token)[slot];
     }
   }
 
@@ -77,10 +77,10 @@ struct TokenSlot {
 };
 
 // Receive, by token on a new route: the token's row, which the route gives to its first slot here.
-TY_HD int row_of_token(const DispatchCall& call, const Visit& visit) {
-  const std::uint32_t bits = call.at.notices_from(visit.source).wanted(visit.source)[visit.token / 32];
-  const int row = call.at.own().first_tokens(visit.source)[visit.token / 32] +
-                  count_bits(bits & ((1U << (visit.token % 32)) - 1));
+TY_HD int row_of_token(const DispatchCall& call, const RecvToken& recv) {
+  const std::uint32_t bits = call.at.metadata_from(recv.source).wanted(recv.source)[recv.token / 32];
+  const int row = call.at.own().first_tokens(recv.source)[recv.token / 32] +
+                  count_bits(bits & ((1U << (recv.token % 32)) - 1));
   return row < call.capacity ? row : kDropped;
 }
 

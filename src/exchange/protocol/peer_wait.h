@@ -11,67 +11,68 @@
 namespace tokenyard {
 
 // Whether test(peer) holds for any peer.
-template <class Team, class Test>
-TY_HD bool any_peer(Team& team, const Endpoint& at, Test test) {
+template <class Threads, class Test>
+TY_HD bool any_peer(Threads& threads, const Endpoint& at, Test test) {
   bool found = false;
-  for (int peer = team.lane(); peer < at.shape().ranks; peer += team.size()) found = found || test(peer);
-  return team.any(found);
+  for (int peer = threads.lane(); peer < at.shape().ranks; peer += threads.size())
+    found = found || test(peer);
+  return threads.any(found);
 }
 
 // Whether any peer is missing. Those that are have kept this rank waiting for another `lap`.
-template <class Team, class Condition>
-TY_HD bool any_missing(Team& team, const Endpoint& at, const Condition& condition, std::int64_t lap) {
+template <class Threads, class Condition>
+TY_HD bool any_missing(Threads& threads, const Endpoint& at, const Condition& condition, std::int64_t lap) {
   bool found = false;
   TY_NO_UNROLL
-  for (int peer = team.lane(); peer < at.shape().ranks; peer += team.size()) {
+  for (int peer = threads.lane(); peer < at.shape().ranks; peer += threads.size()) {
     if (!condition.missing(peer)) continue;
     found = true;
     if (lap != 0) at.count(kNanosecondsWaited, peer, lap);
   }
-  return team.any(found);
+  return threads.any(found);
 }
 
 // A condition has missing(peer), which is true of some peer for as long as it is not met. It is met once none
 // is, unless it has a met(team) of its own.
-template <class Team, class Condition>
-TY_HD bool is_met(Team& team, const Endpoint& at, const Condition& condition, std::int64_t lap) {
-  if constexpr (requires { condition.met(team); }) {
-    if (condition.met(team)) return true;
-    any_missing(team, at, condition, lap);
+template <class Threads, class Condition>
+TY_HD bool is_met(Threads& threads, const Endpoint& at, const Condition& condition, std::int64_t lap) {
+  if constexpr (requires { condition.met(threads); }) {
+    if (condition.met(threads)) return true;
+    any_missing(threads, at, condition, lap);
     return false;
   } else {
-    return !any_missing(team, at, condition, lap);
+    return !any_missing(threads, at, condition, lap);
   }
 }
 
-template <class Team, class Condition>
+template <class Threads, class Condition>
 class PeerWait {
  public:
   // `own` is what this rank sends in the call that waits.
-  TY_HD PeerWait(Team& team, const Endpoint& at, Box box, Signal own, const Condition& condition)
-      : team_(team), at_(at), box_(box), own_(own), condition_(condition) {}
+  TY_HD PeerWait(Threads& threads, const Endpoint& at, Box box, Signal own, const Condition& condition)
+      : threads_(threads), at_(at), box_(box), own_(own), condition_(condition) {}
 
   // Returns false if it gave up. Control::fault then says why.
   TY_HD bool run() {
     const double window = at_.timeout < 1.0 ? at_.timeout / 2 : 0.5;  // In which to look for a pulse.
     double next_step = at_.timeout - window;
     bool sampled = false;
-    for (std::int64_t lap = 0; !is_met(team_, at_, condition_, lap); lap = team_.lap()) {
-      team_.pause();
-      if (!team_.any(team_.seconds() > kQuietSeconds)) continue;
+    for (std::int64_t lap = 0; !is_met(threads_, at_, condition_, lap); lap = threads_.lap()) {
+      threads_.pause();
+      if (!threads_.any(threads_.seconds() > kQuietSeconds)) continue;
       Control& control = at_.own().control();
-      if (team_.lane() == 0) store_release(control.pulse, control.pulse + 1);
-      if (any_peer(team_, at_, [this](int peer) { return gave_up(peer) || dispute_with(peer); })) {
-        if (team_.any(team_.lane() == 0 && adopt_faults())) return false;
+      if (threads_.lane() == 0) store_release(control.heartbeat, control.heartbeat + 1);
+      if (any_peer(threads_, at_, [this](int peer) { return gave_up(peer) || mismatch_with(peer); })) {
+        if (threads_.any(threads_.lane() == 0 && adopt_faults())) return false;
       }
-      if (team_.any(team_.lane() == 0 && obey_host())) return false;
-      if (!team_.any(team_.seconds() > next_step)) continue;
+      if (threads_.any(threads_.lane() == 0 && obey_host())) return false;
+      if (!threads_.any(threads_.seconds() > next_step)) continue;
       if (sampled) {
-        if (team_.any(team_.lane() == 0 && assign_blame())) return false;
+        if (threads_.any(threads_.lane() == 0 && assign_blame())) return false;
       } else {
-        sample_pulses();
+        sample_heartbeats();
         sampled = true;
-        next_step = team_.seconds() + window;
+        next_step = threads_.seconds() + window;
       }
     }
     return true;
@@ -82,7 +83,7 @@ class PeerWait {
 
   TY_HD int ranks() const { return at_.shape().ranks; }
   TY_HD bool missing(int peer) const { return condition_.missing(peer); }
-  TY_HD std::uint32_t pulse(int peer) const { return load_acquire(at_.peer(peer).control().pulse); }
+  TY_HD std::uint32_t heartbeat(int peer) const { return load_acquire(at_.peer(peer).control().heartbeat); }
 
   // In this order: a peer may set its flag and stop afterwards. Across hosts this wait may follow a mirror's
   // for the same ranks, which has used up the time.
@@ -96,27 +97,27 @@ class PeerWait {
                             load_acquire(at_.own().control().started[box]));
   }
 
-  TY_HD Dispute dispute_with(int peer) const {
+  TY_HD Mismatch mismatch_with(int peer) const {
     if (at_.gone(peer)) return {};
     const auto own = static_cast<std::int16_t>(at_.rank), other = static_cast<std::int16_t>(peer);
     for (int buffer = 0; buffer < at_.shape().in_flight; ++buffer) {
       const Signal sent = load_acquire(at_.own(buffer).sent(box_)[peer]);
       if (call_in(sent) == call_in(own_) && sent != own_)
-        return {Dispute::About::kSignature, {own, other}, {signature_in(own_), signature_in(sent)}};
+        return {Mismatch::About::kSignature, {own, other}, {signature_in(own_), signature_in(sent)}};
     }
-    return order_dispute(at_.rank, peer, [&](Box box) { return lead(peer, box); });
+    return order_mismatch(at_.rank, peer, [&](Box box) { return lead(peer, box); });
   }
 
-  TY_HD void sample_pulses() {
-    for (int peer = team_.lane(); peer < ranks(); peer += team_.size())
-      at_.own().pulses_seen()[peer] = pulse(peer);
-    team_.sync();
+  TY_HD void sample_heartbeats() {
+    for (int peer = threads_.lane(); peer < ranks(); peer += threads_.size())
+      at_.own().heartbeats_seen()[peer] = heartbeat(peer);
+    threads_.sync();
   }
 
   TY_HD bool adopt_faults() const {
     Fault& fault = at_.own().control().fault;
     for (int peer = 0; peer < ranks(); ++peer) {
-      if (!fault.dispute) fault.dispute = dispute_with(peer);
+      if (!fault.mismatch) fault.mismatch = mismatch_with(peer);
       if (gave_up(peer)) fault.add(at_.peer(peer).control().fault);
     }
     return static_cast<bool>(fault);
@@ -132,9 +133,9 @@ class PeerWait {
   TY_HD bool assign_blame() const {
     RankSet& blamed = at_.own().control().fault.blamed;
     bool found = false;
-    for (int pass = 0; pass < 2 && !found; ++pass) {
+    for (int round = 0; round < 2 && !found; ++round) {
       for (int peer = 0; peer < ranks(); ++peer) {
-        if (!missing(peer) || (pass == 0 && pulse(peer) != at_.own().pulses_seen()[peer])) continue;
+        if (!missing(peer) || (round == 0 && heartbeat(peer) != at_.own().heartbeats_seen()[peer])) continue;
         blamed.add(peer);
         found = true;
       }
@@ -142,7 +143,7 @@ class PeerWait {
     return found;
   }
 
-  Team& team_;
+  Threads& threads_;
   const Endpoint& at_;
   Box box_;
   Signal own_;

@@ -38,7 +38,7 @@ struct ReturnCall : CombineCall {
 TY_HD void cast_vote(const Endpoint& at, Box box, bool vote, int first, int step) {
   if (at.local() || at.stopped()) return;
   for (int peer = first; peer < at.shape().ranks; peer += step)
-    (box == kOutbox ? at.notices_for(peer) : at.box_of(peer)).votes(box)[at.rank] = vote;
+    (box == kOutbox ? at.metadata_for(peer) : at.box_of(peer)).votes(box)[at.rank] = vote;
 }
 
 // Calls body(index, column) for this lane's entries of [count, top_k].
@@ -50,22 +50,23 @@ TY_HD void for_each_entry(const ReturnCall& call, int count, int lane, int lanes
 }
 
 TY_HD void send_shares(const ReturnCall& call, int lane, int lanes) {
-  for_each_entry(call, call.route.header().visits, lane, lanes, [&](int index, int column) {
-    const Visit visit = call.route.visits()[index];
-    if (call.own_share(visit.source)) return;
-    call.returns.share(call.at.box_of(visit.source), visit.token, visit.place)[column] =
-        call.share_of(visit.source, visit.token, column);
+  for_each_entry(call, call.route.header().recv_tokens, lane, lanes, [&](int index, int column) {
+    const RecvToken recv = call.route.recv_tokens()[index];
+    if (call.own_share(recv.source)) return;
+    call.returns.share(call.at.box_of(recv.source), recv.token, recv.place)[column] =
+        call.share_of(recv.source, recv.token, column);
   });
 }
 
 TY_HD void receive_shares(const ReturnCall& call, int lane, int lanes) {
   const Endpoint& at = call.at;
   for_each_entry(call, call.tokens, lane, lanes, [&](int token, int column) {
-    const Arrival arrival = at.stopped() ? Arrival{0, -1, true} : call.route.arrivals()[token];
-    const float own = arrival.own_place >= 0 ? call.share_of(at.rank, token, column) : 0.0F;
+    const ExpectedSums expected =
+        at.stopped() ? ExpectedSums{0, -1, true} : call.route.expected_sums()[token];
+    const float own = expected.own_place >= 0 ? call.share_of(at.rank, token, column) : 0.0F;
     call.slot_values.row(token).at<float>(column) =
-        arrival.poisoned ? quiet_nan()
-                         : call.returns.add_shares(own, at.own_box(), token, arrival.places, column);
+        expected.poisoned ? quiet_nan()
+                          : call.returns.add_shares(own, at.own_box(), token, expected.places, column);
   });
 }
 
@@ -74,27 +75,27 @@ TY_HD void send_returns(const ReturnCall& call, int lane, int lanes) {
   if (call.at.stopped()) return;
   if (call.summed) return send_shares(call, lane, lanes);
   const Shape& shape = call.at.shape();
-  for (std::int64_t index = lane; index < call.route.header().visits; index += lanes) {
-    const Visit visit = call.route.visits()[index];
-    if (call.own_share(visit.source)) continue;
-    const WindowView source = call.at.box_of(visit.source);
+  for (std::int64_t index = lane; index < call.route.header().recv_tokens; index += lanes) {
+    const RecvToken recv = call.route.recv_tokens()[index];
+    if (call.own_share(recv.source)) continue;
+    const WindowView source = call.at.box_of(recv.source);
     std::uint64_t written = 0;
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int row = call.route.rows(visit.source, visit.token)[slot];
+      const int row = call.route.rows(recv.source, recv.token)[slot];
       if (row == kElsewhere) continue;
-      call.returns.values(source, visit.token)[slot] = call.value_of(row);
+      call.returns.values(source, recv.token)[slot] = call.value_of(row);
       written |= std::uint64_t{1} << slot;
     }
-    if (!shape.invariant) call.returns.masks(source, visit.token)[visit.place] = written;
+    if (!shape.invariant) call.returns.masks(source, recv.token)[recv.place] = written;
   }
 }
 
 // The slots of one of this rank's tokens whose values are in its window. The others' are stale.
-TY_HD std::uint64_t returned_slots(const ReturnCall& call, int token, const Arrival& arrival) {
-  if (call.at.shape().invariant) return arrival.places;
+TY_HD std::uint64_t returned_slots(const ReturnCall& call, int token, const ExpectedSums& expected) {
+  if (call.at.shape().invariant) return expected.places;
   std::uint64_t slots = 0;
   for (int place = 0; place < call.at.shape().places(); ++place) {
-    if ((arrival.places >> place & 1U) != 0) slots |= call.returns.masks(call.at.own_box(), token)[place];
+    if ((expected.places >> place & 1U) != 0) slots |= call.returns.masks(call.at.own_box(), token)[place];
   }
   return slots;
 }
@@ -105,16 +106,17 @@ TY_HD void receive_returns(const ReturnCall& call, int lane, int lanes) {
   const Endpoint& at = call.at;
   for (std::int64_t index = lane; index < call.tokens; index += lanes) {
     const int token = static_cast<int>(index);
-    const Arrival arrival = at.stopped() ? Arrival{0, -1, true} : call.route.arrivals()[token];
-    const std::uint64_t returned = returned_slots(call, token, arrival);
+    const ExpectedSums expected =
+        at.stopped() ? ExpectedSums{0, -1, true} : call.route.expected_sums()[token];
+    const std::uint64_t returned = returned_slots(call, token, expected);
     for (int slot = 0; slot < at.shape().top_k; ++slot) {
       float& value = call.slot_values.row(token).at<float>(slot);
-      if (arrival.poisoned) {
+      if (expected.poisoned) {
         value = quiet_nan();
       } else if ((returned >> slot & 1U) != 0) {
         value = call.returns.values(at.own_box(), token)[slot];
       } else {
-        value = call.value_of(arrival.own_place >= 0 ? call.route.rows(at.rank, token)[slot] : kElsewhere);
+        value = call.value_of(expected.own_place >= 0 ? call.route.rows(at.rank, token)[slot] : kElsewhere);
       }
     }
   }

@@ -47,7 +47,7 @@ struct AllFlagged {
   TY_HD bool missing(int peer) const {
     for (int buffer = 0; buffer < at.shape().in_flight; ++buffer) {
       if (!satisfies(load_acquire(flags_of(at.own(buffer), box, flag)[peer]), signal)) continue;
-      at.ticket->buffer_of[peer] = static_cast<std::uint8_t>(buffer);
+      at.state->buffer_of[peer] = static_cast<std::uint8_t>(buffer);
       return false;
     }
     return true;
@@ -75,14 +75,14 @@ struct OutboxFree {
     return !any_finished && peer == at.rank;
   }
 
-  template <class Team>
-  TY_HD bool met(Team& team) const {
+  template <class Threads>
+  TY_HD bool met(Threads& threads) const {
     for (int i = 0; i < at.shape().in_flight; ++i) {
       const int buffer = static_cast<int>((call % at.shape().in_flight + i) % at.shape().in_flight);
-      if (any_peer(team, at, [&](int peer) { return holds(peer, buffer); })) continue;
-      if (team.lane() == 0) {
+      if (any_peer(threads, at, [&](int peer) { return holds(peer, buffer); })) continue;
+      if (threads.lane() == 0) {
         at.own().control().outbox_calls[buffer] = call;
-        at.ticket->buffer_of[at.rank] = static_cast<std::uint8_t>(buffer);
+        at.state->buffer_of[at.rank] = static_cast<std::uint8_t>(buffer);
       }
       return true;
     }
@@ -110,7 +110,7 @@ TY_HD void stop(const Endpoint& at, Box box, const Fault& fault) {
 
 // It writes no whole Fault, because that code would lie at the start of every small call.
 TY_HD void stop_on_void_route(const Endpoint& at, Box box) {
-  at.own().control().fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
+  at.own().control().fault.mismatch = {Mismatch::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
   record_stop(at, box, at.own().control().calls[box] + 1);
 }
 
@@ -119,57 +119,58 @@ TY_HD void report_if_stale(const Endpoint& at) {
   if (at.own().control().stopped != kStale) return;
   if (!at.stop_request->status_is_gone) at.raise_status();
   if (load_acquire(at.report->stopped) != 0) return;
-  at.report->fault.dispute = {Dispute::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
+  at.report->fault.mismatch = {Mismatch::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
   store_release(at.report->stopped, kStale);
 }
 
 // `own` is what this rank sends in the call.
-template <class Team, class Condition>
-TY_HD bool await_peers(Team& team, const Endpoint& at, Box box, Signal own, const Condition& condition) {
-  if (PeerWait<Team, Condition>(team, at, box, own, condition).run()) return true;
-  if (team.lane() == 0) record_stop(at, box, call_in(own));
+template <class Threads, class Condition>
+TY_HD bool await_peers(Threads& threads, const Endpoint& at, Box box, Signal own,
+                       const Condition& condition) {
+  if (PeerWait<Threads, Condition>(threads, at, box, own, condition).run()) return true;
+  if (threads.lane() == 0) record_stop(at, box, call_in(own));
   return false;
 }
 
-TY_HD Signal own_signal(const Endpoint& at) { return signal_of(at.ticket->call, at.ticket->signature); }
+TY_HD Signal own_signal(const Endpoint& at) { return signal_of(at.state->call, at.state->signature); }
 
-template <class Team>
-TY_HD void open_buffer(Team& team, const Endpoint& at, const Intent& intent) {
-  const Box box = intent.box;
+template <class Threads>
+TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& info) {
+  const Box box = info.box;
   Control& control = at.own().control();
   const CallNumber call = control.calls[box] + 1;
-  const Signature signature = intent.signature();
-  const bool is_void = intent.is_void(control.terms);
+  const Signature signature = info.signature();
+  const bool is_void = info.is_void(control.epoch_info);
   if (at.stopped()) {
-    if (team.lane() == 0) report_if_stale(at);
+    if (threads.lane() == 0) report_if_stale(at);
     return;
   }
-  team.sync();
+  threads.sync();
   if (is_void) {
-    if (team.lane() == 0) stop_on_void_route(at, box);
+    if (threads.lane() == 0) stop_on_void_route(at, box);
     return;
   }
-  if (team.lane() == 0) {
-    at.ticket->call = control.calls[box] = call;
-    at.ticket->signature = signature;
+  if (threads.lane() == 0) {
+    at.state->call = control.calls[box] = call;
+    at.state->signature = signature;
     store_unfenced(control.started[box], call);
   }
   if (box == kOutbox) {
-    await_peers(team, at, box, signal_of(call, signature), OutboxFree{at, call});
+    await_peers(threads, at, box, signal_of(call, signature), OutboxFree{at, call});
   } else {
-    await_peers(team, at, box, signal_of(call, signature),
+    await_peers(threads, at, box, signal_of(call, signature),
                 AllFlagged{at, box, Flag::kOffered, signal_of(call)});
   }
 }
 
 // Returns whether every peer's data has arrived.
-template <class Team>
-TY_HD bool meet_peers(Team& team, const Endpoint& at, Box box) {
+template <class Threads>
+TY_HD bool meet_peers(Threads& threads, const Endpoint& at, Box box) {
   if (at.local()) return true;
   const Signal own = own_signal(at);
   if (at.stopped()) return false;
-  if (box == kInbox && team.lane() == 0) at.ticket->offer = ++at.own().control().last_offer;
-  return await_peers(team, at, box, own, AllFlagged{at, box, Flag::kSent, own});
+  if (box == kInbox && threads.lane() == 0) at.state->offer = ++at.own().control().last_offer;
+  return await_peers(threads, at, box, own, AllFlagged{at, box, Flag::kSent, own});
 }
 
 // This rank's flag on one peer. It can be worked out before it is time to raise it.
@@ -180,7 +181,7 @@ struct Announcement {
   Announcement() = default;
   TY_HD Announcement(const Endpoint& at, Box box, Flag kind, int peer)
       : signal(kind == Flag::kSent ? own_signal(at)
-                                   : signal_of(box == kInbox ? at.ticket->offer : at.ticket->call)) {
+                                   : signal_of(box == kInbox ? at.state->offer : at.state->call)) {
     // An outbox is sent, and an inbox is offered, by its owner.
     const bool own_buffer = (box == kOutbox) == (kind == Flag::kSent);
     flag = flags_of(at.peer(peer, at.buffer_of(own_buffer ? at.rank : peer)), box, kind) + at.rank;

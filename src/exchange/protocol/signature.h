@@ -9,7 +9,15 @@
 
 namespace tokenyard {
 
-enum class CallKind : std::uint8_t { kDispatch, kAlongRoute, kToRanks, kCombine, kReturn, kShares, kWeighed };
+enum class CallKind : std::uint8_t {
+  kDispatch,
+  kAlongRoute,
+  kToRanks,
+  kCombine,
+  kReturn,
+  kShares,
+  kSourceWeights
+};
 
 // A signature's fields, from its lowest bits. A route goes by the number of the dispatch that made it.
 struct SignatureFields {
@@ -32,7 +40,7 @@ struct SignatureFields {
 };
 
 // As much of a signature as the host knows. Only the device knows which dispatch made a route.
-struct Intent {
+struct CallInfo {
   Box box = kOutbox;
   Signature without_route = 0;
   const RouteHeader* route = nullptr;  // Null if it is new.
@@ -40,7 +48,9 @@ struct Intent {
   TY_HD Signature signature() const {
     return without_route | (route != nullptr ? route->dispatch << SignatureFields::kRouteShift : 0);
   }
-  TY_HD bool is_void(const Terms& terms) const { return route != nullptr && route->epoch != terms.epoch; }
+  TY_HD bool is_void(const EpochInfo& epoch_info) const {
+    return route != nullptr && route->epoch != epoch_info.epoch;
+  }
 };
 
 }  // namespace tokenyard

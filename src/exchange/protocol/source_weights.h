@@ -13,9 +13,9 @@
 namespace tokenyard {
 
 // Which part of that to do. The first includes open.
-enum class Weighing : std::uint8_t { kPublish, kAwait, kBoth };
+enum class WeightPhase : std::uint8_t { kPublish, kAwait, kBoth };
 
-TY_HD CallNumber next_weighing(const Endpoint& at) { return at.own().control().weighings + 1; }
+TY_HD CallNumber next_weight_call(const Endpoint& at) { return at.own().control().weight_calls + 1; }
 
 TY_HD float own_weight(const CombineCall& call, int index) {
   const int token = index / call.at.shape().top_k, slot = index % call.at.shape().top_k;
@@ -37,26 +37,27 @@ TY_HD void publish_own_weights(const CombineCall& call, CallNumber number, int l
 // Once every lane has published.
 TY_HD void announce_weights(const Endpoint& at, CallNumber number, int lane, int lanes) {
   for (int peer = lane; peer < at.shape().ranks; peer += lanes)
-    store_release(at.peer(peer).weighed()[at.rank], number);
+    store_release(at.peer(peer).weight_flags()[at.rank], number);
 }
 
 // A peer may be one ahead.
-struct AllWeighed {
+struct AllWeightsPublished {
   const Endpoint& at;
   CallNumber number;
 
   TY_HD bool missing(int peer) const {
-    return load_acquire(at.own().weighed()[peer]) - number > 1 && !at.gone(peer);
+    return load_acquire(at.own().weight_flags()[peer]) - number > 1 && !at.gone(peer);
   }
 };
 
 // After open. This rank's own flag is among those met, so its publishers have read the number by the time it
 // changes.
-template <class Team>
-TY_HD void await_weights(Team& team, const Endpoint& at, CallNumber number) {
-  team.sync();
-  if (at.stopped() || !await_peers(team, at, kInbox, own_signal(at), AllWeighed{at, number})) return;
-  if (team.lane() == 0) at.own().control().weighings = number;
+template <class Threads>
+TY_HD void await_weights(Threads& threads, const Endpoint& at, CallNumber number) {
+  threads.sync();
+  if (at.stopped() || !await_peers(threads, at, kInbox, own_signal(at), AllWeightsPublished{at, number}))
+    return;
+  if (threads.lane() == 0) at.own().control().weight_calls = number;
 }
 
 }  // namespace tokenyard

@@ -22,7 +22,7 @@ void Counters::collect(const Connection& connection, const Context& context) {
     totals_.bytes_written[peer] += counts[kBytesWritten * ranks + peer];
     totals_.seconds_waited[peer] += 1e-9 * static_cast<double>(counts[kNanosecondsWaited * ranks + peer]);
   }
-  for (std::size_t next = kPeerCounters * ranks; const int expert : connection.roster.placement()[at.rank])
+  for (std::size_t next = kPeerCounters * ranks; const int expert : connection.placement.by_rank()[at.rank])
     totals_.rows[expert] += counts[next++];
   std::ranges::fill(counts, 0);
   connection.timeline->copy(on_device, counts.data(), bytes, context);

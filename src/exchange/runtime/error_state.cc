@@ -17,13 +17,13 @@ std::string describe_overflow(const Overflow& overflow, int rank) {
 
 }  // namespace
 
-Findings::Findings(const Connection& connection, const ExchangeConfig& config)
+ErrorState::ErrorState(const Connection& connection, const ExchangeConfig& config)
     : connection_(connection), at_(connection.at), config_(config) {
   // Allocating them later could wait for a kernel that is waiting for this rank.
   device_errors(config.device);
 }
 
-void Findings::abandon(const std::exception_ptr& cause, const Context& context) {
+void ErrorState::abandon(const std::exception_ptr& cause, const Context& context) {
   try {
     std::rethrow_exception(cause);
   } catch (const PeerTimeout&) {
@@ -40,7 +40,7 @@ void Findings::abandon(const std::exception_ptr& cause, const Context& context) 
   if (load_acquire(at_.report->stopped) == 0) update_status(context);
 }
 
-void Findings::throw_if_stopped() {
+void ErrorState::throw_if_stopped() {
   if (stop_) std::rethrow_exception(stop_);
   Report& report = *at_.report;
   if (load_acquire(report.stopped) == 0) return;
@@ -52,9 +52,9 @@ void Findings::throw_if_stopped() {
   }
 }
 
-void Findings::throw_fault(const Report& report) const {
-  if (connection_.relay) connection_.relay->answer_roll_call();
-  if (report.fault.dispute) throw MismatchError(describe(report.fault.dispute));
+void ErrorState::throw_fault(const Report& report) const {
+  if (connection_.relay) connection_.relay->report_failure();
+  if (report.fault.mismatch) throw MismatchError(describe(report.fault.mismatch));
   std::vector<int> at_fault;
   for (int rank = 0; rank < at_.shape().ranks; ++rank) {
     if (report.fault.blamed.has(rank)) at_fault.push_back(rank);
@@ -64,12 +64,12 @@ void Findings::throw_fault(const Report& report) const {
                      text(report.box == kOutbox ? "dispatch " : "combine ", report.call));
 }
 
-void Findings::resume(const Context& context) {
+void ErrorState::resume(const Context& context) {
   stop_ = nullptr;
   update_status(context);
 }
 
-void Findings::update_status(const Context& context) const {
+void ErrorState::update_status(const Context& context) const {
   if (at_.status == nullptr) return;
   const Report& report = *at_.report;
   const std::int32_t status =
@@ -77,17 +77,17 @@ void Findings::update_status(const Context& context) const {
   connection_.timeline->copy(at_.status, &status, sizeof(status), context);
 }
 
-std::string Findings::describe_bad_id(std::int64_t id) const {
+std::string ErrorState::describe_bad_id(std::int64_t id) const {
   return text("topk_ids on rank ", at_.rank, " held ", id,
               ", but ids must be below num_experts=", at_.shape().experts,
               ", or negative for an unused slot. The tokens that had one came back as NaN.");
 }
 
-void Findings::warn_of_mistakes() {
+void ErrorState::warn_of_input_errors() {
   const auto warn = [this](const std::string& message) {
-    const std::string whole = message + " check() will raise this.";
-    if (config_.warn) return config_.warn(whole);
-    std::cerr << "tokenyard: " << whole << '\n';
+    const std::string full = message + " check() will raise this.";
+    if (config_.warn) return config_.warn(full);
+    std::cerr << "tokenyard: " << full << '\n';
   };
   if (const auto id = load_acquire(at_.report->bad_id); id != 0 && !std::exchange(warned_of_id_, true)) {
     warn(describe_bad_id(id));
@@ -100,7 +100,7 @@ void Findings::warn_of_mistakes() {
   if (of_peer && !std::exchange(warned_of_overflow_, true)) warn(describe_overflow(of_peer, at_.rank));
 }
 
-std::exception_ptr Findings::take_mistake() {
+std::exception_ptr ErrorState::take_input_error() {
   Report& report = *at_.report;
   if (const auto id = std::exchange(report.bad_id, 0); id != 0) {
     warned_of_id_ = false;
@@ -122,11 +122,11 @@ std::exception_ptr Findings::take_mistake() {
   return std::make_exception_ptr(CapacityError(message, needed != 0 ? needed : of_peer.rows_needed));
 }
 
-void Findings::throw_mistakes(const Context& context) {
-  const std::exception_ptr mistake = take_mistake();
-  if (!mistake) return;
+void ErrorState::throw_input_error(const Context& context) {
+  const std::exception_ptr error = take_input_error();
+  if (!error) return;
   update_status(context);
-  std::rethrow_exception(mistake);
+  std::rethrow_exception(error);
 }
 
 }  // namespace tokenyard

@@ -8,9 +8,9 @@
 
 namespace tokenyard {
 
-class Findings {
+class ErrorState {
  public:
-  Findings(const Connection& connection, const ExchangeConfig& config);
+  ErrorState(const Connection& connection, const ExchangeConfig& config);
 
   // For a call that threw half way. The ranks are out of step, so the exchange stops.
   void abandon(const std::exception_ptr& cause, const Context& context);
@@ -24,13 +24,13 @@ class Findings {
   void resume(const Context& context);
 
   // Only check() may throw these: a call that threw on one rank alone would put the ranks out of step.
-  void warn_of_mistakes();
+  void warn_of_input_errors();
 
   // Throws each mistake once. No kernel may be running.
-  void throw_mistakes(const Context& context);
+  void throw_input_error(const Context& context);
 
   // One of them, which is then forgotten, or null. It leaves the status as it is.
-  std::exception_ptr take_mistake();
+  std::exception_ptr take_input_error();
 
  private:
   std::string describe_bad_id(std::int64_t id) const;

@@ -14,8 +14,8 @@ long hardware_connections() {
 
 }  // namespace
 
-Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, Box box,
-                   const Context& context)
+LaunchBarrier::LaunchBarrier(const Connection& connection, const ExchangeConfig& config, Box box,
+                             const Context& context)
     : connection_(connection), config_(config), box_(box) {
   const int neighbours = connection.at.neighbours;
   counts_ = config.device.is_cuda() && neighbours > 1 && !connection.timeline->capturing(context);
@@ -25,14 +25,14 @@ Lockstep::Lockstep(const Connection& connection, const ExchangeConfig& config, B
                        !connection.timeline->launches_early());
 }
 
-void Lockstep::require_same_order(int other) const {
+void LaunchBarrier::require_same_order(int other) const {
   const int own = connection_.at.rank;
   const auto lead = [&](Box box) { return progress(other).started[box] - progress(own).started[box]; };
-  if (const Dispute dispute = order_dispute(own, other, lead)) throw MismatchError(describe(dispute));
+  if (const Mismatch mismatch = order_mismatch(own, other, lead)) throw MismatchError(describe(mismatch));
 }
 
 template <class Reached>
-void Lockstep::await_neighbours(Reached reached) const {
+void LaunchBarrier::await_neighbours(Reached reached) const {
   if (!waits_) return;
   std::vector<int> behind = connection_.windows.neighbours;
   for (Waiter waiter(config_.interrupt);; waiter.pause()) {
@@ -44,24 +44,24 @@ void Lockstep::await_neighbours(Reached reached) const {
   }
 }
 
-void Lockstep::before_start() const {
+void LaunchBarrier::before_start() const {
   const std::int64_t freed = progress(connection_.at.rank).started[box_] + 1 - config_.in_flight;
   await_neighbours([&](const Window::Progress& other) { return other.finished[box_] >= freed; });
 }
 
-std::int64_t Lockstep::after_start() const {
+std::int64_t LaunchBarrier::after_start() const {
   return counts_ ? ++progress(connection_.at.rank).started[box_] : 0;
 }
 
-void Lockstep::before_finish(std::int64_t call) const {
+void LaunchBarrier::before_finish(std::int64_t call) const {
   await_neighbours([&](const Window::Progress& other) { return other.started[box_] >= call; });
 }
 
-void Lockstep::after_finish() const {
+void LaunchBarrier::after_finish() const {
   if (counts_) ++progress(connection_.at.rank).finished[box_];
 }
 
-void Lockstep::meet() const {
+void LaunchBarrier::arrive_and_wait() const {
   before_finish(after_start());
   after_finish();
 }

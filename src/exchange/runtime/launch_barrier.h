@@ -8,9 +8,9 @@
 
 namespace tokenyard {
 
-class Lockstep {
+class LaunchBarrier {
  public:
-  Lockstep(const Connection& connection, const ExchangeConfig& config, Box box, const Context& context);
+  LaunchBarrier(const Connection& connection, const ExchangeConfig& config, Box box, const Context& context);
 
   // Whether this rank must wait on the host between a call's halves.
   bool waits() const { return waits_; }
@@ -23,7 +23,7 @@ class Lockstep {
   void after_finish() const;
 
   // Within a half, between a step and one that waits for the peers' same step. It counts as a call.
-  void meet() const;
+  void arrive_and_wait() const;
 
  private:
   Window::Progress& progress(int rank) const { return connection_.windows.by_rank[rank]->progress; }

@@ -22,9 +22,9 @@ Sequencer::Sequencer(RankGroup group, ExchangeConfig config)
       config_(ending_waits_on_close(std::move(config))),
       connection_(set_up(group_, config_, watch_for_calls(group_, config_.device, {}))),
       origin_(connection_.setup),
-      findings_(connection_, config_),
+      errors_(connection_, config_),
       counters_(at().shape()),
-      siblings_(group_, *this, *connection_.timeline, config_.device.is_cuda()) {
+      stop_group_(group_, *this, *connection_.timeline, config_.device.is_cuda()) {
   begin_epoch();
 }
 
@@ -45,7 +45,7 @@ void Sequencer::begin_epoch() {
   id_ = next_id();
   pending_ = {};
   recovered_ = closed_by_peer_ = false;
-  siblings_.begin_epoch(connection_.roster.excluded());
+  stop_group_.begin_epoch(connection_.placement.excluded());
   connection_.at.stop_request = &connection_.timeline->stop_request();
   if (connection_.relay) connection_.relay->watch(*at().stop_request);
   fair_share_ = at().neighbours > 1 ? connection_.timeline->share_of_sms(at().neighbours) : std::nullopt;
@@ -77,14 +77,14 @@ bool Sequencer::finishes_in_another_graph(std::optional<std::uint64_t> first, co
 void Sequencer::abandon(const std::exception_ptr& cause, const Context& context) {
   connection_.timeline->mark(context);
   stop_siblings(cause);
-  findings_.abandon(cause, context);
+  errors_.abandon(cause, context);
 }
 
 void Sequencer::stop_siblings(const std::exception_ptr& cause) {
   try {
     std::rethrow_exception(cause);
   } catch (const PeerTimeout& error) {
-    if (!siblings_.stop_all(error)) return;
+    if (!stop_group_.stop_all(error)) return;
   } catch (...) {
     return;
   }
@@ -98,19 +98,19 @@ void Sequencer::stop_siblings(const std::exception_ptr& cause) {
 }
 
 void Sequencer::stop_for_sibling(const Context& context) {
-  const std::exception_ptr cause = siblings_.cause();
-  if (!cause || findings_.has_thrown()) return;
+  const std::exception_ptr cause = stop_group_.cause();
+  if (!cause || errors_.has_thrown()) return;
   if (capturing(context)) std::rethrow_exception(cause);
   connection_.timeline->follow(context);
   make_steps(config_.device, {.stream = context.stream}, config_.interrupt)
       ->stop(at(), at().stop_request->fault);
   connection_.timeline->mark(context);
-  findings_.abandon(cause, context);
+  errors_.abandon(cause, context);
 }
 
 void Sequencer::throw_own_stop() {
   try {
-    findings_.throw_if_stopped();
+    errors_.throw_if_stopped();
   } catch (...) {
     stop_siblings(std::current_exception());
     throw;
@@ -140,15 +140,15 @@ void Sequencer::require_free_buffer(Box box) const {
                         " are pending. Finish one first, or raise in_flight."));
 }
 
-void Sequencer::open(Steps& steps, const Lockstep& /*lockstep*/, const DispatchCall& call) {
-  steps.open(call.at, call.intent);
+void Sequencer::open(Steps& steps, const LaunchBarrier& /*lockstep*/, const DispatchCall& call) {
+  steps.open(call.at, call.info);
 }
 
-void Sequencer::open(Steps& steps, const Lockstep& lockstep, const CombineCall& call) {
-  if (!call.weighed) return steps.open(call.at, call.intent);
-  steps.weigh(call, lockstep.waits() ? Weighing::kPublish : Weighing::kBoth);
-  lockstep.meet();
-  if (lockstep.waits()) steps.weigh(call, Weighing::kAwait);
+void Sequencer::open(Steps& steps, const LaunchBarrier& barrier, const CombineCall& call) {
+  if (!call.source_weights) return steps.open(call.at, call.info);
+  steps.share_weights(call, barrier.waits() ? WeightPhase::kPublish : WeightPhase::kBoth);
+  barrier.arrive_and_wait();
+  if (barrier.waits()) steps.share_weights(call, WeightPhase::kAwait);
 }
 
 void Sequencer::drain(const Context& context) {
@@ -168,7 +168,7 @@ void Sequencer::check(const Context& context) {
   refuse_capture("check()", context);
   connection_.timeline->follow(context);
   drain(context);
-  findings_.throw_mistakes(context);
+  errors_.throw_input_error(context);
 }
 
 void Sequencer::set_status(const Tensor& status) {

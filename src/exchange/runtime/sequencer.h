@@ -21,8 +21,8 @@ namespace tokenyard {
 
 // What the second half of a call needs to know of the first.
 struct Started {
-  std::int64_t call = 0;  // For Lockstep.
-  int berth = 0;          // For the relay.
+  std::int64_t call = 0;  // For LaunchBarrier.
+  int staging_slot = 0;   // For the relay.
 };
 
 class Sequencer : public std::enable_shared_from_this<Sequencer> {
@@ -47,7 +47,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   Stats stats(bool reset, const Context& context);
 
   // The open exchanges that this rank has made on the group, this one included, the oldest first.
-  std::vector<std::shared_ptr<Sequencer>> siblings() const { return siblings_.all(); }
+  std::vector<std::shared_ptr<Sequencer>> siblings() const { return stop_group_.all(); }
 
   // These two are in closing.cc.
   void close(bool throws);
@@ -73,14 +73,15 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // Open and send.
   template <class Call>
   Started start(const Call& call, Box box, const Context& context) {
-    findings_.warn_of_mistakes();
+    errors_.warn_of_input_errors();
     Started started;
-    if (connection_.relay) started.berth = connection_.relay->free_berth(box, capturing(context));
-    run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
-      lockstep.before_start();
-      open(steps, lockstep, call);
+    if (connection_.relay)
+      started.staging_slot = connection_.relay->free_staging_slot(box, capturing(context));
+    run_half(box, started.staging_slot, context, [&](Steps& steps, const LaunchBarrier& barrier) {
+      barrier.before_start();
+      open(steps, barrier, call);
       steps.send(call);
-      started.call = lockstep.after_start();
+      started.call = barrier.after_start();
       ++pending_[box];
     });
     return started;
@@ -89,12 +90,12 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // Meet and receive. `between` may wait for what meet found, and complete `call`.
   template <class Call, class Between>
   void finish(const Call& call, Box box, Started started, const Context& context, Between between) {
-    run_half(box, started.berth, context, [&](Steps& steps, const Lockstep& lockstep) {
-      lockstep.before_finish(started.call);
+    run_half(box, started.staging_slot, context, [&](Steps& steps, const LaunchBarrier& barrier) {
+      barrier.before_finish(started.call);
       steps.meet(call);
       between();
       steps.receive(call);
-      lockstep.after_finish();
+      barrier.after_finish();
       --pending_[box];
     });
   }
@@ -103,21 +104,21 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   // time. It is for one host alone.
   template <class Call>
   void run_small(const Call& call, Box box, const Context& context) {
-    findings_.warn_of_mistakes();
-    run_half(box, 0, context, [&](Steps& steps, const Lockstep& lockstep) {
-      lockstep.before_start();
+    errors_.warn_of_input_errors();
+    run_half(box, 0, context, [&](Steps& steps, const LaunchBarrier& barrier) {
+      barrier.before_start();
       const int waiting_sms = connection_.timeline->waiting_sms() / connection_.windows.processes_on_device;
-      const bool done = may_hold_sms_ && !lockstep.waits() && steps.whole(call, waiting_sms);
+      const bool done = may_hold_sms_ && !barrier.waits() && steps.fused(call, waiting_sms);
       if (!done) {
-        open(steps, lockstep, call);
+        open(steps, barrier, call);
         steps.send(call);
       }
-      lockstep.before_finish(lockstep.after_start());
+      barrier.before_finish(barrier.after_start());
       if (!done) {
         steps.meet(call);
         steps.receive(call);
       }
-      lockstep.after_finish();
+      barrier.after_finish();
     });
   }
 
@@ -125,18 +126,18 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void drain(const Context& context);
 
  private:
-  static void open(Steps& steps, const Lockstep& lockstep, const DispatchCall& call);
-  static void open(Steps& steps, const Lockstep& lockstep, const CombineCall& call);
+  static void open(Steps& steps, const LaunchBarrier& barrier, const DispatchCall& call);
+  static void open(Steps& steps, const LaunchBarrier& barrier, const CombineCall& call);
 
   template <class Body>
-  void run_half(Box box, int berth, const Context& given, Body body) {
+  void run_half(Box box, int staging_slot, const Context& given, Body body) {
     const Context context{given.stream, given.sms ? given.sms : chosen_sms(), {}};
     auto steps = make_steps(config_.device, context, config_.interrupt);
     if (connection_.relay)
-      steps = connection_.relay->around(std::move(steps), berth, context, capturing(context));
+      steps = connection_.relay->around(std::move(steps), staging_slot, context, capturing(context));
     if (connection_.timeline->follow(context)) join_capture(context);
     try {
-      body(*steps, Lockstep(connection_, config_, box, context));
+      body(*steps, LaunchBarrier(connection_, config_, box, context));
     } catch (...) {
       abandon(std::current_exception(), context);
       throw;
@@ -161,7 +162,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   std::array<CallNumber, kBoxes> calls_started_by(int rank, const Context& context) const;
   static Interrupt watch_for_calls(const RankGroup& group, Device device, const Context& context);
   void rejoin(Bootstrap& bootstrap, const Context& context);
-  void reconnect(Bootstrap& bootstrap, const Roster& roster, int switches, const Context& context);
+  void reconnect(Bootstrap& bootstrap, const Placement& placement, int switches, const Context& context);
 
   class Recovery;
   void move_weights(Bootstrap& bootstrap, const WeightMove& move, std::unique_lock<CallLock>& lock,
@@ -193,22 +194,22 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   ExchangeConfig config_;
   Connection connection_;
   const int origin_;  // The number of its first set-up, by which the ranks know it.
-  Findings findings_;
+  ErrorState errors_;
   Counters counters_;
   Tensor status_;
-  std::vector<int> being_excluded_;   // By an attempt that timed out.
-  bool recovered_ = false;            // Whether this epoch began with recover().
-  bool closed_by_peer_ = false;       // So recover() leaves it as it is.
-  bool refused_alone_ = false;        // Whether no peer came to the last rebalance, which had a bad argument.
-  int switches_ = 0;                  // Of placement.
-  std::optional<Roster> unfinished_;  // Of a rebalance that failed here, but perhaps not on every rank.
+  std::vector<int> being_excluded_;  // By an attempt that timed out.
+  bool recovered_ = false;           // Whether this epoch began with recover().
+  bool closed_by_peer_ = false;      // So recover() leaves it as it is.
+  bool refused_alone_ = false;       // Whether no peer came to the last rebalance, which had a bad argument.
+  int switches_ = 0;                 // Of placement.
+  std::optional<Placement> unfinished_;  // Of a rebalance that failed here, but perhaps not on every rank.
   std::optional<int> fair_share_;
   bool may_hold_sms_ = false;  // While it waits for peers.
   std::array<int, kBoxes> pending_{};
   std::weak_ptr<Captured> captured_;                                       // By graphs that are valid.
   std::shared_ptr<CallLock> shared_mutex_ = std::make_shared<CallLock>();  // With graphs' launchers.
   CallLock& mutex_ = *shared_mutex_;
-  Siblings siblings_;  // Last, because other threads find the exchange through it.
+  StopGroup stop_group_;  // Last, because other threads find the exchange through it.
 };
 
 }  // namespace tokenyard

@@ -12,7 +12,7 @@
 
 namespace tokenyard {
 
-struct Siblings::List {
+struct StopGroup::List {
   // A rank on its own has no peer to lose.
   static std::shared_ptr<List> of(const RankGroup& group) {
     if (group.size == 1) return std::make_shared<List>();
@@ -29,23 +29,23 @@ struct Siblings::List {
 
   // Spreads what kernels have found. A CPU call finds its own failure, and raises it at once.
   void look() const {
-    for (Siblings* entry : entries) {
+    for (StopGroup* entry : entries) {
       Report& report = entry->report_;
       if (!entry->on_gpu_ || entry->stopped_ || load_acquire(report.stopped) != kFailed) continue;
-      if (!report.fault.dispute && !report.fault.blamed.empty()) entry->spread(report.fault);
+      if (!report.fault.mismatch && !report.fault.blamed.empty()) entry->spread(report.fault);
     }
   }
 
   bool needs_watching() const {
-    return entries.size() > 1 && std::ranges::any_of(entries, &Siblings::on_gpu_);
+    return entries.size() > 1 && std::ranges::any_of(entries, &StopGroup::on_gpu_);
   }
 
   std::mutex mutex;
-  std::vector<Siblings*> entries;
+  std::vector<StopGroup*> entries;
   std::jthread watcher;
 };
 
-Siblings::Siblings(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu)
+StopGroup::StopGroup(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu)
     : list_(List::of(group)),
       owner_(owner),
       report_(timeline.report()),
@@ -54,13 +54,13 @@ Siblings::Siblings(const RankGroup& group, Sequencer& owner, Timeline& timeline,
   const std::scoped_lock lock(list_->mutex);
   list_->entries.push_back(this);
   if (list_->watcher.joinable() || !list_->needs_watching()) return;
-  list_->watcher = start_ticker([list = list_.get()] {
+  list_->watcher = start_polling_thread([list = list_.get()] {
     const std::scoped_lock looking(list->mutex);
     list->look();
   });
 }
 
-void Siblings::leave() {
+void StopGroup::leave() {
   std::jthread ending;  // It is joined once the mutex is free.
   const std::scoped_lock lock(list_->mutex);
   list_->look();
@@ -68,22 +68,22 @@ void Siblings::leave() {
   if (!list_->needs_watching()) ending = std::move(list_->watcher);
 }
 
-std::vector<std::shared_ptr<Sequencer>> Siblings::all() const { return owners_in(*list_); }
+std::vector<std::shared_ptr<Sequencer>> StopGroup::all() const { return owners_in(*list_); }
 
-std::vector<std::shared_ptr<Sequencer>> Siblings::on(const RankGroup& group) {
+std::vector<std::shared_ptr<Sequencer>> StopGroup::on(const RankGroup& group) {
   return owners_in(*List::of(group));
 }
 
-std::vector<std::shared_ptr<Sequencer>> Siblings::owners_in(List& list) {
+std::vector<std::shared_ptr<Sequencer>> StopGroup::owners_in(List& list) {
   std::vector<std::shared_ptr<Sequencer>> owners;
   const std::scoped_lock lock(list.mutex);
-  for (const Siblings* entry : list.entries) {
+  for (const StopGroup* entry : list.entries) {
     if (auto owner = entry->owner_.weak_from_this().lock()) owners.push_back(std::move(owner));
   }
   return owners;
 }
 
-void Siblings::begin_epoch(std::vector<int> excluded) {
+void StopGroup::begin_epoch(std::vector<int> excluded) {
   const std::scoped_lock lock(list_->mutex);
   list_->look();
   excluded_ = std::move(excluded);
@@ -92,28 +92,28 @@ void Siblings::begin_epoch(std::vector<int> excluded) {
   store_release(request_.made, 0U);
 }
 
-void Siblings::request_stop(const Fault& fault) {
+void StopGroup::request_stop(const Fault& fault) {
   stopped_ = true;
   request_.fault = fault;
   store_release(request_.made, 1U);
 }
 
-void Siblings::spread(const Fault& fault) {
+void StopGroup::spread(const Fault& fault) {
   stopped_ = true;
-  for (Siblings* entry : list_->entries) {
+  for (StopGroup* entry : list_->entries) {
     Fault left = fault;
     for (const int rank : entry->excluded_) left.blamed.remove(rank);
     if (!entry->stopped_ && left) entry->request_stop(left);
   }
 }
 
-bool Siblings::stop_all(const PeerTimeout& error) {
+bool StopGroup::stop_all(const PeerTimeout& error) {
   const std::scoped_lock lock(list_->mutex);
   if (cause_) return false;
   Fault fault;
   for (const int rank : error.ranks) fault.blamed.add(rank);
   if (!stopped_) spread(fault);
-  for (Siblings* entry : list_->entries) {
+  for (StopGroup* entry : list_->entries) {
     if (!entry->stopped_ || entry->cause_) continue;
     entry->cause_ = std::make_exception_ptr(error);
     entry->has_cause_ = true;
@@ -121,13 +121,13 @@ bool Siblings::stop_all(const PeerTimeout& error) {
   return true;
 }
 
-std::exception_ptr Siblings::cause() const {
+std::exception_ptr StopGroup::cause() const {
   if (!has_cause_.load(std::memory_order_relaxed)) return nullptr;
   const std::scoped_lock lock(list_->mutex);
   return cause_;
 }
 
-void Siblings::end_waits() {
+void StopGroup::end_waits() {
   const std::scoped_lock lock(list_->mutex);
   if (load_acquire(request_.made) == 0) request_stop({});
 }

@@ -19,13 +19,13 @@ namespace tokenyard {
 class Sequencer;
 
 // One exchange's entry in that list. Any thread may use it.
-class Siblings {
+class StopGroup {
  public:
   // `timeline` lasts until leave().
-  Siblings(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu);
-  Siblings(const Siblings&) = delete;
-  Siblings& operator=(const Siblings&) = delete;
-  ~Siblings() { leave(); }
+  StopGroup(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu);
+  StopGroup(const StopGroup&) = delete;
+  StopGroup& operator=(const StopGroup&) = delete;
+  ~StopGroup() { leave(); }
 
   void leave();
 

@@ -16,24 +16,24 @@
 
 namespace tokenyard::gpu {
 
-class SideDoor {
+class ControlStream {
  public:
   // With `device` current. A context takes hundreds of megabytes, so a device's users share one.
-  static std::shared_ptr<SideDoor> of(Device device) {
+  static std::shared_ptr<ControlStream> of(Device device) {
     static std::mutex mutex;
-    static auto* const doors = new std::map<int, std::weak_ptr<SideDoor>>();
+    static auto* const by_device = new std::map<int, std::weak_ptr<ControlStream>>();
     const std::scoped_lock lock(mutex);
-    std::shared_ptr<SideDoor> door = (*doors)[device.index].lock();
-    if (!door) (*doors)[device.index] = door = std::make_shared<SideDoor>(device);
-    return door;
+    std::shared_ptr<ControlStream> shared = (*by_device)[device.index].lock();
+    if (!shared) (*by_device)[device.index] = shared = std::make_shared<ControlStream>(device);
+    return shared;
   }
 
-  explicit SideDoor(Device device) : device_(device.index) {
+  explicit ControlStream(Device device) : device_(device.index) {
     check(TY_DRIVER(cuCtxGetCurrent)(&primary_), "cuCtxGetCurrent");
   }
-  SideDoor(const SideDoor&) = delete;
-  SideDoor& operator=(const SideDoor&) = delete;
-  ~SideDoor() {
+  ControlStream(const ControlStream&) = delete;
+  ControlStream& operator=(const ControlStream&) = delete;
+  ~ControlStream() {
     if (own_ != nullptr) destroy_(own_);
   }
 
@@ -55,7 +55,7 @@ class SideDoor {
   decltype(&cuStreamSynchronize) synchronize_ = TY_DRIVER(cuStreamSynchronize);
   std::mutex mutex_;
   CUdevice device_;
-  UrgentStream ordinary_;
+  HighPriorityStream ordinary_;
   CUcontext primary_ = nullptr;
   CUcontext own_ = nullptr;
 };

@@ -95,17 +95,17 @@ class CudaWindow final : public Window {
     shared_ = std::make_unique<Addresses>(size, page);
     shared_->map(memory_, device);
     if (handle) return;
-    home_ = std::make_unique<Addresses>(size, page);
-    home_->map(memory_, device);
+    private_ = std::make_unique<Addresses>(size, page);
+    private_->map(memory_, device);
   }
 
   std::byte* data() const override { return shared_->data(); }
-  std::byte* home() const override { return home_->data(); }
+  std::byte* private_data() const override { return private_->data(); }
 
-  void move_into(Window& last) override {
+  void take_private_address(Window& last) override {
     const gpu::OnDevice on(device_);
-    home_ = std::move(dynamic_cast<CudaWindow&>(last).home_);
-    home_->map(memory_, device_);
+    private_ = std::move(dynamic_cast<CudaWindow&>(last).private_);
+    private_->map(memory_, device_);
   }
 
   Descriptor share() const override {
@@ -154,7 +154,7 @@ class CudaWindow final : public Window {
   bool on_fabric_ = false;
   Device device_;
   Memory memory_;
-  std::unique_ptr<Addresses> shared_, home_;
+  std::unique_ptr<Addresses> shared_, private_;
   std::mutex mutex_;
   std::set<int> users_;
 };
@@ -168,7 +168,7 @@ std::string name_of(int gpu) {
 
 }  // namespace
 
-void find_gpu(Device device, Whereabouts& where) {
+void find_gpu(Device device, RankLocation& where) {
   where.on_fabric = !make_cuda_window(device, 1, nullptr)->fabric_handle().empty();
   where.gpu = name_of(device.index);
   int gpus = 0;

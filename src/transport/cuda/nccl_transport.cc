@@ -25,9 +25,9 @@ int nccl_rank(const std::vector<int>& present, int rank) {
 }
 
 // Neighbours in memory travel as one. Both ends have the same neighbours.
-Shipments for_nccl(const Shipments& list, const std::vector<int>& present) {
-  Shipments fewer;
-  for (Shipment next : list) {
+Transfers for_nccl(const Transfers& list, const std::vector<int>& present) {
+  Transfers fewer;
+  for (Transfer next : list) {
     next.peer = nccl_rank(present, next.peer);
     if (!fewer.empty() && fewer.back().peer == next.peer &&
         fewer.back().data + fewer.back().bytes == next.data) {
@@ -39,12 +39,12 @@ Shipments for_nccl(const Shipments& list, const std::vector<int>& present) {
   return fewer;
 }
 
-int send_and_receive(Nccl::Comm comm, const Shipments& out, const Shipments& in, cudaStream_t stream) {
+int send_and_receive(Nccl::Comm comm, const Transfers& out, const Transfers& in, cudaStream_t stream) {
   const Nccl& nccl = Nccl::get();
   int result = nccl.group_start();
-  for (const Shipment& part : out)
+  for (const Transfer& part : out)
     result = result != 0 ? result : nccl.send(part.data, part.bytes, Nccl::kBytes, part.peer, comm, stream);
-  for (const Shipment& part : in)
+  for (const Transfer& part : in)
     result =
         result != 0 ? result : nccl.receive(part.data, part.bytes, Nccl::kBytes, part.peer, comm, stream);
   const int ended = nccl.group_end();
@@ -60,10 +60,10 @@ Nccl::Comm open_comm(Device device, Nccl::Id id, int rank, const std::vector<int
   Nccl::Comm comm = nullptr;
   nccl.check(nccl.init(&comm, static_cast<int>(present.size()), id, nccl_rank(present, rank)),
              "ncclCommInitRank");
-  const gpu::UrgentStream stream;
+  const gpu::HighPriorityStream stream;
   const auto scratch = gpu::allocate((std::ssize(peers) + 1) * kBytes, device, stream.get());
   auto* next = static_cast<std::byte*>(scratch.get());
-  Shipments out, in;
+  Transfers out, in;
   for (const int peer : peers) {
     out.push_back({peer, static_cast<std::byte*>(scratch.get()), kBytes});
     in.push_back({peer, next += kBytes, kBytes});
@@ -110,7 +110,7 @@ void guard_host_nodes(const gpu::Capture& capture, const std::vector<cudaGraphNo
 // NCCL finishes only once the graphs that use `comm` have gone, which may be during the next capture.
 void end_comm(Nccl::Comm comm, bool failed) {
   run_within(kClosingSeconds, {}, [comm, end = failed ? Nccl::get().abort : Nccl::get().destroy] {
-    const gpu::BesideCaptures beside;
+    const gpu::RelaxedCaptureMode relaxed;
     end(comm);
   });
 }
@@ -142,10 +142,10 @@ class Unused {
   std::vector<std::pair<Nccl::Comm, bool>> comms_;
 };
 
-class NcclCarrier final : public Carrier {
+class NcclTransport final : public Transport {
  public:
-  NcclCarrier(Nccl::Comm comm, LinkState& state, Device device, std::vector<int> peers,
-              const Bootstrap& bootstrap)
+  NcclTransport(Nccl::Comm comm, LinkState& state, Device device, std::vector<int> peers,
+                const Bootstrap& bootstrap)
       : comm_(comm),
         state_(state),
         device_(device),
@@ -158,24 +158,24 @@ class NcclCarrier final : public Carrier {
           if (comm_ != nullptr) break_link();
         })) {}
 
-  ~NcclCarrier() override {
+  ~NcclTransport() override {
     watchdog_ = {};
     if (comm_ != nullptr) Unused::add(comm_, load_acquire(state_.given_up) != 0);
-    if (!is_releaser()) Unused::end_all();
+    if (!on_cleanup_thread()) Unused::end_all();
   }
 
-  void transfer(const Shipments& out, const Shipments& in, void* stream) override {
+  void send_recv(const Transfers& out, const Transfers& in, void* stream) override {
     std::unique_lock lock(mutex_);
     if (comm_ == nullptr) return;
     const gpu::Queue queue(device_, {.stream = stream});
     std::int64_t bytes = 0;
-    for (const Shipment& part : out) bytes += part.bytes;
-    gpu::beat(queue, state_);
+    for (const Transfer& part : out) bytes += part.bytes;
+    gpu::mark_transfer(queue, state_);
     const bool capturing = gpu::is_capturing(stream);
     const auto nodes = capturing ? gpu::Capture(stream).nodes() : std::vector<cudaGraphNode_t>();
     const int result = send_and_receive(comm_, for_nccl(out, present_), for_nccl(in, present_), queue.stream);
     if (capturing && result == 0) guard_host_nodes(gpu::Capture(stream), nodes, comm_, state_);
-    gpu::beat(queue, state_, bytes);
+    gpu::mark_transfer(queue, state_, bytes);
     if (result != Nccl::kSystemError && result != Nccl::kRemoteError)
       return Nccl::get().check(result, "A transfer over NCCL");
     lock.unlock();
@@ -212,8 +212,8 @@ class NcclCarrier final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> make_nccl_carrier(Bootstrap& bootstrap, LinkState& state, Device device,
-                                           const std::vector<int>& peers) {
+std::unique_ptr<Transport> make_nccl_transport(Bootstrap& bootstrap, LinkState& state, Device device,
+                                               const std::vector<int>& peers) {
   Unused::end_all();
   Nccl::Id id{};
   share_id(bootstrap, id.bytes, [&] {
@@ -224,7 +224,7 @@ std::unique_ptr<Carrier> make_nccl_carrier(Bootstrap& bootstrap, LinkState& stat
       bootstrap, "NCCL", [device, id, rank = bootstrap.rank(), present = bootstrap.present(), peers] {
         return open_comm(device, id, rank, present, peers);
       });
-  return std::make_unique<NcclCarrier>(comm, state, device, peers, bootstrap);
+  return std::make_unique<NcclTransport>(comm, state, device, peers, bootstrap);
 }
 
 }  // namespace tokenyard

@@ -12,7 +12,8 @@
 namespace tokenyard::gpu {
 
 // Adds `bytes` to the count of those sent. If the device keeps the count, `total` is where.
-void beat(const Queue& queue, LinkState& state, std::int64_t bytes = 0, const std::uint64_t* total = nullptr);
+void mark_transfer(const Queue& queue, LinkState& state, std::int64_t bytes = 0,
+                   const std::uint64_t* total = nullptr);
 
 // The kernels that follow a transfer then trust nothing that it leaves. Any peer may have been the silent
 // one.

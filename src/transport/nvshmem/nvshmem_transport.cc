@@ -32,18 +32,18 @@ struct BlockLayout {
   }
 };
 
-class NvshmemCarrier final : public Carrier {
+class NvshmemTransport final : public Transport {
  public:
   // `peers_of` has each rank's.
-  NvshmemCarrier(Bootstrap& bootstrap, LinkState& state, Device device,
-                 std::vector<std::vector<int>> peers_of, const BlockLayout& layout)
+  NvshmemTransport(Bootstrap& bootstrap, LinkState& state, Device device,
+                   std::vector<std::vector<int>> peers_of, const BlockLayout& layout)
       : state_(state),
         device_(device),
         rank_(bootstrap.rank()),
         peers_of_(std::move(peers_of)),
         layout_(layout),
         block_(nvshmem::take_block(bootstrap, device, layout.bytes)),
-        side_door_(gpu::SideDoor::of(device)) {
+        control_stream_(gpu::ControlStream::of(device)) {
     bootstrap.all_gather([&] {
       const std::vector<Flags> initial(peers_of_.size());
       gpu::check(cudaMemset(block_, 0, layout_.slots), "cudaMemset");
@@ -55,22 +55,22 @@ class NvshmemCarrier final : public Carrier {
     watchdog_ = gpu::start_watchdog(state, bootstrap.timeout(), [this] {
       gpu::mark_broken(state_, peers_of_[rank_]);
       const std::vector<Flags> raised(peers_of_.size(), {.arrived = nvshmem::kMostLanes});
-      side_door_->write(flags(), std::as_bytes(std::span(raised)));
+      control_stream_->write(flags(), std::as_bytes(std::span(raised)));
     });
   }
 
   // After a failure, a peer may yet write to the block.
-  ~NvshmemCarrier() override {
+  ~NvshmemTransport() override {
     watchdog_ = {};
     if (state_.broken == 0 && state_.given_up == 0) nvshmem::give_back(block_);
   }
 
-  void transfer(const Shipments& out, const Shipments& in, void* stream) override {
+  void send_recv(const Transfers& out, const Transfers& in, void* stream) override {
     const gpu::Queue queue(device_, {.stream = stream});
-    gpu::beat(queue, state_);
+    gpu::mark_transfer(queue, state_);
     run(messages(out, false), false, queue.stream);
     run(messages(in, true), true, queue.stream);
-    gpu::beat(queue, state_, 0, bytes_sent());
+    gpu::mark_transfer(queue, state_, 0, bytes_sent());
   }
 
  private:
@@ -83,11 +83,11 @@ class NvshmemCarrier final : public Carrier {
            layout_.slot(static_cast<int>(std::ranges::lower_bound(peers, peer) - peers.begin()), receiving);
   }
 
-  std::vector<Message> messages(const Shipments& shipments, bool receiving) const {
+  std::vector<Message> messages(const Transfers& transfers, bool receiving) const {
     std::vector<Message> list;
     int parts = 0;
     std::int64_t bytes = 0;
-    for (const Shipment& next : shipments) {
+    for (const Transfer& next : transfers) {
       if (list.empty() || list.back().peer != next.peer) {
         list.push_back({.peer = next.peer,
                         .slot = slot(rank_, next.peer, receiving),
@@ -130,20 +130,20 @@ class NvshmemCarrier final : public Carrier {
   std::vector<std::vector<int>> peers_of_;
   BlockLayout layout_;
   std::byte* block_;
-  std::shared_ptr<gpu::SideDoor> side_door_;
+  std::shared_ptr<gpu::ControlStream> control_stream_;
   std::jthread watchdog_;
 };
 
 }  // namespace
 
-std::unique_ptr<Carrier> make_nvshmem_carrier(Bootstrap& bootstrap, LinkState& state, Device device,
-                                              const std::vector<int>& peers, std::int64_t most_bytes) {
+std::unique_ptr<Transport> make_nvshmem_transport(Bootstrap& bootstrap, LinkState& state, Device device,
+                                                  const std::vector<int>& peers, std::int64_t most_bytes) {
   std::vector<std::vector<int>> peers_of;
   int most_peers = 0;
   for (const std::string& posted : bootstrap.all_gather([&] { return write_ranks(peers); }))
     most_peers = std::max(most_peers, static_cast<int>(peers_of.emplace_back(read_ranks(posted)).size()));
-  return std::make_unique<NvshmemCarrier>(bootstrap, state, device, std::move(peers_of),
-                                          BlockLayout(bootstrap.size(), most_peers, most_bytes));
+  return std::make_unique<NvshmemTransport>(bootstrap, state, device, std::move(peers_of),
+                                            BlockLayout(bootstrap.size(), most_peers, most_bytes));
 }
 
 }  // namespace tokenyard

@@ -29,7 +29,7 @@ struct Flags {
   std::uint64_t lanes_read = 0;
 };
 
-// As a Shipment.
+// As a Transfer.
 struct Part {
   std::byte* data;
   std::int64_t bytes;
