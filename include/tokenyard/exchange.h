@@ -92,8 +92,9 @@ struct Route {
   std::uint64_t exchange = 0;
 };
 
-// A rank whose inputs need no gradient must still take part in the backward pass of those whose inputs do.
-// A vote rides on a call, so that it can find out. It must outlive the call, `finish` included.
+// A rank whose inputs need no gradient must still take part in the backward pass of those whose inputs do. A
+// vote is one bit that travels with a call, so that it can find out. It must outlive the call, `finish`
+// included.
 struct Vote {
   bool own = false;
   bool any = false;  // Set by the call. A GPU would have to wait for its peers' votes, so there it is `own`.
@@ -310,13 +311,14 @@ class Exchange : public AnyExchange {
   std::vector<int> local_experts() const;
   const ExpertsByRank& placement() const;  // An excluded rank has no experts.
   const std::vector<int>& excluded() const;
-  std::int64_t window_bytes() const;      // With the mirrors that it holds for ranks of other hosts.
+  std::int64_t window_bytes() const;      // With its staging area, if there are several hosts.
   const std::vector<int>& hosts() const;  // Each rank's, numbered from 0, or -1 if it is excluded.
   std::int64_t network_bytes() const;  // That this rank has sent to other hosts, for itself and as a relay.
   const std::string& describe_links() const;  // Why the hosts are these and what joins them, for people.
   void set_sms(std::optional<int> sms);
 
-  // The number of its present windows, which is the same on every rank and unique on the group.
+  // The number of the set-up that made its present windows. It is the same on every rank, and unique on the
+  // group.
   int setup() const;
   std::uint64_t epoch() const;  // It changes whenever routes become void.
   int neighbours() const;       // The ranks of this process on this device, this one included.

@@ -1,4 +1,4 @@
-// Dispatch and combine, whole and in halves.
+// Dispatch and combine, as one call or in two halves.
 #include <memory>
 #include <variant>
 

@@ -1,4 +1,5 @@
-// A thread that drops references for those who may not: CUDA's callbacks cannot call CUDA, or wait.
+// CUDA tells the library that a graph has ended in a callback, which may neither call CUDA nor wait. So what
+// the graph held is handed to the cleanup thread, which drops the references.
 #pragma once
 
 #include <memory>
@@ -7,6 +8,7 @@
 
 namespace tokenyard {
 
+// Drops `object` on the cleanup thread.
 void release_in_background(std::shared_ptr<void> object);
 
 namespace gpu {
@@ -14,7 +16,7 @@ namespace gpu {
 void release_later(Device device, std::shared_ptr<void> object);
 }  // namespace gpu
 
-// Whether this is that thread.
+// Whether the caller runs on the cleanup thread.
 bool on_cleanup_thread();
 
 // Waits for the release under way. Later objects are left to the end of the process.

@@ -1,4 +1,4 @@
-// For calls into other libraries that may never return.
+// Puts a deadline on a call into another library that may never return.
 #pragma once
 
 #include <chrono>
@@ -10,8 +10,8 @@
 
 namespace tokenyard {
 
-// Runs `work` on a thread that is left to it if it takes longer than this, so it must own all that it uses.
-// Returns a future that is ready, or else one that is not valid.
+// Runs `work` on a thread of its own. After `seconds` that thread is abandoned, so `work` must own all that
+// it uses. Returns a future that is ready, or after the deadline one that is not valid.
 template <class Work>
 auto run_within(double seconds, const Interrupt& interrupt, Work work) {
   std::packaged_task<decltype(work())()> task(std::move(work));

@@ -1,4 +1,4 @@
-// A thread that looks at something twenty times a second, for as long as it lives.
+// A thread that calls a function twenty times a second, until its std::jthread is destroyed.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,5 @@
-// Which rank owns which expert, as the kernels number them. seating.h has those numbers.
+// How the physical experts are divided among the ranks: each rank owns a consecutive range. A physical expert
+// is one copy of an expert on one rank. Without a placement there is one of each, numbered by its id.
 #pragma once
 
 #include <cstdint>

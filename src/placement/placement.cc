@@ -24,7 +24,8 @@ ExpertsByRank consecutive(int experts, int ranks) {
   return by_rank;
 }
 
-// Unless the ranks' lengths are those of an even split, each is given as many seats as the longest needs.
+// Physical experts are divided evenly. So unless the ranks' lists have the lengths of an even split, each
+// rank is given as many numbers as the longest list needs.
 int count_physical_experts(const ExpertsByRank& by_rank) {
   const std::int64_t ranks = std::ssize(by_rank);
   std::int64_t listed = 0, most = 0;

@@ -1,4 +1,7 @@
-// The host's view of seating.h: which experts each rank holds, and which ranks are excluded.
+// Which experts each rank holds, and which ranks are excluded, as the host sees it.
+//
+// Kernels do not see a placement. They know only physical experts, each of which is one copy of an expert on
+// one rank, numbered as in partition.h. A Placement gives those numbers, and the table that maps ids to them.
 #pragma once
 
 #include <cstddef>
@@ -18,10 +21,10 @@ class Placement {
   Placement(int experts, int ranks, const std::optional<ExpertsByRank>& by_rank,
             std::vector<int> excluded = {});
 
-  // The others keep their seats.
+  // With no experts on the `excluded` ranks. The other ranks' physical experts keep their numbers.
   Placement without(std::vector<int> excluded) const;
 
-  // If it fits the present seats, it keeps their numbers.
+  // Another placement on the same ranks. If each rank holds as many experts as now, the numbers are kept.
   Placement moved_to(const ExpertsByRank& by_rank) const;
 
   const ExpertsByRank& by_rank() const { return by_rank_; }
@@ -31,7 +34,7 @@ class Placement {
   // Whether every rank holds as many experts as in `other`.
   bool same_group_counts(const Placement& other) const;
 
-  // The window's table. It is empty if every seat is its expert's id.
+  // The table of replicas.h. It is empty if each physical expert's number is its expert's id.
   std::vector<std::byte> table() const;
 
   // One word, the same for equal placements.

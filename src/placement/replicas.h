@@ -10,9 +10,10 @@ namespace tokenyard {
 inline constexpr std::int16_t kUnused = -1;
 inline constexpr std::int16_t kBadId = -2;
 
-// The table has one for each expert, and then a list of seats.
+// The physical experts of one expert. The table has one of these for each expert, and then a list of physical
+// experts.
 struct alignas(4) Replicas {
-  std::int16_t first;  // Their start in the list. If there are fewer than two, the seat itself, or kUnused.
+  std::int16_t first;  // Their start in the list. With only one, that one itself, and with none kUnused.
   std::int16_t count;
 };
 

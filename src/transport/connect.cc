@@ -42,7 +42,7 @@ class Directory {
   std::map<std::string, std::weak_ptr<Window>> windows_;
 };
 
-// What a rank tells the others about itself.
+// What a rank tells the others, so that they can map its window.
 struct WindowInfo {
   std::string process;
   std::string address;

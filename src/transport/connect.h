@@ -1,4 +1,4 @@
-// Gives every rank a window, and maps on every rank those that it can share.
+// Gives every rank a window, and maps into each rank the windows of the other ranks of its host.
 #pragma once
 
 #include <cstdint>

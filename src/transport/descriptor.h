@@ -1,3 +1,4 @@
+// File descriptors, by which processes share windows, and the errors of system calls.
 #pragma once
 
 #include <unistd.h>

@@ -70,7 +70,7 @@ std::vector<int> FailureDetector::at_fault(const std::vector<int>& suspects) {
   try {
     const std::set<int> silent = silent_among(suspects);
     if (const auto mismatch = store_->get(prefix_ + "mismatch")) throw MismatchError(*mismatch);
-    // A rank that was only late has answered by now, but the others have decided.
+    // A rank that was only late has posted by now, but the others have already reached their verdict.
     if (silent.empty()) return read("verdict").value_or(suspects);
     std::vector<int> verdict(silent.begin(), silent.end());
     post("verdict", verdict);

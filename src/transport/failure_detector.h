@@ -1,8 +1,8 @@
 // Finds who is at fault when an exchange across hosts has stopped.
 //
-// A rank knows only whom it was waiting for, and those may have been waiting for someone else. So each rank
-// that stops posts its suspects in the store. A suspect that answers is alive, and its own suspects take its
-// place.
+// A rank knows only whom it was waiting for: its suspects. Those may have been waiting for someone else. So
+// each rank that stops posts its suspects in the store. A suspect that posts is alive, and its own suspects
+// take its place. The ranks that never post are the verdict.
 #pragma once
 
 #include <memory>
@@ -20,15 +20,15 @@ class FailureDetector {
  public:
   explicit FailureDetector(const Bootstrap& bootstrap);
 
-  // From any thread. Only the first answer counts. `mismatch` says how the ranks' calls differed, if they
-  // did.
+  // From any thread. Only the first call counts. `mismatch` says how the ranks' calls differed, if they did.
   void post_suspects(const std::vector<int>& suspects, const std::string& mismatch = {});
 
   // For ranks that are being excluded, so that they learn of it if they wake.
   void post_verdict(const std::vector<int>& ranks);
 
-  // Waits for answers until a second after this rank's own. If all answer, as when a link is cut, or if the
-  // store is out of reach, the suspects stand. If any rank has found a mismatch, it throws MismatchError.
+  // Waits for the suspects to post, until a second after this rank did. If all do, as when a link is cut, or
+  // if the store is out of reach, it returns the suspects. If any rank has found a mismatch, it throws
+  // MismatchError.
   std::vector<int> at_fault(const std::vector<int>& suspects);
 
  private:

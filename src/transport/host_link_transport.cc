@@ -1,4 +1,5 @@
-// CPU ranks' shipments, as messages over their group's link. A transfer has one for each peer.
+// The transport of CPU ranks. It joins a send_recv's transfers into one message for each peer, and sends
+// those over the group's HostLink.
 #include <algorithm>
 #include <map>
 

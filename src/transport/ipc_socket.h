@@ -1,5 +1,5 @@
-// Passes file descriptors between the processes of one host, over a Unix socket that has no file. Only
-// processes of the same user are heard.
+// Passes file descriptors between the processes of one host, over a Unix socket that has no file. It ignores
+// processes of other users.
 #pragma once
 
 #include <map>

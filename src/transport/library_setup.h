@@ -1,4 +1,5 @@
-// Starts a library that has its own way for ranks to meet, and no deadline for it. Both steps are collective.
+// Starts NCCL or NVSHMEM, which have their own rendezvous and no deadline for it. Both functions are
+// collective.
 #pragma once
 
 #include <algorithm>

@@ -28,7 +28,7 @@ void require_prompt_store(const std::shared_ptr<Store>& store, double timeout, c
 
 }  // namespace
 
-// What a rank has posted for a meeting.
+// What a rank has posted for a rendezvous.
 struct Bootstrap::Arrival {
   Arrival(int rank, const std::optional<std::string>& posted) : peer(rank) {
     if (!posted) return;
@@ -43,16 +43,17 @@ struct Bootstrap::Arrival {
 
   int peer;
   char kind = kLeft;
-  std::vector<int> ranks;  // Those that it meets without, or that it gave up on.
-  std::string call;        // Empty unless it is there.
+  std::vector<int> ranks;  // Those that it excludes, or that it gave up on.
+  std::string call;        // Its Purpose::call. Empty unless it is at this rendezvous.
 };
 
+// What one reading of all the peers' posts has found.
 struct Bootstrap::Arrivals {
   std::vector<int> missing;
   std::vector<int> too_early;      // Those of them that have come, and given up.
   std::vector<int> given_up_on;    // By a peer that was waiting together with this rank.
   std::optional<Arrival> differs;  // A peer that has come for something else.
-  int furthest = 0;                // The latest meeting of any that is missing.
+  int furthest = 0;                // The latest rendezvous of any that is missing.
 };
 
 int Bootstrap::latest_rendezvous(int rank) const {
@@ -70,6 +71,7 @@ void Bootstrap::go_to(int number) {
   post_arrival();
 }
 
+// If `thorough`, it also reads whether a peer has gone on to a later rendezvous.
 Bootstrap::Arrivals Bootstrap::read_arrivals(bool thorough) {
   std::vector<Arrival> arrivals;
   std::vector<int> latest(size());

@@ -1,4 +1,4 @@
-// Which ranks share a host, and who stands in for the others there.
+// Which ranks share a host, and which rank is the relay of a given source on each other host.
 #pragma once
 
 #include <map>
@@ -55,7 +55,8 @@ class Topology {
     return sources;
   }
 
-  // Of the ranks that were silent on `host`. A silent relay's sources may have done nothing wrong.
+  // Which of the ranks that were `silent` on `host` are to blame. If a relay was silent, its sources are not:
+  // they may have done nothing wrong.
   std::vector<int> at_fault(const RankSet& silent, int host) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < std::ssize(host_of_); ++rank) {

@@ -22,11 +22,12 @@ class Window {
 
   virtual std::byte* data() const = 0;
 
-  // Where its owner's calls see it. On a GPU that is a second mapping, which no peer uses.
+  // Where its owner's calls see it. On a GPU that is a second, private mapping, which no peer uses.
   virtual std::byte* private_data() const { return data(); }
 
-  // On a GPU, takes the home of the owner's last window, which has the same size. Captured graphs then reach
-  // this one, while peers that still write to that one do not. Nothing may be using either.
+  // On a GPU, moves the private mapping to the address that it had in the owner's last window, which has the
+  // same size. Captured graphs then reach this window, while peers that still write to the last do not.
+  // Nothing may be using either.
   virtual void take_private_address(Window& /*last*/) {}
 
   // A handle for another process to map.
@@ -41,7 +42,8 @@ class Window {
   // Overwrites some of the window, and returns when that is done.
   virtual void initialise(std::int64_t offset, std::span<const std::byte> bytes) = 0;
 
-  // How far the owner's host thread has got. Only ranks of the same process see it.
+  // How many calls the owner's host thread has queued, for LaunchBarrier. Only ranks of the same process see
+  // it.
   struct Progress {
     std::atomic<std::int64_t> started[2];  // Dispatches, then combines.
     std::atomic<std::int64_t> finished[2];

@@ -12,7 +12,7 @@ struct Kept {
   Kept(Device on, std::shared_ptr<void> kept) : device(on), object(std::move(kept)) {}
   Kept(const Kept&) = delete;
   Kept& operator=(const Kept&) = delete;
-  // The releaser serves every device, and must not make a context on the first.
+  // The cleanup thread serves every device, and must not make a context on GPU 0.
   ~Kept() {
     cudaSetDevice(device.index);
     const RelaxedCaptureMode relaxed;

@@ -264,7 +264,7 @@ Combined Exchange::combine_with_values(const Tensor& y, const Tensor& values, co
 Tensor Exchange::send_to_ranks(const Tensor& x, const Tensor& ranks, std::int64_t capacity,
                                const Context& context) {
   const auto lock = sequencer_->enter(context);
-  // For this call each rank has one seat.
+  // For this call each rank has one physical expert.
   Endpoint at = sequencer_->at();
   at.layout.shape.physical_experts = size();
   at.layout.partition = ExpertPartition(size(), size());

@@ -64,7 +64,7 @@ TEST(Exchange, CallsAcrossHostsAreExact) {
                [=](const RankGroup& member) { stress(member, invariant); });
 }
 
-// Rows of 256 KiB, so that a pass has 32 of them.
+// Rows of 256 KiB, so that a chunk has 32 of them.
 TEST(Exchange, ChunksAcrossHostsAreExact) {
   on_members(local_hosts({"a", "b", "a"}), [](const RankGroup& member) {
     const ExchangeConfig config{.num_experts = 3, .top_k = 2, .hidden = 65536, .max_tokens = 70};

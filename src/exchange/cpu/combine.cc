@@ -1,3 +1,4 @@
+// Both halves of a combine on the CPU. The sums have the same order and rounding points as on a GPU.
 #include <algorithm>
 #include <functional>
 #include <limits>

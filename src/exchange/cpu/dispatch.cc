@@ -1,3 +1,4 @@
+// Both halves of a dispatch on the CPU.
 #include <algorithm>
 #include <array>
 #include <utility>

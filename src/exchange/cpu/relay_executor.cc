@@ -1,3 +1,4 @@
+// The RelayExecutor of the CPU back end: a worker thread.
 #include <array>
 #include <chrono>
 #include <cstring>
@@ -40,7 +41,7 @@ class ThreadExecutor final : public internode::RelayExecutor {
     for (int part = 0; part < parts_of(task, job.staging); ++part) {
       SingleThread threads(interrupt);
       run_part(task, threads, job, part);
-      // Or each mirror in turn would wait out the deadline.
+      // Otherwise each relay window in turn would wait out the deadline.
       if (task >= internode::Task::kOpen && job.source_endpoint(part).stopped()) check_relay_windows(job);
     }
   }
@@ -56,7 +57,8 @@ class ThreadExecutor final : public internode::RelayExecutor {
     relay_calls_[job.box()][job.staging_slot] = worker_.run(std::move(relay_call));
   }
 
-  // The trip keeps the deadline. The pulse tells this host's other ranks that this one is only waiting.
+  // The relay call keeps the deadline. The heartbeat tells this host's other ranks that this one is only
+  // waiting.
   void join(const Job& job, const Context& /*caller*/) override {
     std::future<void>& relay_call = relay_calls_[job.box()][job.staging_slot];
     if (job.at.stopped()) return;

@@ -1,3 +1,4 @@
+// Lets the CPU run the code that is written for a block of GPU threads.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace tokenyard::cpu {
 
-// The team of exchange/layout/plan.h and exchange/protocol/sequencing.h, as one thread.
+// The `Threads` of layout/plan.h and protocol/peer_wait.h, as one thread.
 class SingleThread : public Waiter {
  public:
   using Waiter::Waiter;

@@ -1,3 +1,4 @@
+// The Steps of the CPU back end. Each has finished when it returns.
 #include "core/cpu.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/single_thread.h"

@@ -1,4 +1,4 @@
-// The team of exchange/layout/plan.h and exchange/protocol/sequencing.h, as the first warps of a block.
+// The `Threads` of layout/plan.h and protocol/peer_wait.h, as the first kThreads threads of a block.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Both halves of combine. Send sums each visiting token's rows into its source's inbox. Receive sums each of
+// Both halves of combine. Send sums each received token's rows into its source's inbox. Receive sums each of
 // this rank's tokens, from its own share and the inbox.
 #pragma once
 

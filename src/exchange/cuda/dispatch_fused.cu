@@ -1,7 +1,7 @@
 // A small dispatch as one kernel. In each block, the first warps plan while the others move rows.
 //
 // No block waits for another's plan: each works out the groups in its own shared memory, and each warp finds
-// its own visits. The first block's plan is the one that goes into the route.
+// the tokens that it is to receive. The first block's plan is the one that goes into the route.
 #include <algorithm>
 
 #include "exchange/cuda/dispatch_rows.cuh"

@@ -1,4 +1,4 @@
-// The receiving half of dispatch. A warp pulls a visiting token once, and fans it out to the token's rows.
+// The receiving half of dispatch. A warp pulls a received token once, and fans it out to the token's rows.
 #include <algorithm>
 
 #include "exchange/cuda/dispatch_rows.cuh"

@@ -31,7 +31,7 @@ struct ScalePlan {
   }
 };
 
-// A new route gets the visit, with its place, as number `index`.
+// Records the token, with its place, as number `index` of a new route, and counts its bytes.
 __device__ inline void record_recv_token(const DispatchCall& call, RecvToken recv, std::int64_t index,
                                          int first_slot) {
   recv.place = call.at.shape().place(call.at.rank, first_slot);
@@ -39,8 +39,8 @@ __device__ inline void record_recv_token(const DispatchCall& call, RecvToken rec
   if (lane_index() == 0) call.at.count(kBytesRead, recv.source, call.wire_bytes);
 }
 
-// Finds and records the rows of a visiting token. `first_rows()` gives those of its source, and runs once the
-// token's slots have been read.
+// Finds and records the rows of a received token. `first_rows()` gives its source's first row in each group,
+// and runs once the token's slots have been read.
 template <class FirstRows>
 __device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, std::int64_t index,
                               FirstRows first_rows) {
@@ -63,7 +63,7 @@ __device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, s
   return rows;
 }
 
-// The same by token, with its slots' experts and weights.
+// The same for a call with `by_token`, which also writes the slots' experts and weights.
 __device__ inline LaneRows find_token_row(const DispatchCall& call, const RecvToken& recv,
                                           std::int64_t index) {
   const int top_k = call.at.shape().top_k;

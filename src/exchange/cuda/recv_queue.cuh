@@ -1,4 +1,5 @@
-// Finds the visit with a given number straight from the peers' bitmaps, in the order of plan_recv_tokens.
+// Finds the received token with a given index straight from the peers' bitmaps, in the order of
+// plan_recv_tokens. So a fused dispatch does not have to wait for that list to be written.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +36,7 @@ class RecvQueue {
     return true;
   }
 
-  // Once `find` has returned false, these count all visits, and those from other ranks.
+  // Once `find` has returned false, these count all received tokens, and those from other ranks.
   __device__ int recv_tokens() const { return listed_; }
   __device__ int remote_tokens() const { return static_cast<int>(__reduce_add_sync(kAllLanes, remote_)); }
 
@@ -60,7 +61,7 @@ class RecvQueue {
   int source_ = 0;
   int word_ = 0;
   std::uint32_t bits_ = 0;
-  int end_ = 0;  // One past the number of this lane's last visit.
+  int end_ = 0;  // One past the index of this lane's last token.
 };
 
 }  // namespace tokenyard::gpu

@@ -1,4 +1,4 @@
-// The kernels of relay/steps.h. A block takes a part of a chore, and a warp moves a row.
+// The kernels of internode/tasks.h. A block takes one part of a Task, and in a CopyTask a warp copies a row.
 #include <algorithm>
 
 #include "exchange/cuda/block_threads.cuh"

@@ -1,4 +1,4 @@
-// Launches the steps of relay/steps.h.
+// Launches the tasks of internode/tasks.h.
 #pragma once
 
 #include "core/cuda/runtime.h"

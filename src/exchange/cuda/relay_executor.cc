@@ -1,3 +1,5 @@
+// The RelayExecutor of the CUDA back end: a high-priority stream for eager calls, and another for captured
+// ones.
 #include <array>
 
 #include "core/cuda/capture.h"
@@ -12,7 +14,7 @@ namespace {
 
 using internode::Job;
 
-// A trip is queued at once, by the thread that posts it.
+// A relay call is queued at once, by the thread that posts it.
 class StreamExecutor final : public internode::RelayExecutor {
  public:
   StreamExecutor(Bootstrap& bootstrap, const ExchangeConfig& config, const std::vector<int>& peers,
@@ -41,7 +43,7 @@ class StreamExecutor final : public internode::RelayExecutor {
     const bool joins_graph = capturing && !is_capturing(stream);
     forked_.record(caller.stream);
     forked_.hold(stream);
-    // Each replay follows the trips of eager calls that are pending then.
+    // Each replay follows the relay calls of eager calls that are pending then.
     if (joins_graph) latest_eager_.hold(stream, cudaEventWaitExternal);
     return {.stream = stream, .sms = caller.sms};
   }

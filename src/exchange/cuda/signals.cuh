@@ -1,4 +1,4 @@
-// How the blocks of a kernel that moves rows raise flags, and in a whole call wait for them.
+// How the blocks of a kernel that moves rows raise flags, and in a fused call also wait for them.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +19,9 @@ __device__ void announce_from_last_block(const Endpoint& at, Flag flag, News new
   Announcement next = static_cast<int>(threadIdx.x) < min(ranks, kWarp) ? news(lane_index()) : Announcement();
   __syncthreads();
   if (warp_index() != 0) return;
-  // Sending passes on this block's writes, and takes in those of the blocks before it. An offer vouches only
-  // for reads, whose values have all arrived by now, so it saves itself the fences, which take microseconds.
+  // For "sent", the fences publish this block's writes and acquire those of the blocks that finished before
+  // it. "Offered" promises only that reads are done, and their values have all arrived by now. So it goes
+  // without the fences, which take microseconds.
   const bool sending = flag == Flag::kSent;
   if (sending) cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_device);
   const bool last =
@@ -46,9 +47,9 @@ __device__ void prefetch(const T* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// The steps of sequencing.h for a kernel that makes a whole call, on an exchange with one buffer of each
-// kind. Every thread calls each in turn. Every block waits for itself, and the first one keeps the deadline
-// for all.
+// The steps of sequencing.h for a kernel that fuses all four, on an exchange with one buffer of each kind.
+// Every thread calls each in turn. Each block polls the flags for itself, and the first one keeps the
+// deadline for all.
 class FusedCall {
  public:
   __device__ FusedCall(const Endpoint& at, Box box, const CallInfo& info)
@@ -70,7 +71,7 @@ class FusedCall {
   // This and `meet` return false once the exchange has stopped.
   __device__ bool open() { return await<Flag::kOffered>(signal_of(box_ == kOutbox ? call_ - 1 : call_)); }
 
-  // Only the first warp takes long over it.
+  // Only the first warp stays in this for long.
   __device__ void announce_sent() const {
     if (going_) announce(Flag::kSent, own());
   }
@@ -84,7 +85,7 @@ class FusedCall {
     fence_before_bulk_loads();
     // Nothing from here on waits, so the next kernel may take SMs.
     let_next_kernel_start();
-    // This rank's own flag is among those met, so all its blocks have read the call's number.
+    // This rank has waited for its own flag too, so all its blocks have read the call's number.
     if (blockIdx.x == 0 && threadIdx.x == 0) {
       Control& control = at_.own().control();
       control.calls[box_] = call_;

@@ -1,3 +1,4 @@
+// The Steps of the CUDA back end. Each queues its kernels, and returns.
 #include <algorithm>
 
 #include "exchange/cuda/kernels.h"

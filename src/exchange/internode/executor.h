@@ -1,5 +1,5 @@
-// What a device provides for crossing hosts: a timeline beside the caller's, which is a thread on the CPU and
-// a stream on a GPU, and a link.
+// What a back end provides for crossing hosts. A RelayExecutor runs relay calls beside the caller's work: on
+// a thread of its own on the CPU, and on a stream of its own on a GPU. It also owns the Transport.
 #pragma once
 
 #include <functional>
@@ -18,30 +18,32 @@ class RelayExecutor {
   virtual ~RelayExecutor() = default;
 
   virtual RelayReport& report() = 0;
+  // Whether a call first exchanges its messages' sizes, and waits for them on the host.
   virtual bool sizes_on_host(bool capturing) = 0;
 
-  // Runs or queues a step, on either timeline.
+  // Runs or queues a task, in the caller's context or in the executor's own.
   virtual void run(Task task, const Job& job, const Context& context, const Interrupt& interrupt) = 0;
   virtual void run(CopyTask task, const Job& job, const Context& context) = 0;
 
-  // The courier's own context. Its next trip follows what the caller has queued so far.
+  // The executor's own context. Its next relay call follows what the caller has queued so far.
   virtual Context fork(const Context& caller, bool capturing) = 0;
 
-  // Trips run in the order that they were posted. What the caller queues after `join` follows the job's trip.
+  // Relay calls run in the order that they were posted. What the caller queues after `join` follows the
+  // job's.
   virtual void post(const Job& job, const Context& own, std::function<void()> relay_call) = 0;
   virtual void join(const Job& job, const Context& caller) = 0;
 
-  // For a trip. `settle` waits until its steps so far have run.
+  // For a relay call. `synchronize` waits on the host until its steps so far have run.
   virtual void send_recv(const Transfers& out, const Transfers& in, const Context& own) = 0;
   virtual void synchronize(const Context& own) = 0;
 
-  // Waits for the trips of eager calls, which keep their deadlines. It never throws.
+  // Waits for the relay calls of eager calls, which keep their deadlines. It never throws.
   virtual void finish() = 0;
 };
 
 }  // namespace tokenyard::internode
 
-// Collective. `config` outlives the courier. The rest is as for a Transport.
+// Collective. `config` outlives the executor. The other arguments are as for a Transport.
 namespace tokenyard::cpu {
 std::unique_ptr<internode::RelayExecutor> make_relay_executor(Bootstrap& bootstrap,
                                                               const ExchangeConfig& config);

@@ -1,8 +1,18 @@
-// A call's work across hosts, as its steps see it: plain data, passed to kernels by value.
+// How a call crosses hosts. Start reading here.
 //
-// A token crosses the network once for each host that needs it, to a rank there called its source's relay. In
-// a mirror of the source's window, the relay makes the source's call with the tokens that it got. So that
-// host's ranks treat the mirror like any other peer. In a combine, the relay replies with their sums.
+// A rank sends each other host one message, with the tokens that have a slot there. It goes to one rank of
+// that host, which is the source's relay. The relay holds a relay window for the source, laid out like any
+// window, and in it makes the source's call with the tokens that it got. So the ranks of that host treat the
+// source like any other peer. In a combine, the relay replies with their sums.
+//
+//   staging_layout.h   where relay windows and messages lie
+//   source_steps.h     what a rank does for its own tokens
+//   relay_steps.h      what it does for the sources that it relays
+//   tasks.h            those steps by name, for a RelayExecutor to run
+//   relay_call.h       the order of one call's transfers and tasks
+//   relay.h            how all that fits around the four steps on one host
+//
+// A Job is one call's work across hosts as the steps see it: plain data, passed to kernels by value.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +28,7 @@ struct RelayReport {
   LinkState link;
   Fault fault;  // Complete once the link has been given up.
 
-  // Of the latest call, if it is sized on the host. By remote, and by mirror.
+  // Of the latest call, if it is sized on the host. By remote host, and by relay window.
   MessageHeader sent[kMaxRanks], arrived[kMaxRanks];
 };
 
@@ -30,7 +40,7 @@ struct Job {
   RelayReport* report = nullptr;
   RelayOp op = RelayOp::kStop;
   bool vote = false;
-  bool sized_on_host = false;  // If not, the host must allow for full parcels.
+  bool sized_on_host = false;  // Whether the host learns the messages' sizes. If not, they travel full.
   int tokens = 0;
   int row_bytes = 0;
   int staging_slot = 0;
@@ -55,7 +65,7 @@ struct Job {
     return view;
   }
 
-  // The end of `source`, in its mirror.
+  // The Endpoint as which the relay acts for `source`, in the relay window with that index.
   TY_HD Endpoint source_endpoint(int window, int source) const {
     Endpoint end = at;
     end.rank = source;
@@ -82,7 +92,7 @@ TY_HD void for_each_slot(std::uint64_t slots, Body body) {
   }
 }
 
-// Lists in `parcel` those of `tokens` that have any `slots_of(token)`, and calls body(index, passenger) for
+// Lists in `message` those of `tokens` that have any `slots_of(token)`, and calls body(index, relayed) for
 // each. Returns a header with their counts.
 template <class Threads, class SlotsOf, class Body>
 TY_HD MessageHeader list_relayed_tokens(Threads& threads, const Job& job, MessageView message, int tokens,

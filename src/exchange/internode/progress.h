@@ -1,8 +1,8 @@
-// How the passes of a large call wait for each other.
+// How the chunks of a large call wait for each other.
 //
-// In a dispatch each mirror publishes how many of its tokens have landed. In a combine each of the host's own
-// ranks publishes for how many of every mirror's tokens it has sent its sums. Both go through their calls in
-// order, so one growing number says it all.
+// In a dispatch each relay window publishes how many of its tokens have arrived. In a combine each of the
+// host's own ranks publishes for how many of every relay window's tokens it has sent its sums. Both go
+// through their calls in order, so one growing number is enough: the call's number, then the count.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +33,7 @@ struct AllReached {
   }
 };
 
-// Until the tokens of the job's pass are ready.
+// Until the tokens of the job's chunk are ready.
 template <class Threads>
 TY_HD void await_progress(Threads& threads, const Job& job, const Endpoint& at) {
   if (at.stopped()) return;

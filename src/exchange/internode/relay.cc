@@ -25,7 +25,7 @@ std::unique_ptr<RelayExecutor> make_relay_executor(Bootstrap& bootstrap, const E
 }  // namespace
 
 // A graph's branches need not run side by side. So unless a call is sized on the host, which no captured one
-// is, none of its kernels waits for one on this rank's other timeline: events order them.
+// is, none of its kernels waits for a kernel on this rank's other stream: events order them.
 class Relay::RelayedSteps final : public Steps {
  public:
   RelayedSteps(Relay& relay, std::unique_ptr<Steps> host, int staging_slot, const Context& context,
@@ -142,7 +142,7 @@ class Relay::RelayedSteps final : public Steps {
     CombineCall& plain = call;
     for (const Chunk& chunk : chunks) {
       job.chunk = call.chunk = single ? Chunk() : Chunk{chunk.remote_host_of, chunk.begin, chunk.end, false};
-      // A backward pass sends all its values with the first.
+      // A ReturnCall sends all its values with the first chunk.
       chunk.begin == 0 ? host_->send(call) : host_->send(plain);
       run(Task::kPublishSums, job);
     }
@@ -184,7 +184,7 @@ void Relay::report_failure() {
   RelayReport& report = executor_->report();
   if (StopRequest* request = request_; request != nullptr && load_acquire(request->made) != 0) {
     store_release(report.link.cancelled, 1U);
-    // With no fault this rank is closing, and its silence gets it named.
+    // With no fault this rank is closing. It posts nothing, so that the others blame it.
     if (request->fault) post(request->fault);
     return;
   }

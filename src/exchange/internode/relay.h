@@ -1,7 +1,7 @@
 // One rank's part in an exchange that crosses hosts. job.h has the idea.
 //
-// Trips run beside the caller's work, in the order in which calls start. So a call's transfers begin at its
-// start, and do not depend on when, or in what order, this rank finishes its calls.
+// Relay calls run beside the caller's work, in the order in which calls start. So a call's transfers begin at
+// its start, and do not depend on when, or in what order, this rank finishes its calls.
 #pragma once
 
 #include <array>
@@ -31,10 +31,10 @@ class Relay {
   // Once `request` is made, no transfer is waited for. It outlives the relay.
   void watch(StopRequest& request) { request_ = &request; }
 
-  // A call takes a berth when it starts, and leaves it when it finishes.
+  // A call takes a staging slot when it starts, and leaves it when it finishes.
   int free_staging_slot(Box box, bool capturing) const;
 
-  // The steps of one half of a call: the host's, with the network's added.
+  // The steps of one half of a call: those within the `host`, with the network's added.
   std::unique_ptr<Steps> around(std::unique_ptr<Steps> host, int staging_slot, const Context& context,
                                 bool capturing);
 
@@ -66,7 +66,7 @@ class Relay {
   FailureDetector failure_detector_;
   std::shared_ptr<RelayExecutor> executor_;
   std::atomic<StopRequest*> request_{nullptr};
-  std::jthread polling_thread_;  // It answers the roll call, even if the caller is busy.
+  std::jthread polling_thread_;  // It calls report_failure(), even if the caller is busy.
 };
 
 }  // namespace tokenyard::internode

@@ -8,10 +8,10 @@
 namespace tokenyard::internode {
 namespace {
 
-// Of one parcel. At 50 GB/s it takes 170 µs, several times what a transfer costs to start.
+// Of one message. At 50 GB/s it takes 170 µs, several times what a transfer costs to start.
 constexpr int kChunkBytes = 8 << 20;
 
-// A trip has no signals to look for.
+// A relay call does not poll for the program's signals.
 const Interrupt kNoInterrupt;
 
 Matrix matrix_at(void* data, std::int64_t row_step, DType dtype) {
@@ -48,7 +48,8 @@ RelayCall::RelayCall(const Job& job, const Partners& partners, RelayExecutor& ex
 
 void RelayCall::run(Task task) { executor_.run(task, job_, own_, kNoInterrupt); }
 
-// Headers go ahead. Returns false if the relay has given up, after which it sends nothing.
+// Exchanges the headers alone, which have the sizes. Returns false if the relay has given up, after which it
+// sends nothing.
 bool RelayCall::learn_sizes() {
   if (!job_.sized_on_host) return true;
   if (job_.given_up()) return false;
@@ -67,7 +68,7 @@ std::vector<Chunk> RelayCall::chunks() const {
   return chunks_over(job_, most);
 }
 
-// Both ends of a parcel work out the same list. A reply's header and values go with its last rows.
+// Both ends of a message work out the same list. A reply's header and values go with its last rows.
 Transfers RelayCall::transfers(bool outgoing, Parts parts) const {
   const std::vector<int>& peers = outgoing ? partners_.relays : partners_.sources;
   const Chunk& chunk = job_.chunk;
@@ -94,7 +95,7 @@ Transfers RelayCall::transfers(bool outgoing, Parts parts) const {
   return list;
 }
 
-// From sources to their relays.
+// Sends this rank's messages, and receives those of the sources that it relays.
 void RelayCall::send_to_relays(Parts parts) {
   executor_.send_recv(transfers(true, parts), transfers(false, parts), own_);
   run(Task::kValidate);

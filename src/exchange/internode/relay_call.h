@@ -1,4 +1,5 @@
-// One call's work on the courier's timeline: its transfers, and its mirrors' calls.
+// A RelayCall is the part of one dispatch or combine that runs on the RelayExecutor: its transfers, and the
+// calls that this rank makes in its relay windows.
 #pragma once
 
 #include <vector>
@@ -7,13 +8,13 @@
 
 namespace tokenyard::internode {
 
-// The ranks at the other ends of a rank's parcels.
+// The ranks at the other ends of a rank's messages.
 struct Partners {
-  std::vector<int> relays;   // By remote.
-  std::vector<int> sources;  // By mirror.
+  std::vector<int> relays;   // By remote host.
+  std::vector<int> sources;  // By relay window.
 };
 
-// The passes that cover `tokens`, the last of which has no end. There is one unless the job is sized on the
+// The chunks that cover `tokens`, the last of which has no end. There is one unless the job is sized on the
 // host.
 std::vector<Chunk> chunks_over(const Job& job, int tokens);
 
@@ -21,7 +22,7 @@ class RelayCall {
  public:
   RelayCall(const Job& job, const Partners& partners, RelayExecutor& executor, Device device, Context own);
 
-  // The mirrors' calls take their types and formats from this rank's own.
+  // The relay windows' calls take their types and formats from this rank's own.
   void dispatch(const RowShape& shape);
   void combine(Format format, DType dtype);
 

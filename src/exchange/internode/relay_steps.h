@@ -1,5 +1,5 @@
-// A relay's steps for the sources of other hosts. Nothing is kept between calls: a parcel has all that its
-// call needs.
+// A relay's steps for the sources of other hosts, which it takes in their relay windows. Nothing is kept
+// between calls: a message has all that its call needs.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace tokenyard::internode {
 
-// The relay gives up. Ranks that wait for its mirrors then stop at once, for the same reason.
+// The relay gives up. Ranks that wait for its relay windows then stop at once, for the same reason.
 TY_HD void give_up(const Job& job, const Fault& fault) {
   job.report->fault = fault;
   for (int window = 0; window < job.staging.relay_windows; ++window) {
@@ -22,7 +22,7 @@ TY_HD void give_up(const Job& job, const Fault& fault) {
   store_release(job.report->link.given_up, 1U);
 }
 
-// Gives up if the link has broken or a mirror has stopped. Returns whether the relay goes on.
+// Gives up if the link has broken or a relay window has stopped. Returns whether the relay goes on.
 TY_HD bool check_relay_windows(const Job& job) {
   if (job.given_up()) return false;
   Fault fault;
@@ -35,7 +35,8 @@ TY_HD bool check_relay_windows(const Job& job) {
   return !fault;
 }
 
-// After a transfer, and before anything trusts what it brought.
+// After a transfer, and before anything trusts what it brought: gives up unless every source has made the
+// same call as this rank.
 TY_HD void validate_messages(const Job& job) {
   if (!check_relay_windows(job)) return;
   const MessageHeader own = *job.outgoing(0).header();
@@ -61,7 +62,7 @@ TY_HD void validate_messages(const Job& job) {
   if (fault) give_up(job, fault);
 }
 
-// Before replies leave.
+// Before the replies leave: marks each as a reply, or as a stop if the relay has given up.
 TY_HD void finish_replies(const Job& job) {
   const RelayOp op = check_relay_windows(job) ? RelayOp::kReply : RelayOp::kStop;
   for (int window = 0; window < job.staging.relay_windows; ++window) {
@@ -72,7 +73,7 @@ TY_HD void finish_replies(const Job& job) {
   }
 }
 
-// A mirror has no experts here, so in a combine it has nothing to send but its flag.
+// A source has no experts on this host, so in a combine its relay window has nothing to send but its flag.
 template <class Threads>
 TY_HD void plan_combine(Threads& threads, const Job& job, const Endpoint& at, MessageView message,
                         int planned) {
@@ -94,7 +95,8 @@ TY_HD void plan_combine(Threads& threads, const Job& job, const Endpoint& at, Me
   announce(at, kInbox, Flag::kSent, threads.lane(), threads.size());
 }
 
-// Where the host has allowed for a full parcel, tokens with no slots make up the rest.
+// The step open, in a relay window. If the host has allowed for a full message, tokens with no slots make up
+// the rest.
 template <class Threads>
 TY_HD void open_relay_window(Threads& threads, const Job& job, int window) {
   const Endpoint at = job.source_endpoint(window);
@@ -111,7 +113,7 @@ TY_HD void open_relay_window(Threads& threads, const Job& job, int window) {
     message.ids()[slot] = slot < tokens * top_k ? message.experts(0)[slot] : -1;
 }
 
-// Calls body(token) for the mirror's tokens in the job's pass.
+// Calls body(token) for the message's tokens in the job's chunk.
 template <class Copier, class Body>
 TY_HD void for_each_in_chunk(const Copier& copier, const Job& job, const Endpoint& at, MessageView message,
                              Body body) {
@@ -128,7 +130,7 @@ TY_HD void copy_to_outbox(const Copier& copier, const Job& job, int window) {
                     [&](int token) { copier.copy(at.own_box().outbox(token), message.row(token)); });
 }
 
-// What a reply has besides the sums of rows.
+// Copies into a reply all but its sums of rows: the returned values, or with `invariant` each slot's row.
 template <class Copier>
 TY_HD void gather_slots(const Copier& copier, const Job& job, int window) {
   const Endpoint at = job.source_endpoint(window);
@@ -149,7 +151,7 @@ TY_HD void gather_slots(const Copier& copier, const Job& job, int window) {
   });
 }
 
-// A combine that is not sized on the host has no passes, so its mirrors meet their peers here.
+// A combine that is not sized on the host has one chunk, so its relay windows take the step meet here.
 template <class Threads>
 TY_HD void await_sums(Threads& threads, const Job& job, int window) {
   const Endpoint at = job.source_endpoint(window);

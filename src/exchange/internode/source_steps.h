@@ -1,4 +1,4 @@
-// A rank's steps for its own tokens. It packs a parcel for each other host, and unpacks the replies into its
+// A rank's steps for its own tokens. It packs a message for each other host, and unpacks the replies into its
 // inbox. They run in the caller's order, so the relay's own work never touches the caller's memory.
 #pragma once
 
@@ -19,7 +19,8 @@ TY_HD int remote_host_of_slot(const Job& job, int token, int slot) {
   return expert < 0 ? -1 : job.table(job.staging.remote_host_of)[job.at.layout.partition.owner(expert)];
 }
 
-// The inbox place of a slot's rank, if this is its first slot. A host's sum takes that of its first slot.
+// The inbox place of a slot's rank, if this is that rank's first slot. A host's sum takes the place of the
+// host's first slot.
 TY_HD int place_of_slot(const Job& job, int token, int slot) {
   return job.at.shape().place(job.at.layout.partition.owner(own_expert(job, token, slot)), slot);
 }
@@ -40,7 +41,7 @@ TY_HD void amend_route(const Job& job, int token) {
   places = (places & ~of_ranks) | of_hosts;
 }
 
-// Fills all of a parcel but its rows.
+// Fills all of a message but its rows.
 template <class Threads>
 TY_HD void prepare_message(Threads& threads, const Job& job, int remote_host) {
   const int top_k = job.at.shape().top_k;
@@ -69,7 +70,7 @@ TY_HD void prepare_message(Threads& threads, const Job& job, int remote_host) {
   if (threads.lane() == 0) *message.header() = stopped ? MessageHeader() : header;
 }
 
-// What the call needs besides its parcels.
+// What the call needs besides its messages.
 template <class Threads>
 TY_HD void begin_call(Threads& threads, const Job& job) {
   if (threads.lane() == 0) publish_progress(job.at, job.box(), 0);

@@ -1,12 +1,15 @@
-// What a rank holds past its window, if the exchange crosses hosts.
+// If the exchange crosses hosts, a rank has a staging area past its window:
 //
-//   section   holds
-//   mirrors   a window for each source, on another host, that this rank relays
-//   tables    which rank is where
-//   parcels   one for each of those sources. Then one for each other host, in each berth
+//   section         holds
+//   relay windows   a window for each source, on another host, that this rank relays
+//   tables          which rank is where
+//   messages        an incoming one for each of those sources, then the outgoing ones
 //
-// A parcel has the tokens of one call that have a slot on one other host, in their order. Its first four
-// parts cross the network, as far as they are filled:
+// The outgoing messages are in staging slots. A pending call has one slot, with a message for each other
+// host.
+//
+// A message has the tokens of one call that have a slot on one other host, in their order. These parts of it
+// cross the network, as far as they are filled:
 //
 //   part      in a dispatch    in a combine's request   in its reply
 //   values    top-k weights                             what a combine returns with its rows
@@ -24,6 +27,7 @@
 
 namespace tokenyard {
 
+// What a message asks its relay to do. With kStop its sender has stopped, and kReply answers a combine.
 enum class RelayOp : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares, kReply };
 
 struct alignas(16) MessageHeader {
@@ -37,9 +41,9 @@ struct alignas(16) MessageHeader {
   Overflow overflow{};  // In a reply.
 };
 
-// A token in a parcel.
+// A token in a message.
 struct RelayedToken {
-  std::uint64_t slots;  // A bit for each that is on the parcel's host.
+  std::uint64_t slots;  // A bit for each that is on the message's host.
   std::int32_t token;
   std::int32_t first_row;
 };
@@ -84,7 +88,7 @@ class MessageView {
     return at<std::int16_t>(layout_.experts) + token * layout_.top_k;
   }
 
-  // For the relay: the experts as a dispatch takes them, and a route that ends after its arrivals.
+  // For the relay: the experts as a dispatch takes them, and a route that ends after its expected sums.
   TY_HD std::int32_t* ids() const { return at<std::int32_t>(layout_.ids); }
   TY_HD std::int32_t* plan() const { return at<std::int32_t>(layout_.plan); }
 
@@ -99,24 +103,24 @@ class MessageView {
   int row_bytes_;
 };
 
-// Offsets are from the start of the window. The other hosts, in order, are this rank's remotes.
+// Offsets are from the start of the window. The remote hosts are all but this rank's, numbered in order.
 struct StagingLayout {
   int remote_hosts = 0;
   int relay_windows = 0;
   int staging_slots = 0;
   MessageLayout message;
   std::int64_t window_step = 0;
-  std::int64_t remote_host_of = 0;  // For each rank, its host's number among the remotes, or -1.
-  std::int64_t relays = 0;          // For each remote, this rank's relay there.
-  std::int64_t sources = 0;         // For each mirror, its rank.
+  std::int64_t remote_host_of = 0;  // For each rank, the number of its remote host, or -1.
+  std::int64_t relays = 0;          // For each remote host, this rank's relay there.
+  std::int64_t sources = 0;         // For each relay window, its source.
   std::int64_t spare = 0;           // For reports that nobody reads.
   std::int64_t messages = 0;
   std::int64_t bytes = 0;  // Of all that the rank holds, its window included.
 
   static constexpr int kSpareBytes = 256;
 
-  // Each pending call has a berth. Captured calls have the upper half, since a graph may replay while an
-  // eager call is pending.
+  // Each pending call has a staging slot. Captured calls have the upper half of them, since a graph may
+  // replay while an eager call is pending.
   static int staging_slots_for(int in_flight) { return in_flight == 1 ? 1 : 2 * in_flight; }
 
   StagingLayout() = default;

@@ -1,5 +1,6 @@
-// Every step of source.h and mirror.h by name, so that a device has two things to run. Both back ends run
-// this code.
+// Every step of source_steps.h and relay_steps.h by name, so that a GPU needs only two kernels for them all.
+// A task has independent parts, such as one for each remote host or relay window. Both back ends run this
+// code.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace tokenyard::internode {
 
-// Each part of one of these takes a team, as in exchange/layout/plan.h.
+// Tasks that move no rows. Each part takes `Threads`, as in layout/plan.h.
 enum class Task : std::uint8_t {
   kPrepare,
   kPublishSums,
@@ -23,8 +24,9 @@ enum class Task : std::uint8_t {
   kClose
 };
 
-// Each part of one of these takes a mover. That has for_each(begin, end, body), which shares out the calls of
-// body(index), copy(to, from) for one row, and leads(), which is true in one of the threads that run a body.
+// Tasks that copy rows. Each part takes a `Copier`. That has for_each(begin, end, body), which shares out the
+// calls of body(index), copy(to, from) for one row, and leads(), which is true in one of the threads that run
+// a body.
 enum class CopyTask : std::uint8_t { kPack, kUnpack, kCopyToOutbox, kGather };
 
 TY_HD int parts_of(Task task, const StagingLayout& staging) {

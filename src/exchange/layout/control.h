@@ -1,4 +1,5 @@
-// The section of a window in which its owner keeps count of its calls, and says why it has stopped.
+// The control section of a window, in which its owner keeps count of its calls and says why it has stopped,
+// and the values of the flags by which ranks signal to each other.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,8 @@
 
 namespace tokenyard {
 
-// Dispatch uses the outbox, with its slots and notices, and combine uses the inbox.
+// Dispatch uses the outbox, with its slots and metadata, and combine uses the inbox. So a Box also stands for
+// the kind of a call.
 enum Box : std::uint8_t { kOutbox, kInbox };
 inline constexpr int kBoxes = 2;
 
@@ -18,7 +20,8 @@ using CallNumber = std::uint32_t;
 // What ranks must agree on in a call: see exchange/protocol/signature.h.
 using Signature = std::uint32_t;
 
-// The value of a flag. Both halves arrive in one store, so comparing signatures costs no further read.
+// The value of a flag: a call's number and its signature. Both arrive in one store, so comparing signatures
+// costs no further read.
 using Signal = std::uint64_t;
 
 // The flags of an excluded rank hold this for good, and nobody waits for them. No call has such a signature.
@@ -34,7 +37,7 @@ struct Mismatch {
   enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute, kCapture };
 
   About about = About::kNothing;
-  std::int16_t ranks[2] = {};  // In a dispute about order, the first is ahead in dispatches.
+  std::int16_t ranks[2] = {};  // With kOrder, the first is ahead in dispatches.
   Signature signatures[2] = {};
 
   TY_HD explicit operator bool() const { return about != About::kNothing; }
@@ -51,7 +54,7 @@ TY_HD Mismatch order_mismatch(int rank, int peer, Lead lead) {
   return {};
 }
 
-// Why a rank has stopped. With no dispute, the blamed ranks missed a deadline.
+// Why a rank has stopped. With no mismatch, the blamed ranks missed a deadline.
 struct Fault {
   RankSet blamed;
   Mismatch mismatch;
@@ -79,22 +82,22 @@ struct alignas(8) Overflow {
   TY_HD explicit operator bool() const { return rows_needed != 0; }
 };
 
-// What the caller can change without making its graphs stale.
+// What a set-up or a rebalance changes. It is in the window, so that graphs see the change.
 struct EpochInfo {
   std::uint32_t epoch = 0;     // Counts set-ups and placements. A route of another epoch is void.
-  std::uint32_t looks_up = 0;  // Whether ids go through the window's table of seats.
+  std::uint32_t looks_up = 0;  // Whether ids go through the window's expert map.
 };
 
 struct Control {
   CallNumber calls[kBoxes] = {};
-  CallNumber started[kBoxes] = {};  // The same for peers to read, and ahead of it during a whole call.
+  CallNumber started[kBoxes] = {};             // The same for peers to read. A fused call advances it first.
   CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
   CallNumber last_offer = 0;
   std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
   std::uint32_t heartbeat = 0;    // Changes for as long as the rank is waiting for another.
   std::uint32_t stopped = 0;
   EpochInfo epoch_info;
-  CallNumber weight_calls = 0;  // See exchange/protocol/source_weights.h.
+  CallNumber weight_calls = 0;  // The number of the last combine with source weights.
   Fault fault;
   CallState state{};  // For a call that is not split.
 

@@ -1,8 +1,9 @@
-// A seat is one expert on one rank. Kernels know only seats, and treat each as an expert that one rank owns.
+// How a kernel turns an expert's id into a physical expert: one copy of an expert on one rank. From there on,
+// kernels know only physical experts, and treat each as an expert that one rank owns.
 //
-// By default a seat's number is its expert's id. With a placement, or once ranks are excluded, the source
-// turns each id into a seat through a table in its window. That table is on the device, so it can change
-// under a graph.
+// By default a physical expert's number is its expert's id. With a placement, or once ranks are excluded, the
+// source looks each id up in a table in its window. That table is on the device, so it can change under a
+// graph.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +29,8 @@ class ExpertMap {
   TY_HD ExpertMap(const std::byte* window, const WindowLayout& layout, int rank, bool looks_up)
       : window_(window), layout_(layout), rank_(rank), looks_up_(looks_up) {}
 
-  // `slot` counts all the rank's slots in a call.
+  // The physical expert for `id`, or kUnused or kBadId. `slot` is the index among all the rank's slots in the
+  // call, by which tokens are spread over an expert's replicas.
   TY_HD std::int16_t physical(std::int64_t id, int slot) const {
     const Shape& shape = layout_.shape;
     if (id < 0) return kUnused;

@@ -1,9 +1,14 @@
 // Planning decides where every row goes. The CPU and the GPU run this same code.
 //
-// Steps that need a prefix sum are written for a *team*: one thread on the CPU, one block on the GPU. A team
-// has lane(), size(), sync(), any(flag), exclusive_sum(value, total) and for_each_bit(bits, key, first,
-// body), which calls body(key, bit, number) for each set bit, numbered from `first`. All lanes call them
-// together.
+// It is written for a set of `Threads` that work together: SingleThread on the CPU, and BlockThreads on a
+// GPU. All of them call these together:
+//
+//   lane(), size()                        this thread's index, and the number of threads
+//   sync()                                a barrier
+//   any(flag)                             whether `flag` is true in any of them
+//   exclusive_sum(value, total)           the sum of `value` over the lanes before this one, and over all
+//   for_each_bit(bits, key, first, body)  calls body(key, bit, number) for each set bit, numbered from
+//   `first`
 #pragma once
 
 #include <cstdint>
@@ -47,9 +52,9 @@ struct Packing {
   int stride = 0;
 };
 
-// At the receiver: packs the groups, clamped to `capacity`, and finds each source's first row in each,
-// for `first_rows`, which has a line of `most_groups` for each source. It adds their rows to any `counters`.
-// `notices(source)` is this rank's window, seen at the buffer that `source` chose.
+// At the receiver: packs the groups, clamped to `capacity`. It writes each source's first row in each group
+// to `first_rows`, which is [ranks, most_groups], and adds each group's rows to `counters` unless that is
+// null. `metadata(source)` is this rank's window, seen at the buffer that `source` chose.
 template <class Threads, class Metadata>
 TY_HD void plan_groups(Threads& threads, const WindowLayout& layout, Metadata metadata, int groups,
                        Packing packing, int capacity, const RouteView& route, std::int32_t* first_rows,
@@ -92,7 +97,8 @@ TY_HD void plan_groups(Threads& threads, const WindowLayout& layout, Metadata me
   threads.sync();
 }
 
-// At the receiver: which of 32 tokens of `source` it needs. What lies past the source's last token is stale.
+// At the receiver: one word of the bitmap of the tokens of `source` that it needs. The bits past the source's
+// last token are left over from earlier calls, so they are masked.
 TY_HD std::uint32_t wanted_word(const WindowLayout& layout, WindowView metadata, int source, int word) {
   const std::uint32_t stored = word < layout.token_words ? metadata.wanted(source)[word] : 0;
   const std::int64_t left = metadata.tokens()[source] - std::int64_t{word} * 32;

@@ -15,19 +15,18 @@ namespace tokenyard {
 inline constexpr int kElsewhere = -1;  // Unused, or another rank's.
 inline constexpr int kDropped = -2;    // This rank's, but past the capacity.
 
-// A token that has at least one slot on this rank.
+// A received token: one that has at least one slot on this rank. Its source may be this rank itself.
 struct alignas(16) RecvToken {
   std::int32_t source;
   std::int32_t token;
-  std::int32_t place;  // In the source's inbox.
+  std::int32_t place;  // Where this rank's sum for it goes, in the source's inbox.
 };
 
 // What combine will bring for one of this rank's own tokens.
 struct alignas(16) ExpectedSums {
-  std::uint64_t places;  // A bit for each inbox place that gets a row.
-  std::int8_t
-      own_place;  // Apart from those, where the sum of this rank's own slots may go. -1 if it has none.
-  bool poisoned;  // It had a bad id.
+  std::uint64_t places;   // A bit for each inbox place that gets a row.
+  std::int8_t own_place;  // The place for this rank's own sum, which is not in `places`, or -1.
+  bool poisoned;          // It had a bad id.
 };
 
 struct RouteHeader {
@@ -70,7 +69,7 @@ class RouteView {
   }
   TY_HD RecvToken* recv_tokens() const { return reinterpret_cast<RecvToken*>(base_ + recv_tokens_); }
 
-  // The row of each slot of a visiting token.
+  // The row of each slot of a received token.
   TY_HD std::int32_t* rows(int source, int token) const {
     return base_ + rows_ + (std::int64_t{source} * max_tokens_ + token) * top_k_;
   }

@@ -15,9 +15,9 @@ struct Shape {
   int in_flight = 1;
   bool invariant = false;
   bool relayed = false;            // Whether some ranks share no memory.
-  int physical_experts = experts;  // What the kernels know as experts: see seating.h.
+  int physical_experts = experts;  // What the kernels know as experts: see expert_map.h.
 
-  // The rows that a token has in the inbox.
+  // How many rows a token has in the inbox. Each is called a place.
   TY_HD int places() const {
     if (invariant) return top_k;
 

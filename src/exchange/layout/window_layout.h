@@ -1,21 +1,21 @@
 // A window is the memory of one rank that its peers have mapped. All windows of an exchange have one layout.
 //
-//   section    written by   read by     holds
-//   control    the owner    all         call numbers, and whether and why the rank has stopped
-//   flags      each peer    the owner   for each buffer, what the peer last offered and sent
-//   peers      the owner    the owner   where this rank has mapped each window
-//   counters   the owner    the owner   rows for each local expert, and bytes and waiting for each peer
-//   votes      each peer    the owner   whether the peer's inputs need gradients
-//   weighed    each peer    the owner   the last combine whose weights the peer has published
-//   notices    each peer    the owner   the peer's tokens, its rows per local expert, and which to read
-//   firsts     the owner    the owner   the first row of each source in each group, or of each 32 tokens
-//   weights    the owner    all         each slot's weight, in a combine that is given them at the source
-//   seats      the owner    the owner   the table of seating.h
-//   slots      the owner    all         each slot's expert, weight, and index among this rank's rows for it
-//   outbox     the owner    all         the tokens of a dispatch
-//   inbox      each peer    the owner   the sums of a combine
+//   section       written by  read by    holds
+//   control       the owner   all        call numbers, a heartbeat, and whether and why the rank has stopped
+//   flags         each peer   the owner  for each buffer, what the peer last sent and offered
+//   heartbeats    the owner   the owner  each peer's heartbeat, as a long wait sampled it
+//   peers         the owner   the owner  where this rank has mapped each window
+//   counters      the owner   the owner  rows for each local expert, and bytes and waiting for each peer
+//   votes         each peer   the owner  whether the peer's inputs need gradients
+//   weight flags  each peer   the owner  the last combine whose source weights the peer has published
+//   metadata      each peer   the owner  the peer's `tokens`, its `counts` by local expert, and a `wanted`
+//   bitmap first rows    the owner   the owner  the first row of each source in each group, or of each 32
+//   tokens weights       the owner   all        each slot's weight, in a combine that is given them at the
+//   source expert map    the owner   the owner  the table of placement/replicas.h slots         the owner all
+//   each slot's expert, weight, and index among this rank's rows for it outbox        the owner   all the
+//   tokens of a dispatch inbox         each peer   the owner  the sums of a combine
 //
-// Flags, votes, notices and the last three hold `in_flight` buffers each. return_layout.h has what follows.
+// Flags, votes, metadata and the last three have `in_flight` buffers each. return_layout.h has what follows.
 #pragma once
 
 #include <cstddef>
@@ -40,7 +40,7 @@ struct alignas(8) SlotRecord {
 struct WindowLayout {
   Shape shape;
   ExpertPartition partition;
-  int most_groups = 0;         // That there is room for.
+  int most_groups = 0;         // The most local experts that there is room for.
   int token_words = 0;         // 32-bit words in a bitmap of tokens.
   std::int64_t row_bytes = 0;  // Room for a row in any format. 0 if there is no outbox or inbox.
   std::int64_t sent = 0, offered = 0, heartbeats = 0, peers = 0, counters = 0, votes = 0;
@@ -166,7 +166,7 @@ class WindowView {
     return section<std::byte>(layout_.inbox, row(token) * layout_.shape.places() + place, layout_.row_bytes);
   }
 
-  // A line of the section at `offset`.
+  // The section at `offset` as an array [lines, line_length], and the start of one `line` of it.
   template <class T>
   TY_HD T* section(std::int64_t offset, std::int64_t line = 0, std::int64_t line_length = 0) const {
     return reinterpret_cast<T*>(base_ + offset) + line * line_length;

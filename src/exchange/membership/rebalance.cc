@@ -1,7 +1,8 @@
-// How an exchange goes on with another placement.
+// rebalance(): how an exchange goes on with another placement.
 //
-// The ranks agree, move the weights beside those in use, and hear that all have theirs. Only then do they
-// switch. A failure in that last step may leave some ranks behind, and rejoin() brings them along.
+// The ranks agree on it, receive their new weights beside those in use, and hear that all have theirs. Only
+// then do they switch. A failure in that last step may leave some ranks behind, and rejoin() brings them
+// along.
 #include <algorithm>
 #include <exception>
 #include <string>
@@ -19,8 +20,9 @@ constexpr double kSecondsToRefuse = 2;
 
 }  // namespace
 
-// If it fails on one rank, the others may be waiting for its rows. So that rank stops the exchange if they do
-// not come, and all of them throw its reason.
+// Runs `move.run` without the lock, since it makes calls. If it fails on one rank, the others may be waiting
+// for that rank's rows. So that rank stops the exchange if they do not come to the store, and all of them
+// throw its reason.
 void Sequencer::move_weights(Bootstrap& bootstrap, const WeightMove& move, std::unique_lock<CallLock>& lock,
                              const Context& context) {
   std::exception_ptr own, mismatch;
@@ -84,7 +86,8 @@ void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move
     next = connection_.placement.moved_to(placement);
     if (move.prepare) terms = move.prepare();
   } catch (const std::exception&) {
-    // A bad argument does not cost a timeout, nor any wait if this rank was alone with its last one.
+    // The peers get only a short time to hear of a bad argument, and none if they did not come for the last
+    // one.
     const double seconds = std::min(config_.timeout, refused_alone_ ? 1e-3 : kSecondsToRefuse);
     Bootstrap brief(group_, purpose, seconds, config_.interrupt, connection_.placement.excluded());
     refused_alone_ = !brief.refuse(std::current_exception());

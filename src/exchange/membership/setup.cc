@@ -41,7 +41,7 @@ StagingLayout staging_of(int rank, const WindowLayout& layout, const Topology& t
   return {layout, topology.hosts() - 1, static_cast<int>(topology.sources_of(rank).size())};
 }
 
-// Sets up the window and the mirrors of `rank` as they are before the first call.
+// Sets up the window and the relay windows of `rank` as they are before the first call.
 void initialise_windows(const Windows& windows, int rank, const WindowLayout& layout,
                         const Topology& topology, const std::vector<int>& excluded, Window* sink) {
   const StagingLayout staging = staging_of(rank, layout, topology);

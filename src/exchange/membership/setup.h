@@ -27,9 +27,9 @@ struct Connection {
   int setup = 0;           // Its number on the group.
   std::vector<int> hosts;  // Each rank's.
   std::string links;       // For people to read.
-  std::int64_t bytes = 0;  // Of this rank's window and depot.
+  std::int64_t bytes = 0;  // Of this rank's window and staging area.
   Windows windows;
-  std::shared_ptr<Window> sink;  // Takes the flags and notices for excluded ranks, if there are any.
+  std::shared_ptr<Window> sink;  // Takes the flags and metadata for excluded ranks, if there are any.
   // These two wait for their work when they go, so they go before the windows.
   std::shared_ptr<Timeline> timeline;
   std::unique_ptr<internode::Relay> relay;  // If there are several hosts.

@@ -1,4 +1,5 @@
-// What a device provides. The steps are those of sequencing.h.
+// What each back end, CPU or CUDA, provides: the Steps of a call, which sequencing.h explains, and a Timeline
+// that keeps an exchange's calls in order.
 #pragma once
 
 #include <cstdint>
@@ -30,14 +31,15 @@ class Steps {
   // Stops the exchange, unless it has stopped already.
   virtual void stop(const Endpoint& at, const Fault& fault) = 0;
 
-  // All four steps at once, which may hold up to `waiting_sms` while it waits. Peers need not do the same.
-  // Returns false, having done nothing, if the steps must run one by one.
+  // All four steps as one kernel, which may hold up to `waiting_sms` while it waits. Peers need not do the
+  // same. Returns false, having done nothing, if the steps must run one by one.
   virtual bool fused(const DispatchCall& /*call*/, int /*waiting_sms*/) { return false; }
   virtual bool fused(const CombineCall& /*call*/, int /*waiting_sms*/) { return false; }
 };
 
-// Keeps one exchange's calls in the order that the host made them, whatever their streams. A graph's
-// calls count as made when it is launched.
+// Keeps one exchange's calls in the order that the host made them, whatever their streams. Each call begins
+// with `follow`, which on a GPU waits for an event, and ends with `mark`, which records one. A graph's calls
+// count as made when it is launched.
 class Timeline {
  public:
   virtual ~Timeline() = default;
@@ -53,7 +55,8 @@ class Timeline {
   virtual void give_to_graph(std::shared_ptr<void> object, const Context& context) = 0;
   virtual void add_event_nodes(const Context& context) = 0;
 
-  // Whether a step is launched without waiting for the one before it to end.
+  // Whether a step's kernel is launched without waiting for the one before it to end: programmatic dependent
+  // launch.
   virtual bool launches_early() = 0;
 
   // A default for `sms` when `ranks` threads share the device.
@@ -62,7 +65,8 @@ class Timeline {
   // How many SMs a call may hold while it waits, if every open exchange of this process did the same at once.
   virtual int waiting_sms() = 0;
 
-  // Orders what the context queues next after the last mark. Returns whether it starts on another capture.
+  // Orders what the context queues next after the last mark. Returns whether this is the exchange's first
+  // call in a capture.
   virtual bool follow(const Context& context) = 0;
   virtual void mark(const Context& context) = 0;
 

@@ -1,4 +1,4 @@
-// A call as the back ends see it: plain data, passed to kernels by value.
+// A dispatch or a combine as the back ends see it: plain data, passed to kernels by value.
 #pragma once
 
 #include <cstddef>
@@ -14,15 +14,15 @@
 
 namespace tokenyard {
 
-// Across hosts, a large call moves its rows in several passes, so that the copies within the host overlap the
-// network. By default one pass takes them all.
+// Across hosts, a large call moves its tokens in several chunks, so that the copies within the host overlap
+// the network. By default one chunk has them all.
 struct Chunk {
-  static constexpr int kOwnHost = -1;  // What stands for any token of this host's ranks.
+  static constexpr int kOwnHost = -1;  // The index that all tokens of this host's ranks count as.
   static constexpr int kEnd = 0x7fffffff;
 
-  const std::int16_t* remote_host_of = nullptr;  // The table of StagingLayout.
-  int begin = 0, end = kEnd;                     // Tokens, as their mirrors number them.
-  bool last = true;                              // Only the last pass raises flags.
+  const std::int16_t* remote_host_of = nullptr;  // StagingLayout's table of that name.
+  int begin = 0, end = kEnd;                     // Tokens, by their index in their message.
+  bool last = true;                              // Only the last chunk raises flags.
 
   TY_HD bool takes(const RecvToken& recv) const {
     if (remote_host_of == nullptr) return true;
@@ -46,12 +46,12 @@ struct DispatchCall {
   CallInfo info;
   bool plan = false;           // Whether the route is new. If not, there are no ids.
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
-  bool drop = false;           // Whether rows past the capacity are no mistake.
+  bool drop = false;           // Whether rows past the capacity are no error.
   bool vote = false;
-  bool relayed = false;  // A mirror's: its relay puts the rows in the outbox.
+  bool relayed = false;  // In a relay window, whose relay puts the rows in the outbox.
   bool by_token = false;
   bool skips_bad_ids = false;
-  bool has_outputs = false;  // Every call reads this, so it lies with what they read anyway.
+  bool has_outputs = false;  // Every call reads this, so it lies beside the fields that they read anyway.
   int tokens = 0;
   Packing packing;
   int capacity = 0;
@@ -101,14 +101,14 @@ struct CombineCall {
   bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
   bool split = false;  // Whether y may be gone by the time of `receive`.
   bool vote = false;
-  bool relayed = false;  // A mirror's: `out` travels on, in `format`.
+  bool relayed = false;  // In a relay window, from where `out` travels on in `format`.
   Matrix y, weights, out;
   Chunk chunk;  // `receive` sums the tokens from its `begin`.
   int biases = 0;
   Matrix bias[kMaxBiases];
   Matrix given_bias[kMaxBiases];  // If there is one, `send` copies it to `bias`.
   bool source_weights = false;    // Whether the weights are in their sources' windows.
-  Matrix topk_weights, topk_ids;  // This rank's, which `weigh` puts there.
+  Matrix topk_weights, topk_ids;  // This rank's, which `share_weights` puts in its window.
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
   // y is there. With `invariant` it is treated like any other.
@@ -118,13 +118,14 @@ struct CombineCall {
   TY_HD bool has_extras() const { return source_weights || biases != 0; }
   TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
 
-  // Send: with a sum that is poisoned.
+  // Send: tells `source` that one of its sums is NaN because this rank had no room for a row.
   TY_HD void tell_of_overflow(int source) const {
     if (source == at.rank) return;
     store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
   }
 
-  // Receive, once the sums have arrived. A mirror leaves it for its relay to send on.
+  // Receive, once the sums have arrived: what a peer has told in that way. In a relay window it stays there,
+  // for the relay to send on.
   TY_HD Overflow overflow_told() const {
     return at.local() || relayed ? Overflow{} : load_unfenced(at.own_box().overflow());
   }

@@ -1,4 +1,5 @@
-// The steps of a dispatch, other than moving rows, that both back ends run as they are.
+// The parts of a dispatch that move no rows: publishing slots and counts, and finding each slot's row. Both
+// back ends run this code. Each comment begins with the step that it belongs to.
 #pragma once
 
 #include <cstdint>
@@ -62,7 +63,7 @@ TY_HD void publish_counts(const DispatchCall& call, const int* rows_per_expert, 
   }
 }
 
-// Meet: the route of a dispatch whose peers were not met.
+// Meet: the empty route of a dispatch that gave up on its peers.
 template <class Threads>
 TY_HD void plan_nothing(Threads& threads, const DispatchCall& call) {
   if (threads.lane() == 0) call.route.header() = {0, 0, 0, 1};
@@ -92,7 +93,7 @@ TY_HD std::uint64_t* row_counters(const Endpoint& at) {
   return at.counted ? at.own().row_counters() : nullptr;
 }
 
-// Meet: turns the peers' notices into groups and visits.
+// Meet: turns the peers' metadata into groups, and into the list of tokens to receive.
 template <class Threads>
 TY_HD void plan_receive(Threads& threads, const DispatchCall& call, bool met) {
   const Endpoint& at = call.at;
@@ -107,7 +108,7 @@ TY_HD void plan_receive(Threads& threads, const DispatchCall& call, bool met) {
   if (threads.lane() == 0 && !at.local()) report_route(call, at.state->call);
 }
 
-// What the source says of one slot of a visiting token.
+// What the source says of one slot of a received token.
 struct RecvSlot {
   int where = kElsewhere;  // Its group, or on an earlier route its row. Negative if it has none here.
   SlotRecord record{};

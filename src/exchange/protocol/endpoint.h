@@ -37,7 +37,7 @@ struct StopRequest {
   bool status_is_gone = false;  // Once the exchange has closed, the caller may free it.
 };
 
-// One rank's end of an exchange, during one call.
+// One rank's end of an exchange, during one call. Variables of this type are called `at`.
 struct Endpoint {
   WindowLayout layout;
   int rank = 0;
@@ -47,7 +47,7 @@ struct Endpoint {
   std::int32_t* status = nullptr;  // The caller's, on the device. It may be null.
   double timeout = 0;
   int local_experts = 0;
-  bool by_id = false;    // Whether a dispatch is given ids, rather than seats.
+  bool by_id = false;    // Whether a dispatch is given ids, rather than physical experts.
   bool counted = false;  // Whether calls add to the window's counters.
 
   int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
@@ -56,7 +56,8 @@ struct Endpoint {
   TY_HD const Shape& shape() const { return layout.shape; }
   TY_HD int groups() const { return local_experts; }
 
-  // A LocalExchange has no peers, no report and no ticket, and its window has no control section or boxes.
+  // A LocalExchange has no peers, no report and no call state, and its window has no control section or
+  // boxes.
   TY_HD bool local() const { return layout.row_bytes == 0; }
   TY_HD bool stopped() const { return !local() && own().control().stopped != 0; }
   TY_HD bool gone(int other) const { return load_acquire(own().sent(kOutbox)[other]) == kGone; }
@@ -85,7 +86,7 @@ struct Endpoint {
   TY_HD WindowView box_of(int other) const { return peer(other, buffer_of(other)); }
   TY_HD WindowView own_box() const { return own(buffer_of(rank)); }
 
-  // Where this rank leaves notices for `other`, and where it finds those of `source`.
+  // Where this rank writes its metadata for `other`, and where it finds that of `source`.
   TY_HD WindowView metadata_for(int other) const { return peer(other, buffer_of(rank)); }
   TY_HD WindowView metadata_from(int source) const { return own(buffer_of(source)); }
 };

@@ -1,4 +1,4 @@
-// Says how two ranks' calls differed.
+// A mismatch is two ranks making different calls at the same point. This puts one into words.
 #pragma once
 
 #include <string>
@@ -7,10 +7,10 @@
 
 namespace tokenyard {
 
-// The message of a MismatchError. It is empty if there is no dispute.
+// The message of a MismatchError. It is empty if there is no mismatch.
 std::string describe(const Mismatch& mismatch);
 
-// That `rank` is meeting its peers in the store, and will not make their call.
+// That `rank` is waiting for its peers in the store, and will not make their call.
 Mismatch left_for_rendezvous(int rank);
 
 }  // namespace tokenyard

@@ -19,7 +19,8 @@ TY_HD void store_if_wanted(Row to, int index, int value) {
   if (to.data != nullptr) to.at<std::int32_t>(index) = value;
 }
 
-// Meet, after plan_groups. By token, it then replaces the groups with the tokens' numbers.
+// Meet, after plan_groups: fills `counts`, `totals`, `ends` and `source_ends`. With `by_token`, it then
+// empties the groups and numbers the tokens instead.
 template <class Threads, class Metadata>
 TY_HD void fill_count_outputs(Threads& threads, const DispatchCall& call, Metadata metadata) {
   const Outputs& to = call.outputs;
@@ -41,7 +42,7 @@ TY_HD void fill_count_outputs(Threads& threads, const DispatchCall& call, Metada
   route.header().align = 1;
 }
 
-// Meet, if the peers were not met.
+// Meet, if it gave up on the peers.
 template <class Threads>
 TY_HD void zero_count_outputs(Threads& threads, const DispatchCall& call) {
   for (int group = threads.lane(); group < call.at.groups(); group += threads.size()) {

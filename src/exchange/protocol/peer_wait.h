@@ -1,6 +1,11 @@
-// A wait for peers that has a deadline, knows whom to blame when it passes, and notices a peer that has made
-// another call. The CPU and the GPU run this same code, with a team as in exchange/layout/plan.h that also
-// has seconds(), the time since it was made, lap(), the nanoseconds since the last lap, and pause().
+// A wait for peers that has a deadline, knows whom to blame when that passes, and detects a peer that has
+// made another call. The CPU and the GPU run this same code.
+//
+// A rank that has waited for a millisecond keeps a heartbeat: it counts up a word in its window. At its
+// deadline it blames the missing peers that have no heartbeat, since the others are only waiting too.
+//
+// `Threads` is as in layout/plan.h. Here it also has seconds(), the time since it was made, lap(), the
+// nanoseconds since the last lap, and pause().
 #pragma once
 
 #include <cstdint>
@@ -32,8 +37,8 @@ TY_HD bool any_missing(Threads& threads, const Endpoint& at, const Condition& co
   return threads.any(found);
 }
 
-// A condition has missing(peer), which is true of some peer for as long as it is not met. It is met once none
-// is, unless it has a met(team) of its own.
+// A condition has missing(peer), which is true of some peer for as long as the condition does not hold. It
+// holds once no peer is missing, unless it has a met(threads) of its own to say so.
 template <class Threads, class Condition>
 TY_HD bool is_met(Threads& threads, const Endpoint& at, const Condition& condition, std::int64_t lap) {
   if constexpr (requires { condition.met(threads); }) {
@@ -54,7 +59,7 @@ class PeerWait {
 
   // Returns false if it gave up. Control::fault then says why.
   TY_HD bool run() {
-    const double window = at_.timeout < 1.0 ? at_.timeout / 2 : 0.5;  // In which to look for a pulse.
+    const double window = at_.timeout < 1.0 ? at_.timeout / 2 : 0.5;  // For which to watch the heartbeats.
     double next_step = at_.timeout - window;
     bool sampled = false;
     for (std::int64_t lap = 0; !is_met(threads_, at_, condition_, lap); lap = threads_.lap()) {
@@ -85,8 +90,9 @@ class PeerWait {
   TY_HD bool missing(int peer) const { return condition_.missing(peer); }
   TY_HD std::uint32_t heartbeat(int peer) const { return load_acquire(at_.peer(peer).control().heartbeat); }
 
-  // In this order: a peer may set its flag and stop afterwards. Across hosts this wait may follow a mirror's
-  // for the same ranks, which has used up the time.
+  // `stopped` is read before the flag, since a peer may set its flag and stop afterwards. Across hosts any
+  // peer that has stopped counts: this wait may follow a relay window's wait for the same ranks, which has
+  // used up the time.
   TY_HD bool gave_up(int peer) const {
     return load_acquire(at_.peer(peer).control().stopped) != 0 && (at_.shape().relayed || missing(peer));
   }
@@ -129,7 +135,7 @@ class PeerWait {
     return true;
   }
 
-  // A peer with a pulse is itself waiting, so it is at fault only if no missing peer is silent.
+  // A peer with a heartbeat is itself waiting, so it is at fault only if no missing peer is silent.
   TY_HD bool assign_blame() const {
     RankSet& blamed = at_.own().control().fault.blamed;
     bool found = false;

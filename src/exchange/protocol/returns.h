@@ -12,7 +12,7 @@
 
 namespace tokenyard {
 
-// It is never split.
+// A combine that returns values beside its rows. It is never split into halves.
 struct ReturnCall : CombineCall {
   ReturnLayout returns;
   Matrix row_values;   // float32 [capacity], or [capacity, top_k] if `summed`. Zeros if there are none.

@@ -1,11 +1,13 @@
-// How ranks keep in step. The CPU and the GPU run this same code. A call goes:
+// How ranks keep in step. The CPU and the GPU run this same code. A call has four steps:
 //
 //   open      wait for a buffer to write to
 //   send      fill it, and announce that it is sent
 //   meet      wait until every peer has sent
 //   receive   read what they sent, and offer the buffers again
 //
-// Only open and meet ever wait. When dispatch and combine alternate, open finds its flags already set.
+// To announce is to raise a flag in each peer's window. The flag "sent" says that a buffer is full, and
+// "offered" that its reader has finished with it, so that it may be written again. Only open and meet ever
+// wait. When dispatch and combine alternate, open finds its flags already set.
 //
 // Ranks may finish their pending calls in different orders, so a call's buffer is chosen by its owner, and
 // the others find it by the call's number. A source takes any buffer of its outbox that every reader has
@@ -13,7 +15,7 @@
 //
 // Call numbers live in the window, so that a graph's replays advance them. Flags are compared for equality
 // and every buffer is used in turn, so the numbers may wrap around. A flag that says "sent" also has the
-// call's signature, so a peer that has made another call is never met.
+// call's signature, so the data of a peer that has made another call is never taken.
 #pragma once
 
 #include <cstdint>
@@ -37,7 +39,8 @@ TY_HD Signal* flags_of(WindowView window, Box box, Flag flag) {
   return flag == Flag::kSent ? window.sent(box) : window.offered(box);
 }
 
-// Every peer has flagged some buffer with this signal. The ticket gets which.
+// A condition for PeerWait: every peer has flagged some buffer with this signal. The call's state records
+// which.
 struct AllFlagged {
   const Endpoint& at;
   Box box;
@@ -54,7 +57,7 @@ struct AllFlagged {
   }
 };
 
-// Some buffer of the outbox has no readers left. The call takes it.
+// A condition for PeerWait: some buffer of the outbox has no readers left. The call takes it.
 struct OutboxFree {
   const Endpoint& at;
   CallNumber call;
@@ -108,7 +111,7 @@ TY_HD void stop(const Endpoint& at, Box box, const Fault& fault) {
   record_stop(at, box, at.own().control().calls[box] + 1, kByHost);
 }
 
-// It writes no whole Fault, because that code would lie at the start of every small call.
+// It sets only the mismatch, because the code to copy a Fault would lie at the start of every small call.
 TY_HD void stop_on_void_route(const Endpoint& at, Box box) {
   at.own().control().fault.mismatch = {Mismatch::About::kVoidRoute, {static_cast<std::int16_t>(at.rank)}};
   record_stop(at, box, at.own().control().calls[box] + 1);

@@ -1,4 +1,5 @@
-// What ranks must agree on in a call: its kind, its type, its format and its route.
+// A call's signature packs what the ranks must agree on into 32 bits: its kind, its type, its format and its
+// route. It travels in the flags, so that ranks that make different calls find out.
 #pragma once
 
 #include <cstdint>

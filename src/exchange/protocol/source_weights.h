@@ -1,9 +1,9 @@
-// A combine may be given its weights at the tokens' source, but a row is weighted where it lies. So beside
-// open, each rank publishes its weights in its window, and then waits for its peers'. Both back ends run this
-// code.
+// A combine may be given its weights at the tokens' source, as DeepEP's low-latency one is. But a row is
+// weighted on the rank that holds it. So during open, each rank publishes its weights in its window, and then
+// waits for its peers to do so. Both back ends run this code.
 //
-// These calls have numbers of their own, and take turns in two tables. A rank that has passed the wait of one
-// knows that every peer has finished reading the table of the last.
+// These calls have numbers of their own, and alternate between two tables of weights. A rank that has passed
+// the wait of one such call knows that every peer has finished reading the table of the last.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace tokenyard {
 
-// Which part of that to do. The first includes open.
+// Whether to publish, to wait, or both. Publishing includes open.
 enum class WeightPhase : std::uint8_t { kPublish, kAwait, kBoth };
 
 TY_HD CallNumber next_weight_call(const Endpoint& at) { return at.own().control().weight_calls + 1; }
@@ -40,7 +40,7 @@ TY_HD void announce_weights(const Endpoint& at, CallNumber number, int lane, int
     store_release(at.peer(peer).weight_flags()[at.rank], number);
 }
 
-// A peer may be one ahead.
+// A condition for PeerWait: every peer has published its weights. A peer may be one call ahead.
 struct AllWeightsPublished {
   const Endpoint& at;
   CallNumber number;
@@ -50,8 +50,8 @@ struct AllWeightsPublished {
   }
 };
 
-// After open. This rank's own flag is among those met, so its publishers have read the number by the time it
-// changes.
+// After open. This rank waits for its own flag too, so the threads that publish have read `weight_calls`
+// before it changes.
 template <class Threads>
 TY_HD void await_weights(Threads& threads, const Endpoint& at, CallNumber number) {
   threads.sync();

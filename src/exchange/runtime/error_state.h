@@ -1,4 +1,7 @@
-// Turns what the kernels reported into errors and warnings.
+// Turns the errors that kernels have found on the device into exceptions and warnings.
+//
+// There are two kinds. A fault, such as a lost peer, stops the exchange, and every later call throws it. An
+// input error, which is a bad id or an overflow, turns some tokens into NaN, and the exchange goes on.
 #pragma once
 
 #include <exception>
@@ -23,13 +26,14 @@ class ErrorState {
   // Forgets why the exchange had stopped, once it has fresh windows.
   void resume(const Context& context);
 
-  // Only check() may throw these: a call that threw on one rank alone would put the ranks out of step.
+  // Only check() may throw an input error: a call that threw on one rank alone would put the ranks out of
+  // step.
   void warn_of_input_errors();
 
-  // Throws each mistake once. No kernel may be running.
+  // Throws one input error, which is then forgotten. No kernel may be running.
   void throw_input_error(const Context& context);
 
-  // One of them, which is then forgotten, or null. It leaves the status as it is.
+  // The same, but it returns the error or null, and leaves the status as it is.
   std::exception_ptr take_input_error();
 
  private:

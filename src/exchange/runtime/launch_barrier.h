@@ -1,6 +1,9 @@
-// Threads that share a GPU may also share a queue on it: the default stream, or a hardware connection. A
-// kernel that waits for a rank would then hold up that rank's own kernels, behind it in the queue. Such ranks
-// wait for each other on the host, so that each half of a call is queued only after all that it depends on.
+// A barrier on the host among ranks that are threads of one process and share a GPU.
+//
+// Such ranks may also share a queue on that GPU: the default stream, or a hardware connection. A kernel that
+// waits for a rank would then hold up that rank's own kernels, which are behind it in the queue. So these
+// ranks wait for each other on the host, and each half of a call is queued only after all that it depends on.
+// For any other rank this does nothing.
 #pragma once
 
 #include "exchange/membership/setup.h"

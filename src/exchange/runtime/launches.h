@@ -1,4 +1,6 @@
-// What a GraphLauncher holds for its graph.
+// What a GraphLauncher holds for its graph: the objects that the graph must keep alive, and the exchanges
+// whose calls it has captured. Each launch takes those exchanges' locks, and is ordered like one call on
+// each.
 #pragma once
 
 #include <atomic>

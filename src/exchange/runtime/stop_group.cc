@@ -27,7 +27,7 @@ struct StopGroup::List {
     return list;
   }
 
-  // Spreads what kernels have found. A CPU call finds its own failure, and raises it at once.
+  // Spreads the timeouts that kernels have found. A CPU call finds its own failure, and raises it at once.
   void look() const {
     for (StopGroup* entry : entries) {
       Report& report = entry->report_;

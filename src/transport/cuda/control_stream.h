@@ -1,4 +1,4 @@
-// Writes to a GPU's memory while its streams are stuck.
+// A stream that can write to a GPU's memory while the other streams are stuck.
 //
 // A thread that has filled a stuck stream's launch queue blocks with its context locked, and any other stream
 // may share the stuck one's hardware queue. So the write comes from a context of its own, made when it is

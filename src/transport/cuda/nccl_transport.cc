@@ -1,4 +1,4 @@
-// GPU ranks' shipments, as NCCL's sends and receives.
+// The default transport of GPU ranks: grouped ncclSend and ncclRecv.
 #include <algorithm>
 #include <iterator>
 #include <mutex>
@@ -24,7 +24,7 @@ int nccl_rank(const std::vector<int>& present, int rank) {
   return static_cast<int>(std::ranges::lower_bound(present, rank) - present.begin());
 }
 
-// Neighbours in memory travel as one. Both ends have the same neighbours.
+// Transfers that are adjacent in memory travel as one. They are adjacent at both ends.
 Transfers for_nccl(const Transfers& list, const std::vector<int>& present) {
   Transfers fewer;
   for (Transfer next : list) {
@@ -90,7 +90,7 @@ struct GuardedNode {
   LinkState& state;
 };
 
-// Those that the capture has gained since it had the nodes `before`.
+// Guards the host nodes that the capture has gained since it had the nodes `before`.
 void guard_host_nodes(const gpu::Capture& capture, const std::vector<cudaGraphNode_t>& before,
                       Nccl::Comm comm, LinkState& state) {
   std::vector<cudaGraphNode_t> added;
@@ -185,8 +185,8 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  // NCCL may see at once that a peer has died, but does not say which. The living answer a roll call only at
-  // their own deadlines, so an earlier one would blame them too.
+  // NCCL may see at once that a peer has died, but does not say which. The living ranks post to the
+  // FailureDetector only at their own deadlines, so a rank that asked it earlier would blame them too.
   void await_deadline() const {
     Waiter waiter(interrupt_);
     while (load_acquire(state_.broken) == 0 && load_acquire(state_.given_up) == 0 &&

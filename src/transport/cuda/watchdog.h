@@ -1,5 +1,6 @@
-// Keeps the deadline of transfers on a stream. In a graph the host does not even know that they run, so a
-// kernel on each side of a transfer beats.
+// A thread that keeps the deadline of transfers on a stream. In a graph the host does not even know that they
+// run. So a tiny kernel before and after each send_recv adds one to LinkState::transfer_marks, and the thread
+// acts if that number stays odd for too long.
 #pragma once
 
 #include <functional>
@@ -11,7 +12,8 @@
 
 namespace tokenyard::gpu {
 
-// Adds `bytes` to the count of those sent. If the device keeps the count, `total` is where.
+// Queues that kernel. It adds `bytes` to the count of those sent. If the device keeps the count, `total` is
+// where.
 void mark_transfer(const Queue& queue, LinkState& state, std::int64_t bytes = 0,
                    const std::uint64_t* total = nullptr);
 

@@ -1,5 +1,5 @@
-// GPU ranks' shipments, as puts from kernels. plugin.h has the protocol. The stream itself waits for the
-// flags, so no SM is held while data is in flight.
+// The transport of GPU ranks over NVSHMEM: puts from kernels. plugin.h has the protocol. The stream itself
+// waits for the flags, so no SM is held while data is in flight.
 #include <algorithm>
 #include <utility>
 
