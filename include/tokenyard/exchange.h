@@ -324,7 +324,7 @@ class Exchange : public AnyExchange {
   int neighbours() const;       // The ranks of this process on this device, this one included.
 
  private:
-  std::shared_ptr<class Sequencer> sequencer_;
+  std::shared_ptr<class ExchangeImpl> impl_;
 };
 
 // What a graph held is freed on a thread of the library's, which may call stores, `warn` and tensors' owners.

@@ -144,7 +144,7 @@ TEST(Exchange, RankThatIsItselfWaitingIsNotBlamed) {
     ExchangeConfig config = small();
     config.timeout = member.rank == 0 ? 1 : 5;
     if (member.rank == 3) {
-      const Connection connection = set_up(member, config, {});
+      const Connection connection = set_up(member, config, {}).connection;
       make_steps(config.device, {}, config.interrupt)
           ->open(connection.at,
                  {kOutbox, SignatureFields{CallKind::kDispatch, Format::kPlain, DType::kFloat32}.pack()});

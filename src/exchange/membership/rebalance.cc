@@ -11,7 +11,9 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
-#include "exchange/runtime/sequencer.h"
+#include "exchange/membership/deadlock.h"
+#include "exchange/membership/membership.h"
+#include "exchange/membership/window_contents.h"
 
 namespace tokenyard {
 namespace {
@@ -23,8 +25,8 @@ constexpr double kSecondsToRefuse = 2;
 // Runs `move.run` without the lock, since it makes calls. If it fails on one rank, the others may be waiting
 // for that rank's rows. So that rank stops the exchange if they do not come to the store, and all of them
 // throw its reason.
-void Sequencer::move_weights(Bootstrap& bootstrap, const WeightMove& move, std::unique_lock<CallLock>& lock,
-                             const Context& context) {
+void Membership::move_weights(Bootstrap& bootstrap, const WeightMove& move, Communicator::Lock& lock,
+                              const Context& context) {
   std::exception_ptr own, mismatch;
   Interrupt stop;
   const auto run = [&]() -> std::string {
@@ -33,14 +35,14 @@ void Sequencer::move_weights(Bootstrap& bootstrap, const WeightMove& move, std::
       try {
         if (move.run) move.run();
       } catch (...) {
-        lock = lock_open();
+        lock = communicator_.lock_open();
         // The caller may have wrapped a PeerTimeout, which the other ranks need as it is.
-        throw_if_stopped(context);
+        communicator_.throw_if_stopped(context);
         throw;
       }
-      lock = enter(context);
-      wait_for_all_calls(context);
-      throw_if_stopped(context);
+      lock = communicator_.enter(context);
+      communicator_.wait_for_all_calls(context);
+      communicator_.throw_if_stopped(context);
     } catch (const PeerTimeout&) {
       throw;
     } catch (const MismatchError&) {
@@ -48,7 +50,7 @@ void Sequencer::move_weights(Bootstrap& bootstrap, const WeightMove& move, std::
     } catch (const std::exception& error) {
       if (!lock) throw;
       own = std::current_exception();
-      stop = stop_if_kept_waiting(context);
+      stop = stop_if_kept_waiting(communicator_, context);
       return text(": ", error.what());
     }
     return {};
@@ -73,28 +75,27 @@ void Sequencer::move_weights(Bootstrap& bootstrap, const WeightMove& move, std::
   });
 }
 
-void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move, const Context& context) {
+void Membership::rebalance(const ExpertsByRank& by_rank, const WeightMove& move, const Context& context) {
   const Traced range("tokenyard rebalance");
-  auto lock = enter(context);
-  refuse_capture("rebalance()", context);
+  auto lock = communicator_.enter(context);
+  communicator_.refuse_capture("rebalance()", context);
   const Purpose purpose = purpose_of("rebalance()", Purpose::Kind::kPlain);
   Placement next;
   std::string terms;
   try {
-    if (pending_ != decltype(pending_){})
-      throw ValueError("A call is pending. Finish it before rebalance().");
-    next = connection_.placement.moved_to(placement);
+    if (sequencer_.has_pending()) throw ValueError("A call is pending. Finish it before rebalance().");
+    next = members_.placement.moved_to(by_rank);
     if (move.prepare) terms = move.prepare();
   } catch (const std::exception&) {
     // The peers get only a short time to hear of a bad argument, and none if they did not come for the last
     // one.
-    const double seconds = std::min(config_.timeout, refused_alone_ ? 1e-3 : kSecondsToRefuse);
-    Bootstrap brief(group_, purpose, seconds, config_.interrupt, connection_.placement.excluded());
+    const double seconds = std::min(config().timeout, refused_alone_ ? 1e-3 : kSecondsToRefuse);
+    Bootstrap brief(group_, purpose, seconds, config().interrupt, excluded());
     refused_alone_ = !brief.refuse(std::current_exception());
     throw;
   }
-  Bootstrap bootstrap(group_, purpose, config_.timeout, config_.interrupt, connection_.placement.excluded());
-  bootstrap.rendezvous(watch_for_calls(group_, config_.device, context));
+  Bootstrap bootstrap(group_, purpose, config().timeout, config().interrupt, excluded());
+  bootstrap.rendezvous(watch_for_calls(group_, config().device, context));
   refused_alone_ = false;
   require_agreement(bootstrap, bootstrap.all_gather([&] {
     return text("placement ", next.digest(), " ", terms, " bytes_per_expert ", move.bytes_per_expert);
@@ -105,15 +106,15 @@ void Sequencer::rebalance(const ExpertsByRank& placement, const WeightMove& move
   try {
     bootstrap.all_gather([] { return std::string(); });
   } catch (...) {
-    errors_.abandon(std::current_exception(), context);
+    communicator_.errors().abandon(std::current_exception(), context);
     throw;
   }
-  if (!next.same_group_counts(connection_.placement))
-    return reconnect(bootstrap, next, switches_ + 1, context);
-  counters_.collect(connection_, context);
-  write_epoch(connection_.window(), at().layout, next, ++epoch_);
-  connection_.placement = std::move(next);
-  ++switches_;
+  if (!next.same_group_counts(members_.placement))
+    return reconnect(bootstrap, next, rebalances_ + 1, context);
+  communicator_.collect_counters(context);
+  write_epoch(communicator_.connection().window(), communicator_.at().layout, next, ++epoch_);
+  members_.placement = std::move(next);
+  ++rebalances_;
   unfinished_.reset();
   begin_epoch();
 }

@@ -1,14 +1,12 @@
 #include "exchange/membership/setup.h"
 
-#include <algorithm>
-#include <cstddef>
 #include <functional>
 #include <sstream>
 #include <utility>
 
 #include "core/checks.h"
 #include "exchange/layout/config.h"
-#include "exchange/protocol/sequencing.h"
+#include "exchange/membership/window_contents.h"
 
 namespace tokenyard {
 namespace {
@@ -37,61 +35,26 @@ std::string describe_links(const ExchangeConfig& config, const std::vector<RankL
               ".");
 }
 
-StagingLayout staging_of(int rank, const WindowLayout& layout, const Topology& topology) {
-  return {layout, topology.hosts() - 1, static_cast<int>(topology.sources_of(rank).size())};
-}
-
-// Sets up the window and the relay windows of `rank` as they are before the first call.
-void initialise_windows(const Windows& windows, int rank, const WindowLayout& layout,
-                        const Topology& topology, const std::vector<int>& excluded, Window* sink) {
-  const StagingLayout staging = staging_of(rank, layout, topology);
-  std::vector<std::byte> head(layout.wanted);
-  if (sink != nullptr) sink->initialise(0, head);
-  reset_signals(head.data(), layout, excluded);
-  std::byte** peers = WindowView(head.data(), layout, 0).peers();
-  for (const int other : excluded) peers[other] = sink->data();
-  for (int holder = 0; holder < layout.shape.ranks; ++holder) {
-    if (!windows.by_rank[holder]) continue;
-    peers[holder] = windows.by_rank[holder]->data();
-    for (int index = 0; const int source : topology.sources_of(holder))
-      peers[source] = peers[holder] + staging.relay_window(index++);
-  }
-  windows.by_rank[rank]->initialise(0, head);
-  for (int index = 0; index < staging.relay_windows; ++index)
-    windows.by_rank[rank]->initialise(staging.relay_window(index), head);
-}
-
-void initialise_tables(Window& window, int rank, const WindowLayout& layout, const Topology& topology) {
-  const int own = topology.host_of(rank);
-  std::vector<std::int16_t> tables;
-  const auto add = [&](int value) { tables.push_back(static_cast<std::int16_t>(value)); };
-  for (int other = 0; other < layout.shape.ranks; ++other) {
-    const int host = topology.host_of(other);
-    add(host == own || host == Topology::kNowhere ? -1 : host - (host > own ? 1 : 0));
-  }
-  std::ranges::for_each(topology.relays_of(rank), add);
-  std::ranges::for_each(topology.sources_of(rank), add);
-  window.initialise(staging_of(rank, layout, topology).remote_host_of, std::as_bytes(std::span(tables)));
-}
-
 // `make_placement` checks the placement. It runs in a collective step, so that every rank hears of a bad one.
-Connection connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
-                         const std::function<Placement()>& make_placement, std::shared_ptr<Timeline> timeline,
-                         std::uint32_t epoch, const Interrupt& meanwhile = {}) {
+SetUp connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
+                    const std::function<Placement()>& make_placement, std::shared_ptr<Timeline> timeline,
+                    std::uint32_t epoch, const Interrupt& meanwhile = {}) {
   const int rank = bootstrap.rank();
-  Connection connection{.timeline = std::move(timeline)};
+  SetUp made{.connection = {.timeline = std::move(timeline)}};
+  Members& members = made.members;
+  Connection& connection = made.connection;
   Endpoint& at = connection.at;
-  const Placement& placement = connection.placement;
+  const Placement& placement = members.placement;
   const auto introduce = [&] {
     Shape shape = checked_shape(config, bootstrap.size());
-    connection.placement = make_placement();
+    members.placement = make_placement();
     shape.physical_experts = placement.physical_experts();
     at.layout = layout_for(shape, config.device);
     return text(describe(config, placement), "\n",
                 RankLocation::find(config.device, bootstrap.group().host).write());
   };
   std::vector<std::string> descriptions = bootstrap.all_gather(introduce, meanwhile);
-  connection.setup = bootstrap.number();
+  members.setup = bootstrap.number();
   std::vector<RankLocation> where(bootstrap.size()), of_present;
   for (const int other : bootstrap.present()) {
     std::string& description = descriptions[other];
@@ -111,8 +74,8 @@ Connection connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
     if (relayed) initialise_tables(*windows.by_rank[rank], rank, at.layout, topology);
     if (!connection.timeline) connection.timeline = make_timeline(config.device);
   });
-  for (int other = 0; other < bootstrap.size(); ++other) connection.hosts.push_back(topology.host_of(other));
-  connection.links = describe_links(config, of_present, topology.hosts());
+  for (int other = 0; other < bootstrap.size(); ++other) members.hosts.push_back(topology.host_of(other));
+  members.links = describe_links(config, of_present, topology.hosts());
   connection.bytes = bytes(rank);
   at.rank = rank;
   connection.bind_window();
@@ -123,17 +86,12 @@ Connection connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
   at.counted = config.counters;
   at.neighbours = static_cast<int>(connection.windows.neighbours.size());
   if (relayed) connection.relay = std::make_unique<internode::Relay>(bootstrap, at, topology, config);
-  return connection;
+  return made;
 }
 
 }  // namespace
 
-void Connection::bind_window() {
-  at.window = window().private_data();
-  at.state = &at.own().control().state;
-}
-
-Connection set_up(const RankGroup& group, const ExchangeConfig& config, const Interrupt& meanwhile) {
+SetUp set_up(const RankGroup& group, const ExchangeConfig& config, const Interrupt& meanwhile) {
   // A bad entry is refused in the first step, where the peers hear of it.
   std::vector<int> absent = config.excluded;
   std::erase(absent, group.rank);
@@ -150,11 +108,11 @@ Connection set_up(const RankGroup& group, const ExchangeConfig& config, const In
   return connect_ranks(bootstrap, config, placement, nullptr, kFirstEpoch, meanwhile);
 }
 
-Connection set_up_again(Bootstrap& bootstrap, const ExchangeConfig& config, const Placement& placement,
-                        const Connection& last, std::uint32_t epoch) {
-  Connection connection = connect_ranks(bootstrap, config, [&] { return placement; }, last.timeline, epoch);
-  connection.at.status = last.at.status;
-  return connection;
+SetUp set_up_again(Bootstrap& bootstrap, const ExchangeConfig& config, const Placement& placement,
+                   const Connection& last, std::uint32_t epoch) {
+  SetUp made = connect_ranks(bootstrap, config, [&] { return placement; }, last.timeline, epoch);
+  made.connection.at.status = last.at.status;
+  return made;
 }
 
 void require_agreement(const Bootstrap& bootstrap, const std::vector<std::string>& descriptions) {
@@ -169,14 +127,6 @@ void require_agreement(const Bootstrap& bootstrap, const std::vector<std::string
                             ", but must be the same on every rank."));
     }
   }
-}
-
-void write_epoch(Window& window, const WindowLayout& layout, const Placement& placement,
-                 std::uint32_t epoch) {
-  const std::vector<std::byte> table = placement.table();
-  const EpochInfo epoch_info{epoch, table.empty() ? 0U : 1U};
-  if (!table.empty()) window.initialise(layout.expert_map, table);
-  window.initialise(offsetof(Control, epoch_info), std::as_bytes(std::span(&epoch_info, 1)));
 }
 
 }  // namespace tokenyard

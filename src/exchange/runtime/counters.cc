@@ -6,9 +6,10 @@
 
 namespace tokenyard {
 
-Counters::Counters(const Shape& shape)
-    : totals_{std::vector<std::int64_t>(shape.experts), std::vector<std::int64_t>(shape.ranks),
-              std::vector<std::int64_t>(shape.ranks), std::vector<double>(shape.ranks)} {}
+void Counters::reset(const Shape& shape) {
+  totals_ = {std::vector<std::int64_t>(shape.experts), std::vector<std::int64_t>(shape.ranks),
+             std::vector<std::int64_t>(shape.ranks), std::vector<double>(shape.ranks)};
+}
 
 void Counters::collect(const Connection& connection, const Context& context) {
   const Endpoint& at = connection.at;
@@ -22,7 +23,7 @@ void Counters::collect(const Connection& connection, const Context& context) {
     totals_.bytes_written[peer] += counts[kBytesWritten * ranks + peer];
     totals_.seconds_waited[peer] += 1e-9 * static_cast<double>(counts[kNanosecondsWaited * ranks + peer]);
   }
-  for (std::size_t next = kPeerCounters * ranks; const int expert : connection.placement.by_rank()[at.rank])
+  for (std::size_t next = kPeerCounters * ranks; const int expert : local_experts_)
     totals_.rows[expert] += counts[next++];
   std::ranges::fill(counts, 0);
   connection.timeline->copy(on_device, counts.data(), bytes, context);

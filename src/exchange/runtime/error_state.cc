@@ -18,10 +18,7 @@ std::string describe_overflow(const Overflow& overflow, int rank) {
 }  // namespace
 
 ErrorState::ErrorState(const Connection& connection, const ExchangeConfig& config)
-    : connection_(connection), at_(connection.at), config_(config) {
-  // Allocating them later could wait for a kernel that is waiting for this rank.
-  device_errors(config.device);
-}
+    : connection_(connection), at_(connection.at), config_(config) {}
 
 void ErrorState::abandon(const std::exception_ptr& cause, const Context& context) {
   try {

@@ -6,7 +6,7 @@
 
 #include <exception>
 
-#include "exchange/membership/setup.h"
+#include "exchange/runtime/connection.h"
 #include "tokenyard/exchange.h"
 
 namespace tokenyard {

@@ -6,7 +6,7 @@
 // For any other rank this does nothing.
 #pragma once
 
-#include "exchange/membership/setup.h"
+#include "exchange/runtime/connection.h"
 #include "tokenyard/exchange.h"
 
 namespace tokenyard {

@@ -8,7 +8,6 @@
 
 #include "core/polling_thread.h"
 #include "exchange/protocol/sequencing.h"
-#include "exchange/runtime/sequencer.h"
 
 namespace tokenyard {
 
@@ -45,9 +44,9 @@ struct StopGroup::List {
   std::jthread watcher;
 };
 
-StopGroup::StopGroup(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu)
+StopGroup::StopGroup(const RankGroup& group, Communicator& communicator, Timeline& timeline, bool on_gpu)
     : list_(List::of(group)),
-      owner_(owner),
+      communicator_(communicator),
       report_(timeline.report()),
       request_(timeline.stop_request()),
       on_gpu_(on_gpu) {
@@ -60,6 +59,16 @@ StopGroup::StopGroup(const RankGroup& group, Sequencer& owner, Timeline& timelin
   });
 }
 
+void StopGroup::set_owner(const std::shared_ptr<void>& owner) {
+  const std::scoped_lock lock(list_->mutex);
+  owner_ = owner;
+}
+
+std::shared_ptr<void> StopGroup::owner() const {
+  const std::scoped_lock lock(list_->mutex);
+  return owner_.lock();
+}
+
 void StopGroup::leave() {
   std::jthread ending;  // It is joined once the mutex is free.
   const std::scoped_lock lock(list_->mutex);
@@ -68,19 +77,19 @@ void StopGroup::leave() {
   if (!list_->needs_watching()) ending = std::move(list_->watcher);
 }
 
-std::vector<std::shared_ptr<Sequencer>> StopGroup::all() const { return owners_in(*list_); }
+std::vector<StopGroup::Member> StopGroup::members() const { return members_of(*list_); }
 
-std::vector<std::shared_ptr<Sequencer>> StopGroup::on(const RankGroup& group) {
-  return owners_in(*List::of(group));
+std::vector<StopGroup::Member> StopGroup::members_on(const RankGroup& group) {
+  return members_of(*List::of(group));
 }
 
-std::vector<std::shared_ptr<Sequencer>> StopGroup::owners_in(List& list) {
-  std::vector<std::shared_ptr<Sequencer>> owners;
+std::vector<StopGroup::Member> StopGroup::members_of(List& list) {
+  std::vector<Member> found;
   const std::scoped_lock lock(list.mutex);
   for (const StopGroup* entry : list.entries) {
-    if (auto owner = entry->owner_.weak_from_this().lock()) owners.push_back(std::move(owner));
+    if (auto owner = entry->owner_.lock()) found.push_back({std::move(owner), &entry->communicator_});
   }
-  return owners;
+  return found;
 }
 
 void StopGroup::begin_epoch(std::vector<int> excluded) {

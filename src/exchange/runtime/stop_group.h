@@ -1,8 +1,8 @@
-// The exchanges that one rank has made on one group are siblings. When one gives up on a peer they all stop,
-// so that a lost peer costs one timeout, however many exchanges a model has.
+// The exchanges that one rank has made on one RankGroup stop together. When one gives up on a peer they all
+// stop, so that a lost peer costs one timeout, however many exchanges a model has.
 //
 // On a GPU the host may be busy, or waiting for a graph, when a kernel gives up. So a thread watches the
-// siblings' reports, and passes the news to the others' kernels.
+// exchanges' reports, and tells the others' kernels to stop.
 #pragma once
 
 #include <atomic>
@@ -16,30 +16,40 @@
 
 namespace tokenyard {
 
-class Sequencer;
+class Communicator;
 
-// One exchange's entry in that list. Any thread may use it.
+// One exchange's handle on that set of exchanges. Any thread may use it.
 class StopGroup {
  public:
+  // An open exchange. `owner` keeps `communicator` alive.
+  struct Member {
+    std::shared_ptr<void> owner;
+    Communicator* communicator;
+  };
+
   // `timeline` lasts until leave().
-  StopGroup(const RankGroup& group, Sequencer& owner, Timeline& timeline, bool on_gpu);
+  StopGroup(const RankGroup& group, Communicator& communicator, Timeline& timeline, bool on_gpu);
   StopGroup(const StopGroup&) = delete;
   StopGroup& operator=(const StopGroup&) = delete;
   ~StopGroup() { leave(); }
 
+  // `owner` is whatever keeps the communicator alive. The exchange is listed among the members from then on.
+  void set_owner(const std::shared_ptr<void>& owner);
+  std::shared_ptr<void> owner() const;
+
   void leave();
 
-  // The oldest first, with this one's owner among them.
-  std::vector<std::shared_ptr<Sequencer>> all() const;
-  static std::vector<std::shared_ptr<Sequencer>> on(const RankGroup& group);
+  // The oldest first, this exchange included.
+  std::vector<Member> members() const;
+  static std::vector<Member> members_on(const RankGroup& group);
 
-  // This exchange runs again. No failure so far stops it, nor any of ranks that it has `excluded`.
+  // This exchange runs again. No failure so far stops it, nor does a later one of the `excluded` ranks.
   void begin_epoch(std::vector<int> excluded);
 
-  // This exchange has raised `error`. Returns whether that was news.
+  // This exchange has raised `error`. Returns false if the group had stopped it with an error already.
   bool stop_all(const PeerTimeout& error);
 
-  // What a sibling raised, if this exchange has to stop for it.
+  // The error that an exchange of the group raised, if this one has to stop for it.
   std::exception_ptr cause() const;
 
   // Ends this exchange's own waits, and blames nobody.
@@ -48,19 +58,20 @@ class StopGroup {
  private:
   struct List;
 
-  static std::vector<std::shared_ptr<Sequencer>> owners_in(List& list);
+  static std::vector<Member> members_of(List& list);
   void spread(const Fault& fault);
   void request_stop(const Fault& fault);
 
   const std::shared_ptr<List> list_;
-  Sequencer& owner_;
+  Communicator& communicator_;
   Report& report_;
   StopRequest& request_;
   const bool on_gpu_;
 
   // The list's mutex guards these.
+  std::weak_ptr<void> owner_;
   std::vector<int> excluded_;
-  bool stopped_ = false;  // So a failure of its own is no news.
+  bool stopped_ = false;  // If so, a failure that it finds later is not spread.
   std::exception_ptr cause_;
   std::atomic<bool> has_cause_{false};  // Calls read it without the mutex.
 };
