@@ -24,7 +24,7 @@ class Event {
   }
 
   // What `stream` queues next waits for the latest record.
-  void hold(void* stream, unsigned flags = cudaEventWaitDefault) const {
+  void block(void* stream, unsigned flags = cudaEventWaitDefault) const {
     check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), get(), flags), "cudaStreamWaitEvent");
   }
 

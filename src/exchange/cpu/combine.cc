@@ -25,7 +25,7 @@ class Sum {
     if (row >= 0) add(call_.result_term(row, source, token, slot));
     if (!call_.poisons(row)) return;
     poison();
-    call_.tell_of_overflow(source);
+    call_.send_overflow(source);
   }
 
   void add_results(int source, int token) const {
@@ -108,7 +108,7 @@ void send(const CombineCall& call, int threads) {
 
 void receive(const CombineCall& call, int threads) {
   const Endpoint& at = call.at;
-  call.hear_of_overflow(call.overflow_told());
+  call.report_peer_overflow(call.peer_overflow());
   for_each_row(call.tokens - call.chunk.begin, at.shape().hidden, threads, [&](int index) {
     const int token = call.chunk.begin + index;
     const ExpectedSums& expected = call.route.expected_sums()[token];

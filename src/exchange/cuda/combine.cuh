@@ -64,7 +64,7 @@ __device__ void send_token_sums(Summer& summer, const CombineCall& call, const R
       summer.add_result((taken >> kWarp >> lane_index() & 1U) != 0 ? rows[1] : kElsewhere, recv.source,
                         recv.token, kWarp + lane_index());
     }
-    if (summer.poisoned()) call.tell_of_overflow(recv.source);
+    if (summer.poisoned()) call.send_overflow(recv.source);
     summer.store(out, !call.own_share(recv.source), pieces, call.y.column_step);
   }
 }
@@ -84,7 +84,7 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
   const Endpoint& at = call.at;
   // One thread reads it now and looks at it last, so that nothing waits for the read.
   const bool listens = !stopped && blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1;
-  const Overflow told = listens ? call.overflow_told() : Overflow{};
+  const Overflow overflow = listens ? call.peer_overflow() : Overflow{};
   for_each_sum(args, call.tokens - call.chunk.begin, [&](int index, Pieces pieces) {
     const int token = call.chunk.begin + index;
     const ExpectedSums expected = stopped ? ExpectedSums{0, -1, true} : call.route.expected_sums()[token];
@@ -104,7 +104,7 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
     }
     summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
   });
-  call.hear_of_overflow(told);
+  call.report_peer_overflow(overflow);
 }
 
 template <DType kType, Format kFormat, bool kTma, bool kExtras>

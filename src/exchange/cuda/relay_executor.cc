@@ -42,9 +42,9 @@ class StreamExecutor final : public internode::RelayExecutor {
     cudaStream_t stream = (capturing ? captured_ : eager_).get();
     const bool joins_graph = capturing && !is_capturing(stream);
     forked_.record(caller.stream);
-    forked_.hold(stream);
+    forked_.block(stream);
     // Each replay follows the relay calls of eager calls that are pending then.
-    if (joins_graph) latest_eager_.hold(stream, cudaEventWaitExternal);
+    if (joins_graph) latest_eager_.block(stream, cudaEventWaitExternal);
     return {.stream = stream, .sms = caller.sms};
   }
 
@@ -57,7 +57,7 @@ class StreamExecutor final : public internode::RelayExecutor {
 
   void join(const Job& job, const Context& caller) override {
     const OnDevice on(device_);
-    relay_calls_[job.box()][job.staging_slot].hold(caller.stream);
+    relay_calls_[job.box()][job.staging_slot].block(caller.stream);
   }
 
   void send_recv(const Transfers& out, const Transfers& in, const Context& own) override {

@@ -12,11 +12,13 @@ namespace tokenyard::gpu {
 
 using SharedFlag = cuda::atomic_ref<Signal, cuda::thread_scope_system>;
 
-// Every thread of the kernel calls this. The last block to do so raises `news(peer)` on each peer.
-template <class News>
-__device__ void announce_from_last_block(const Endpoint& at, Flag flag, News news) {
+// Every thread of the kernel calls this. The last block to do so raises `announcement_for(peer)` on each
+// peer.
+template <class AnnouncementFor>
+__device__ void announce_from_last_block(const Endpoint& at, Flag flag, AnnouncementFor announcement_for) {
   const int ranks = at.shape().ranks;
-  Announcement next = static_cast<int>(threadIdx.x) < min(ranks, kWarp) ? news(lane_index()) : Announcement();
+  Announcement next =
+      static_cast<int>(threadIdx.x) < min(ranks, kWarp) ? announcement_for(lane_index()) : Announcement();
   __syncthreads();
   if (warp_index() != 0) return;
   // For "sent", the fences publish this block's writes and acquire those of the blocks that finished before
@@ -30,7 +32,7 @@ __device__ void announce_from_last_block(const Endpoint& at, Flag flag, News new
   if (!__any_sync(kAllLanes, last)) return;
   if (sending) cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_system);
   for (int peer = lane_index(); peer < ranks; peer += kWarp) {
-    if (peer >= kWarp) next = news(peer);
+    if (peer >= kWarp) next = announcement_for(peer);
     SharedFlag(*next.flag).store(next.signal, cuda::memory_order_relaxed);
   }
 }
@@ -57,13 +59,13 @@ class FusedCall {
         box_(box),
         call_(at.own().control().calls[box] + 1),
         signature_(info.signature()),
-        going_(!at.stopped()) {
+        running_(!at.stopped()) {
     prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
     const bool is_void = info.is_void(at.own().control().epoch_info);
-    if (going_ && blockIdx.x == 0 && threadIdx.x == 0) {
+    if (running_ && blockIdx.x == 0 && threadIdx.x == 0) {
       is_void ? stop_on_void_route(at, box) : store_unfenced(at.own().control().started[box], call_);
     }
-    going_ = going_ && !is_void;
+    running_ = running_ && !is_void;
   }
 
   __device__ CallNumber number() const { return call_; }
@@ -73,7 +75,7 @@ class FusedCall {
 
   // Only the first warp stays in this for long.
   __device__ void announce_sent() const {
-    if (going_) announce(Flag::kSent, own());
+    if (running_) announce(Flag::kSent, own());
   }
 
   __device__ bool meet() {
@@ -95,7 +97,7 @@ class FusedCall {
   }
 
   __device__ void finish() const {
-    if (going_) announce(Flag::kOffered, signal_of(offer()));
+    if (running_) announce(Flag::kOffered, signal_of(offer()));
   }
 
  private:
@@ -117,18 +119,18 @@ class FusedCall {
 
   __device__ void announce(Flag flag, Signal signal) const {
     announce_from_last_block(at_, flag, [&](int peer) {
-      Announcement news;
-      news.flag = flags_of(at_.peer(peer), box_, flag) + at_.rank;
-      news.signal = signal;
-      return news;
+      Announcement announcement;
+      announcement.flag = flags_of(at_.peer(peer), box_, flag) + at_.rank;
+      announcement.signal = signal;
+      return announcement;
     });
   }
 
   template <Flag kFlag>
   __device__ bool await(Signal expected) {
     const AllEqual<kFlag> condition{flags_of(at_.own(), box_, kFlag), expected};
-    going_ = __syncthreads_and(going_ && (threadIdx.x >= kWarp || poll(condition))) != 0;
-    return going_;
+    running_ = __syncthreads_and(running_ && (threadIdx.x >= kWarp || poll(condition))) != 0;
+    return running_;
   }
 
   template <class Condition>
@@ -159,7 +161,7 @@ class FusedCall {
   Box box_;
   CallNumber call_;
   Signature signature_;
-  bool going_;
+  bool running_;
 };
 
 }  // namespace tokenyard::gpu

@@ -61,10 +61,10 @@ class StreamTimeline final : public Timeline {
     if (latest() != own_) {
       const RelaxedCaptureMode relaxed;
       const HighPriorityStream stream;
-      latest()->hold(stream.get());
+      latest()->block(stream.get());
       record_own(stream.get());
     }
-    own_->hold(context.stream, cudaEventWaitExternal);
+    own_->block(context.stream, cudaEventWaitExternal);
     capturing_.record = Capture(context.stream).add_record(own_->get());
     has_event_nodes_ = true;
   }
@@ -83,11 +83,11 @@ class StreamTimeline final : public Timeline {
     const auto id = Capture::id_of(context.stream);
     if (!id) {
       // The host does not see an event node run, so the last call may have been on any stream.
-      if (has_event_nodes_ || (stream_ && stream_ != context.stream)) latest()->hold(context.stream);
+      if (has_event_nodes_ || (stream_ && stream_ != context.stream)) latest()->block(context.stream);
       return false;
     }
     if (capturing_.id == id) {
-      if (capturing_.stream != context.stream) latest_captured_.hold(context.stream);
+      if (capturing_.stream != context.stream) latest_captured_.block(context.stream);
       return false;
     }
     capturing_ = {id, context.stream};
@@ -132,7 +132,7 @@ class StreamTimeline final : public Timeline {
       const OnDevice on(device_);
       const RelaxedCaptureMode relaxed;
       const HighPriorityStream stream;
-      latest()->hold(stream.get());
+      latest()->block(stream.get());
       check(TY_DRIVER(cuMemsetD32Async)(reinterpret_cast<CUdeviceptr>(&on_device), value, 1, stream.get()),
             "cuMemsetD32Async");
       record_own(stream.get());

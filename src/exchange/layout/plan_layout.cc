@@ -18,13 +18,13 @@ PlanLayout::PlanLayout(int ranks, int local_experts, int top_k, int max_tokens, 
   const RouteView view(shape, local_experts, tokens);
   words = view.words();
   rows_needed = RouteView::kRowsNeeded;
-  remote_tokens = RouteView::kRemoteVisits;
-  received = in_words(offsetof(RouteHeader, visits));
+  remote_tokens = RouteView::kRemoteTokens;
+  received = in_words(offsetof(RouteHeader, recv_tokens));
   groups = RouteView::kStarts;
-  sources = view.visits_offset() + in_words(offsetof(Visit, source));
-  indices = view.visits_offset() + in_words(offsetof(Visit, token));
-  stride = in_words(sizeof(Visit));
-  rows = view.visits_offset() + stride * ranks * max_tokens;
+  sources = view.recv_tokens_offset() + in_words(offsetof(RecvToken, source));
+  indices = view.recv_tokens_offset() + in_words(offsetof(RecvToken, token));
+  stride = in_words(sizeof(RecvToken));
+  rows = view.recv_tokens_offset() + stride * ranks * max_tokens;
 }
 
 }  // namespace tokenyard

@@ -53,9 +53,9 @@ Interrupt stop_if_kept_waiting(Communicator& communicator, const Context& contex
 Interrupt watch_for_calls(const RankGroup& group, Device device, const Context& context) {
   using Samples = std::map<std::weak_ptr<void>, Sample, std::owner_less<>>;  // By exchange.
   return [&group, device, context, start = Waiter::Clock::now(), samples = Samples()]() mutable {
-    for (const StopGroup::Member& member : StopGroup::members_on(group)) {
-      Communicator& exchange = *member.communicator;
-      Sample& sample = samples.try_emplace(member.owner, Sample{start, {}}).first->second;
+    for (const StopGroup::OpenExchange& entry : StopGroup::exchanges_on(group)) {
+      Communicator& exchange = *entry.communicator;
+      Sample& sample = samples.try_emplace(entry.owner, Sample{start, {}}).first->second;
       const auto lock = exchange.try_lock();
       if (!lock || exchange.closing() || seconds_since(sample.taken) < exchange.config().timeout / 4)
         continue;

@@ -25,8 +25,8 @@ void Membership::publish(const std::shared_ptr<void>& owner) {
   communicator_.stop_group().set_owner(std::shared_ptr<Membership>(owner, this));
 }
 
-std::shared_ptr<Membership> Membership::of(const StopGroup::Member& member) {
-  return std::static_pointer_cast<Membership>(member.owner);
+std::shared_ptr<Membership> Membership::of(const StopGroup::OpenExchange& entry) {
+  return std::static_pointer_cast<Membership>(entry.owner);
 }
 
 Purpose Membership::purpose_of(const char* call, Purpose::Kind kind) const {

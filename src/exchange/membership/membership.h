@@ -48,7 +48,7 @@ class Membership {
  private:
   class Recovery;
 
-  static std::shared_ptr<Membership> of(const StopGroup::Member& member);
+  static std::shared_ptr<Membership> of(const StopGroup::OpenExchange& entry);
   const ExchangeConfig& config() const { return communicator_.config(); }
   const std::vector<int>& excluded() const { return members_.placement.excluded(); }
   Purpose purpose_of(const char* call, Purpose::Kind kind) const;

@@ -28,14 +28,14 @@ class Membership::Recovery {
   // Every thread takes the locks in the same order.
   Recovery(Membership& called, double timeout, const Context& context)
       : called_(called), timeout_(timeout), context_(context) {
-    for (const StopGroup::Member& member : called.communicator_.stop_group().members()) {
+    for (const StopGroup::OpenExchange& entry : called.communicator_.stop_group().exchanges()) {
       try {
-        locks_.push_back(member.communicator->lock_open());
+        locks_.push_back(entry.communicator->lock_open());
       } catch (const ValueError&) {
-        if (member.communicator->closing()) continue;
+        if (entry.communicator->closing()) continue;
         throw;
       }
-      exchanges_.push_back(Membership::of(member));
+      exchanges_.push_back(Membership::of(entry));
     }
     const auto open = called.communicator_.lock_to_read();
     called.communicator_.refuse_capture("recover()", context);

@@ -119,22 +119,22 @@ struct CombineCall {
   TY_HD bool poisons(int row) const { return row == kDropped && !drop; }
 
   // Send: tells `source` that one of its sums is NaN because this rank had no room for a row.
-  TY_HD void tell_of_overflow(int source) const {
+  TY_HD void send_overflow(int source) const {
     if (source == at.rank) return;
     store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
   }
 
   // Receive, once the sums have arrived: what a peer has told in that way. In a relay window it stays there,
   // for the relay to send on.
-  TY_HD Overflow overflow_told() const {
+  TY_HD Overflow peer_overflow() const {
     return at.local() || relayed ? Overflow{} : load_unfenced(at.own_box().overflow());
   }
 
-  TY_HD void hear_of_overflow(Overflow told) const {
-    if (!told) return;
+  TY_HD void report_peer_overflow(Overflow overflow) const {
+    if (!overflow) return;
     // First, so that the report's release orders it before the buffer is offered again.
     store_unfenced(at.own_box().overflow(), Overflow{});
-    at.report_overflow(told);
+    at.report_overflow(overflow);
   }
 
   TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }

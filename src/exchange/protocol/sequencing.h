@@ -195,8 +195,8 @@ struct Announcement {
 TY_HD void announce(const Endpoint& at, Box box, Flag flag, int first, int step) {
   if (at.local() || at.stopped()) return;
   for (int peer = first; peer < at.shape().ranks; peer += step) {
-    const Announcement news(at, box, flag, peer);
-    store_release(*news.flag, news.signal);
+    const Announcement announcement(at, box, flag, peer);
+    store_release(*announcement.flag, announcement.signal);
   }
 }
 

@@ -77,14 +77,14 @@ void StopGroup::leave() {
   if (!list_->needs_watching()) ending = std::move(list_->watcher);
 }
 
-std::vector<StopGroup::Member> StopGroup::members() const { return members_of(*list_); }
+std::vector<StopGroup::OpenExchange> StopGroup::exchanges() const { return exchanges_in(*list_); }
 
-std::vector<StopGroup::Member> StopGroup::members_on(const RankGroup& group) {
-  return members_of(*List::of(group));
+std::vector<StopGroup::OpenExchange> StopGroup::exchanges_on(const RankGroup& group) {
+  return exchanges_in(*List::of(group));
 }
 
-std::vector<StopGroup::Member> StopGroup::members_of(List& list) {
-  std::vector<Member> found;
+std::vector<StopGroup::OpenExchange> StopGroup::exchanges_in(List& list) {
+  std::vector<OpenExchange> found;
   const std::scoped_lock lock(list.mutex);
   for (const StopGroup* entry : list.entries) {
     if (auto owner = entry->owner_.lock()) found.push_back({std::move(owner), &entry->communicator_});

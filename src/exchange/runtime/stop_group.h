@@ -22,7 +22,7 @@ class Communicator;
 class StopGroup {
  public:
   // An open exchange. `owner` keeps `communicator` alive.
-  struct Member {
+  struct OpenExchange {
     std::shared_ptr<void> owner;
     Communicator* communicator;
   };
@@ -33,15 +33,15 @@ class StopGroup {
   StopGroup& operator=(const StopGroup&) = delete;
   ~StopGroup() { leave(); }
 
-  // `owner` is whatever keeps the communicator alive. The exchange is listed among the members from then on.
+  // `owner` is whatever keeps the communicator alive. The exchange is listed by exchanges() from then on.
   void set_owner(const std::shared_ptr<void>& owner);
   std::shared_ptr<void> owner() const;
 
   void leave();
 
   // The oldest first, this exchange included.
-  std::vector<Member> members() const;
-  static std::vector<Member> members_on(const RankGroup& group);
+  std::vector<OpenExchange> exchanges() const;
+  static std::vector<OpenExchange> exchanges_on(const RankGroup& group);
 
   // This exchange runs again. No failure so far stops it, nor does a later one of the `excluded` ranks.
   void begin_epoch(std::vector<int> excluded);
@@ -58,7 +58,7 @@ class StopGroup {
  private:
   struct List;
 
-  static std::vector<Member> members_of(List& list);
+  static std::vector<OpenExchange> exchanges_in(List& list);
   void spread(const Fault& fault);
   void request_stop(const Fault& fault);
 

@@ -56,8 +56,8 @@ void Communicator::stop_other_exchanges(const std::exception_ptr& cause) {
   }
   // A peer that waits in another exchange would otherwise blame this rank too. On a GPU, the calls that are
   // queued on that exchange tell it.
-  for (const StopGroup::Member& member : stop_group_->members()) {
-    Communicator& other = *member.communicator;
+  for (const StopGroup::OpenExchange& entry : stop_group_->exchanges()) {
+    Communicator& other = *entry.communicator;
     const Lock held = other.try_lock();
     if (&other == this || !held || other.lock_->reentered() || other.closing_) continue;
     if (!other.config_.device.is_cuda()) other.stop_with_group({});

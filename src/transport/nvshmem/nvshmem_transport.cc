@@ -13,22 +13,22 @@ namespace {
 using nvshmem::Flags;
 using nvshmem::Message;
 
-// Below this, another lane costs more than it brings.
-constexpr std::int64_t kLaneBytes = 64 << 10;
+// Below this, another channel costs more than it brings.
+constexpr std::int64_t kChannelBytes = 64 << 10;
 
 // The same on every rank.
 struct BlockLayout {
-  std::int64_t bytes_sent, slots, slot_bytes, bytes;
+  std::int64_t bytes_sent, buffers, buffer_bytes, bytes;
 
   BlockLayout(int ranks, int most_peers, std::int64_t most_bytes)
       : bytes_sent(ranks * std::int64_t{sizeof(Flags)}),
-        slots(round_up<std::int64_t>(bytes_sent + 8, 128)),
-        slot_bytes(round_up<std::int64_t>(
-            most_bytes + std::int64_t{nvshmem::kMostLanes} * nvshmem::kLaneSlack, 128)),
-        bytes(slot(most_peers, false)) {}
+        buffers(round_up<std::int64_t>(bytes_sent + 8, 128)),
+        buffer_bytes(round_up<std::int64_t>(
+            most_bytes + std::int64_t{nvshmem::kMostChannels} * nvshmem::kChannelSlack, 128)),
+        bytes(buffer(most_peers, false)) {}
 
-  std::int64_t slot(int peer_index, bool receiving) const {
-    return slots + (2 * peer_index + (receiving ? 1 : 0)) * slot_bytes;
+  std::int64_t buffer(int peer_index, bool receiving) const {
+    return buffers + (2 * peer_index + (receiving ? 1 : 0)) * buffer_bytes;
   }
 };
 
@@ -46,7 +46,7 @@ class NvshmemTransport final : public Transport {
         control_stream_(gpu::ControlStream::of(device)) {
     bootstrap.all_gather([&] {
       const std::vector<Flags> initial(peers_of_.size());
-      gpu::check(cudaMemset(block_, 0, layout_.slots), "cudaMemset");
+      gpu::check(cudaMemset(block_, 0, layout_.buffers), "cudaMemset");
       gpu::check(cudaMemcpy(flags(), initial.data(), layout_.bytes_sent, cudaMemcpyHostToDevice),
                  "cudaMemcpy");
       gpu::check(cudaStreamSynchronize(nullptr), "cudaStreamSynchronize");
@@ -54,7 +54,7 @@ class NvshmemTransport final : public Transport {
     });
     watchdog_ = gpu::start_watchdog(state, bootstrap.timeout(), [this] {
       gpu::mark_broken(state_, peers_of_[rank_]);
-      const std::vector<Flags> raised(peers_of_.size(), {.arrived = nvshmem::kMostLanes});
+      const std::vector<Flags> raised(peers_of_.size(), {.arrived = nvshmem::kMostChannels});
       control_stream_->write(flags(), std::as_bytes(std::span(raised)));
     });
   }
@@ -77,10 +77,10 @@ class NvshmemTransport final : public Transport {
   Flags* flags() const { return reinterpret_cast<Flags*>(block_); }
   std::uint64_t* bytes_sent() const { return reinterpret_cast<std::uint64_t*>(block_ + layout_.bytes_sent); }
 
-  std::byte* slot(int owner, int peer, bool receiving) const {
+  std::byte* buffer(int owner, int peer, bool receiving) const {
     const std::vector<int>& peers = peers_of_[owner];
     return block_ +
-           layout_.slot(static_cast<int>(std::ranges::lower_bound(peers, peer) - peers.begin()), receiving);
+           layout_.buffer(static_cast<int>(std::ranges::lower_bound(peers, peer) - peers.begin()), receiving);
   }
 
   std::vector<Message> messages(const Transfers& transfers, bool receiving) const {
@@ -90,16 +90,16 @@ class NvshmemTransport final : public Transport {
     for (const Transfer& next : transfers) {
       if (list.empty() || list.back().peer != next.peer) {
         list.push_back({.peer = next.peer,
-                        .slot = slot(rank_, next.peer, receiving),
-                        .their_slot = slot(next.peer, rank_, true)});
+                        .buffer = buffer(rank_, next.peer, receiving),
+                        .their_buffer = buffer(next.peer, rank_, true)});
         bytes = parts = 0;
       }
       Message& message = list.back();
       message.parts[parts++] = {next.data, next.bytes, next.count, next.unit};
       bytes += next.bytes;
-      message.lanes =
-          static_cast<int>(std::min<std::int64_t>(ceil_div(bytes, kLaneBytes), nvshmem::kMostLanes));
-      message.lane_bytes = bytes / message.lanes / 16 * 16 + nvshmem::kLaneSlack;
+      message.channels =
+          static_cast<int>(std::min<std::int64_t>(ceil_div(bytes, kChannelBytes), nvshmem::kMostChannels));
+      message.channel_bytes = bytes / message.channels / 16 * 16 + nvshmem::kChannelSlack;
     }
     return list;
   }
@@ -115,7 +115,7 @@ class NvshmemTransport final : public Transport {
         auto& wait = waits.emplace_back().waitValue;
         wait.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
         wait.address = reinterpret_cast<CUdeviceptr>(receiving ? &flag.arrived : &flag.vacant);
-        wait.value = receiving ? message.lanes : 1;
+        wait.value = receiving ? message.channels : 1;
         wait.flags = CU_STREAM_WAIT_VALUE_GEQ;
       }
       gpu::check(TY_DRIVER(cuStreamBatchMemOp)(stream, batch.count, waits.data(), 0), "cuStreamBatchMemOp");

@@ -18,7 +18,7 @@ struct Sizes {
 constexpr int kSizesVectors = sizeof(Sizes) / 16;
 
 __device__ bool has_work(const Batch& batch, const Message& message) {
-  if (static_cast<int>(blockIdx.x) >= message.lanes) return false;
+  if (static_cast<int>(blockIdx.x) >= message.channels) return false;
   return __syncthreads_and(threadIdx.x != 0 || load_acquire(*batch.broken) == 0) != 0;
 }
 
@@ -37,21 +37,22 @@ __device__ void copy(uint4* to, const uint4* from, std::int64_t vectors) {
   }
 }
 
-// Copies this lane's share of each part into the lane, or out of it. Returns the lane's length in bytes.
-__device__ std::int64_t move_shares(const Message& message, const Sizes& sizes, std::byte* lane,
+// Copies this channel's share of each part into the channel, or out of it. Returns the channel's length in
+// bytes.
+__device__ std::int64_t move_shares(const Message& message, const Sizes& sizes, std::byte* channel,
                                     bool packing) {
-  uint4* next = reinterpret_cast<uint4*>(lane) + kSizesVectors;
+  uint4* next = reinterpret_cast<uint4*>(channel) + kSizesVectors;
 #pragma unroll
   for (int part = 0; part < kMostParts; ++part) {
     // A peer that makes another call may send more than this rank has room for.
     const std::int64_t size = min(max(sizes.of[part], std::int64_t{0}), message.parts[part].bytes / 16);
-    const std::int64_t begin = size * blockIdx.x / message.lanes;
-    const std::int64_t vectors = size * (blockIdx.x + 1) / message.lanes - begin;
+    const std::int64_t begin = size * blockIdx.x / message.channels;
+    const std::int64_t vectors = size * (blockIdx.x + 1) / message.channels - begin;
     uint4* share = reinterpret_cast<uint4*>(message.parts[part].data) + begin;
     copy(packing ? next : share, packing ? share : next, vectors);
     next += vectors;
   }
-  return reinterpret_cast<std::byte*>(next) - lane;
+  return reinterpret_cast<std::byte*>(next) - channel;
 }
 
 __global__ void __launch_bounds__(kThreads, 1) link_send(const __grid_constant__ Batch batch) {
@@ -64,19 +65,19 @@ __global__ void __launch_bounds__(kThreads, 1) link_send(const __grid_constant__
     const std::int64_t real = part.count != nullptr ? std::int64_t{*part.count} * part.unit : part.bytes;
     sizes.of[index] = ceil_div<std::int64_t>(min(real, part.bytes), 16);
   }
-  const std::int64_t offset = blockIdx.x * message.lane_bytes;
-  const std::int64_t bytes = move_shares(message, sizes, message.slot + offset, true);
+  const std::int64_t offset = blockIdx.x * message.channel_bytes;
+  const std::int64_t bytes = move_shares(message, sizes, message.buffer + offset, true);
   if (threadIdx.x == 0) {
-    *reinterpret_cast<Sizes*>(message.slot + offset) = sizes;
-    // The peer sets it again only after this lane's signal.
+    *reinterpret_cast<Sizes*>(message.buffer + offset) = sizes;
+    // The peer sets it again only after this channel's signal.
     if (blockIdx.x == 0) batch.flags[message.peer].vacant = 0;
     cuda::atomic_ref<std::uint64_t, cuda::thread_scope_device>(*batch.bytes_sent)
         .fetch_add(bytes, cuda::memory_order_relaxed);
   }
-  // A network card reads the lane.
+  // A network card reads the channel.
   __threadfence_system();
   __syncthreads();
-  nvshmemx_putmem_signal_nbi_block(message.their_slot + offset, message.slot + offset, bytes,
+  nvshmemx_putmem_signal_nbi_block(message.their_buffer + offset, message.buffer + offset, bytes,
                                    &batch.flags[batch.rank].arrived, 1, NVSHMEM_SIGNAL_ADD, message.peer);
 }
 
@@ -85,15 +86,15 @@ __global__ void __launch_bounds__(kThreads, 1) link_receive(const __grid_constan
   if (!has_work(batch, message)) return;
   Flags& flags = batch.flags[message.peer];
   // It returns at once, and makes what a network card wrote visible.
-  if (threadIdx.x == 0) nvshmem_signal_wait_until(&flags.arrived, NVSHMEM_CMP_GE, message.lanes);
+  if (threadIdx.x == 0) nvshmem_signal_wait_until(&flags.arrived, NVSHMEM_CMP_GE, message.channels);
   __syncthreads();
-  std::byte* lane = message.slot + blockIdx.x * message.lane_bytes;
-  move_shares(message, Sizes(*reinterpret_cast<const Sizes*>(lane)), lane, false);
+  std::byte* channel = message.buffer + blockIdx.x * message.channel_bytes;
+  move_shares(message, Sizes(*reinterpret_cast<const Sizes*>(channel)), channel, false);
   __syncthreads();
   if (threadIdx.x != 0) return;
-  const cuda::atomic_ref<std::uint64_t, cuda::thread_scope_device> lanes_read(flags.lanes_read);
-  if (static_cast<int>(lanes_read.fetch_add(1, cuda::memory_order_acq_rel)) + 1 < message.lanes) return;
-  flags.lanes_read = flags.arrived = 0;
+  const cuda::atomic_ref<std::uint64_t, cuda::thread_scope_device> channels_read(flags.channels_read);
+  if (static_cast<int>(channels_read.fetch_add(1, cuda::memory_order_acq_rel)) + 1 < message.channels) return;
+  flags.channels_read = flags.arrived = 0;
   __threadfence_system();
 #ifdef __CUDA_ARCH__  // The host's pass sees it declared for the host alone.
   nvshmemx_signal_op(&batch.flags[batch.rank].vacant, 1, NVSHMEM_SIGNAL_SET, message.peer);
@@ -129,7 +130,7 @@ int start(const char* id, int rank, int size) {
 template <void (*kKernel)(Batch)>
 cudaError_t launch(const Batch& batch, cudaStream_t stream) {
   void* argument = const_cast<Batch*>(&batch);
-  return cudaLaunchKernel(kKernel, dim3(kMostLanes, batch.count), kThreads, &argument, 0, stream);
+  return cudaLaunchKernel(kKernel, dim3(kMostChannels, batch.count), kThreads, &argument, 0, stream);
 }
 
 constexpr Plugin kPlugin{make_id, start, nvshmem_malloc, launch<link_send>, launch<link_receive>};

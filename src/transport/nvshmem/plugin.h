@@ -1,13 +1,13 @@
 // What tokenyard calls in its NVSHMEM plug-in. NVSHMEM's device code must be linked with the kernels that use
 // it, so those are a library of their own, which is loaded only if it is chosen.
 //
-// A rank has two slots of symmetric memory for each peer: one that it puts from, and one that the peer puts
-// to. A message is cut into lanes, each of which one block packs and puts with a signal:
+// A rank has two buffers of symmetric memory for each peer: one that it puts from, and one that the peer puts
+// to. A message is cut into channels, each of which one block packs and puts with a signal:
 //
-//   lane   the real size of each part, then the lane's share of each part
+//   channel   the real size of each part, then the channel's share of each part
 //
-// `arrived` counts the lanes that have come from a peer. Once they are unpacked, it is cleared and the peer's
-// `vacant` is set. Flags that return to the same values let a graph's replays wait for constants.
+// `arrived` counts the channels that have come from a peer. Once they are unpacked, it is cleared and the
+// peer's `vacant` is set. Flags that return to the same values let a graph's replays wait for constants.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -19,14 +19,14 @@ namespace tokenyard::nvshmem {
 
 inline constexpr int kIdBytes = 128;
 inline constexpr int kMostParts = 4;
-inline constexpr int kMostLanes = 8;
-inline constexpr int kLaneSlack = 32 + 16 * (kMostParts + 1);  // Its sizes, and what rounding adds.
+inline constexpr int kMostChannels = 8;
+inline constexpr int kChannelSlack = 32 + 16 * (kMostParts + 1);  // Its sizes, and what rounding adds.
 
 // One for each rank, in symmetric memory.
 struct Flags {
   std::uint64_t arrived = 0;
   std::uint64_t vacant = 1;
-  std::uint64_t lanes_read = 0;
+  std::uint64_t channels_read = 0;
 };
 
 // As a Transfer.
@@ -39,10 +39,10 @@ struct Part {
 
 struct Message {
   int peer;
-  int lanes;
-  std::int64_t lane_bytes;
-  std::byte* slot;        // This rank's, for that peer and direction.
-  std::byte* their_slot;  // If it is sent.
+  int channels;
+  std::int64_t channel_bytes;
+  std::byte* buffer;        // This rank's, for that peer and direction.
+  std::byte* their_buffer;  // If it is sent.
   Part parts[kMostParts];
 };
 
