@@ -1,16 +1,17 @@
 // Membership owns who takes part in an exchange: which ranks, on which hosts, with which experts. Nothing
-// else changes that, and nothing else makes a collective step through the group's store.
+// else changes that.
 //
-// Each change begins an epoch, which voids routes and pending calls:
+// Each change is collective, through the group's store. It begins an epoch, which voids routes and pending
+// calls:
 //
-//   change        who takes part afterwards                  windows
-//   set-up        all but the config's `excluded`            the first
-//   exclude()     all but those that any rank names          fresh
-//   recover()     those that call it in time                 fresh
-//   rebalance()   the same ranks, with another placement     the same, if each rank keeps its number of
+//   change        who takes part afterwards                 windows
+//   set-up        all but the config's `excluded`           the first
+//   exclude()     all but those that any rank names         fresh
+//   recover()     those that call it in time                fresh
+//   rebalance()   the same ranks, with another placement    the same, if each rank keeps its number of
 //   experts
 //
-// A change that fails after the ranks may have parted ways leaves the exchange stopped, until a later
+// A change that fails when it may have taken effect on some ranks leaves the exchange stopped, until a later
 // exclude() or recover() succeeds.
 #pragma once
 

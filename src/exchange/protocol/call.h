@@ -124,8 +124,8 @@ struct CombineCall {
     store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
   }
 
-  // Receive, once the sums have arrived: what a peer has told in that way. In a relay window it stays there,
-  // for the relay to send on.
+  // Receive, once the sums have arrived: the overflow that a peer has sent, if any. In a relay window it
+  // stays there, for the relay to send on.
   TY_HD Overflow peer_overflow() const {
     return at.local() || relayed ? Overflow{} : load_unfenced(at.own_box().overflow());
   }

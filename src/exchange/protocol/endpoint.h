@@ -16,8 +16,8 @@ struct Report {
   std::int64_t bad_id = 0;  // 0, or an id past the last expert.
 
   std::int32_t rows_needed = 0;        // By the latest dispatch.
-  std::int32_t overflow_needed = 0;    // 0, or the most that an overflowing dispatch needed...
-  std::int32_t overflow_capacity = 0;  // ...and what that one had.
+  std::int32_t overflow_needed = 0;    // 0, or the most rows that an overflowing dispatch needed.
+  std::int32_t overflow_capacity = 0;  // The capacity of that dispatch.
   Overflow peer_overflow;              // The latest that cost this rank a token.
 
   std::uint32_t stopped = 0;  // Once set, the fields below say where and why.

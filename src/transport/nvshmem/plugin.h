@@ -2,7 +2,8 @@
 // it, so those are a library of their own, which is loaded only if it is chosen.
 //
 // A rank has two buffers of symmetric memory for each peer: one that it puts from, and one that the peer puts
-// to. A message is cut into channels, each of which one block packs and puts with a signal:
+// to. A message is divided among channels, as in NCCL. One block packs each channel, and puts it with a
+// signal:
 //
 //   channel   the real size of each part, then the channel's share of each part
 //
