@@ -15,8 +15,7 @@
 //   values    top-k weights                             what a combine returns with its rows
 //   experts   of a new route   of the route
 //   header    always           always                   always
-//   rows      the tokens                                a sum for each, or with `invariant` a row for each
-//   slot
+//   rows      the tokens                                a sum for each, or if `invariant` a row a slot
 #pragma once
 
 #include <cstddef>

@@ -7,8 +7,7 @@
 //   sync()                                a barrier
 //   any(flag)                             whether `flag` is true in any of them
 //   exclusive_sum(value, total)           the sum of `value` over the lanes before this one, and over all
-//   for_each_bit(bits, key, first, body)  calls body(key, bit, number) for each set bit, numbered from
-//   `first`
+//   for_each_bit(bits, key, first, body)  calls body(key, bit, number) for each set bit, from `first` on
 #pragma once
 
 #include <cstdint>

@@ -8,12 +8,13 @@
 //   counters      the owner   the owner  rows for each local expert, and bytes and waiting for each peer
 //   votes         each peer   the owner  whether the peer's inputs need gradients
 //   weight flags  each peer   the owner  the last combine whose source weights the peer has published
-//   metadata      each peer   the owner  the peer's `tokens`, its `counts` by local expert, and a `wanted`
-//   bitmap first rows    the owner   the owner  the first row of each source in each group, or of each 32
-//   tokens weights       the owner   all        each slot's weight, in a combine that is given them at the
-//   source expert map    the owner   the owner  the table of placement/replicas.h slots         the owner all
-//   each slot's expert, weight, and index among this rank's rows for it outbox        the owner   all the
-//   tokens of a dispatch inbox         each peer   the owner  the sums of a combine
+//   metadata      each peer   the owner  the peer's `tokens`, `counts` by local expert, and `wanted` bitmap
+//   first rows    the owner   the owner  the first row of each source in each group, or of each 32 tokens
+//   weights       the owner   all        each slot's weight, in a combine that is given them at the source
+//   expert map    the owner   the owner  the table of placement/replicas.h
+//   slots         the owner   all        each slot's expert, weight, and index among this rank's rows for it
+//   outbox        the owner   all        the tokens of a dispatch
+//   inbox         each peer   the owner  the sums of a combine
 //
 // Flags, votes, metadata and the last three have `in_flight` buffers each. return_layout.h has what follows.
 #pragma once

@@ -8,8 +8,7 @@
 //   set-up        all but the config's `excluded`           the first
 //   exclude()     all but those that any rank names         fresh
 //   recover()     those that call it in time                fresh
-//   rebalance()   the same ranks, with another placement    the same, if each rank keeps its number of
-//   experts
+//   rebalance()   the same ranks, with another placement    kept, unless a rank's expert count changes
 //
 // A change that fails when it may have taken effect on some ranks leaves the exchange stopped, until a later
 // exclude() or recover() succeeds.
