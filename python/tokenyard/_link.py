@@ -26,9 +26,9 @@ class GroupLink:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
-        self._carriers: dict[int, futures.Future[Any]] = {}
+        self._backends: dict[int, futures.Future[Any]] = {}
         self._members: dict[int, list[int]] = {}
-        self._leaving: dict[int, list[futures.Future[object]]] = defaultdict(list)
+        self._sending: dict[int, list[futures.Future[object]]] = defaultdict(list)
 
     def open(self, channel: int, seconds: float, present: list[int] | None = None) -> None:
         """A group that takes only GPU tensors gets a gloo back end beside it, on its store.
@@ -47,28 +47,28 @@ class GroupLink:
                 store, members.index(group.rank()), len(members), dist.default_pg_timeout
             )
 
-        self._carriers[channel] = in_background(connect)
+        self._backends[channel] = in_background(connect)
         # The set-up goes on to name whoever is missing.
         with contextlib.suppress(futures.TimeoutError):
-            self._carriers[channel].result(min(seconds, threading.TIMEOUT_MAX))
+            self._backends[channel].result(min(seconds, threading.TIMEOUT_MAX))
 
     def send(self, channel: int, peer: int, message: NDArray[np.uint8]) -> None:
         parts = (torch.tensor([len(message)], device="cpu"), torch.from_numpy(message))
         with contextlib.suppress(futures.TimeoutError, RuntimeError):
-            carrier = self._carriers[channel].result(0)
+            backend = self._backends[channel].result(0)
             works = [
-                carrier.send([part], self._members[channel].index(peer), _FIRST_TAG + channel)
+                backend.send([part], self._members[channel].index(peer), _FIRST_TAG + channel)
                 for part in parts
             ]
-            unfinished = [sent for sent in self._leaving[channel] if not sent.done()]
-            self._leaving[channel] = [*unfinished, in_background(lambda: [work.wait() for work in works])]
+            unfinished = [sent for sent in self._sending[channel] if not sent.done()]
+            self._sending[channel] = [*unfinished, in_background(lambda: [work.wait() for work in works])]
 
     def receive(self, channel: int, peer: int, seconds: float) -> NDArray[np.uint8] | None:
-        carrier, member = self._carriers[channel], self._members[channel].index(peer)
+        backend, member = self._backends[channel], self._members[channel].index(peer)
 
         def take(count: int, dtype: torch.dtype) -> torch.Tensor:
             tensor = torch.empty(count, dtype=dtype, device="cpu")
-            carrier.result().recv([tensor], member, _FIRST_TAG + channel).wait()
+            backend.result().recv([tensor], member, _FIRST_TAG + channel).wait()
             return tensor
 
         arriving = in_background(lambda: take(int(take(1, torch.int64)), torch.uint8).numpy())
@@ -78,5 +78,5 @@ class GroupLink:
             return None
 
     def flush(self, channel: int, seconds: float) -> None:
-        futures.wait(self._leaving.pop(channel, []), min(seconds, threading.TIMEOUT_MAX))
-        del self._carriers[channel], self._members[channel]
+        futures.wait(self._sending.pop(channel, []), min(seconds, threading.TIMEOUT_MAX))
+        del self._backends[channel], self._members[channel]

@@ -10,11 +10,19 @@ from torch.nn import functional
 from tokenyard.activation import Activation
 
 
-def activate(product: Tensor, activation: Activation) -> Tensor:
+def activate(preactivation: Tensor, activation: Activation) -> Tensor:
     kind = activation.kind
     if not activation.gated:
-        return functional.gelu(product) if kind == "gelu" else product.relu() ** (2 if kind == "relu2" else 1)
-    gate, up = (product[..., 0::2], product[..., 1::2]) if activation.interleaved else product.chunk(2, -1)
+        return (
+            functional.gelu(preactivation)
+            if kind == "gelu"
+            else preactivation.relu() ** (2 if kind == "relu2" else 1)
+        )
+    gate, up = (
+        (preactivation[..., 0::2], preactivation[..., 1::2])
+        if activation.interleaved
+        else preactivation.chunk(2, -1)
+    )
     defaults = (1.702, 7.0, 1.0) if kind == "gpt_oss" else (1.0, math.inf, 0.0)
     given = (activation.alpha, activation.limit, activation.up_offset)
     alpha, limit, offset = (
@@ -46,10 +54,10 @@ def moe(
         tokens, slots = torch.where(ids == expert)
         if len(tokens) == 0:
             continue
-        product = x[tokens] @ gate_up[index].to(x).T
+        preactivation = x[tokens] @ gate_up[index].to(x).T
         if gate_up_bias is not None:
-            product += gate_up_bias[index].to(x)
-        y = activate(product, activation) @ down[index].to(x).T
+            preactivation += gate_up_bias[index].to(x)
+        y = activate(preactivation, activation) @ down[index].to(x).T
         if down_bias is not None:
             y += down_bias[index].to(x)
         out.index_add_(0, tokens, y * weights[tokens, slots, None].to(x))

@@ -18,7 +18,7 @@ N, K, UNTOUCHED = 136, 272, 7.0
 COUNTS = [21, 0, 16, 3]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 # A row's relative error: from rounding the result, from widening the operands, or from neither.
-ROUNDED, WIDENED, SUMMED = 2**-8, 2**-7, 5e-5
+ROUNDED, DEQUANTIZED, SUMMED = 2**-8, 2**-7, 5e-5
 
 
 class Kind(NamedTuple):
@@ -30,18 +30,18 @@ class Kind(NamedTuple):
 
 KINDS = {
     "bf16": (None, None, ROUNDED),
-    "fp8": (Kind(), Kind(128), WIDENED),
-    "by_row": (Kind(), Kind(), WIDENED),
+    "fp8": (Kind(), Kind(128), DEQUANTIZED),
+    "by_row": (Kind(), Kind(), DEQUANTIZED),
     "ue8m0": (Kind(packed=True), Kind(packed=True), ROUNDED),
     "mxfp4": (Kind(packed=True), Kind(1, 32, True, True), ROUNDED),
-    "mxfp8_rows": (Kind(1, 32, True), Kind(128), WIDENED),
-    "odd_blocks": (Kind(2, 32), Kind(32, 32, fp4=True), WIDENED),
+    "mxfp8_rows": (Kind(1, 32, True), Kind(128), DEQUANTIZED),
+    "odd_blocks": (Kind(2, 32), Kind(32, 32, fp4=True), DEQUANTIZED),
 }
 
 
 @pytest.fixture(autouse=True)
 def _fresh_settings(monkeypatch):
-    monkeypatch.setattr(_settings, "_now", _settings._Settings(alignment=16))
+    monkeypatch.setattr(_settings, "_current", _settings._Settings(alignment=16))
     monkeypatch.setattr(_real, "_settings", {})
 
 
@@ -78,8 +78,8 @@ def problem(kind, rows, device, groups=(4,)):
     return a, b, torch.full((*rows, N), UNTOUCHED, dtype=torch.bfloat16, device=device), exact_a, exact_b
 
 
-def turned(values):
-    return values.mT.contiguous() if isinstance(values, torch.Tensor) else tuple(map(turned, values))
+def transposed(values):
+    return values.mT.contiguous() if isinstance(values, torch.Tensor) else tuple(map(transposed, values))
 
 
 def ints(values, device="cpu"):
@@ -102,7 +102,7 @@ def test_indices_name_groups_in_any_order_and_their_padding_is_zeroed(kind, orde
     indices = [-1] * 16 + [2] * 21 + [-1] * 27 + [0] * 16 + [3] * 5
     a, b, d, *exact = problem(kind, [len(indices)], device)
     if order == "nn":
-        b = (b[0].mT, b[1].mT) if kind in ("mxfp4", "odd_blocks") else turned(b)
+        b = (b[0].mT, b[1].mT) if kind in ("mxfp4", "odd_blocks") else transposed(b)
     call(f"m_grouped_{{}}_gemm_{order}_contiguous", kind, a, b, d, ints(indices, device))
     assert_groups(d, *exact, [(2, 16, 37), (-1, 37, 48), (0, 64, 80), (3, 80, 85)], kind)
 
@@ -211,7 +211,7 @@ def test_many_groups_are_listed_from_their_ends_or_counts(device):
 def test_compiled_call_writes_its_result(device):
     a, b, d, *exact = problem("fp8", [19], device, groups=())
     torch.compile(deep_gemm.fp8_gemm_nt, fullgraph=True, backend="aot_eager")(a, b, d)
-    assert worst_row_error(d, exact[0] @ exact[1].T) < WIDENED
+    assert worst_row_error(d, exact[0] @ exact[1].T) < DEQUANTIZED
 
 
 @pytest.mark.gpu
@@ -245,9 +245,9 @@ def test_graph_follows_new_layouts(kind, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_dense_product_sets_or_adds(kind, order, dtype, device):
     a, b, d, exact_a, exact_b = problem(kind, [19], device, groups=())
-    a, b = turned(a) if order[0] == "t" else a, turned(b) if order[1] == "n" else b
+    a, b = transposed(a) if order[0] == "t" else a, transposed(b) if order[1] == "n" else b
     d, c = d.to(dtype), torch.randn(19, N, dtype=dtype, device=device) * 8
-    limit = WIDENED if kind == "fp8" else SUMMED if dtype == torch.float32 else ROUNDED
+    limit = DEQUANTIZED if kind == "fp8" else SUMMED if dtype == torch.float32 else ROUNDED
     product = exact_a @ exact_b.T
     for given, expected in ((None, product), (c, product + c.cpu()), (d, 2 * product + c.cpu())):
         call(f"{{}}_gemm_{order}", kind, a, b, d, c=given)
@@ -261,7 +261,7 @@ def test_dense_product_may_be_wider_than_one_call_takes(kind, dtype, device, mon
     (a, exact_a), (b, exact_b) = (operand((130 + i, 128), KINDS[kind][i], device) for i in (0, 1))
     d = torch.empty(130, 131, dtype=dtype, device=device)
     call("{}_gemm_nt", kind, a, b, d)
-    assert worst_row_error(d, exact_a @ exact_b.T) < WIDENED
+    assert worst_row_error(d, exact_a @ exact_b.T) < DEQUANTIZED
 
 
 def test_empty_products_and_parameters(device):
@@ -307,7 +307,7 @@ def test_weight_gradient_adds_each_groups_product(form, psum, device):
     getattr(deep_gemm, name)(a, b, d, None if psum else sizes, layout, c, use_psum_layout=psum, **options)
     expected = c.cpu().double()
     expected[::2] += torch.stack([left @ right.T for left, right in zip(exact_a, exact_b, strict=True)])
-    assert worst_row_error(d, expected) < (SUMMED if form in ("bf16", "packed") else WIDENED)
+    assert worst_row_error(d, expected) < (SUMMED if form in ("bf16", "packed") else DEQUANTIZED)
 
 
 def test_scale_layouts_keep_their_values(device):

@@ -13,15 +13,15 @@ from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint
 from tokenyard._rebalance.replicas import all_optimizers
 from tokenyard._rebalance.tracking import (
-    Lists,
-    Place,
+    PlacementLists,
+    Span,
     Use,
     UsedWeights,
+    base_of,
     is_plain,
     is_within,
-    origin_of,
-    place_of,
-    planes_of,
+    span_of,
+    tensors_of,
 )
 from tokenyard._rebalance.transfers import Mover, Transfer, bytes_per_expert, flatten
 from tokenyard.placement import Placement, as_lists
@@ -34,15 +34,15 @@ class _Stack:
     def __init__(self, tensor: Tensor) -> None:
         self.tensors = [tensor]
         self.plane = tensor.detach()
-        self.room: Tensor | None = None  # If the number of experts changes.
+        self.resized: Tensor | None = None  # If the number of experts changes.
         self.arrived: list[tuple[Transfer, Tensor]] = []
 
-    def make_room(self, groups: int) -> None:
+    def allocate_resized(self, groups: int) -> None:
         """With each expert laid out as it is now."""
         plane = self.plane
         order = (0, *sorted(range(1, plane.ndim), key=plane.stride, reverse=True))
         with torch.inference_mode(False):
-            self.room = torch.empty_permuted(
+            self.resized = torch.empty_permuted(
                 (groups, *plane.shape[1:]), order, dtype=plane.dtype, device=plane.device
             )
 
@@ -53,19 +53,19 @@ class _Stack:
         self.arrived = []
 
     def commit(self) -> None:
-        if self.room is None:
+        if self.resized is None:
             self.fill(self.plane)
             return
         for tensor in filter(_can_resize, self.tensors):
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.set_(self.room)  # type: ignore[call-overload]
+                tensor.set_(self.resized)  # type: ignore[call-overload]
 
 
 def _can_resize(tensor: Tensor) -> bool:
     of_parameter = tensor._base is not None and tensor._base.requires_grad
     return (
         tensor.is_leaf
-        and origin_of(tensor) is tensor
+        and base_of(tensor) is tensor
         and not (of_parameter or tensor.is_neg() or tensor.is_conj())
     )
 
@@ -73,7 +73,7 @@ def _can_resize(tensor: Tensor) -> bool:
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
     if not is_plain(tensor):
         return (id(tensor),)
-    return place_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
+    return span_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
 
 
 def _like_view(view: Tensor, leaf: Tensor, other: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Move:
 
     def add(self, weight: Tensor | Quantized) -> None:
         stacks = []
-        for plane in planes_of(weight):
+        for plane in tensors_of(weight):
             stack = self.stacks.setdefault(_geometry(plane), _Stack(plane))
             if not any(plane is known for known in stack.tensors):
                 stack.tensors.append(plane)
@@ -109,8 +109,8 @@ class Move:
         if isinstance(weight, Quantized):
             self.quantized[weight] = stacks
 
-    def places(self) -> list[Place]:
-        return [place_of(stack.plane) for stack in self.stacks.values()]
+    def spans(self) -> list[Span]:
+        return [span_of(stack.plane) for stack in self.stacks.values()]
 
     def tensors(self) -> Iterator[Tensor]:
         return itertools.chain.from_iterable(stack.tensors for stack in self.stacks.values())
@@ -120,10 +120,10 @@ class Move:
         for stack in self.stacks.values():
             stack.commit()
         for weight, stacks in self.quantized.items():
-            if rooms := [stack.room for stack in stacks if stack.room is not None]:
-                resized = Quantized(rooms[0], rooms[1], weight.format, *rooms[2:])
-                weight.data, weight.scales = resized.data, resized.scales
-                weight.outer_scale, weight._carrier = resized.outer_scale, None
+            if parts := [stack.resized for stack in stacks if stack.resized is not None]:
+                new = Quantized(parts[0], parts[1], weight.format, *parts[2:])
+                weight.data, weight.scales = new.data, new.scales
+                weight.outer_scale, weight._carrier = new.outer_scale, None
 
     def note(self) -> None:
         """Once the endpoint has the new placement."""
@@ -136,8 +136,8 @@ class Move:
         if (leaf.requires_grad or isinstance(leaf, torch.nn.Parameter)) and _can_resize(leaf):
             return leaf
         for stack in self.stacks.values():
-            if stack.room is not None and any(leaf is tensor for tensor in stack.tensors):
-                return stack.room.detach().requires_grad_(leaf.requires_grad)
+            if stack.resized is not None and any(leaf is tensor for tensor in stack.tensors):
+                return stack.resized.detach().requires_grad_(leaf.requires_grad)
         return leaf
 
 
@@ -145,27 +145,27 @@ class Rebalance:
     def __init__(self, endpoint: Endpoint, rank: int, hidden: int, weights: Any) -> None:
         self._endpoint, self._rank, self._hidden, self._weights = endpoint, rank, hidden, weights
         self._used = endpoint.used
-        self._target: Lists = []
-        self._refusal: Exception | None = None
+        self._target: PlacementLists = []
+        self._bad_placement: Exception | None = None
 
     def run(self, placement: Placement) -> Any:
         try:
             self._target = as_lists(placement)
         except (TypeError, ValueError) as error:
             # The peers hear of it from _prepare, which runs only for a valid placement.
-            self._refusal, self._target = error, self._endpoint.native.placement
+            self._bad_placement, self._target = error, self._endpoint.native.placement
         context = _bridge.context(self._endpoint.device, None)
         try:
             self._endpoint.native.rebalance(self._target, self._prepare, self._fetch, context)
         finally:
-            self._refusal = None
+            self._bad_placement = None
             self._endpoint.catch_up()
         return _pytree.tree_unflatten(map(self._move.result, self._leaves), self._structure)
 
     def _prepare(self) -> str:
         """Makes every check. Returns the names and values on which the ranks must agree."""
-        if self._refusal is not None:
-            raise self._refusal
+        if self._bad_placement is not None:
+            raise self._bad_placement
         self._endpoint.move = None
         self._leaves, self._structure = flatten("weights", self._weights, numbers=True)
         given = [leaf for leaf in self._leaves if isinstance(leaf, Tensor | Quantized) and len(leaf.shape)]
@@ -191,7 +191,7 @@ class Rebalance:
         stacks = self._move.stacks.values()
         self._transfers = self._mover.plan_move(self._target)
         for stack in stacks if len(self._move.experts) != len(source[self._rank]) else ():
-            stack.make_room(len(self._move.experts))
+            stack.allocate_resized(len(self._move.experts))
         layout = repr([source, [(stack.plane.shape[1:], stack.plane.dtype) for stack in stacks]])
         return (
             "weights {} other_weights_in_use {}{} gradients {} optimizer_tensors {} ".format(*counts)
@@ -199,16 +199,16 @@ class Rebalance:
             + f"order_and_types_of_weights {_digest(layout)}"
         )
 
-    def _source_of(self, given: list[Tensor | Quantized], present: Lists) -> Lists:
+    def _source_of(self, given: list[Tensor | Quantized], present: PlacementLists) -> PlacementLists:
         """Before its first call, a program may bring its layers to the new placement one at a time."""
-        earlier = [self._used.earlier_placement(planes_of(weight)[0]) for weight in given]
+        earlier = [self._used.earlier_placement(tensors_of(weight)[0]) for weight in given]
         if self._target == present and earlier and earlier[0] and earlier.count(earlier[0]) == len(earlier):
             return earlier[0]
         return present
 
     def _add(self, name: str, weights: list[Any]) -> None:
         for weight in weights:
-            for plane in planes_of(weight):
+            for plane in tensors_of(weight):
                 self._mover.check(name, plane)
             self._move.add(weight)
 
@@ -216,23 +216,23 @@ class Rebalance:
         """Returns how many were not given, and a word that says which."""
         name, numbers = "a layer that has used this Exchange", []
         in_use = dict(self._used.in_use())
-        quantized = {place_of(weight.data): weight for weight in self._used.quantized}
-        for place, use in in_use.items():
+        quantized = {span_of(weight.data): weight for weight in self._used.quantized}
+        for span, use in in_use.items():
             known = len(self._move.stacks)
-            if place in quantized:
-                self._add(name, [quantized[place]])
+            if span in quantized:
+                self._add(name, [quantized[span]])
             tensor = use.tensor()
             if tensor is not None and (
                 tensor.requires_grad
                 or _geometry(tensor) in self._move.stacks
-                or not is_within(place, self._move.places())
+                or not is_within(span, self._move.spans())
             ):
                 self._add(name, [tensor])
                 self._move.uses[id(tensor)] = use
             numbers += [use.number] * (len(self._move.stacks) > known)
-        places = self._move.places()
-        for place, use in in_use.items():
-            if use.tensor() is None and not is_within(place, places):
+        spans = self._move.spans()
+        for span, use in in_use.items():
+            if use.tensor() is None and not is_within(span, spans):
                 raise ValueError(
                     f"weights lacks a tensor of shape {use.shape} that has been used with this Exchange. It is a "
                     "view of other memory, so it moves only if it is given. Give the weights of every layer."
@@ -261,8 +261,8 @@ class Rebalance:
     def _fetch(self) -> None:
         for stack in self._move.stacks.values():
             stack.arrived = self._mover.trade(self._transfers, stack.plane)
-            if stack.room is not None:
-                stack.fill(stack.room)
+            if stack.resized is not None:
+                stack.fill(stack.resized)
         self._endpoint.move = self._move
 
 

@@ -17,20 +17,20 @@ _optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _replicated: "weakref.WeakSet[Replicas]" = weakref.WeakSet()
 
 
-class Holder(NamedTuple):
+class Replica(NamedTuple):
     rank: int
     group: int
 
 
-def holders_of(placement: list[list[int]]) -> dict[int, list[Holder]]:
+def replicas_of(placement: list[list[int]]) -> dict[int, list[Replica]]:
     holders = defaultdict(list)
     for rank, own in enumerate(placement):
         for group, expert in enumerate(own):
-            holders[expert].append(Holder(rank, group))
+            holders[expert].append(Replica(rank, group))
     return holders
 
 
-def adder_of(expert: int, holders: list[Holder]) -> Holder:
+def root_of(expert: int, holders: list[Replica]) -> Replica:
     """The replica that sums the gradients."""
     return holders[expert % len(holders)]
 
@@ -76,16 +76,16 @@ class Replicas:
         self.unsummed: dict[int, _Watched] = {}
         self._rank = rank
         self.exist = False
-        self._not_adding: list[int] = []
+        self._non_root_groups: list[int] = []
         self._watched: dict[int, _Watched] = {}
 
     def renew(self, placement: list[list[int]]) -> None:
-        holders = holders_of(placement)
+        holders = replicas_of(placement)
         self.exist = any(len(some) > 1 for some in holders.values())
-        self._not_adding = [
+        self._non_root_groups = [
             group
             for group, expert in enumerate(placement[self._rank])
-            if adder_of(expert, holders[expert]).rank != self._rank
+            if root_of(expert, holders[expert]).rank != self._rank
         ]
         # After a failure, the program may load a checkpoint.
         for watched in list(self.unsummed.values()):
@@ -117,7 +117,7 @@ class Replicas:
         gradient = watched.whole() if watched.whole else None
         capturing = weight.is_cuda and torch.cuda.is_current_stream_capturing()
         if gradient is not None and gradient is weight.grad and not capturing:
-            for group in self._not_adding:
+            for group in self._non_root_groups:
                 gradient.detach()[group].zero_()
         watched.version, watched.whole, watched.copied = weight._version, None, False
         self.unsummed[key] = watched

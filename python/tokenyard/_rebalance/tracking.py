@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from tokenyard._rebalance.replicas import Replicas, watch_optimizers
 from tokenyard.quantized import Quantized
 
-Lists: TypeAlias = list[list[int]]
+PlacementLists: TypeAlias = list[list[int]]
 
 _SAMPLES = 8  # Along each dimension of an expert.
 _COPIES = ("ToCopyBackward0", "CloneBackward0")
@@ -24,7 +24,7 @@ _COPIES = ("ToCopyBackward0", "CloneBackward0")
 _by_handle: dict[int, "UsedWeights"] = {}
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
     """The bytes of a storage that a tensor spans."""
 
     storage: int
@@ -42,24 +42,24 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def place_of(tensor: Tensor) -> Place:
+def span_of(tensor: Tensor) -> Span:
     if not is_plain(tensor):
-        return Place(id(tensor), 0, 0)
+        return Span(id(tensor), 0, 0)
     begin = int(tensor.storage_offset())
     last = begin + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = last + 1 if tensor.numel() else begin
-    return Place(id(tensor.untyped_storage()), begin * tensor.itemsize, end * tensor.itemsize)
+    return Span(id(tensor.untyped_storage()), begin * tensor.itemsize, end * tensor.itemsize)
 
 
-def is_within(place: Place, others: list[Place]) -> bool:
-    reached, found = place.begin, False
-    for other in sorted(other for other in others if other.storage == place.storage):
+def is_within(span: Span, others: list[Span]) -> bool:
+    reached, found = span.begin, False
+    for other in sorted(other for other in others if other.storage == span.storage):
         if other.begin <= reached <= other.end:
             reached, found = other.end, True
-    return found and reached >= place.end
+    return found and reached >= span.end
 
 
-def planes_of(weight: Tensor | Quantized) -> list[Tensor]:
+def tensors_of(weight: Tensor | Quantized) -> list[Tensor]:
     if isinstance(weight, Tensor):
         return [weight]
     outer = weight.outer_scale
@@ -68,7 +68,7 @@ def planes_of(weight: Tensor | Quantized) -> list[Tensor]:
     return [weight.data, weight.scales, outer[..., :1] if outer.stride(-1) == 0 else outer]
 
 
-def origin_of(weight: Tensor) -> Tensor:
+def base_of(weight: Tensor) -> Tensor:
     """The tensor with the same experts that `weight` is a view or a cast of, or else itself."""
     base = weight._base
     if base is not None and base.shape[:1] == weight.shape[:1] and base.stride()[:1] == weight.stride()[:1]:
@@ -146,7 +146,7 @@ class _Unseen(NamedTuple):
 
     tensor: "weakref.ref[Tensor]"
     state: tuple[int | None, int]
-    placement: Lists
+    placement: PlacementLists
 
 
 def _left_behind(shape: Iterable[int], held: list[int], experts: list[int]) -> ValueError:
@@ -161,7 +161,7 @@ class UsedWeights:
 
     def __init__(self, rank: int) -> None:
         self.replicas = Replicas(rank)
-        self.uses: dict[Place, Use] = {}
+        self.uses: dict[Span, Use] = {}
         self.quantized: weakref.WeakSet[Quantized] = weakref.WeakSet()
         self.experts: list[int] = []
         self._rank = rank
@@ -171,9 +171,9 @@ class UsedWeights:
         self._checked: dict[int, weakref.ref[Tensor | Quantized]] = {}
         self._addresses: dict[tuple[int, int] | None, weakref.ref[torch.UntypedStorage]] = {}
         self._unseen: dict[int, _Unseen] = {}
-        self._views: dict[Place, tuple[torch.dtype, torch.Size, tuple[int, ...]]] = {}
+        self._views: dict[Span, tuple[torch.dtype, torch.Size, tuple[int, ...]]] = {}
 
-    def renew(self, handle: int, placement: Lists) -> None:
+    def renew(self, handle: int, placement: PlacementLists) -> None:
         self.forget()
         self._checked.clear()
         self._addresses.clear()
@@ -195,12 +195,12 @@ class UsedWeights:
         if self.replicas.exist and torch.is_grad_enabled():
             for weight in weights:
                 if isinstance(weight, Tensor) and weight.requires_grad:
-                    self.replicas.use(origin_of(weight))
+                    self.replicas.use(base_of(weight))
 
     def _check(self, weight: object) -> None:
         """The call itself refuses what is no weight."""
         if isinstance(weight, Quantized):
-            for index, plane in enumerate(planes_of(weight)):
+            for index, plane in enumerate(tensors_of(weight)):
                 self._check_tensor(plane, holds_scales=index > 0)
             self.quantized.add(weight)
             self._mark_checked(weight)
@@ -217,7 +217,7 @@ class UsedWeights:
         checked[key] = weakref.ref(weight, lambda _: checked.pop(key, None))
 
     def _check_tensor(self, given: Tensor, holds_scales: bool = False) -> None:
-        tensor = origin_of(given)
+        tensor = base_of(given)
         if id(tensor) not in self._checked:
             computed = tensor.grad_fn is not None and tensor._base is None
             if computed or not tensor.ndim or is_fake(tensor):
@@ -236,72 +236,72 @@ class UsedWeights:
         earlier = self.earlier_placement(tensor)
         if earlier is not None and earlier[self._rank] != self.experts:
             raise _left_behind(tensor.shape, earlier[self._rank], self.experts)
-        use = self.uses.get(place_of(tensor))
+        use = self.uses.get(span_of(tensor))
         if use is not None and use.experts != self.experts and not use.may_hold(self.experts, tensor):
             raise _left_behind(tensor.shape, use.experts, self.experts)
 
     def note(self, tensor: Tensor, number: int | None = None) -> Use:
         """That `tensor` holds the present experts."""
-        place, uses, views = place_of(tensor), self.uses, self._views
-        use = uses.get(place)
+        span, uses, views = span_of(tensor), self.uses, self._views
+        use = uses.get(span)
         if use is None:
             owner = weakref.ref(
                 tensor.untyped_storage() if is_plain(tensor) else tensor,
-                lambda _: (uses.pop(place, None), views.pop(place, None)),
+                lambda _: (uses.pop(span, None), views.pop(span, None)),
             )
-            use = uses[place] = Use(
+            use = uses[span] = Use(
                 tensor, owner, next(self._numbers) if number is None else number, self.experts
             )
         if use.tensor() is None or tensor.requires_grad:
             use.tensor = weakref.ref(tensor)
         use.experts = self.experts
         if is_plain(tensor):
-            views[place] = tensor.dtype, tensor.shape, tensor.stride()
+            views[span] = tensor.dtype, tensor.shape, tensor.stride()
         self._unseen.pop(id(tensor), None)
         return use
 
     def note_moved(self, tensors: list[Tensor], uses: dict[int, Use]) -> None:
         """That a rebalance has given all `tensors` the present experts. Some had `uses`, by their ids."""
         tensors = [tensor for tensor in tensors if len(tensor) == len(self.experts)]
-        places = [place_of(tensor) for tensor in tensors]
-        for place, use in list(self.uses.items()):
-            if len(use.experts) == len(self.experts) and is_within(place, places):
+        spans = [span_of(tensor) for tensor in tensors]
+        for span, use in list(self.uses.items()):
+            if len(use.experts) == len(self.experts) and is_within(span, spans):
                 use.experts = self.experts
         for tensor in tensors:
             if (last := uses.get(id(tensor))) is not None:
                 self.note(tensor, last.number).holds_scales = last.holds_scales
             self.replicas.note_copied(tensor)
         for key, unseen in list(self._unseen.items()):
-            if (other := unseen.tensor()) is not None and is_within(place_of(other), places):
+            if (other := unseen.tensor()) is not None and is_within(span_of(other), spans):
                 del self._unseen[key]
 
-    def in_use(self) -> list[tuple[Place, Use]]:
+    def in_use(self) -> list[tuple[Span, Use]]:
         """Those that hold the present experts, in the order of their first calls."""
-        for place, use in list(self.uses.items()):
+        for span, use in list(self.uses.items()):
             # It has been given other memory, as Module.to() does.
-            if (tensor := use.tensor()) is not None and place_of(tensor) != place:
-                self.uses.pop(place, None)
+            if (tensor := use.tensor()) is not None and span_of(tensor) != span:
+                self.uses.pop(span, None)
             elif tensor is not None and use.experts != self.experts and use.may_hold(self.experts, tensor):
                 use.experts = self.experts
         for reference in list(self._checked.values()):
             weight = reference()
             if isinstance(weight, Tensor) and weight._base is None and weight.is_leaf and weight.ndim:
                 self.note(weight)
-        present = [(place, use) for place, use in list(self.uses.items()) if use.experts == self.experts]
+        present = [(span, use) for span, use in list(self.uses.items()) if use.experts == self.experts]
         return sorted(present, key=lambda item: item[1].number)
 
     def leave_all_behind(self) -> None:
         """Before a switch that moves nothing."""
         self._unseen.clear()
-        for place, use in self.in_use():
+        for span, use in self.in_use():
             tensor, storage = use.tensor(), use.owner()
             if tensor is None and isinstance(storage, torch.UntypedStorage):
-                dtype, shape, stride = self._views[place]
+                dtype, shape, stride = self._views[span]
                 tensor = torch.empty(0, dtype=dtype, device=storage.device)
-                tensor.set_(storage, place.begin // dtype.itemsize, shape, stride)
+                tensor.set_(storage, span.begin // dtype.itemsize, shape, stride)
             use.remember(tensor)
 
-    def look_for_unseen(self, placement: Lists) -> None:
+    def look_for_unseen(self, placement: PlacementLists) -> None:
         """Until the first call, any tensor that starts with as many experts may be a weight."""
         if self._called:
             return
@@ -313,7 +313,7 @@ class UsedWeights:
                 state = _version(tensor), id(tensor.untyped_storage())
                 self._unseen[id(tensor)] = _Unseen(weakref.ref(tensor), state, placement)
 
-    def earlier_placement(self, tensor: Tensor) -> Lists | None:
+    def earlier_placement(self, tensor: Tensor) -> PlacementLists | None:
         """That which an unseen tensor was made for, unless it has been written since."""
         unseen = self._unseen.get(id(tensor))
         if unseen is None or unseen.tensor() is not tensor:

@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint, Sizes
-from tokenyard._rebalance.replicas import adder_of, holders_of
+from tokenyard._rebalance.replicas import replicas_of, root_of
 from tokenyard._rebalance.tracking import is_plain
 from tokenyard.quantized import Quantized
 
@@ -121,7 +121,7 @@ class Mover:
 
     def plan_move(self, placement: list[list[int]]) -> list[Transfer]:
         """An expert comes from the nearest rank that has it, and among those from the least busy."""
-        holders, hosts = holders_of(self._placement), self._endpoint.native.hosts
+        holders, hosts = replicas_of(self._placement), self._endpoint.native.hosts
         sent: Counter[int] = Counter()
         transfers = []
         for rank, (old, new) in enumerate(zip(self._placement, placement, strict=True)):
@@ -150,21 +150,21 @@ class Mover:
             raise TypeError("gradients must be floating-point tensors of 16 bits or more.")
         for leaf in leaves:
             self.check("gradients", leaf)
-        inward = []
-        for expert, holders in holders_of(self._placement).items():
-            adder = adder_of(expert, holders)
-            inward += [
-                Transfer(one.rank, adder.rank, one.group, adder.group) for one in holders if one != adder
+        to_root = []
+        for expert, holders in replicas_of(self._placement).items():
+            root = root_of(expert, holders)
+            to_root += [
+                Transfer(one.rank, root.rank, one.group, root.group) for one in holders if one != root
             ]
-        inward.sort()
-        outward = sorted(
-            Transfer(one.target, one.source, one.target_group, one.source_group) for one in inward
+        to_root.sort()
+        from_root = sorted(
+            Transfer(one.target, one.source, one.target_group, one.source_group) for one in to_root
         )
         replicas = self._endpoint.used.replicas
-        for leaf in leaves if inward else []:
+        for leaf in leaves if to_root else []:
             plane, copied = leaf.detach(), replicas.was_copied(leaf)
             sums: dict[int, Tensor] = {}
-            for one, values in self.trade(inward, plane):
+            for one, values in self.trade(to_root, plane):
                 own = plane[one.target_group]
                 if one.target_group not in sums:
                     sums[one.target_group] = own.to(
@@ -174,6 +174,6 @@ class Mover:
                 sums[one.target_group] += values * (values != own).any() if copied else values
             for group, total in sums.items():
                 plane[group].copy_(total)
-            for one, values in self.trade(outward, plane):
+            for one, values in self.trade(from_root, plane):
                 plane[one.target_group].copy_(values)
             replicas.note_summed(leaf)

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from tokenyard.bench import deep_ep_adapters, deep_gemm_adapters
+from tokenyard.bench import compat_deep_ep, compat_deep_gemm
 from tokenyard.bench.results import Results, report
 
 
 def _measure(results: Results) -> None:
-    deep_gemm_adapters.measure(results)
-    deep_ep_adapters.measure(results)
+    compat_deep_gemm.measure(results)
+    compat_deep_ep.measure(results)
 
 
 def run(output: Path) -> bool:

@@ -12,7 +12,7 @@ from tokenyard.bench.measure import stand_in
 from tokenyard.bench.ranks import Case, Rank
 
 
-class Side:
+class Caller:
     """One rank's calls in one layout. Each dispatch keeps its rows, and the experts return them as they came."""
 
     steps: tuple[str, ...] = ("dispatch FP8", "dispatch BF16", "combine")
@@ -49,19 +49,19 @@ class Side:
             self.out = self.combine(step != "combine")
 
 
-def _real(counts: Tensor, planes: list[Tensor]) -> list[Tensor]:
+def _real(counts: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     """From `[experts, room, width]`."""
-    mask = torch.arange(planes[0].shape[1], device=counts.device) < counts[:, None]
-    return [plane.view(torch.uint8)[mask] if plane.itemsize == 1 else plane[mask] for plane in planes]
+    mask = torch.arange(tensors[0].shape[1], device=counts.device) < counts[:, None]
+    return [tensor.view(torch.uint8)[mask] if tensor.itemsize == 1 else tensor[mask] for tensor in tensors]
 
 
-def planes_of(rows: Any) -> list[Tensor]:
+def tensors_of(rows: Any) -> list[Tensor]:
     if isinstance(rows, ty.Quantized):
         return [rows.data, rows.scales]
     return list(rows) if isinstance(rows, tuple) else [rows]
 
 
-class _Native(Side):
+class _Native(Caller):
     """A row for each slot, with its weight. Combine is a plain sum."""
 
     in_flight = 1
@@ -95,7 +95,7 @@ class _Native(Side):
 
     def arrived(self, form: str) -> list[Tensor]:
         got = self.got[form]
-        return _real(got.route.groups.counts.sum()[None], [plane[None] for plane in planes_of(got.rows)])
+        return _real(got.route.groups.counts.sum()[None], [tensor[None] for tensor in tensors_of(got.rows)])
 
     def close(self) -> None:
         self.exchange.close()
@@ -144,7 +144,7 @@ class _NativeStrided(_Native):
     def arrived(self, form: str) -> list[Tensor]:
         counts = self.got[form].route.groups.counts
         return _real(
-            counts, [plane.unflatten(0, (len(counts), -1)) for plane in planes_of(self.got[form].rows)]
+            counts, [tensor.unflatten(0, (len(counts), -1)) for tensor in tensors_of(self.got[form].rows)]
         )
 
 
@@ -157,7 +157,7 @@ class _NativeHalves(_NativeTwoBatches):
         return super().call(f"start_{name}", *given, **named).finish()
 
 
-class _Adapter(Side):
+class _StandIn(Caller):
     buffer: Any
 
     def x(self, form: str) -> Any:
@@ -169,7 +169,7 @@ class _Adapter(Side):
         self.buffer.destroy()
 
 
-class _LowLatency(_Adapter):
+class _LowLatency(_StandIn):
     """It takes no number of SMs, so it has the ranks' fair share, which on an H100 is the same."""
 
     steps = _NativeStrided.steps
@@ -198,17 +198,17 @@ class _LowLatency(_Adapter):
 
     def arrived(self, form: str) -> list[Tensor]:
         rows, counts, _ = self.got[form]
-        planes = _real(counts, planes_of(rows))
+        tensors = _real(counts, tensors_of(rows))
         if form == "UE8M0":
-            planes[1] = (planes[1].contiguous().view(torch.uint8).int() << 23).view(torch.float32)
-        return planes
+            tensors[1] = (tensors[1].contiguous().view(torch.uint8).int() << 23).view(torch.float32)
+        return tensors
 
 
 class _LowLatencyHook(_LowLatency):
     hook = True
 
 
-class _Normal(_Adapter):
+class _Normal(_StandIn):
     """Dispatch includes `get_dispatch_layout`."""
 
     steps = _NativeByRank.steps
@@ -254,7 +254,7 @@ class _Normal(_Adapter):
         rows, ids, _, handle = self.got[form]
         if self.weights is not None and not torch.equal(self.weights, self.rank.weights):
             raise SystemExit("The weights that combine brought back are wrong.")
-        return _real(self.rows(ids, handle)[None], [plane[None] for plane in planes_of(rows)])
+        return _real(self.rows(ids, handle)[None], [tensor[None] for tensor in tensors_of(rows)])
 
 
 class _Elastic(_Normal):
@@ -298,7 +298,7 @@ class _ElasticWaiting(_Elastic):
 
 
 # Each with its tokens, its calls through the stand-in, and the native calls to compare them with.
-LAYOUTS: list[tuple[str, int, type[Side], dict[str, type[Side]]]] = [
+LAYOUTS: list[tuple[str, int, type[Caller], dict[str, type[Caller]]]] = [
     ("low-latency, hook", 128, _LowLatencyHook, {"": _NativeHalves}),
     ("low-latency", 128, _LowLatency, {"": _NativeTwoBatches, " with in_flight=1": _NativeStrided}),
     ("Buffer", 4096, _Normal, {"": _NativeByRank}),
@@ -308,7 +308,7 @@ LAYOUTS: list[tuple[str, int, type[Side], dict[str, type[Side]]]] = [
 ]
 
 # Each layout's calls that wait on the host, and those that do not.
-WAITING: dict[str, tuple[type[Side], type[Side]]] = {
+WAITING: dict[str, tuple[type[Caller], type[Caller]]] = {
     "native": (_NativeWaiting, _Native),
     "Buffer": (_NormalWaiting, _Normal),
     "ElasticBuffer": (_ElasticWaiting, _Elastic),

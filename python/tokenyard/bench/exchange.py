@@ -76,7 +76,11 @@ def _against_deep_ep(results: Results) -> None:
             tokens, row = case.ranks * case.tokens, _row_bytes(case, step)
             moved = row * (
                 tokens * case.top_k
-                + (tokens + 2 * ranks.remote_tokens if step == "combine" else 2 * tokens + ranks.visits)
+                + (
+                    tokens + 2 * ranks.remote_tokens
+                    if step == "combine"
+                    else 2 * tokens + ranks.received_tokens
+                )
             )
             share, crossed = moved / us / 1e3 / results.copy_gb_per_s, _bytes_crossed(ranks, step)
             excess = max(excess, crossed / (ranks.remote_tokens * row) - 1)

@@ -17,33 +17,33 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard._reference import worst_row_error
+from tokenyard.bench.gemm_inputs import WORKLOADS, Batch, Workload
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
-from tokenyard.bench.products import SHARES, Batch, Share
 from tokenyard.bench.results import Results, report
 from tokenyard.layer import Weight
 
 # For the worst row: one rounding to bfloat16, two, or a middle in FP8.
-_PRODUCT_ERROR, _CHAIN_ERROR, _FP8_CHAIN_ERROR = 2**-8, 2**-7, 0.05
+_GEMM_ERROR, _CHAIN_ERROR, _FP8_CHAIN_ERROR = 2**-8, 2**-7, 0.05
 
 
-def _peer_runs(batch: Batch, make: Callable[[Any], Any]) -> dict[str, Any]:
+def _baseline_runs(batch: Batch, make: Callable[[Any], Any]) -> dict[str, Any]:
     if importlib.util.find_spec("deep_gemm") is None:
         return {}
-    from tokenyard.bench.deep_gemm_peer import layouts
+    from tokenyard.bench.deep_gemm_baseline import layouts
 
     return {f"DeepGEMM {index}": make(layout) for index, layout in enumerate(layouts(batch))}
 
 
-def _time(ours: dict[str, Work], peers: dict[str, Any]) -> dict[str, Any]:
-    times: dict[str, Any] = time_on_gpu({**ours, **{name: run.work for name, run in peers.items()}})
-    peer = min((times.pop(name) for name in peers), default=None)
-    return {**times, "peer_us": peer}
+def _time(ours: dict[str, Work], baselines: dict[str, Any]) -> dict[str, Any]:
+    times: dict[str, Any] = time_on_gpu({**ours, **{name: run.work for name, run in baselines.items()}})
+    baseline = min((times.pop(name) for name in baselines), default=None)
+    return {**times, "peer_us": baseline}
 
 
-def _errors(found: Tensor, peers: dict[str, Any], exact: Tensor, limit: float) -> dict[str, float]:
+def _errors(found: Tensor, baselines: dict[str, Any], exact: Tensor, limit: float) -> dict[str, float]:
     """Relative errors of the whole result, once each row has passed."""
     errors = {}
-    for name, result in [("error", found), *(("peer_error", run.result()) for run in peers.values())]:
+    for name, result in [("error", found), *(("peer_error", run.result()) for run in baselines.values())]:
         require_close("tokenyard" if result is found else "DeepGEMM", worst_row_error(result, exact), limit)
         errors[name] = float((result - exact).norm() / exact.norm())
     return errors
@@ -53,35 +53,35 @@ def _portable(work: Work) -> Work:
     return mock.patch.dict(os.environ, TOKENYARD_PORTABLE="1")(work)
 
 
-def _product(batch: Batch, w: Weight) -> dict[str, Any]:
+def _gemm(batch: Batch, w: Weight) -> dict[str, Any]:
     fp8 = isinstance(w, ty.Quantized)
     rows = batch.fp8 if fp8 else batch.rows
     out, portable_out = batch.blank(w.shape[1]), batch.blank(w.shape[1])
     ours: dict[str, Work] = {"us": lambda: ty.grouped_gemm(rows, w, batch.groups, out=out)}
-    peers = _peer_runs(batch, lambda layout: layout.product(w))
+    baselines = _baseline_runs(batch, lambda layout: layout.gemm(w))
     exact = batch.exact(rows, w)
     row = {"section": "FP8" if fp8 else "BF16", "n": w.shape[1], "k": w.shape[2]}
     if isinstance(w, Tensor):
         ours["torch_us"] = lambda: torch._grouped_mm(batch.rows, w.mT, batch.ends)
         ours["portable_us"] = _portable(lambda: ty.grouped_gemm(rows, w, batch.groups, out=portable_out))
-    row |= _time(ours, peers)
+    row |= _time(ours, baselines)
     if not fp8:
-        require_close("The portable kernel", worst_row_error(portable_out, exact), _PRODUCT_ERROR)
-    return row | _errors(out, peers, exact, _PRODUCT_ERROR)
+        require_close("The portable kernel", worst_row_error(portable_out, exact), _GEMM_ERROR)
+    return row | _errors(out, baselines, exact, _GEMM_ERROR)
 
 
 def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[ty.Quantized]) -> dict[str, Any]:
     out, mxfp4_out = (batch.blank(batch.rows.shape[1]) for _ in range(2))
-    peers = _peer_runs(batch, lambda layout: layout.chain(*fp8))
+    baselines = _baseline_runs(batch, lambda layout: layout.chain(*fp8))
     ours: dict[str, Work] = {
         "us": lambda: ty.experts(batch.fp8, fp8[0], fp8[1], batch.groups, out=out),
         "mxfp4_us": lambda: ty.experts(batch.rows, mxfp4[0], mxfp4[1], batch.groups, out=mxfp4_out),
     }
-    row = {"section": "chain", **_time(ours, peers)}
+    row = {"section": "chain", **_time(ours, baselines)}
     require_close(
         "The MXFP4 chain", worst_row_error(mxfp4_out, batch.exact(batch.rows, *mxfp4)), _CHAIN_ERROR
     )
-    return row | _errors(out, peers, batch.exact(batch.fp8, *fp8), _FP8_CHAIN_ERROR)
+    return row | _errors(out, baselines, batch.exact(batch.fp8, *fp8), _FP8_CHAIN_ERROR)
 
 
 def _capacity_cost(batch: Batch, fp8: list[ty.Quantized]) -> float:
@@ -95,15 +95,15 @@ def _capacity_cost(batch: Batch, fp8: list[ty.Quantized]) -> float:
     return max(100 * abs(time / exact - 1) for time in larger)
 
 
-def _measure(share: Share) -> Iterable[dict[str, Any]]:
-    weights = share.weights()
+def _measure(workload: Workload) -> Iterable[dict[str, Any]]:
+    weights = workload.weights()
     fp8, mxfp4 = ([ty.quantize(w, format) for w in weights] for format in ("fp8_block", "mxfp4"))
-    for mean in share.means:
-        case = {"model": share.model, "rows": mean}
+    for mean in workload.means:
+        case = {"model": workload.model, "rows": mean}
         for stack in (0, 1):
             batch = Batch(len(weights[0]), mean, weights[stack].shape[2])
-            yield case | _product(batch, weights[stack])
-            yield case | _product(batch, fp8[stack])
+            yield case | _gemm(batch, weights[stack])
+            yield case | _gemm(batch, fp8[stack])
         batch = Batch(len(weights[0]), mean, weights[0].shape[2])
         yield case | _chain(batch, fp8, mxfp4)
         if mean <= 128:
@@ -158,8 +158,8 @@ def _judge(results: Results) -> None:
 
 
 def _measure_all(results: Results) -> None:
-    for share in SHARES:
-        results.times += _measure(share)
+    for workload in WORKLOADS:
+        results.times += _measure(workload)
     _print(results)
     _judge(results)
 

@@ -64,7 +64,7 @@ def _ours(ex: ty.Exchange, batch: _Batch, checked: bool = False) -> Tensor:
 def _all_to_all(batch: _Batch, checked: bool = False) -> Tensor:
     """One row per slot each way, with the permutes that group them by rank and then by expert."""
 
-    def trade(values: Tensor, out_sizes: list[int], in_sizes: list[int]) -> Tensor:
+    def all_to_all(values: Tensor, out_sizes: list[int], in_sizes: list[int]) -> Tensor:
         arrived = values.new_empty(sum(in_sizes), *values.shape[1:])
         dist.all_to_all_single(arrived, values, in_sizes, out_sizes)
         return arrived
@@ -72,12 +72,12 @@ def _all_to_all(batch: _Batch, checked: bool = False) -> Tensor:
     experts, order = batch.ids.flatten().sort()
     counts = torch.bincount(batch.owners[experts], minlength=dist.get_world_size())
     ones = [1] * len(counts)
-    sent, received = counts.tolist(), trade(counts, ones, ones).tolist()
-    local, by_expert = trade(experts, sent, received).sort()
-    rows = trade(batch.x[order // _MODEL.top_k], sent, received)[by_expert]
+    sent, received = counts.tolist(), all_to_all(counts, ones, ones).tolist()
+    local, by_expert = all_to_all(experts, sent, received).sort()
+    rows = all_to_all(batch.x[order // _MODEL.top_k], sent, received)[by_expert]
     if checked:
         rows *= 1 + local[:, None] % 4
-    back = trade(rows[by_expert.argsort()], received, sent)[order.argsort()]
+    back = all_to_all(rows[by_expert.argsort()], received, sent)[order.argsort()]
     return torch.bmm(batch.weights[:, None].to(back), back.view(*batch.ids.shape, -1))[:, 0]
 
 
@@ -155,7 +155,7 @@ def _run_rank(output: Path) -> bool:
     return results.all_met
 
 
-def _play_host(rank: int, folder: str, output: Path) -> None:
+def _run_as_host(rank: int, folder: str, output: Path) -> None:
     os.environ.update(
         TOKENYARD_HOST_ID=str(rank),
         NCCL_HOSTID=f"host-{rank}",
@@ -178,7 +178,7 @@ def run(output: Path) -> bool:
     )
     with tempfile.TemporaryDirectory() as folder:
         try:
-            spawn(_play_host, (folder, output), nprocs=2)
+            spawn(_run_as_host, (folder, output), nprocs=2)
         except ProcessExitedException:
             return False
     return True

@@ -11,9 +11,9 @@ import torch
 
 import tokenyard as ty
 from tokenyard import _reference
-from tokenyard.bench import training_layers
+from tokenyard.bench import qwen3_layers
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
-from tokenyard.bench.training_layers import Inputs
+from tokenyard.bench.qwen3_layers import Inputs
 from tokenyard.models import MODELS
 
 _MODEL = MODELS["qwen3-30b"]
@@ -57,9 +57,9 @@ def _scratch(inputs: Inputs) -> dict[str, float]:
 def _time(tokens: int) -> dict[str, Any]:
     inputs = Inputs(tokens)
     x, weights, gate_up, down = inputs.leaves
-    works: dict[str, Work] = {"us": training_layers.ours(inputs).forward}
+    works: dict[str, Work] = {"us": qwen3_layers.ours(inputs).forward}
     if importlib.util.find_spec("transformers") is not None:
-        works["peer_us"] = training_layers.transformers(inputs).forward
+        works["peer_us"] = qwen3_layers.transformers(inputs).forward
     exact = _reference.moe(x.float(), inputs.ids, weights, gate_up, down, activation=_MODEL.activation)
     found: Any = works["us"]()
     require_close("The layer", _reference.worst_row_error(found, exact), 0.01)

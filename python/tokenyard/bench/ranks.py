@@ -109,13 +109,13 @@ class Ranks:
         self.all = [Rank(case, exchange, popularity) for exchange in exchanges]
 
         # What must cross between ranks, counted here from the ids alone.
-        self.visits = self.remote_tokens = self.remote_slots = 0
+        self.received_tokens = self.remote_tokens = self.remote_slots = 0
         ids = torch.stack([rank.ids for rank in self.all])
         for index, rank in enumerate(self.all):
             experts = default_experts(case.experts, index, case.ranks)
             here = (ids >= experts.start) & (ids < experts.stop)
             rank.capacity = int(here.sum())
-            self.visits += int(here.any(-1).sum())
+            self.received_tokens += int(here.any(-1).sum())
             here[index] = False
             self.remote_tokens += int(here.any(-1).sum())
             self.remote_slots += int(here.sum())

@@ -7,15 +7,15 @@ import torch
 
 import tokenyard as ty
 from tokenyard import _reference
+from tokenyard.bench.gemm_inputs import Workload
 from tokenyard.bench.measure import require_close
-from tokenyard.bench.products import Share
 from tokenyard.bench.ranks import Case, Rank, Ranks
 from tokenyard.models import MODELS
 
 _NAME = "deepseek-v3"
 
 # By tokens a rank: the sum of DeepEP V2's dispatch, eight of DeepGEMM's FP8 chains and V2's combine, as recorded.
-PEERS_US = {4096: 24_700, 128: 4_260}
+_BASELINE_US = {4096: 24_700, 128: 4_260}
 
 # In a graph. As in the peers' exchange, small calls share the time that it takes to start 8 streams.
 _CALLS = {4096: 1, 128: 20}
@@ -30,7 +30,7 @@ Stacks = list[list[ty.Quantized]]
 
 def make_stacks(format: str) -> Stacks:
     """Each rank's gate_up and down."""
-    return [[ty.quantize(w, format) for w in Share(_NAME, ()).weights()] for _ in range(Case(0).ranks)]
+    return [[ty.quantize(w, format) for w in Workload(_NAME, ()).weights()] for _ in range(Case(0).ranks)]
 
 
 def _check(ranks: Ranks, stacks: Stacks) -> None:
@@ -78,7 +78,7 @@ def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
         rank.got = ty.Dispatched(y, rank.got.weights, rank.got.route)
 
     ranks = Ranks(Case(tokens))
-    row = {"section": "sharded", "tokens": tokens, "format": format, "peer_us": PEERS_US[tokens]}
+    row = {"section": "sharded", "tokens": tokens, "format": format, "peer_us": _BASELINE_US[tokens]}
     row |= ranks.time({"us": layer}, calls=_CALLS[tokens])
     _check(ranks, stacks)
     row |= ranks.time({"dispatch_us": dispatch, "experts_us": experts, "combine_us": Rank.combine})

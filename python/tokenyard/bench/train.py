@@ -16,14 +16,14 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard._reference import worst_gradient_error
-from tokenyard.bench import training_layers
+from tokenyard.bench import qwen3_layers
+from tokenyard.bench.gemm_inputs import WORKLOADS, Batch, Workload
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
-from tokenyard.bench.products import SHARES, Batch, Share
+from tokenyard.bench.qwen3_layers import Inputs, Layer
 from tokenyard.bench.results import Results, report
-from tokenyard.bench.training_layers import Inputs, Layer
 
 _TOKENS = (4096, 16384)
-_PRODUCT_ERROR, _LAYER_ERROR, _FP8_LAYER_ERROR = 2**-8, 0.03, 0.2
+_GEMM_ERROR, _LAYER_ERROR, _FP8_LAYER_ERROR = 2**-8, 0.03, 0.2
 
 
 def _saved_mib(layer: Layer) -> float:
@@ -36,14 +36,14 @@ def _saved_mib(layer: Layer) -> float:
 def _layers(tokens: int) -> Iterable[dict[str, Any]]:
     inputs = Inputs(tokens)
     layers = {
-        "tokenyard": training_layers.ours(inputs),
-        "tokenyard, FP8": training_layers.ours(inputs, "fp8"),
+        "tokenyard": qwen3_layers.ours(inputs),
+        "tokenyard, FP8": qwen3_layers.ours(inputs, "fp8"),
     }
     if importlib.util.find_spec("transformers") is not None:
-        layers["transformers"] = training_layers.transformers(inputs)
+        layers["transformers"] = qwen3_layers.transformers(inputs)
     if importlib.util.find_spec("sonicmoe") is not None:
-        layers["SonicMoE"] = training_layers.sonic_moe(inputs)
-        layers["SonicMoE, own router"] = training_layers.sonic_moe(inputs, own_router=True)
+        layers["SonicMoE"] = qwen3_layers.sonic_moe(inputs)
+        layers["SonicMoE, own router"] = qwen3_layers.sonic_moe(inputs, own_router=True)
     exact = inputs.exact_gradients()
     for name, layer in layers.items():
         if layer.as_ours is not None:
@@ -73,18 +73,18 @@ def _gradients(batch: Batch, w: Tensor) -> dict[str, float]:
     }
     for found, span in zip(of_weights(), batch.spans(), strict=True):
         exact = grad[span].double().T @ batch.rows[span].double()
-        require_close("The weight gradient", worst_gradient_error(found, exact), _PRODUCT_ERROR)
+        require_close("The weight gradient", worst_gradient_error(found, exact), _GEMM_ERROR)
     require_close(
-        "The input gradient", worst_gradient_error(of_inputs(), batch.exact(grad, w.mT)), _PRODUCT_ERROR
+        "The input gradient", worst_gradient_error(of_inputs(), batch.exact(grad, w.mT)), _GEMM_ERROR
     )
     return time_on_gpu(works)
 
 
-def _products(share: Share) -> Iterable[dict[str, Any]]:
-    for w in share.weights():
+def _gradient_gemms(workload: Workload) -> Iterable[dict[str, Any]]:
+    for w in workload.weights():
         groups, n, k = w.shape
-        for mean in share.means:
-            case = {"section": "gradients", "model": share.model, "rows": mean, "n": n, "k": k}
+        for mean in workload.means:
+            case = {"section": "gradients", "model": workload.model, "rows": mean, "n": n, "k": k}
             yield case | _gradients(Batch(groups, mean, k), w)
 
 
@@ -120,16 +120,16 @@ def _judge(results: Results) -> None:
             results.judge(f"{tokens} tokens: % less memory saved for backward", less, at_least=70)
         if sonic := [row["us"] for name, row in rows.items() if name.startswith("SonicMoE")]:
             results.judge(f"{tokens} tokens: × SonicMoE", min(sonic) / ours["us"], at_least=1)
-    for peer in ("transformers", "SonicMoE"):
-        if peer not in rows:
-            print(f"\n{peer} is not installed, so the targets against it were not checked.")
+    for baseline in ("transformers", "SonicMoE"):
+        if baseline not in rows:
+            print(f"\n{baseline} is not installed, so the targets against it were not checked.")
 
 
 def _measure(results: Results) -> None:
     for tokens in _TOKENS:
         results.times += _layers(tokens)
-    for share in SHARES:
-        results.times += _products(share)
+    for workload in WORKLOADS:
+        results.times += _gradient_gemms(workload)
     _print(results)
     _judge(results)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tokenyard.shards.functions import replicated
+from tokenyard.shards.torch_function import replicated
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tokenyard._ops.endpoint import _live
-from tokenyard.shards.functions import is_dtensor
 from tokenyard.shards.tensor import ExpertShard, local
+from tokenyard.shards.torch_function import is_dtensor
 
 if TYPE_CHECKING:
     from tokenyard.exchange import Exchange

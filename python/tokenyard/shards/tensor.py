@@ -189,16 +189,16 @@ class ExpertShard(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function.__name__ == "__get__":
                 return function(*args)
-        from tokenyard.shards import functions
+        from tokenyard.shards import torch_function
 
-        return functions.call(function, args, kwargs or {})
+        return torch_function.call(function, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from tokenyard.shards import operators
+        from tokenyard.shards import torch_dispatch
 
         with torch._C.DisableTorchFunctionSubclass():
-            return operators.dispatch(operator, args, kwargs or {})
+            return torch_dispatch.call(operator, args, kwargs or {})
 
 
 class _ToLocal(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def around(outer: nn.Module | None, module: nn.Module) -> list[Any]:
+def wrappers_around(outer: nn.Module | None, module: nn.Module) -> list[Any]:
     """The wrappers from `outer` down to `module`."""
     wrappers = []
     while outer is not None and outer is not module:
@@ -34,7 +34,7 @@ def parameters(wrappers: list[Any]) -> Iterator[Tensor]:
             yield from getattr(wrapper, name).parameters()
 
 
-def detached(
+def private_copies(
     wrappers: list[Any], module: nn.Module, kind: type[nn.Module], weights: Mapping[str, Any]
 ) -> tuple[list[Any], Any]:
     """Copies that share all tensors, to run while the program uses the originals. `weights` are without adapters."""

@@ -30,10 +30,10 @@ def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hoo
 
     missing_keys = hook_arguments[2]
     for group, current in groups.items():
-        outlines = {name: torch.empty(tensor.shape, device="meta") for name, tensor in current.items()}
-        stored = _as_stored(model, outlines)
-        for name, outline in outlines.items():
-            for key in [key for key, value in stored.items() if value is outline]:
+        placeholders = {name: torch.empty(tensor.shape, device="meta") for name, tensor in current.items()}
+        stored = _as_stored(model, placeholders)
+        for name, placeholder in placeholders.items():
+            for key in [key for key, value in stored.items() if value is placeholder]:
                 del stored[key], current[name]
                 if key in unknown:
                     state[prefix + name] = state.pop(prefix + key)

@@ -21,17 +21,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from tokenyard.group import AnyGroup, all_gather, as_rank_group
-from tokenyard.integrations.transformers.checkpoints import Format, format_of, make_room, take_settings
-from tokenyard.integrations.transformers.layers import Exchanges
+from tokenyard.integrations.transformers.formats import Format, allocate_parameters, format_of, take_settings
+from tokenyard.integrations.transformers.layer import Exchanges
 from tokenyard.integrations.transformers.modules import (
     find_experts,
     is_quantized,
     parameter_names,
     weight_names,
 )
-from tokenyard.integrations.transformers.quantized import describe, protect_quantized
-from tokenyard.integrations.transformers.reading import Reader
-from tokenyard.integrations.transformers.sharding import connect, keep_share
+from tokenyard.integrations.transformers.quantized import protect_quantized, quantization_config_of
+from tokenyard.integrations.transformers.reader import Reader
+from tokenyard.integrations.transformers.sharding import install_shards, keep_local_experts
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -130,7 +130,7 @@ def _read_into(model: Any, reader: Reader, format: Format | None, files: list[st
     modules = find_experts(model)
     for name in reader.quantized_modules():
         assert format is not None
-        make_room(modules[name], format)
+        allocate_parameters(modules[name], format)
     scales = reader.prepare(tensors, how.dtype)
     empty = [
         f"{name}.{own}" for name, m in modules.items() if not len(m.down_proj) for own in parameter_names(m)
@@ -150,22 +150,22 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
     settings = take_settings(name, config, options.pop("quantization_config", None))
     remote = {key: options[key] for key in ("trust_remote_code",) if key in options}
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config), **remote)
-    whole: Any = type(outline)
-    if not isinstance(config, type(outline.config)):
+        meta_model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **remote)
+    whole: Any = type(meta_model)
+    if not isinstance(config, type(meta_model.config)):
         config = config.get_text_config()
     format = format_of(settings, config)
     if format and config.dtype is None:
         config.dtype = torch.bfloat16
     reader = Reader(
-        outline, rank, size, format, settings.pop("dequantize", False), options.get("key_mapping")
+        meta_model, rank, size, format, settings.pop("dequantize", False), options.get("key_mapping")
     )
     read: list[dict[str, torch.Tensor]] = []
 
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         whole.__init__(self, *args, **kwargs)
         for module in find_experts(self).values():
-            keep_share(module, rank, size)
+            keep_local_experts(module, rank, size)
 
     def load(model: Any, _: None, files: list[str], how: Any) -> Any:
         (report, offloaded), scales = _read_into(model, reader, format, files, how)
@@ -200,7 +200,7 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
         for module in quantized:
             for weight in weight_names(module):
                 getattr(module, weight).requires_grad_(False)
-        model.config.quantization_config = describe(model, settings)
+        model.config.quantization_config = quantization_config_of(model, settings)
         protect_quantized(model)
     return model, report, reader.experts
 
@@ -247,7 +247,7 @@ def from_pretrained(
 
     all_gather(members, timeout, load)
     model, report, experts = loaded
-    connect(
+    install_shards(
         model, experts, Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
     )
     return (model, report) if with_report else model

@@ -26,7 +26,7 @@ _UNGATED = {"ReLU": "relu", "ReLUSquaredActivation": "relu2", "GELUActivation": 
 
 # After a quantised weight's name.
 SCALES = "_scale_inv"
-WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+UNQUANTIZED_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def weight_names(module: Any) -> list[str]:
@@ -103,7 +103,7 @@ def _problem(module: Any) -> str | None:
         return None
     dtype = module.down_proj.dtype
     if not is_quantized(module):
-        wide = dtype in WIDE_TYPES
+        wide = dtype in UNQUANTIZED_TYPES
         return None if wide else f"its weights are {dtype}, rather than bfloat16, float16 or float32"
     if dtype.itemsize > 1:
         return f"its quantised weights have been cast to {dtype}"

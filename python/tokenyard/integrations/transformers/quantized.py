@@ -18,10 +18,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 import tokenyard as ty
-from tokenyard.integrations.transformers.checkpoints import FP8, MXFP4, as_quantized
+from tokenyard.integrations.transformers.formats import FP8, MXFP4, as_quantized
 from tokenyard.integrations.transformers.modules import (
     SCALES,
-    WIDE_TYPES,
+    UNQUANTIZED_TYPES,
     configured_type,
     expert_modules,
     format_name,
@@ -85,10 +85,10 @@ def _quantize_like(
     return (wide._wrap(data), wide._wrap(new_scales)) if isinstance(wide, ExpertShard) else (data, new_scales)
 
 
-def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+def _dequantize_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """For layers that are quantised in a checkpoint and wide in the model."""
     for name, parameter in module.named_parameters():
-        key, is_wide = prefix + name, parameter.dtype in WIDE_TYPES and not name.endswith(SCALES)
+        key, is_wide = prefix + name, parameter.dtype in UNQUANTIZED_TYPES and not name.endswith(SCALES)
         if is_wide and key in state and state[key].itemsize == 1:
             if key + SCALES not in state:
                 raise ValueError(f"{key} is quantised in the state dict, which has no {key + SCALES}.")
@@ -97,21 +97,21 @@ def _widen_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
             )
 
 
-def _fit_state(
+def _convert_state(
     round_scale: bool, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any, whole: bool = False
 ) -> None:
     """Before `load_state_dict` copies anything, as it would round wide weights to elements under the old scales.
 
     Unless `whole`, it quantises only this rank's experts.
     """
-    _widen_state(module, state, prefix)
+    _dequantize_state(module, state, prefix)
     for name, elements, scales in _weights(module):
         key = prefix + name
         if all(key + suffix in state for suffix in MXFP4.suffixes):
             blocks, state[key + SCALES] = (state.pop(key + suffix) for suffix in MXFP4.suffixes)
             state[key] = blocks.flatten(-2)
         types = [getattr(state.get(own), "dtype", "missing") for own in (key, key + SCALES)]
-        if types[0] in WIDE_TYPES and types[1] == "missing":
+        if types[0] in UNQUANTIZED_TYPES and types[1] == "missing":
             state[key], state[key + SCALES] = _quantize_like(
                 key, state[key], elements, scales, round_scale, whole
             )
@@ -124,10 +124,13 @@ def _fit_state(
 
 def _rounds_scales(model: Any) -> bool:
     """Whether the checkpoint promises that its scales are powers of two."""
-    return describe(model, getattr(model.config, "quantization_config", None)).get("scale_fmt") == "ue8m0"
+    return (
+        quantization_config_of(model, getattr(model.config, "quantization_config", None)).get("scale_fmt")
+        == "ue8m0"
+    )
 
 
-def describe(model: Any, given: Any) -> dict[str, Any]:
+def quantization_config_of(model: Any, given: Any) -> dict[str, Any]:
     """The `quantization_config` of the model as it is now, with whatever else `given` said of it."""
     settings: dict[str, Any] = dict(given.to_dict() if hasattr(given, "to_dict") else given or {})
     experts = dict(expert_modules(model))
@@ -185,10 +188,12 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     call = inspect.signature(type(model).save_pretrained).bind(saved, *args, **options)
     # With an adapter, transformers saves nothing else.
     if not getattr(model, "_hf_peft_config_loaded", False):
-        saved.config.quantization_config = describe(model, getattr(model.config, "quantization_config", None))
+        saved.config.quantization_config = quantization_config_of(
+            model, getattr(model.config, "quantization_config", None)
+        )
         state = call.arguments.get("state_dict")
         state = dict(model.state_dict() if state is None else state)
-        _fit_state(_rounds_scales(model), model, state, "", whole=True)
+        _convert_state(_rounds_scales(model), model, state, "", whole=True)
         state = _as_stored(model, state, call.arguments.get("save_original_format", True))
         call.arguments.update(state_dict=state, save_original_format=False)
     return type(model).save_pretrained(*call.args, **call.kwargs)
@@ -211,12 +216,12 @@ def protect_quantized(model: Any) -> None:
     if not any(is_quantized(module) for _, module in expert_modules(model)):
         return
     _install_hook()
-    fit_state = functools.partial(_fit_state, _rounds_scales(model))
+    convert_state = functools.partial(_convert_state, _rounds_scales(model))
     for module in model.modules():
         if "tokenyard_dtype" in vars(module) or next(_weights(module), None) is None:
             continue
         module.tokenyard_dtype = configured_type(model.config)
-        module.register_load_state_dict_pre_hook(fit_state)
+        module.register_load_state_dict_pre_hook(convert_state)
         if _own_weights(module):
             module._apply = functools.partial(_apply, module)
     vars(model).setdefault("save_pretrained", functools.partial(_save_pretrained, model))

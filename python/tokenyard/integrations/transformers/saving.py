@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tokenyard.shards import ExpertShard
-from tokenyard.shards.functions import is_dtensor, replicated
+from tokenyard.shards.torch_function import is_dtensor, replicated
 
 # Ranks that are threads all write, and may share a folder.
 _WRITING = threading.Lock()

@@ -13,7 +13,7 @@ from transformers import ContinuousBatchingConfig, PreTrainedModel
 
 from tokenyard.group import AnyGroup, default_experts
 from tokenyard.integrations.transformers.checkpoint_names import accept_checkpoint_names
-from tokenyard.integrations.transformers.layers import Exchanges, Layer
+from tokenyard.integrations.transformers.layer import Exchanges, Layer
 from tokenyard.integrations.transformers.modules import find_experts, parameter_names
 from tokenyard.integrations.transformers.saving import save_pretrained
 from tokenyard.shards.data_parallel import hide_from_fsdp, install_hooks
@@ -35,7 +35,7 @@ class _Sharding:
         return _Sharding(self.exchanges, copy.deepcopy(self._blocks, memo), key)
 
 
-def keep_share(module: Any, rank: int, size: int) -> None:
+def keep_local_experts(module: Any, rank: int, size: int) -> None:
     """Drops the experts that other ranks own."""
     share = default_experts(len(module.down_proj), rank, size)
     for name in parameter_names(module):
@@ -98,7 +98,7 @@ def _wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, plain), plain))
 
 
-def connect(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> None:
+def install_shards(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> None:
     """Makes shards of the modules named in `experts`, with their whole counts. Each holds all, or its share."""
     _install_hooks()
     model.set_experts_implementation("tokenyard")
@@ -165,7 +165,9 @@ def shard_experts(
             )
     exchanges = Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
     whole = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-    connect(whole, {name: len(module.down_proj) for name, module in find_experts(whole).items()}, exchanges)
+    install_shards(
+        whole, {name: len(module.down_proj) for name, module in find_experts(whole).items()}, exchanges
+    )
     return model
 
 

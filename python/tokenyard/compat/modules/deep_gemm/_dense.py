@@ -8,7 +8,17 @@ from torch import Tensor
 import tokenyard as ty
 from deep_gemm import _groups, _settings
 from deep_gemm._checks import require, require_shape, start_from
-from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, turned, turned_tensor, widened
+from deep_gemm._operands import (
+    Operand,
+    Pair,
+    Recipe,
+    dequantized,
+    native,
+    plain,
+    scaled,
+    transposed,
+    transposed_tensor,
+)
 
 # Of tokenyard's operands. A vocabulary may be wider.
 _MAX_WIDTH = 65536
@@ -35,7 +45,7 @@ def _multiply(a: Operand, b: Operand, d: Tensor, c: Tensor | None) -> None:
         if not accumulate:
             d.zero_()
     elif accumulate or d.dtype == torch.float32 or k > _MAX_WIDTH:
-        _as_weight_gradient(widened(a), widened(b), d, accumulate)
+        _as_weight_gradient(dequantized(a), dequantized(b), d, accumulate)
     else:
         stacked = b[None] if isinstance(b, Tensor) else b._replace(data=b.data[None], scales=b.scales[None])
         rows, w = native(a, stacked)
@@ -69,15 +79,15 @@ def fp8_gemm_nt(
 
 
 def fp8_gemm_nn(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    fp8_gemm_nt(a, turned("b", b), *args, **kwargs)
+    fp8_gemm_nt(a, transposed("b", b), *args, **kwargs)
 
 
 def fp8_gemm_tn(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    fp8_gemm_nt(turned("a", a), turned("b", b), *args, **kwargs)
+    fp8_gemm_nt(transposed("a", a), transposed("b", b), *args, **kwargs)
 
 
 def fp8_gemm_tt(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    fp8_gemm_nt(turned("a", a), b, *args, **kwargs)
+    fp8_gemm_nt(transposed("a", a), b, *args, **kwargs)
 
 
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
@@ -85,12 +95,12 @@ def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compi
 
 
 def bf16_gemm_nn(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    bf16_gemm_nt(a, turned_tensor("b", b), *args, **kwargs)
+    bf16_gemm_nt(a, transposed_tensor("b", b), *args, **kwargs)
 
 
 def bf16_gemm_tn(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    bf16_gemm_nt(turned_tensor("a", a), turned_tensor("b", b), *args, **kwargs)
+    bf16_gemm_nt(transposed_tensor("a", a), transposed_tensor("b", b), *args, **kwargs)
 
 
 def bf16_gemm_tt(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    bf16_gemm_nt(turned_tensor("a", a), b, *args, **kwargs)
+    bf16_gemm_nt(transposed_tensor("a", a), b, *args, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deep_gemm import _groups
 from deep_gemm._checks import require, require_layout, require_shape
-from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, turned, turned_tensor
+from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, transposed, transposed_tensor
 
 
 @torch.no_grad()
@@ -88,11 +88,11 @@ def m_grouped_bf16_gemm_nt_contiguous(
 
 
 def m_grouped_fp8_gemm_nn_contiguous(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    m_grouped_fp8_gemm_nt_contiguous(a, turned("b", b), *args, **kwargs)
+    m_grouped_fp8_gemm_nt_contiguous(a, transposed("b", b), *args, **kwargs)
 
 
 def m_grouped_bf16_gemm_nn_contiguous(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    m_grouped_bf16_gemm_nt_contiguous(a, turned_tensor("b", b), *args, **kwargs)
+    m_grouped_bf16_gemm_nt_contiguous(a, transposed_tensor("b", b), *args, **kwargs)
 
 
 def m_grouped_fp8_gemm_nt_masked(

@@ -45,8 +45,8 @@ def _check_indices(indices: Tensor, count: int, alignment: int) -> None:
     if (largest := int(indices.max())) >= count:
         raise ValueError(f"grouped_layout names group {largest}, but b has only {count} groups.")
     heads = indices[::alignment].repeat_interleave(alignment)[: len(indices)]
-    if len(strays := ((indices >= 0) & (indices != heads)).nonzero()):
-        row = int(strays[0])
+    if len(misplaced := ((indices >= 0) & (indices != heads)).nonzero()):
+        row = int(misplaced[0])
         raise ValueError(
             f"grouped_layout has group {int(indices[row])} at row {row}, in a block that starts with "
             f"{int(heads[row])}. Each group must start at a multiple of the alignment, {alignment}."
@@ -77,10 +77,10 @@ def by_ends(ends: Tensor, rows: int, zero_padding: bool, expected_rows: int | No
     return Layout(_ENDS, ends, alignment, bool(zero_padding), expected_rows or 0)
 
 
-def by_mask(counts: Tensor, room: int, expected_rows: int | None) -> Layout:
-    if counts.is_cpu and ((counts < 0) | (counts > room)).any():
-        raise ValueError(f"masked_m is {counts.tolist()}, but each group has from 0 to {room} rows.")
-    return Layout(_MASK, counts, room, expected_rows=expected_rows or 0)
+def by_mask(counts: Tensor, max_rows: int, expected_rows: int | None) -> Layout:
+    if counts.is_cpu and ((counts < 0) | (counts > max_rows)).any():
+        raise ValueError(f"masked_m is {counts.tolist()}, but each group has from 0 to {max_rows} rows.")
+    return Layout(_MASK, counts, max_rows, expected_rows=expected_rows or 0)
 
 
 def from_ends(ends: Tensor, rows: int, alignment: int | None = None) -> ty.Groups:

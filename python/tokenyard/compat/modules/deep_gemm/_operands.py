@@ -1,6 +1,6 @@
 """DeepGEMM's pairs of data and scales, as values that tokenyard multiplies.
 
-A recipe that is one of tokenyard's formats is wrapped as it lies. Any other is widened to bfloat16, which is exact
+A recipe that is one of tokenyard's formats is wrapped as it lies. Any other is dequantized to bfloat16, which is exact
 for scales that are powers of two. Nothing is ever quantised again.
 """
 
@@ -91,11 +91,11 @@ def plain(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def turned(name: str, pair: Pair) -> Pair:
-    return [turned_tensor(name, tensor) for tensor in split_pair(name, pair)]
+def transposed(name: str, pair: Pair) -> Pair:
+    return [transposed_tensor(name, tensor) for tensor in split_pair(name, pair)]
 
 
-def turned_tensor(name: str, tensor: Tensor) -> Tensor:
+def transposed_tensor(name: str, tensor: Tensor) -> Tensor:
     if isinstance(tensor, Tensor) and tensor.ndim < 2:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, which is too few dimensions.")
     return tensor.mT if isinstance(tensor, Tensor) else tensor
@@ -108,7 +108,7 @@ def _from_4_bits(data: Tensor) -> Tensor:
     return ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).bfloat16() * 64
 
 
-def widened(values: Operand) -> Tensor:
+def dequantized(values: Operand) -> Tensor:
     if isinstance(values, Tensor):
         return values
     if values.packed_dim:
@@ -133,7 +133,7 @@ def _by_row(values: Operand) -> Tensor | ty.Quantized:
             (values.data.view(torch.uint8), "mxfp4") if values.packed_dim else (values.data, "mxfp8")
         )
         return ty.Quantized(data, values.by_row().exponents(), format)
-    return widened(values)
+    return dequantized(values)
 
 
 def native(a: Operand, b: Operand) -> tuple[Tensor | ty.Quantized, Tensor | ty.Quantized]:

@@ -66,7 +66,7 @@ def _apply(module: ModuleType, setter: str, value: Any) -> None:
         getattr(module, setter)(value)
 
 
-def share(setter: str, value: Any) -> None:
+def forward_setting(setter: str, value: Any) -> None:
     """The real library's kernels obey the same settings, whenever it is imported."""
     with _lock:
         if _loaded is not None:

@@ -18,7 +18,7 @@ class _Settings:
     pdl: bool = False
 
 
-_now = _Settings()
+_current = _Settings()
 
 
 def _within(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
@@ -35,28 +35,28 @@ def _all_sms() -> int:
 
 def sms() -> int | None:
     """As tokenyard's calls take it."""
-    return _now.sms or None
+    return _current.sms or None
 
 
 def set_num_sms(new_num_sms: int) -> None:
     """0 means all. Without a GPU, it counts threads."""
     count = _within("the number of SMs", new_num_sms, 0)
-    _real.share("set_num_sms", count)
-    _now.sms = 0 if count and count == _all_sms() else count
+    _real.forward_setting("set_num_sms", count)
+    _current.sms = 0 if count and count == _all_sms() else count
 
 
 def get_num_sms() -> int:
-    return _now.sms or _all_sms()
+    return _current.sms or _all_sms()
 
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     alignment = _within("the alignment", new_value, 1)
-    _real.share("set_mk_alignment_for_contiguous_layout", alignment)
-    _now.alignment = alignment
+    _real.forward_setting("set_mk_alignment_for_contiguous_layout", alignment)
+    _current.alignment = alignment
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
-    return _now.alignment
+    return _current.alignment
 
 
 def get_theoretical_mk_alignment_for_contiguous_layout(
@@ -67,31 +67,31 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
 
 
 def set_tc_util(new_tc_util: int) -> None:
-    _now.tc_util = _within("the percentage", new_tc_util, 0, 100)
-    _real.share("set_tc_util", _now.tc_util)
+    _current.tc_util = _within("the percentage", new_tc_util, 0, 100)
+    _real.forward_setting("set_tc_util", _current.tc_util)
 
 
 def get_tc_util() -> int:
-    return _now.tc_util or 100
+    return _current.tc_util or 100
 
 
 def set_pdl(new_enable_pdl: bool) -> None:
-    _now.pdl = bool(new_enable_pdl)
-    _real.share("set_pdl", _now.pdl)
+    _current.pdl = bool(new_enable_pdl)
+    _real.forward_setting("set_pdl", _current.pdl)
 
 
 def get_pdl() -> bool:
-    return _now.pdl
+    return _current.pdl
 
 
 def set_ignore_compile_dims(new_value: bool) -> None:
-    _real.share("set_ignore_compile_dims", new_value)
+    _real.forward_setting("set_ignore_compile_dims", new_value)
 
 
 def set_block_size_multiple_of(new_value: int | tuple[int, int]) -> None:
-    _real.share("set_block_size_multiple_of", new_value)
+    _real.forward_setting("set_block_size_multiple_of", new_value)
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:
     """tokenyard's GEMMs always are."""
-    _real.share("use_deterministic_algorithms", enabled)
+    _real.forward_setting("use_deterministic_algorithms", enabled)

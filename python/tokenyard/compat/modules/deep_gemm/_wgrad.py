@@ -1,7 +1,7 @@
 """The weight gradients, whose groups are runs along `k`: `d[g] = a[rows of g].T @ b[rows of g] + c[g]`.
 
 FP8 operands have a scale for each column and each block of a group's rows. That is none of tokenyard's formats, so
-they are widened to bfloat16 first.
+they are dequantized to bfloat16 first.
 """
 
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def _block_of(recipe: Sequence[int]) -> int:
     return recipe[2]
 
 
-def _widen_columns(name: str, pair: Pair, groups: ty.Groups, block: int) -> Tensor:
+def _dequantize_columns(name: str, pair: Pair, groups: ty.Groups, block: int) -> Tensor:
     """`[k, width]` data. Each group's scales start a new row of them, and int32 holds four rows."""
     data, scales = _split(name, pair)
     require_shape(name, data.shape, k=None, width=None)
@@ -68,7 +68,7 @@ def _widen_columns(name: str, pair: Pair, groups: ty.Groups, block: int) -> Tens
     return data.bfloat16().mul_(scales[index.clamp_(0, len(scales) - 1)])
 
 
-def _widen_flat(name: str, pair: Pair, width: int, groups: ty.Groups) -> Tensor:
+def _dequantize_flat(name: str, pair: Pair, width: int, groups: ty.Groups) -> Tensor:
     """Each group's `[width, its k]` matrix follows the last. The scales are `[width, blocks]`."""
     data, scales = _split(name, pair)
     blocks = ceil_div(data.numel(), max(width, 1) * _FLAT_BLOCK)
@@ -114,7 +114,9 @@ def k_grouped_fp8_gemm_tn_contiguous(
 ) -> None:
     block = _block_of(recipe)
     groups = _groups_of(d, ks_cpu, grouped_layout, use_psum_layout, len(_split("a", a)[0]))
-    _multiply(_widen_columns("a", a, groups, block), _widen_columns("b", b, groups, block), d, groups, c)
+    _multiply(
+        _dequantize_columns("a", a, groups, block), _dequantize_columns("b", b, groups, block), d, groups, c
+    )
 
 
 @torch.no_grad()
@@ -140,6 +142,6 @@ def k_grouped_fp8_gemm_nt_contiguous(
             f"only (1, 1, {_FLAT_BLOCK}), no prefix sums, and sizes that are multiples of {_FLAT_BLOCK}."
         )
     groups = _groups_of(d, ks_cpu, grouped_layout, False, sum(ks_cpu))
-    left, right = _widen_flat("a", a, d.shape[1], groups), _widen_flat("b", b, d.shape[2], groups)
+    left, right = _dequantize_flat("a", a, d.shape[1], groups), _dequantize_flat("b", b, d.shape[2], groups)
     require_shape("a", left.shape, k=sum(ks_cpu), m=None)
     _multiply(left, right, d, groups, c)

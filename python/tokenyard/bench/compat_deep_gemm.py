@@ -12,12 +12,12 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard._reference import worst_row_error
+from tokenyard.bench.gemm_inputs import Batch, Workload
 from tokenyard.bench.measure import Work, require_close, stand_in, time_on_gpu
-from tokenyard.bench.products import Batch, Share
 from tokenyard.bench.results import Results
 from tokenyard.layer import Weight
 
-_SHARES = (Share("deepseek-v3", (20, 128, 1024)), Share("qwen3-30b", (20, 2048)))
+_WORKLOADS = (Workload("deepseek-v3", (20, 128, 1024)), Workload("qwen3-30b", (20, 2048)))
 _ALIGNMENT = 128
 _PADDED_FROM, _PADDED_TO = 4096, 32768
 _LAYOUTS = ("masked", "prefix sums", "prefix sums, zeroed", "indices")
@@ -38,7 +38,7 @@ class _Run(NamedTuple):
             raise SystemExit(f"The {name} layout is wrong: its padding is not zero.")
 
 
-class _Product:
+class _Problem:
     """One batch and one stack of weights, laid out as DeepGEMM's callers do."""
 
     def __init__(self, batch: Batch, w: Weight) -> None:
@@ -112,22 +112,22 @@ class _Product:
         return times
 
 
-def _measure(share: Share) -> Iterator[dict[str, Any]]:
-    for w in share.weights():
+def _measure(workload: Workload) -> Iterator[dict[str, Any]]:
+    for w in workload.weights():
         groups, n, k = w.shape
         stacks: dict[str, Weight] = {"FP8": ty.quantize(w, "fp8_block"), "BF16": w}
-        for mean in share.means:
+        for mean in workload.means:
             batch = Batch(groups, mean, k)
             for kind, stack in stacks.items():
                 case = {
                     "section": "deep_gemm",
-                    "model": share.model,
+                    "model": workload.model,
                     "type": kind,
                     "n": n,
                     "k": k,
                     "rows": mean,
                 }
-                yield case | _Product(batch, stack).times()
+                yield case | _Problem(batch, stack).times()
 
 
 def _growth(row: dict[str, Any]) -> float | None:
@@ -154,7 +154,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
 
 def measure(results: Results) -> None:
     """Prints the times, and adds them and their targets to `results`."""
-    rows = [row for share in _SHARES for row in _measure(share)]
+    rows = [row for workload in _WORKLOADS for row in _measure(workload)]
     results.times += rows
     _print(rows)
     for name in _LAYOUTS:

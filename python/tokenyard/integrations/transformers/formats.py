@@ -65,7 +65,7 @@ def format_of(settings: dict[str, Any], config: Any) -> Format | None:
     return FP4 if "fp4" in (settings.get("expert_dtype"), getattr(config, "expert_dtype", None)) else FP8
 
 
-def make_room(module: Any, format: Format) -> None:
+def allocate_parameters(module: Any, format: Format) -> None:
     """Gives an expert module empty parameters of `format`, under the names that transformers' FP8 experts have."""
     down, across = format.block
     if module.is_transposed != (format is MXFP4):

@@ -58,7 +58,7 @@ class _GatheredView(Tensor):
             )
 
 
-def dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = operator.overloadpacket.__name__
     if name == "set_" and args[1:] and args[1] is args[0]:  # As a new parametrization does.
         return args[0]

@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 )
 
 from tokenyard.group import default_experts
-from tokenyard.integrations.transformers.checkpoints import FP8, MXFP4, Format, as_quantized
+from tokenyard.integrations.transformers.formats import FP8, MXFP4, Format, as_quantized
 from tokenyard.integrations.transformers.modules import SCALES, find_experts
 
 _LAST_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)(?!.*\.\d+\.)")
@@ -43,15 +43,15 @@ class _Source(NamedTuple):
 
 
 class Reader:
-    """Reads for the whole model `outline`. Experts that are stored in `format` stay so, unless `widen`."""
+    """Reads for the whole model `meta_model`. Experts that are stored in `format` stay so, unless `dequantize`."""
 
     def __init__(
-        self, outline: Any, rank: int, size: int, format: Format | None, widen: bool, key_mapping: Any
+        self, meta_model: Any, rank: int, size: int, format: Format | None, dequantize: bool, key_mapping: Any
     ) -> None:
-        self.experts = {name: len(module.down_proj) for name, module in find_experts(outline).items()}
-        self._outline, self._state = outline, outline.state_dict()
-        self._rank, self._size, self._format, self._widen = rank, size, format, widen
-        self._transforms = transforms = get_model_conversion_mapping(outline, key_mapping)
+        self.experts = {name: len(module.down_proj) for name, module in find_experts(meta_model).items()}
+        self._meta_model, self._state = meta_model, meta_model.state_dict()
+        self._rank, self._size, self._format, self._dequantize = rank, size, format, dequantize
+        self._transforms = transforms = get_model_conversion_mapping(meta_model, key_mapping)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
         # By the name of a weight, and for a quantised one without the format's suffixes.
@@ -60,7 +60,7 @@ class Reader:
 
     def learn(self, keys: Iterable[str]) -> None:
         """Takes note of tensors that the checkpoint has, for any rank."""
-        for key in sorted(map(self._usual, keys), key=dot_natural_key):
+        for key in sorted(map(self._canonical, keys), key=dot_natural_key):
             name = self._name(key)
             if name not in self._sources:
                 self._sources[name] = self._source(name)
@@ -68,14 +68,14 @@ class Reader:
                 self._scaled.add(name)
 
     def needs(self, key: str) -> bool:
-        source = self._sources[self._name(self._usual(key))]
+        source = self._sources[self._name(self._canonical(key))]
         if source is None or source.experts is None or source.expert is None:
             return True
-        return source.expert in self._share(source.experts)
+        return source.expert in self._local_experts(source.experts)
 
     def quantized_modules(self) -> set[str]:
         """The expert modules that stay quantised."""
-        sources = [self._sources[name] for name in self._scaled if not self._widen]
+        sources = [self._sources[name] for name in self._scaled if not self._dequantize]
         return {source.parameter.rpartition(".")[0] for source in sources if source and source.experts}
 
     def conversions(self) -> list[Any]:
@@ -86,7 +86,7 @@ class Reader:
         """This rank's part of one file. Its tensors are mapped, so the rest is not read."""
         self.learn(stored)
         for given in filter(self.needs, stored):
-            key = self._usual(given)
+            key = self._canonical(given)
             if key != given and key in stored:
                 raise ValueError(f"The checkpoint has both {given} and {key}.")
             source, tensor = self._sources[self._name(key)], stored[given]
@@ -96,9 +96,9 @@ class Reader:
                         f"The checkpoint's {key} has shape {list(tensor.shape)}, but the model's layer has "
                         f"{source.experts} experts."
                     )
-                if not (share := self._share(source.experts)):
+                if not (own := self._local_experts(source.experts)):
                     continue
-                tensor = tensor[share.start : share.stop].clone()
+                tensor = tensor[own.start : own.stop].clone()
             yield key, tensor
 
     def prepare(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -125,14 +125,14 @@ class Reader:
                 tensors[name] = weight.data.view(format.elements)
                 scales[source.parameter].append((name, source, weight.scales.view(format.scales)))
             else:
-                wide = weight.dequantize(dtype)
-                tensors[name] = wide.mT.contiguous() if format is MXFP4 else wide
+                values = weight.dequantize(dtype)
+                tensors[name] = values.mT.contiguous() if format is MXFP4 else values
         return {parameter + SCALES: self._merge(parts) for parameter, parts in scales.items()}
 
-    def _share(self, experts: int) -> range:
+    def _local_experts(self, experts: int) -> range:
         return default_experts(experts, self._rank, self._size)
 
-    def _usual(self, key: str) -> str:
+    def _canonical(self, key: str) -> str:
         if self._format in (None, MXFP4) or not _OTHER_SCALES.search(key):
             return key
         # A model may have a parameter that is called `scale`.
@@ -147,7 +147,7 @@ class Reader:
         return key
 
     def _source(self, name: str) -> _Source | None:
-        prefix = self._outline.base_model_prefix
+        prefix = self._meta_model.base_model_prefix
         parameter, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
         if parameter not in self._state:
             if name not in self._state:
@@ -167,17 +167,19 @@ class Reader:
         for name, source in sources.items():
             parts = found[source.parameter]
             first = next(iter(parts.values()), name)
-            twin = parts.setdefault((source.pattern, source.expert), name)
+            duplicate = parts.setdefault((source.pattern, source.expert), name)
             if sources[first].converter is not source.converter:
-                twin = first
+                duplicate = first
             elif source.expert is None and "*" in (source.pattern or ""):
                 continue
-            if twin != name:
-                raise ValueError(f"The checkpoint has both {twin} and {name} for {source.parameter}.")
+            if duplicate != name:
+                raise ValueError(f"The checkpoint has both {duplicate} and {name} for {source.parameter}.")
         for parameter, parts in found.items():
             source = sources[next(iter(parts.values()))]
             if source.experts and source.expert is not None:
-                for part in itertools.product(source.converter.source_patterns, self._share(source.experts)):
+                for part in itertools.product(
+                    source.converter.source_patterns, self._local_experts(source.experts)
+                ):
                     if part not in parts:
                         raise ValueError(
                             f"The checkpoint lacks expert {part[1]}'s {part[0]} for {parameter}."

@@ -15,7 +15,7 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard._reference import worst_row_error
 from tokenyard._threads import in_background
-from tokenyard.bench.deep_ep_layouts import LAYOUTS, WAITING, Side, planes_of, ranks_wanted
+from tokenyard.bench.deep_ep_layouts import LAYOUTS, WAITING, Caller, ranks_wanted, tensors_of
 from tokenyard.bench.measure import require_close, stand_in, time_in_turns
 from tokenyard.bench.ranks import Case, Ranks
 from tokenyard.bench.results import Results
@@ -23,11 +23,11 @@ from tokenyard.bench.results import Results
 _TARGET = 1.05
 
 
-def _warm_up(side: Side) -> None:
+def _warm_up(caller: Caller) -> None:
     """A buffer's first call is collective."""
-    with torch.cuda.stream(side.rank.stream):
-        side.run("dispatch BF16")
-    side.got.clear()
+    with torch.cuda.stream(caller.rank.stream):
+        caller.run("dispatch BF16")
+    caller.got.clear()
 
 
 def _on_threads(work: list[Callable[[], Any]]) -> list[Any]:
@@ -37,48 +37,50 @@ def _on_threads(work: list[Callable[[], Any]]) -> list[Any]:
     return done
 
 
-def _check(ranks: Ranks, sides: list[Side]) -> None:
+def _check(ranks: Ranks, callers: list[Caller]) -> None:
     """Against the tokens themselves, picked by their ids."""
     case, ids = ranks.case, torch.cat([rank.ids for rank in ranks.all])
     x, local = torch.cat([rank.x for rank in ranks.all]), case.experts // case.ranks
-    by_rank, weighted = "combine with weights" in sides[0].steps, "dispatch UE8M0" in sides[0].steps
-    for index, side in enumerate(sides):
+    by_rank, weighted = "combine with weights" in callers[0].steps, "dispatch UE8M0" in callers[0].steps
+    for index, caller in enumerate(callers):
         copies: Tensor | int = 1 if weighted else case.top_k
         if by_rank:
-            copies = ranks_wanted(case, side.rank.ids).sum(1, keepdim=True)
-        require_close("The round trip", worst_row_error(side.out, side.rank.x.float() * copies), 5e-3)
+            copies = ranks_wanted(case, caller.rank.ids).sum(1, keepdim=True)
+        require_close("The round trip", worst_row_error(caller.out, caller.rank.x.float() * copies), 5e-3)
         if by_rank:
             sent = x[ranks_wanted(case, ids)[:, index]]
         else:
             sent = x[torch.cat([(ids == index * local + group).nonzero()[:, 0] for group in range(local)])]
-        for form in side.got:
+        for form in caller.got:
             rows = sent if form == "BF16" else ty.quantize(sent, "fp8", round_scale=form == "UE8M0")
-            pairs = zip(side.arrived(form), planes_of(rows), strict=True)
+            pairs = zip(caller.arrived(form), tensors_of(rows), strict=True)
             if not all(torch.equal(found, wanted.view(found.dtype)) for found, wanted in pairs):
-                raise SystemExit(f"The {form} rows of {type(side).__name__[1:]} are wrong.")
+                raise SystemExit(f"The {form} rows of {type(caller).__name__[1:]} are wrong.")
 
 
-def _time(ranks: Ranks, kind: type[Side]) -> dict[str, float]:
-    """Only one side is open at a time: a small call's SMs depend on how many exchanges share the GPU."""
+def _time(ranks: Ranks, kind: type[Caller]) -> dict[str, float]:
+    """Only one caller is open at a time: a small call's SMs depend on how many exchanges share the GPU."""
     members = zip(ranks.all, ty.local_group(ranks.case.ranks), strict=True)
     torch.cuda.synchronize()
-    sides = _on_threads([functools.partial(kind, ranks.case, rank, member) for rank, member in members])
-    _on_threads([functools.partial(_warm_up, side) for side in sides])
-    side_of = dict(zip(ranks.all, sides, strict=True))
-    steps = {step: functools.partial(lambda step, rank: side_of[rank].run(step), step) for step in kind.steps}
+    callers = _on_threads([functools.partial(kind, ranks.case, rank, member) for rank, member in members])
+    _on_threads([functools.partial(_warm_up, caller) for caller in callers])
+    caller_of = dict(zip(ranks.all, callers, strict=True))
+    steps = {
+        step: functools.partial(lambda step, rank: caller_of[rank].run(step), step) for step in kind.steps
+    }
     times = ranks.time(dict(steps), calls=20 if ranks.case.tokens < 500 else 1)
-    _check(ranks, sides)
-    for side in sides:
-        side.close()
+    _check(ranks, callers)
+    for caller in callers:
+        caller.close()
     return times
 
 
-def _time_eagerly(ranks: Ranks, kind: type[Side]) -> float:
-    side = kind(ranks.case, ranks.all[0], ty.local_group(1)[0])
-    us = time_in_turns({"us": functools.partial(side.run, "dispatch BF16")}, flush=False)["us"]
-    side.run("combine")
-    _check(ranks, [side])
-    side.close()
+def _time_eagerly(ranks: Ranks, kind: type[Caller]) -> float:
+    caller = kind(ranks.case, ranks.all[0], ty.local_group(1)[0])
+    us = time_in_turns({"us": functools.partial(caller.run, "dispatch BF16")}, flush=False)["us"]
+    caller.run("combine")
+    _check(ranks, [caller])
+    caller.close()
     return us
 
 
@@ -108,12 +110,12 @@ def _waits(results: Results) -> None:
 def _layouts(results: Results) -> None:
     print("\n8 ranks with DeepSeek-V3's shape, in µs.")
     print("layout             tokens  step                   deep_ep    native   ratio")
-    for layout, tokens, adapter, natives in LAYOUTS:
+    for layout, tokens, stand_in_calls, natives in LAYOUTS:
         ranks = Ranks(Case(tokens))
         for rank in ranks.all:
             rank.exchange.close()
             del rank.got
-        times = _time(ranks, adapter)
+        times = _time(ranks, stand_in_calls)
         for how, native in natives.items():
             for step, native_us in _time(ranks, native).items():
                 us = times[step]

@@ -12,7 +12,7 @@ from tokenyard.layer import Weight
 from tokenyard.models import MODELS
 
 
-class Share(NamedTuple):
+class Workload(NamedTuple):
     """One rank's experts, of 8 ranks, and the mean rows an expert at which they are timed."""
 
     model: str
@@ -28,10 +28,10 @@ class Share(NamedTuple):
         return gate_up, down
 
 
-SHARES = (
-    Share("deepseek-v3", (4, 32, 128, 1024)),
-    Share("qwen3-30b", (8, 64, 2048)),
-    Share("kimi-k3", (18, 585)),
+WORKLOADS = (
+    Workload("deepseek-v3", (4, 32, 128, 1024)),
+    Workload("qwen3-30b", (8, 64, 2048)),
+    Workload("kimi-k3", (18, 585)),
 )
 
 

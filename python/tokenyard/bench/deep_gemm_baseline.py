@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 import tokenyard as ty
+from tokenyard.bench.gemm_inputs import Batch
 from tokenyard.bench.measure import Work
-from tokenyard.bench.products import Batch
 from tokenyard.layer import Weight
 
 # Never tokenyard's stand-in: if that was imported, the real library behind it, or None.
@@ -21,7 +21,7 @@ _ROWS_A_PROGRAM = 16
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _swiglu_to_fp8(
-    product: tl.tensor,
+    preactivation: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     starts: tl.tensor,
@@ -40,7 +40,7 @@ def _swiglu_to_fp8(
         real = inside < count
         rows = (tl.load(starts + group) + inside).to(tl.int64)
         columns = block * 128 + tl.arange(0, 128)
-        gates = product + rows[:, None] * (2 * inner) + columns[None, :]
+        gates = preactivation + rows[:, None] * (2 * inner) + columns[None, :]
         gate = tl.load(gates, mask=real[:, None]).to(tl.float32)
         values = gate * tl.sigmoid(gate) * tl.load(gates + inner, mask=real[:, None]).to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / 448
@@ -65,16 +65,16 @@ class Layout:
         self.batch, self.masked = batch, masked
         counts = batch.groups.counts
         align = deep_gemm.get_mk_alignment_for_contiguous_layout()
-        room = (counts + align - 1) // align * align
+        padded = (counts + align - 1) // align * align
         if masked:
-            room = room.max().repeat(len(room))
-        self.starts = (room.cumsum(0) - room).int()
+            padded = padded.max().repeat(len(padded))
+        self.starts = (padded.cumsum(0) - padded).int()
         self.ends = self.starts + counts
-        self.leading = (len(room), int(room[0])) if masked else (int(room.sum()),)
+        self.leading = (len(padded), int(padded[0])) if masked else (int(padded.sum()),)
         shifts = (self.starts - batch.groups.starts).repeat_interleave(counts)
         self.places = shifts + torch.arange(len(shifts), device="cuda")
 
-    def product(self, w: Weight) -> Run:
+    def gemm(self, w: Weight) -> Run:
         """In FP8 if `w` is."""
         rows = self._fp8(self.batch.fp8) if isinstance(w, ty.Quantized) else self._pad(self.batch.rows)
         out = self._blank(w.shape[1], torch.bfloat16)
@@ -83,7 +83,10 @@ class Layout:
     def chain(self, gate_up: ty.Quantized, down: ty.Quantized) -> Run:
         inner = down.shape[2]
         rows = self._fp8(self.batch.fp8)
-        product, out = self._blank(2 * inner, torch.bfloat16), self._blank(down.shape[1], torch.bfloat16)
+        preactivation, out = (
+            self._blank(2 * inner, torch.bfloat16),
+            self._blank(down.shape[1], torch.bfloat16),
+        )
         codes = self._blank(inner, torch.uint8).view(torch.float8_e4m3fn)
         scales = self._blank(inner // 128, torch.float32).mT.contiguous().mT
         counts = self.batch.groups.counts
@@ -92,9 +95,9 @@ class Layout:
         group_step = scales.stride(0) - self.leading[-1] if self.masked else 0
 
         def work() -> None:
-            self._multiply(rows, gate_up, product)
+            self._multiply(rows, gate_up, preactivation)
             _swiglu_to_fp8[grid](
-                product,
+                preactivation,
                 codes,
                 scales,
                 self.starts,

@@ -150,9 +150,9 @@ class Layer:
             return False
         wrappers = self._wrappers(module)
         if wrappers:
-            wrappers, module = adapters.detached(wrappers, module, self._class, self.parameters)
+            wrappers, module = adapters.private_copies(wrappers, module, self._class, self.parameters)
         self._serving = (wrappers, module) if wrappers else None
-        same = request.mode >> _MODE_BITS == self._kind(module, wrappers)
+        same = request.mode >> _MODE_BITS == self._adapter_key(module, wrappers)
         return (
             same
             and self._is_registered(module)
@@ -185,7 +185,7 @@ class Layer:
             versions = self._versions(wrappers)
             request = Request(
                 key=self._key,
-                mode=self._kind(module, wrappers) << _MODE_BITS
+                mode=self._adapter_key(module, wrappers) << _MODE_BITS
                 | ids.shape[1] << 3
                 | _TYPES.index(x.dtype) << 1
                 | recording,
@@ -251,9 +251,9 @@ class Layer:
 
     def _wrappers(self, module: Any) -> list[Any]:
         block = self._block()
-        return adapters.around(block._modules.get(self._name), module) if block else []
+        return adapters.wrappers_around(block._modules.get(self._name), module) if block else []
 
-    def _kind(self, module: Any, wrappers: list[Any]) -> int:
+    def _adapter_key(self, module: Any, wrappers: list[Any]) -> int:
         """What is applied to the weights. A wrapper's parametrizations exist only while it runs."""
         applied = (
             adapters.state(wrappers) if wrappers else sorted(module._modules.get("parametrizations", ()))
