@@ -1,79 +1,24 @@
-"""A rebalance: it finds all that shares the placement, gets the new experts, and changes nothing until the switch."""
+"""`Exchange.rebalance`, in the three steps that the native call goes through on all ranks together.
+
+`_prepare` finds every tensor that depends on the placement and makes every check. `_fetch` gets the new experts, and
+changes nothing. Only after the native switch does the endpoint commit the `Move`.
+"""
 
 import hashlib
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree
 
 from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint
+from tokenyard._rebalance.memory import is_plain, is_within, span_of, tensors_of
+from tokenyard._rebalance.move import Move, geometry_of
 from tokenyard._rebalance.replicas import all_optimizers
-from tokenyard._rebalance.tracking import (
-    PlacementLists,
-    Span,
-    Use,
-    UsedWeights,
-    base_of,
-    is_plain,
-    is_within,
-    span_of,
-    tensors_of,
-)
-from tokenyard._rebalance.transfers import Mover, Transfer, bytes_per_expert, flatten
+from tokenyard._rebalance.tracking import PlacementLists
+from tokenyard._rebalance.transfers import Mover, bytes_per_expert, flatten
 from tokenyard.placement import Placement, as_lists
 from tokenyard.quantized import Quantized
-
-
-class _Stack:
-    """Memory that starts with this rank's experts, and the tensors that are exactly it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensors = [tensor]
-        self.plane = tensor.detach()
-        self.resized: Tensor | None = None  # If the number of experts changes.
-        self.arrived: list[tuple[Transfer, Tensor]] = []
-
-    def allocate_resized(self, groups: int) -> None:
-        """With each expert laid out as it is now."""
-        plane = self.plane
-        order = (0, *sorted(range(1, plane.ndim), key=plane.stride, reverse=True))
-        with torch.inference_mode(False):
-            self.resized = torch.empty_permuted(
-                (groups, *plane.shape[1:]), order, dtype=plane.dtype, device=plane.device
-            )
-
-    def fill(self, target: Tensor) -> None:
-        with torch.inference_mode(target.is_inference()):
-            for one, values in self.arrived:
-                target[one.target_group].copy_(values)
-        self.arrived = []
-
-    def commit(self) -> None:
-        if self.resized is None:
-            self.fill(self.plane)
-            return
-        for tensor in filter(_can_resize, self.tensors):
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.set_(self.resized)  # type: ignore[call-overload]
-
-
-def _can_resize(tensor: Tensor) -> bool:
-    of_parameter = tensor._base is not None and tensor._base.requires_grad
-    return (
-        tensor.is_leaf
-        and base_of(tensor) is tensor
-        and not (of_parameter or tensor.is_neg() or tensor.is_conj())
-    )
-
-
-def _geometry(tensor: Tensor) -> tuple[object, ...]:
-    if not is_plain(tensor):
-        return (id(tensor),)
-    return span_of(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
 
 
 def _like_view(view: Tensor, leaf: Tensor, other: Tensor) -> Tensor:
@@ -87,58 +32,6 @@ def _like_view(view: Tensor, leaf: Tensor, other: Tensor) -> Tensor:
         )
     offset = other.storage_offset() + view.storage_offset() - leaf.storage_offset()
     return other.detach().as_strided(view.shape, view.stride(), offset)
-
-
-class Move:
-    """All that one rebalance changes on this rank."""
-
-    def __init__(self, used: UsedWeights, experts: list[int]) -> None:
-        self.experts = experts
-        self.stacks: dict[object, _Stack] = {}
-        self.uses: dict[int, Use] = {}  # Of the tensors that calls have used, by their ids.
-        self.quantized: dict[Quantized, list[_Stack]] = {}
-        self._used = used
-
-    def add(self, weight: Tensor | Quantized) -> None:
-        stacks = []
-        for plane in tensors_of(weight):
-            stack = self.stacks.setdefault(_geometry(plane), _Stack(plane))
-            if not any(plane is known for known in stack.tensors):
-                stack.tensors.append(plane)
-            stacks.append(stack)
-        if isinstance(weight, Quantized):
-            self.quantized[weight] = stacks
-
-    def spans(self) -> list[Span]:
-        return [span_of(stack.plane) for stack in self.stacks.values()]
-
-    def tensors(self) -> Iterator[Tensor]:
-        return itertools.chain.from_iterable(stack.tensors for stack in self.stacks.values())
-
-    def commit(self) -> None:
-        """It needs no new memory, and may be repeated."""
-        for stack in self.stacks.values():
-            stack.commit()
-        for weight, stacks in self.quantized.items():
-            if parts := [stack.resized for stack in stacks if stack.resized is not None]:
-                new = Quantized(parts[0], parts[1], weight.format, *parts[2:])
-                weight.data, weight.scales = new.data, new.scales
-                weight.outer_scale, weight._carrier = new.outer_scale, None
-
-    def note(self) -> None:
-        """Once the endpoint has the new placement."""
-        self._used.note_moved(list(self.tensors()), self.uses)
-
-    def result(self, leaf: Any) -> Any:
-        """A tensor whose size has changed comes back as a new one, unless an optimiser may know it by its identity."""
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if (leaf.requires_grad or isinstance(leaf, torch.nn.Parameter)) and _can_resize(leaf):
-            return leaf
-        for stack in self.stacks.values():
-            if stack.resized is not None and any(leaf is tensor for tensor in stack.tensors):
-                return stack.resized.detach().requires_grad_(leaf.requires_grad)
-        return leaf
 
 
 class Rebalance:
@@ -178,7 +71,7 @@ class Rebalance:
         self._mover = Mover(self._endpoint, self._rank, self._hidden, source)
         self._move = Move(self._used, self._target[self._rank])
         if not given:
-            self._used.leave_all_behind()
+            self._used.sample_all()
             return "weights 0"
         self._add("weights", given)
         if source is present:
@@ -192,15 +85,15 @@ class Rebalance:
         self._transfers = self._mover.plan_move(self._target)
         for stack in stacks if len(self._move.experts) != len(source[self._rank]) else ():
             stack.allocate_resized(len(self._move.experts))
-        layout = repr([source, [(stack.plane.shape[1:], stack.plane.dtype) for stack in stacks]])
+        layout = repr([source, [(stack.data.shape[1:], stack.data.dtype) for stack in stacks]])
         return (
             "weights {} other_weights_in_use {}{} gradients {} optimizer_tensors {} ".format(*counts)
-            + f"bytes_per_expert {sum(bytes_per_expert(stack.plane) for stack in stacks)} "
+            + f"bytes_per_expert {sum(bytes_per_expert(stack.data) for stack in stacks)} "
             + f"order_and_types_of_weights {_digest(layout)}"
         )
 
     def _source_of(self, given: list[Tensor | Quantized], present: PlacementLists) -> PlacementLists:
-        """Before its first call, a program may bring its layers to the new placement one at a time."""
+        """The placement that `given` holds. Before its first call, a program may move its layers one at a time."""
         earlier = [self._used.earlier_placement(tensors_of(weight)[0]) for weight in given]
         if self._target == present and earlier and earlier[0] and earlier.count(earlier[0]) == len(earlier):
             return earlier[0]
@@ -208,12 +101,12 @@ class Rebalance:
 
     def _add(self, name: str, weights: list[Any]) -> None:
         for weight in weights:
-            for plane in tensors_of(weight):
-                self._mover.check(name, plane)
+            for data in tensors_of(weight):
+                self._mover.check(name, data)
             self._move.add(weight)
 
     def _add_weights_in_use(self) -> tuple[int, str]:
-        """Returns how many were not given, and a word that says which."""
+        """Adds the weights that calls have used. Returns how many were not given, and a digest of which they are."""
         name, numbers = "a layer that has used this Exchange", []
         in_use = dict(self._used.in_use())
         quantized = {span_of(weight.data): weight for weight in self._used.quantized}
@@ -224,7 +117,7 @@ class Rebalance:
             tensor = use.tensor()
             if tensor is not None and (
                 tensor.requires_grad
-                or _geometry(tensor) in self._move.stacks
+                or geometry_of(tensor) in self._move.stacks
                 or not is_within(span, self._move.spans())
             ):
                 self._add(name, [tensor])
@@ -240,7 +133,7 @@ class Rebalance:
         return len(numbers), _digest(repr(numbers)) if numbers else ""
 
     def _add_training_state(self) -> tuple[int, int]:
-        """Returns how many gradients there are, and how many of the optimisers' tensors."""
+        """Adds the weights' gradients and optimiser state. Returns how many tensors each has."""
         pairs = [(tensor, tensor if tensor.is_leaf else tensor._base) for tensor in self._move.tensors()]
         views = [(view, leaf) for view, leaf in pairs if leaf is not None and leaf.is_leaf]
         self._used.replicas.require_summed((leaf for _, leaf in views), "before rebalance()")
@@ -260,7 +153,7 @@ class Rebalance:
 
     def _fetch(self) -> None:
         for stack in self._move.stacks.values():
-            stack.arrived = self._mover.trade(self._transfers, stack.plane)
+            stack.arrived = self._mover.trade(self._transfers, stack.data)
             if stack.resized is not None:
                 stack.fill(stack.resized)
         self._endpoint.move = self._move

@@ -1,4 +1,8 @@
-"""Knows which gradients of replicated experts have been summed, so that none is applied in part or counted twice."""
+"""Tracks which gradients of replicated experts have been summed, so that none is applied in part or counted twice.
+
+A backward pass gives each replica only its own tokens' part of the gradient. A hook marks the weight as unsummed, and
+an optimiser's step raises until `sum_replicas` has cleared the mark.
+"""
 
 import functools
 import gc
@@ -31,7 +35,7 @@ def replicas_of(placement: list[list[int]]) -> dict[int, list[Replica]]:
 
 
 def root_of(expert: int, holders: list[Replica]) -> Replica:
-    """The replica that sums the gradients."""
+    """The replica that sums the gradients, as the root of a reduce. It varies by expert, to spread the work."""
     return holders[expert % len(holders)]
 
 
@@ -57,20 +61,20 @@ def watch_optimizers() -> None:
 
 
 def all_optimizers() -> list[Optimizer]:
-    """The collector knows those that have yet to step, and the hook those that gc.freeze() has hidden."""
+    """The garbage collector lists those that have yet to step, and the hook those that gc.freeze() has hidden."""
     return list({*_optimizers, *(one for one in gc.get_objects() if issubclass(type(one), Optimizer))})
 
 
 class _Watched:
     def __init__(self, weight: "weakref.ref[Tensor]") -> None:
         self.weight = weight
-        self.version: int | None = None  # When it got a gradient.
-        self.whole: weakref.ref[Tensor] | None = None  # Its gradient, if every replica has all of it.
-        self.copied = False  # Whether a rebalance made it so.
+        self.version: int | None = None  # The weight's version counter when it last got a gradient.
+        self.whole: weakref.ref[Tensor] | None = None  # Its gradient, while every replica has the whole sum.
+        self.copied = False  # Whether that is because a rebalance copied it.
 
 
 class Replicas:
-    """One rank's, with one exchange."""
+    """The state of the gradients of one rank's weights, with one exchange."""
 
     def __init__(self, rank: int) -> None:
         self.unsummed: dict[int, _Watched] = {}
@@ -82,11 +86,8 @@ class Replicas:
     def renew(self, placement: list[list[int]]) -> None:
         holders = replicas_of(placement)
         self.exist = any(len(some) > 1 for some in holders.values())
-        self._non_root_groups = [
-            group
-            for group, expert in enumerate(placement[self._rank])
-            if root_of(expert, holders[expert]).rank != self._rank
-        ]
+        roots = [root_of(expert, holders[expert]).rank for expert in placement[self._rank]]
+        self._non_root_groups = [group for group, root in enumerate(roots) if root != self._rank]
         # After a failure, the program may load a checkpoint.
         for watched in list(self.unsummed.values()):
             watched.version = None
@@ -110,7 +111,7 @@ class Replicas:
         weight.register_hook(unserializable_hook(hook))
 
     def _before_adding(self, key: int) -> None:
-        """A part is about to be added to the gradient. If that is whole, only one replica keeps it."""
+        """A backward pass is about to add to the gradient. If that is a sum, only the root keeps it, to count once."""
         watched = self._watched.get(key)
         if watched is None or not self.exist or (weight := watched.weight()) is None:
             return
@@ -128,7 +129,7 @@ class Replicas:
                 raise _not_summed(weight, when)
 
     def use(self, weight: Tensor) -> None:
-        """For a forward pass. It raises, once, if the program has updated the weight itself, from a part."""
+        """For a forward pass. It raises, once, if the weight was changed while its gradient was unsummed."""
         self.watch(weight)
         watched = self.unsummed.get(id(weight))
         if watched is not None and watched.version not in (None, weight._version):
@@ -155,7 +156,7 @@ class Replicas:
             watched.whole, watched.copied = weakref.ref(weight.grad), True
 
     def note_summed(self, gradient: Tensor) -> None:
-        """What is no weight's `.grad`, such as a float32 copy, stands for one of the same shape."""
+        """A tensor that is no weight's `.grad`, such as a float32 copy, stands for an unsummed one of its shape."""
         watched = self._owner(gradient)
         for key, one in list(self.unsummed.items()):
             weight = one.weight()

@@ -1,6 +1,7 @@
-"""Remembers which weights have been used with each exchange, so that a rebalance leaves none behind.
+"""Records which weights have been used with each exchange, and which experts each held then.
 
-It keeps no tensor alive. A weight is known by its memory, since programs pass a fresh view of it in each call.
+A rebalance moves all of them, whether it was given them or not. If one is left with the old experts, as after a switch
+that moves nothing, its next use raises, unless the program seems to have loaded the new ones. No tensor is kept alive.
 """
 
 import gc
@@ -13,71 +14,15 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from tokenyard._rebalance.memory import Span, base_of, is_plain, is_within, span_of, tensors_of
 from tokenyard._rebalance.replicas import Replicas, watch_optimizers
 from tokenyard.quantized import Quantized
 
 PlacementLists: TypeAlias = list[list[int]]
 
 _SAMPLES = 8  # Along each dimension of an expert.
-_COPIES = ("ToCopyBackward0", "CloneBackward0")
 
 _by_handle: dict[int, "UsedWeights"] = {}
-
-
-class Span(NamedTuple):
-    """The bytes of a storage that a tensor spans."""
-
-    storage: int
-    begin: int
-    end: int
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are all in its own storage."""
-    return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and torch._C._has_storage(tensor)
-    )
-
-
-def span_of(tensor: Tensor) -> Span:
-    if not is_plain(tensor):
-        return Span(id(tensor), 0, 0)
-    begin = int(tensor.storage_offset())
-    last = begin + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    end = last + 1 if tensor.numel() else begin
-    return Span(id(tensor.untyped_storage()), begin * tensor.itemsize, end * tensor.itemsize)
-
-
-def is_within(span: Span, others: list[Span]) -> bool:
-    reached, found = span.begin, False
-    for other in sorted(other for other in others if other.storage == span.storage):
-        if other.begin <= reached <= other.end:
-            reached, found = other.end, True
-    return found and reached >= span.end
-
-
-def tensors_of(weight: Tensor | Quantized) -> list[Tensor]:
-    if isinstance(weight, Tensor):
-        return [weight]
-    outer = weight.outer_scale
-    if outer is None:
-        return [weight.data, weight.scales]
-    return [weight.data, weight.scales, outer[..., :1] if outer.stride(-1) == 0 else outer]
-
-
-def base_of(weight: Tensor) -> Tensor:
-    """The tensor with the same experts that `weight` is a view or a cast of, or else itself."""
-    base = weight._base
-    if base is not None and base.shape[:1] == weight.shape[:1] and base.stride()[:1] == weight.stride()[:1]:
-        shared = torch._C._has_storage(weight) and base.untyped_storage() is weight.untyped_storage()
-        weight = base if shared else weight
-    node = weight.grad_fn
-    while node is not None and node.name() in _COPIES:
-        node = node.next_functions[0][0]
-    return getattr(node, "variable", weight)
 
 
 def _address(weight: object) -> tuple[int, int] | None:
@@ -107,10 +52,11 @@ class Use:
     def __init__(self, tensor: Tensor, owner: "weakref.ref[Any]", number: int, experts: list[int]) -> None:
         self.tensor = weakref.ref(tensor)
         self.shape = list(tensor.shape)
-        self.number = number  # The same on every rank, since they make the same calls.
+        self.view: Any = None  # Its type, shape and strides, to read it by once the tensor is gone.
+        self.number = number  # In the order of first use, which is the same on every rank.
         self.experts = experts
-        self.holds_scales = False  # Which different experts often share.
-        self.owner = owner
+        self.holds_scales = False  # Different experts often have equal scales, so a sample proves nothing.
+        self.owner = owner  # The storage. When it is freed, this record goes.
         self._remembered = False
         self._version: int | None = None
         self._sample: Tensor | None = None
@@ -122,7 +68,7 @@ class Use:
         self._sample = _sample(tensor) if tensor is not None and readable else None
 
     def may_hold(self, experts: list[int], tensor: Tensor) -> bool:
-        """Whether the program may have loaded these since `remember`."""
+        """Whether the program may have loaded `experts` since `remember`: no changed group has its old sample."""
         if len(experts) != len(self.experts) or len(tensor) != len(experts):
             return len(tensor) == len(experts)
         if not self._remembered:
@@ -142,14 +88,14 @@ class Use:
 
 
 class _Unseen(NamedTuple):
-    """A tensor that was there at a rebalance before the first call, and so may be a layer's that it left behind."""
+    """A tensor that existed at a rebalance before the first call, so it may be a weight that was not moved."""
 
     tensor: "weakref.ref[Tensor]"
     state: tuple[int | None, int]
     placement: PlacementLists
 
 
-def _left_behind(shape: Iterable[int], held: list[int], experts: list[int]) -> ValueError:
+def _stale_weight(shape: Iterable[int], held: list[int], experts: list[int]) -> ValueError:
     return ValueError(
         f"A weight of shape {list(shape)} still holds experts {held}, but since rebalance() this rank has {experts}. "
         "Give rebalance() the weights of every layer and use those that it returns, or load the new experts into it."
@@ -157,7 +103,7 @@ def _left_behind(shape: Iterable[int], held: list[int], experts: list[int]) -> V
 
 
 class UsedWeights:
-    """One rank's, with one exchange."""
+    """The weights that one rank has used with one exchange."""
 
     def __init__(self, rank: int) -> None:
         self.replicas = Replicas(rank)
@@ -167,13 +113,14 @@ class UsedWeights:
         self._rank = rank
         self._handle = 0
         self._numbers = itertools.count()
-        self._called = False
+        self._called = False  # Whether any call has used a weight.
+        # Caches of what has been checked under this placement, by id and by `_address`, so that calls stay quick.
         self._checked: dict[int, weakref.ref[Tensor | Quantized]] = {}
         self._addresses: dict[tuple[int, int] | None, weakref.ref[torch.UntypedStorage]] = {}
         self._unseen: dict[int, _Unseen] = {}
-        self._views: dict[Span, tuple[torch.dtype, torch.Size, tuple[int, ...]]] = {}
 
     def renew(self, handle: int, placement: PlacementLists) -> None:
+        """Takes a new placement, under the exchange's new handle."""
         self.forget()
         self._checked.clear()
         self._addresses.clear()
@@ -186,11 +133,9 @@ class UsedWeights:
 
     def use(self, weights: Iterable[object]) -> None:
         for weight in weights:
-            if (
-                weight is not None
-                and id(weight) not in self._checked
-                and _address(weight) not in self._addresses
-            ):
+            if weight is None or id(weight) in self._checked:
+                continue
+            if _address(weight) not in self._addresses:
                 self._check(weight)
         if self.replicas.exist and torch.is_grad_enabled():
             for weight in weights:
@@ -198,19 +143,17 @@ class UsedWeights:
                     self.replicas.use(base_of(weight))
 
     def _check(self, weight: object) -> None:
-        """The call itself refuses what is no weight."""
+        """Anything that is not a weight is skipped, since the call itself refuses it."""
         if isinstance(weight, Quantized):
-            for index, plane in enumerate(tensors_of(weight)):
-                self._check_tensor(plane, holds_scales=index > 0)
+            for index, data in enumerate(tensors_of(weight)):
+                self._check_tensor(data, holds_scales=index > 0)
             self.quantized.add(weight)
             self._mark_checked(weight)
         elif isinstance(weight, Tensor):
             self._check_tensor(weight)
             if id(weight) in self._checked and (address := _address(weight)) is not None:
-                addresses = self._addresses
-                addresses[address] = weakref.ref(
-                    weight.untyped_storage(), lambda _: addresses.pop(address, None)
-                )
+                addresses, storage = self._addresses, weight.untyped_storage()
+                addresses[address] = weakref.ref(storage, lambda _: addresses.pop(address, None))
 
     def _mark_checked(self, weight: Tensor | Quantized) -> None:
         checked, key = self._checked, id(weight)
@@ -235,33 +178,30 @@ class UsedWeights:
     def require_current(self, tensor: Tensor) -> None:
         earlier = self.earlier_placement(tensor)
         if earlier is not None and earlier[self._rank] != self.experts:
-            raise _left_behind(tensor.shape, earlier[self._rank], self.experts)
+            raise _stale_weight(tensor.shape, earlier[self._rank], self.experts)
         use = self.uses.get(span_of(tensor))
         if use is not None and use.experts != self.experts and not use.may_hold(self.experts, tensor):
-            raise _left_behind(tensor.shape, use.experts, self.experts)
+            raise _stale_weight(tensor.shape, use.experts, self.experts)
 
     def note(self, tensor: Tensor, number: int | None = None) -> Use:
-        """That `tensor` holds the present experts."""
-        span, uses, views = span_of(tensor), self.uses, self._views
+        """Records that `tensor` holds the present experts."""
+        span, uses = span_of(tensor), self.uses
         use = uses.get(span)
         if use is None:
-            owner = weakref.ref(
-                tensor.untyped_storage() if is_plain(tensor) else tensor,
-                lambda _: (uses.pop(span, None), views.pop(span, None)),
-            )
-            use = uses[span] = Use(
-                tensor, owner, next(self._numbers) if number is None else number, self.experts
-            )
+            storage = tensor.untyped_storage() if is_plain(tensor) else tensor
+            owner = weakref.ref(storage, lambda _: uses.pop(span, None))
+            number = next(self._numbers) if number is None else number
+            use = uses[span] = Use(tensor, owner, number, self.experts)
         if use.tensor() is None or tensor.requires_grad:
             use.tensor = weakref.ref(tensor)
         use.experts = self.experts
         if is_plain(tensor):
-            views[span] = tensor.dtype, tensor.shape, tensor.stride()
+            use.view = tensor.dtype, tensor.shape, tensor.stride()
         self._unseen.pop(id(tensor), None)
         return use
 
     def note_moved(self, tensors: list[Tensor], uses: dict[int, Use]) -> None:
-        """That a rebalance has given all `tensors` the present experts. Some had `uses`, by their ids."""
+        """Records that a rebalance has given `tensors` the present experts. `uses` has their earlier records, by id."""
         tensors = [tensor for tensor in tensors if len(tensor) == len(self.experts)]
         spans = [span_of(tensor) for tensor in tensors]
         for span, use in list(self.uses.items()):
@@ -276,7 +216,7 @@ class UsedWeights:
                 del self._unseen[key]
 
     def in_use(self) -> list[tuple[Span, Use]]:
-        """Those that hold the present experts, in the order of their first calls."""
+        """The weights that hold the present experts, in the order of their first calls."""
         for span, use in list(self.uses.items()):
             # It has been given other memory, as Module.to() does.
             if (tensor := use.tensor()) is not None and span_of(tensor) != span:
@@ -290,19 +230,19 @@ class UsedWeights:
         present = [(span, use) for span, use in list(self.uses.items()) if use.experts == self.experts]
         return sorted(present, key=lambda item: item[1].number)
 
-    def leave_all_behind(self) -> None:
-        """Before a switch that moves nothing."""
+    def sample_all(self) -> None:
+        """Before a switch that moves nothing, samples every weight, to tell later whether it has been reloaded."""
         self._unseen.clear()
         for span, use in self.in_use():
             tensor, storage = use.tensor(), use.owner()
             if tensor is None and isinstance(storage, torch.UntypedStorage):
-                dtype, shape, stride = self._views[span]
+                dtype, shape, stride = use.view
                 tensor = torch.empty(0, dtype=dtype, device=storage.device)
                 tensor.set_(storage, span.begin // dtype.itemsize, shape, stride)
             use.remember(tensor)
 
     def look_for_unseen(self, placement: PlacementLists) -> None:
-        """Until the first call, any tensor that starts with as many experts may be a weight."""
+        """Until the first call no weight is known, so this notes every tensor that starts with as many experts."""
         if self._called:
             return
         self._unseen = {key: one for key, one in self._unseen.items() if one.tensor() is not None}
@@ -314,7 +254,7 @@ class UsedWeights:
                 self._unseen[id(tensor)] = _Unseen(weakref.ref(tensor), state, placement)
 
     def earlier_placement(self, tensor: Tensor) -> PlacementLists | None:
-        """That which an unseen tensor was made for, unless it has been written since."""
+        """The placement that an unseen tensor was made for, unless it has been written since."""
         unseen = self._unseen.get(id(tensor))
         if unseen is None or unseen.tensor() is not tensor:
             return None

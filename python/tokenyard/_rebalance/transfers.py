@@ -14,8 +14,8 @@ from torch.utils import _pytree
 
 from tokenyard import _bridge
 from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._rebalance.memory import is_plain
 from tokenyard._rebalance.replicas import replicas_of, root_of
-from tokenyard._rebalance.tracking import is_plain
 from tokenyard.quantized import Quantized
 
 
@@ -26,12 +26,12 @@ class Transfer(NamedTuple):
     target_group: int
 
 
-def bytes_per_expert(plane: Tensor) -> int:
-    return math.prod(plane.shape[1:]) * plane.itemsize
+def bytes_per_expert(data: Tensor) -> int:
+    return math.prod(data.shape[1:]) * data.itemsize
 
 
 def flatten(name: str, tree: Any, numbers: bool = False) -> tuple[list[Any], _pytree.TreeSpec]:
-    """Of tensors or Quantized, in any lists, tuples or dicts. An optimiser's state has `numbers` too."""
+    """The leaves of nested lists, tuples or dicts of tensors or Quantized. An optimiser's state has `numbers` too."""
     leaves, structure = _pytree.tree_flatten(tree, lambda node: isinstance(node, Quantized))
     for leaf in leaves:
         if not (isinstance(leaf, Tensor | Quantized | None) or (numbers and isinstance(leaf, int | float))):
@@ -40,60 +40,53 @@ def flatten(name: str, tree: Any, numbers: bool = False) -> tuple[list[Any], _py
 
 
 class Mover:
-    """For tensors whose first dimension is this rank's experts in `placement`."""
+    """Sends experts of tensors whose first dimension is this rank's experts in `placement`."""
 
     def __init__(self, endpoint: Endpoint, rank: int, hidden: int, placement: list[list[int]]) -> None:
         self._endpoint, self._rank, self._hidden, self._placement = endpoint, rank, hidden, placement
         self._sizes = Sizes(*endpoint.sizes)
 
-    def check(self, name: str, plane: Tensor) -> None:
+    def check(self, name: str, data: Tensor) -> None:
         groups, device = len(self._placement[self._rank]), self._endpoint.device
-        if not is_plain(plane) and plane.layout == torch.strided:
+        if not is_plain(data) and data.layout == torch.strided:
             raise TypeError(
-                f"{name} has a {type(plane).__name__}, whose values are not just those in its own memory, so they "
+                f"{name} has a {type(data).__name__}, whose values are not just those in its own memory, so they "
                 "cannot be moved. Use plain tensors or Quantized."
             )
-        _bridge.require_memory(f"a tensor in {name}", plane)
-        if plane.shape[:1] != (groups,) or plane.device != device:
+        _bridge.require_memory(f"a tensor in {name}", data)
+        if data.shape[:1] != (groups,) or data.device != device:
             raise ValueError(
-                f"{name} has a tensor of shape {list(plane.shape)} on {plane.device}, but each must start with "
+                f"{name} has a tensor of shape {list(data.shape)} on {data.device}, but each must start with "
                 f"this rank's {groups} experts and be on {device}."
             )
-        if plane.numel() and any(
-            size > 1 and not step for size, step in zip(plane.shape, plane.stride(), strict=True)
-        ):
+        expanded = any(size > 1 and not step for size, step in zip(data.shape, data.stride(), strict=True))
+        if data.numel() and expanded:
             raise ValueError(
                 f"{name} has an expanded tensor, but each must have memory of its own for every expert."
             )
         if not self._sizes.max_tokens:
             raise ValueError(f"max_tokens is 0, so this Exchange has no room to move {name}.")
 
-    def trade(self, transfers: list[Transfer], plane: Tensor) -> list[tuple[Transfer, Tensor]]:
-        """What this rank gets, in the order of the sources. `transfers` are sorted."""
+    def trade(self, transfers: list[Transfer], data: Tensor) -> list[tuple[Transfer, Tensor]]:
+        """An all-to-all of the experts of `data`, by the sorted `transfers`. Returns those that arrive, by source.
+
+        An expert's bytes are padded to whole rows of the exchange, and travel `max_tokens` rows at a time.
+        """
         rank, step, row_bytes = self._rank, self._sizes.max_tokens, 2 * self._hidden
-        size, unit = bytes_per_expert(plane), math.lcm(row_bytes, 16)
+        size, unit = bytes_per_expert(data), math.lcm(row_bytes, 16)
         rows = -(-size // unit) * unit // row_bytes
-        queues = {
-            source: list(queue) for source, queue in itertools.groupby(transfers, lambda one: one.source)
-        }
+        queues = {source: list(own) for source, own in itertools.groupby(transfers, lambda one: one.source)}
         leaving, wanted = queues.get(rank, []), [one for one in transfers if one.target == rank]
-        outgoing, incoming = (
-            plane.new_empty(len(part) * rows, self._hidden, dtype=torch.bfloat16)
-            for part in (leaving, wanted)
-        )
+        outgoing = data.new_empty(len(leaving) * rows, self._hidden, dtype=torch.bfloat16)
+        incoming = outgoing.new_empty(len(wanted) * rows, self._hidden)
 
         def expert(buffer: Tensor, index: int) -> Tensor:
-            return (
-                buffer[index * rows :]
-                .flatten()
-                .view(torch.uint8)[:size]
-                .view(plane.dtype)
-                .view(plane.shape[1:])
-            )
+            raw = buffer[index * rows :].flatten().view(torch.uint8)[:size]
+            return raw.view(data.dtype).view(data.shape[1:])
 
-        targets = plane.new_full((len(outgoing), self._sizes.top_k), -1, dtype=torch.int32)
+        targets = data.new_full((len(outgoing), self._sizes.top_k), -1, dtype=torch.int32)
         for index, one in enumerate(leaving):
-            expert(outgoing, index).copy_(plane[one.source_group])
+            expert(outgoing, index).copy_(data[one.source_group])
             targets[index * rows : (index + 1) * rows, 0].fill_(one.target)
 
         # Each source's rows for this rank: their span among all that it sends, and where they go in `incoming`.
@@ -113,7 +106,7 @@ class Mover:
                 _bridge.view("rows", outgoing[first : first + step]),
                 _bridge.view("ranks", targets[first : first + step]),
                 sum(counts),
-                _bridge.context(plane.device, None),
+                _bridge.context(data.device, None),
             )
             for part, values in zip(parts, arrived.split(counts) if parts else (), strict=True):
                 part.copy_(values)
@@ -144,36 +137,31 @@ class Mover:
     def sum_replicas(self, gradients: Any) -> None:
         """One replica adds the others' to its own, by rank, and sends the sum back. So all have the same bits."""
         leaves = [leaf for leaf in flatten("gradients", gradients)[0] if leaf is not None]
-        if not all(
-            isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.itemsize > 1 for leaf in leaves
-        ):
+        if not all(isinstance(g, Tensor) and g.is_floating_point() and g.itemsize > 1 for g in leaves):
             raise TypeError("gradients must be floating-point tensors of 16 bits or more.")
         for leaf in leaves:
             self.check("gradients", leaf)
         to_root = []
         for expert, holders in replicas_of(self._placement).items():
             root = root_of(expert, holders)
-            to_root += [
-                Transfer(one.rank, root.rank, one.group, root.group) for one in holders if one != root
-            ]
+            others = [one for one in holders if one != root]
+            to_root += [Transfer(one.rank, root.rank, one.group, root.group) for one in others]
         to_root.sort()
-        from_root = sorted(
-            Transfer(one.target, one.source, one.target_group, one.source_group) for one in to_root
-        )
+        from_root = sorted(Transfer(t.target, t.source, t.target_group, t.source_group) for t in to_root)
         replicas = self._endpoint.used.replicas
         for leaf in leaves if to_root else []:
-            plane, copied = leaf.detach(), replicas.was_copied(leaf)
+            data, copied = leaf.detach(), replicas.was_copied(leaf)
+            sum_type = torch.promote_types(data.dtype, torch.float32)
             sums: dict[int, Tensor] = {}
-            for one, values in self.trade(to_root, plane):
-                own = plane[one.target_group]
+            for one, values in self.trade(to_root, data):
+                own = data[one.target_group]
                 if one.target_group not in sums:
-                    sums[one.target_group] = own.to(
-                        torch.promote_types(plane.dtype, torch.float32), copy=copied
-                    )
-                # A graph's replay may have written parts there since, with no hook to tell.
+                    sums[one.target_group] = own.to(sum_type, copy=copied)
+                # After a rebalance, replicas have copies of one sum, which must not be added again. But a CUDA graph's
+                # replay may have written new parts since, with no hook to tell, so those that differ are added.
                 sums[one.target_group] += values * (values != own).any() if copied else values
             for group, total in sums.items():
-                plane[group].copy_(total)
-            for one, values in self.trade(from_root, plane):
-                plane[one.target_group].copy_(values)
+                data[group].copy_(total)
+            for one, values in self.trade(from_root, data):
+                data[one.target_group].copy_(values)
             replicas.note_summed(leaf)
