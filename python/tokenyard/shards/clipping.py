@@ -1,11 +1,11 @@
-"""Gradient clipping for parameters of mixed kinds."""
+"""Gradient clipping for a model whose parameters are sharded in several ways, each kind with a norm of its own."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from tokenyard.shards.torch_function import replicated
+from tokenyard.shards.dtensor import gather_dtensor
 
 
 @torch.no_grad()
@@ -33,10 +33,9 @@ def clip_grad_norm_(
             kinds.setdefault((type(grad), getattr(grad, "device_mesh", None)), []).append(grad)
     if not kinds:
         return torch.tensor(0.0)
-    norms = [replicated(torch.nn.utils.get_total_norm(grads, norm_type)) for grads in kinds.values()]
-    total = torch.nn.utils.get_total_norm(
-        [norm.to(norms[0].device) for norm in norms], norm_type, error_if_nonfinite
-    )
+    norms = [gather_dtensor(torch.nn.utils.get_total_norm(grads, norm_type)) for grads in kinds.values()]
+    norms = [norm.to(norms[0].device) for norm in norms]
+    total = torch.nn.utils.get_total_norm(norms, norm_type, error_if_nonfinite)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for grads in kinds.values():
         for grad in grads:

@@ -1,24 +1,23 @@
-"""Lets ranks that run different programs agree on what they do together next.
+"""Lets ranks that run different programs agree on which collective work they do next.
 
 An exchange needs the same calls on every rank, but ranks have their own prompts, are late or idle, or save on rank 0
-alone. So all joint work is a *request*, and ranks agree on one in a *round*: an all-gather through a small exchange on
-the CPU, which has a deadline and never waits for a GPU. Ranks that made the same request do it together. Any other
+alone. So all collective work is a *request*, and ranks choose one in a *round*: an all-gather through a small exchange
+on the CPU, which has a deadline and never waits for a GPU. Ranks that made the same request do it together. Any other
 rank *serves* it, from its own call if it is in one, and otherwise from a background thread (server.py).
 
-Serving never uses other weights than the requester expects. A request carries a *version* of its rank's state, and only
-ranks with the same version serve it. And ranks meet before they change weights, so that none changes what a slower one
-still needs.
+Serving never uses other weights than the requester expects. A request carries the version of its rank's weights, and
+only ranks with the same version serve it. And ranks pass a barrier before they change weights, so that none changes
+what a slower one still needs.
 """
 
 import contextlib
-import hashlib
 import secrets
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,52 +25,12 @@ import torch.distributed as dist
 from tokenyard.errors import PeerTimeout
 from tokenyard.exchange import Exchange
 from tokenyard.group import AnyGroup, as_rank_group
+from tokenyard.shards.requests import Message, Request, Step, Task, candidates_in, key_of
 
-# After a round in which nothing could be done.
+# Seconds to sleep after a round in which nothing could be done.
 _PAUSE = 0.005
-# A request that has been passed over this often goes first.
-_FAIR_ROUNDS = 256
-# One bit each in a vote.
-_MOST_CANDIDATES = 62
-# The part of a message that ranks fill in: rank, key and so on, as int64.
+# The int64s in a Message.
 _WORDS = 12
-
-
-def key_of(*parts: object) -> int:
-    """A positive int64 that is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little") + 1
-
-
-class Request(NamedTuple):
-    key: int = 0  # Of the task. Zero is no request.
-    mode: int = 0  # Requests with the same key and mode are done together.
-    size: int = 0  # Their largest counts.
-    gradients: int = 0  # Whether any of them needs a backward pass.
-    version: int = 0
-    servable: int = 0  # Ranks that have not made it may do their part.
-    order: int = 0  # The lowest goes first, so that a rank in an early layer catches up.
-
-
-class Step(NamedTuple):
-    """The request that a round chose, and the ranks that made it."""
-
-    request: Request
-    ranks: list[int]
-    by_all: bool
-
-
-class Task(Protocol):
-    def can_serve(self, request: Request) -> bool: ...
-    def serve(self, step: Step) -> None: ...
-
-
-class Message(NamedTuple):
-    rank: int
-    calling: int  # It is not from the background thread.
-    generating: int
-    saving: int
-    passed_over: int
-    request: Request
 
 
 class NotServed(PeerTimeout):
@@ -79,47 +38,46 @@ class NotServed(PeerTimeout):
 
 
 class Coordinator:
-    """One rank's end. Making it is collective."""
+    """One rank's end of the agreement. Making it is collective."""
 
     def __init__(self, group: AnyGroup, timeout: float) -> None:
         self.process_group = group if isinstance(group, dist.ProcessGroup) else None
         self.group = as_rank_group(group, timeout)
         self.rank, self.size, self.timeout = self.group.rank, self.group.size, timeout
         self.tasks: weakref.WeakValueDictionary[int, Task] = weakref.WeakValueDictionary()
-        self.exchange = Exchange(
-            self.group,
-            num_experts=self.size,
-            top_k=1,
-            hidden=2 * _WORDS,
-            max_tokens=self.size,
-            device="cpu",
-            timeout=timeout,
-        )
+        self.exchange = self.make_exchange(hidden=2 * _WORDS, max_tokens=self.size)
+        self.gather_exchange: Exchange | None = None  # gathering.py makes it on first use.
         self._everyone = torch.arange(self.size, device="cpu")[:, None]
         self.name = f"tokenyard/rounds/{self._all_gather([secrets.randbits(62)])[0][0]}"
 
-        # It is held during a round and the work that follows, and while weights change.
+        # Held during a round and the work that follows it, and while weights change.
         self.lock = threading.RLock()
-        self.callers: list[None] = []  # An entry for each thread that wants the lock, or has it.
-        self.count = 0
-        self.waiting_since: float | None = None
+        self.callers: list[None] = []  # An entry for each call that wants the lock, or has it.
+        self.count = 0  # Rounds since the last recovery.
+        self.waiting_since: float | None = None  # When this rank entered the round that it is in.
         self.last_call = self.last_round = time.monotonic()
-        # Whether some rank was not in a call in the last round, and whether all come to the next unprompted.
-        self.any_idle = self.continues = False
-        self.failed = False  # In the background thread.
-        self.generating = 0
-        self.saving = False  # It has gathered alone, and has made no other request since.
-        # Why this rank cannot serve from the background thread.
+        self.any_idle = False  # In the last round, some rank was not in a call.
+        self.continues = False  # Idle ranks will come to the next round without being woken.
+        self.failed = False  # The background thread has met an error.
+        self.generating = 0  # Calls of generate() in progress.
+        self.saving = False  # This rank has gathered a tensor alone, and has made no other request since.
+        # In a backward pass, or after capturing a CUDA graph, a rank cannot serve from the background thread.
         self.in_backward = self.captured = False
 
-        self.changes = 0  # To weights, since all ranks last made the same request.
-        self.written: tuple[torch.device, torch.cuda.Event] | None = None  # After the last change on a GPU.
+        self.changes = 0  # Writes to weights since all ranks last made the same request.
+        self.written: tuple[torch.device, torch.cuda.Event] | None = None  # Follows the last write on a GPU.
+        self.epoch = 0  # The barriers before changes that all ranks have passed.
+        self.last_save: bytes | None = None  # The last announcement of a checkpoint that this rank has read.
         self._needs_barrier = False  # Before the next change.
-        self._copies: Counter[int] = Counter()
-        self._epoch = 0
+        self._copies: Counter[int] = Counter()  # Deep copies in this epoch, by their original's key.
         self._recoveries = 0
         self._recovered_unasked = False
-        self._last_save: bytes | None = None
+
+    def make_exchange(self, **options: Any) -> Exchange:
+        """A CPU exchange with one "expert" for each rank, so that dispatch is an all-to-all. It is collective."""
+        return Exchange(
+            self.group, num_experts=self.size, top_k=1, device="cpu", timeout=self.timeout, **options
+        )
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -133,7 +91,10 @@ class Coordinator:
             self.callers.pop()
 
     def agree(self, request: Request, what: str) -> Step:
-        """Serves other ranks until they all turn to `request`. The caller keeps `calling` until it has done it."""
+        """Serves other ranks until all agree to `request`. The caller stays in `calling` until it has done the work.
+
+        `what` completes the message of a timeout, which starts "rank 0 waited 60 s for ranks [1], which are alive,".
+        """
         self.saving = self._recovered_unasked = False
         self.in_backward = torch._C._current_graph_task_id() != -1
         if self.in_backward:
@@ -162,7 +123,7 @@ class Coordinator:
             self.agree(Request(key_of("meet", name)), what)
 
     def serve_until(self, done: Callable[[list[Message]], bool]) -> None:
-        """Or until `timeout` has passed with nothing to serve, and with no rank saving."""
+        """Serves until `done`, or until `timeout` has passed with nothing to serve and no rank saving."""
         with self.calling():
             progress = time.monotonic()
             while True:
@@ -178,45 +139,15 @@ class Coordinator:
 
     @contextlib.contextmanager
     def generation(self) -> Iterator[None]:
-        """Tells the other ranks that more requests follow."""
+        """Around `generate()`. It tells the other ranks that more requests will follow."""
         self.generating += 1
         try:
             yield
         finally:
             self.generating -= 1
 
-    @contextlib.contextmanager
-    def announcing_save(self) -> Iterator[None]:
-        """Around one rank's writing of a checkpoint. The others may `wait_for_save`."""
-        failure = ""
-        try:
-            yield
-        except BaseException as error:
-            failure = f"rank {self.rank} failed to save the model: {error!r}"
-            raise
-        finally:
-            self.saving = False
-            self.group.store_set(
-                f"{self.name}/saved/{self._epoch}", f"{secrets.token_hex(8)} {failure}".encode()
-            )
-
-    def wait_for_save(self) -> None:
-        """Serves until global rank 0 has written these weights, if it is in the group."""
-        if self.process_group is None or 0 not in dist.get_process_group_ranks(self.process_group):
-            return
-        key, seen = f"{self.name}/saved/{self._epoch}", self._last_save
-
-        def saved(messages: object) -> bool:
-            self._last_save = self.group.store_get(key) or seen
-            return self._last_save != seen
-
-        if not saved(None):
-            self.serve_until(saved)
-        if self._last_save and self._last_save != seen and (failure := self._last_save.partition(b" ")[2]):
-            raise RuntimeError(failure.decode())
-
     def recover(self, asked: bool = True) -> list[int]:
-        """`Exchange.recover`. The background thread calls it unasked, when it sees that a peer has begun."""
+        """`Exchange.recover`. Without `asked`, the background thread joins a recovery that a peer has begun."""
         with self.calling():
             if asked and self._recovered_unasked:
                 return self.exchange.excluded
@@ -237,9 +168,9 @@ class Coordinator:
     def round(
         self, own: Request, passed_over: int = 0, calling: bool = True
     ) -> tuple[list[Message], Step | None, list[int]]:
-        """Every rank's message, the step chosen, and if there is none the ranks that refuse `own`.
+        """Takes part in one round, and serves the step that it chooses, unless that is `own`.
 
-        It serves the step, unless that is `own`.
+        Returns every rank's message, the step if there is one, and otherwise the ranks that cannot serve `own`.
         """
         if self.any_idle and calling and not self.continues:
             self.wake_peers()
@@ -254,21 +185,16 @@ class Coordinator:
         self.any_idle = not all(message.calling for message in messages)
         self.continues = self.any_idle and any(one.request.key or one.generating for one in messages)
 
-        alike: dict[tuple[int, int], list[Message]] = {}
-        for message in sorted(messages, key=lambda m: (-(m.passed_over // _FAIR_ROUNDS), m.request.order)):
-            if message.request.key:
-                alike.setdefault((message.request.key, message.request.mode), []).append(message)
-        candidates = list(alike.values())[:_MOST_CANDIDATES]
+        candidates = candidates_in(messages)
         if not candidates:
             return messages, None, []
         if len(candidates[0]) == len(messages):
             self.changes = 0
             return messages, self._begin(candidates[0], by_all=True), []
 
+        # The ranks differ, so each votes on which candidates it can do. The first that all can do is chosen.
         tasks = [self.tasks.get(made[0].request.key) for made in candidates]
-        able = sum(
-            self._can_do(made, tasks[index], calling) << index for index, made in enumerate(candidates)
-        )
+        able = sum(self._can_do(made, tasks[bit], calling) << bit for bit, made in enumerate(candidates))
         votes = self._all_gather([self.rank, able])
         refusing: list[int] = []
         for index, made in enumerate(candidates):
@@ -301,7 +227,7 @@ class Coordinator:
                     "optimiser or load_state_dict. Nothing was changed.",
                 )
                 self._needs_barrier = False
-                self._epoch += 1
+                self.epoch += 1
                 self._copies.clear()
             yield
             self.changes += values
@@ -309,18 +235,19 @@ class Coordinator:
                 self.written = device, torch.cuda.current_stream(device).record_event()
 
     def end_change(self) -> None:
-        """After the last write of a step or a load. A slower rank may use those weights before the next."""
+        """After the last write of a step or a load. The next change waits for ranks that still use these weights."""
         self._needs_barrier = True
 
     def key_of_copy(self, key: int) -> int:
-        """The same on ranks that copy the same weights, whenever they do."""
+        """The key for a deep copy of the task `key`: the same on all ranks that copy the same weights."""
         self._copies[key] += 1
-        return key_of(key, self._epoch, self._copies[key])
+        return key_of(key, self.epoch, self._copies[key])
 
     def __deepcopy__(self, memo: object) -> "Coordinator":
         return self
 
     def _can_do(self, made: list[Message], task: Task | None, calling: bool) -> bool:
+        """Whether this rank can take part in the request that the ranks in `made` have in common."""
         if any(message.rank == self.rank for message in made):
             return True
         if not calling and (self.in_backward or self.captured):
@@ -342,7 +269,7 @@ class Coordinator:
         self.in_backward = False
 
     def _all_gather(self, words: Sequence[int]) -> list[list[int]]:
-        """From each rank that is not excluded."""
+        """Returns the `words` of each rank that is not excluded."""
         with torch.no_grad():
             row = torch.tensor([*words, *[0] * (_WORDS - len(words))], dtype=torch.int64, device="cpu")
             rows = row.view(torch.float32).expand(self.size, -1)

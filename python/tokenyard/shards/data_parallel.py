@@ -21,7 +21,7 @@ from tokenyard.shards.tensor import ExpertShard
 
 
 class _Replicas:
-    """This rank's replicas under one wrapper."""
+    """The ranks under one DDP or FSDP wrapper that hold this rank's experts. `group` is None if there is no other."""
 
     def __init__(self, coordinator: Coordinator, ranks: list[int], wrapper: str) -> None:
         if coordinator.process_group is None:
@@ -48,7 +48,7 @@ class _Replicas:
     def note_forward(self, wrapper: DistributedDataParallel, arguments: object) -> None:
         self.synchronised = wrapper.require_backward_grad_sync
 
-    def copy_first(self, shards: list[ExpertShard]) -> None:
+    def broadcast(self, shards: list[ExpertShard]) -> None:
         """Replicas start from the same weights, as DDP's own parameters do."""
         for shard in shards if self.group else ():
             if shard._local.numel():
@@ -62,8 +62,8 @@ def _new_group(ranks: list[int]) -> Any:
     return dist.new_group(ranks, use_local_synchronization=True)
 
 
-def _average(parameter: Tensor) -> None:
-    """What earlier backward passes left is the same on all replicas, or was left out by no_sync()."""
+def _average_gradient(parameter: Tensor) -> None:
+    """What earlier backward passes accumulated is the same on all replicas, or was deferred by no_sync()."""
     replicas = getattr(parameter, "_replicas", None)
     if replicas and replicas.group and replicas.synchronised and isinstance(parameter.grad, ExpertShard):
         grad = parameter.grad._local
@@ -71,29 +71,25 @@ def _average(parameter: Tensor) -> None:
             dist.all_reduce(grad.div_(replicas.group.size()), group=replicas.group)
 
 
-def _join(shards: list[ExpertShard], ranks: list[int], wrapper: str) -> list[_Replicas]:
-    found = {
-        shard._coordinator: _Replicas(shard._coordinator, ranks, wrapper) for shard in _one_of_each(shards)
-    }
+def _set_up_replicas(shards: list[ExpertShard], ranks: list[int], wrapper: str) -> list[_Replicas]:
+    """Gives the replicas among `ranks` the same `shards`, and hooks that average their gradients."""
+    coordinators = dict.fromkeys(shard._coordinator for shard in shards)
+    found = {coordinator: _Replicas(coordinator, ranks, wrapper) for coordinator in coordinators}
     for coordinator, replicas in found.items():
         own = [shard for shard in shards if shard._coordinator is coordinator]
-        replicas.copy_first(own)
+        replicas.broadcast(own)
         for shard in own:
             if shard.is_floating_point() and shard.itemsize > 1 and not hasattr(shard, "_replicas"):
                 # A frozen parameter takes no hook, but may be trained later.
                 trained = shard.requires_grad
-                shard.requires_grad_(True).register_post_accumulate_grad_hook(_average)
+                shard.requires_grad_(True).register_post_accumulate_grad_hook(_average_gradient)
                 shard.requires_grad_(trained)
             shard._replicas = replicas  # type: ignore[attr-defined]
     return list(found.values())
 
 
-def _one_of_each(shards: list[ExpertShard]) -> list[ExpertShard]:
-    return list({shard._coordinator: shard for shard in shards}.values())
-
-
 def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """A wrapper takes its module before it broadcasts any parameter, however deep the sharded model lies in it."""
+    """A hook that sees DDP or FSDP1 take a module, which they do before they broadcast any of its parameters."""
     if module is None or not (isinstance(parent, DistributedDataParallel) or name == "_fsdp_wrapped_module"):
         return
     named = module.named_parameters(remove_duplicate=False)
@@ -102,19 +98,19 @@ def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> Non
         return
     wrapper: Any = parent
     ranks = dist.get_process_group_ranks(wrapper.process_group)
-    if not isinstance(parent, DistributedDataParallel):  # The first FSDP, whose hybrid form spans the world.
-        hybrid = "_inter_node_pg" in vars(wrapper)
-        _join(list(shards.values()), list(range(dist.get_world_size())) if hybrid else ranks, "FSDP")
+    if not isinstance(parent, DistributedDataParallel):  # FSDP1, whose hybrid form spans the world.
+        spanned = list(range(dist.get_world_size())) if "_inter_node_pg" in vars(wrapper) else ranks
+        _set_up_replicas(list(shards.values()), spanned, "FSDP")
         return
     parent.parameters_to_ignore.update(shards)
-    for replicas in _join(list(shards.values()), ranks, "DDP"):
+    for replicas in _set_up_replicas(list(shards.values()), ranks, "DDP"):
         parent.register_forward_pre_hook(replicas.note_forward)
     plain = [one for one in module.parameters() if not isinstance(one, ExpertShard)]
     if not any(one.requires_grad for one in plain):
-        _leave_idle(parent, plain)
+        _disable_reduction(parent, plain)
 
 
-def _leave_idle(wrapper: Any, frozen: list[nn.Parameter]) -> None:
+def _disable_reduction(wrapper: Any, frozen: list[nn.Parameter]) -> None:
     """Only the experts are trained. DDP refuses to have nothing to reduce, unless all its reductions are delayed."""
     for parameter in frozen:
         dist.broadcast(parameter.detach(), group=wrapper.process_group, group_src=0)
@@ -135,24 +131,21 @@ _under_fsdp: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def follow_fsdp(block: nn.Module) -> None:
-    """Before a training pass through `block`. FSDP2 has no hook that says when it takes a model, or over which mesh."""
+    """Sets up replicas if `block` is under FSDP2, which has no hook that says when it takes a model, or its mesh."""
     if block in _under_fsdp or not getattr(block, "_is_fsdp_managed_module", False):
         return
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp import FSDPModule
 
     # Parents have more modules than their children.
-    wrapped: list[Any] = [
-        module
-        for module in _module_state_mapping
-        if isinstance(module, FSDPModule) and block in module.modules()
-    ]
+    managed: list[Any] = [module for module in _module_state_mapping if isinstance(module, FSDPModule)]
+    wrapped = [module for module in managed if block in module.modules()]
     wrapped.sort(key=lambda module: len(list(module.modules())))
     meshes = [group.mesh_info.mesh for one in wrapped if (group := one._get_fsdp_state()._fsdp_param_group)]
     if not meshes:
         return
     shards = [parameter for parameter in wrapped[-1].parameters() if isinstance(parameter, ExpertShard)]
-    _join(shards, sorted(meshes[0].mesh.flatten().tolist()), "FSDP")
+    _set_up_replicas(shards, sorted(meshes[0].mesh.flatten().tolist()), "FSDP")
     _under_fsdp.update(wrapped[-1].modules())
 
 
@@ -160,9 +153,5 @@ def follow_fsdp(block: nn.Module) -> None:
 def install_hooks() -> None:
     """Once in a process, when it first shards a model. They do nothing for other models."""
     register_module_module_registration_hook(_on_submodule)
-    register_optimizer_step_pre_hook(optimizers.require_usable)
-    register_optimizer_step_pre_hook(optimizers.shard_state)
-    register_optimizer_step_post_hook(optimizers.register_state)
-    register_optimizer_step_pre_hook(optimizers.note_replicated)
-    register_optimizer_step_post_hook(optimizers.note_replicated)
-    register_optimizer_step_post_hook(optimizers.end_step)
+    register_optimizer_step_pre_hook(optimizers.before_step)
+    register_optimizer_step_post_hook(optimizers.after_step)

@@ -1,6 +1,7 @@
-"""Expert weights that are DTensors."""
+"""Lets `moe` take sharded weights, DTensors or ExpertShards, by giving it this rank's experts as a plain tensor."""
 
 import operator
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,13 +9,14 @@ from torch import Tensor
 
 from tokenyard._ops.endpoint import _live
 from tokenyard.shards.tensor import ExpertShard, local
-from tokenyard.shards.torch_function import is_dtensor
 
 if TYPE_CHECKING:
     from tokenyard.exchange import Exchange
 
 
 class _MeanGradient(torch.autograd.Function):
+    """The identity, whose gradient is divided by the number of ranks."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, ranks: int) -> Tensor:
         ctx.ranks = ranks
@@ -23,6 +25,17 @@ class _MeanGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad / ctx.ranks, None
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def gather_dtensor(tensor: Any) -> Tensor:
+    """A DTensor's whole value, or any other tensor as it is."""
+    whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return whole
 
 
 def is_sharded(weight: object) -> bool:

@@ -10,23 +10,24 @@ from collections.abc import Iterator
 
 import torch
 
-from tokenyard.shards.coordinator import Coordinator, Request
+from tokenyard.shards.coordinator import Coordinator
+from tokenyard.shards.requests import Request
 
-# How long a rank waits before it calls on idle peers' threads. Ranks that are nearly in step then stay so.
-_GRACE = 1.0
-# While some rank is idle, how long the others wait for this one's next call.
-_LINGER = 0.05
-# Between looks at the store: soon after serving, and otherwise for each 25 ranks.
+# Seconds that a rank waits in a round before it wakes idle peers. Ranks that are nearly in step then stay so.
+_WAKE_AFTER = 1.0
+# Seconds after the program's last call before this thread takes its place, since another call often follows at once.
+_IDLE_AFTER = 0.05
+# Seconds between polls of the store: just after serving, and otherwise for each 25 ranks.
 _QUICK_POLL, _POLL = 0.001, 0.025
 
 
 class Server:
-    """It runs while any model is kept. A model is kept until every rank has dropped it or has ended."""
+    """The thread runs while any model is kept, which is until every rank has dropped that model or has ended."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._kept: dict[int, object] = {}
-        self._dropped: dict[int, float] = {}
+        self._dropped: dict[int, float] = {}  # When this rank dropped each model.
         self._still_using: dict[int, list[int]] = {}  # The ranks that may still use a dropped model.
         self._thread: threading.Thread | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -57,20 +58,19 @@ class Server:
                 if not self._coordinator.failed:
                     logging.getLogger("tokenyard").warning("Serving the other ranks failed: %s", error)
                 self._coordinator.failed = True
-            recently = time.monotonic() - self._last_served < _GRACE
+            recently = time.monotonic() - self._last_served < _WAKE_AFTER
             time.sleep(_QUICK_POLL if recently else _POLL * max(self._coordinator.size // 25, 1))
 
     def _join_rounds(self) -> bool:
-        """Takes part in rounds if it is this thread's turn to."""
+        """Serves, if the program is idle and a peer wants it to. Returns whether it did."""
         coordinator, now = self._coordinator, time.monotonic()
-        if (since := coordinator.waiting_since) and now - max(since, self._last_woken) > min(
-            _GRACE, coordinator.timeout / 4
-        ):
+        interval = min(_WAKE_AFTER, coordinator.timeout / 4)
+        if (since := coordinator.waiting_since) and now - max(since, self._last_woken) > interval:
             self._last_woken = now
             coordinator.wake_peers()
-        if coordinator.callers or now - coordinator.last_call < _LINGER:
+        if coordinator.callers or now - coordinator.last_call < _IDLE_AFTER:
             return False
-        if now - self._last_asked > min(_GRACE, coordinator.timeout / 4):
+        if now - self._last_asked > interval:
             self._last_asked = now
             if coordinator.is_recovery_wanted():
                 coordinator.recover(asked=False)
@@ -106,30 +106,25 @@ class Server:
             stream.synchronize()
 
     def _release(self) -> bool:
-        """Lets go of what no rank needs any more. False once nothing is left."""
-        ended = not threading.main_thread().is_alive()
+        """Lets go of the models that no rank needs any more. Returns whether any is left."""
+        coordinator, ended = self._coordinator, not threading.main_thread().is_alive()
         if ended:
             for key in list(self._kept):
                 self._drop(key)
         # A launcher ends the other ranks only when it sees this one fail.
         crashed = ended and hasattr(sys, "last_value")
-        if self._coordinator.continues and not (self._coordinator.failed or crashed):
+        if coordinator.continues and not (coordinator.failed or crashed):
             return True  # The others are waiting in the next round.
         for key, since in list(self._dropped.items()):
-            quiet = time.monotonic() - max(since, self._coordinator.last_round) > self._coordinator.timeout
-            if (
-                key not in self._kept
-                or self._dropped_by_all(key)
-                or quiet
-                or crashed
-                or (ended and self._coordinator.failed)
-            ):
+            quiet = time.monotonic() - max(since, coordinator.last_round) > coordinator.timeout
+            gave_up = quiet or crashed or (ended and coordinator.failed)
+            if key not in self._kept or self._dropped_by_all(key) or gave_up:
                 self._kept.pop(key, None)
                 self._still_using.pop(key, None)
                 del self._dropped[key]
         if self._kept:
             return True
-        with self._coordinator.lock:
+        with coordinator.lock:
             if not self._kept:
                 self._thread = None
             return bool(self._kept)
@@ -140,12 +135,11 @@ class Server:
         try:
             if key not in self._still_using:
                 coordinator.group.store_set(f"{name}{coordinator.rank}", b"yes")
-                self._still_using[key] = sorted(
-                    set(range(coordinator.size)) - set(coordinator.exchange.excluded)
-                )
-            unheard = self._still_using[key]
-            while unheard and coordinator.group.store_get(f"{name}{unheard[-1]}"):
-                unheard.pop()
+                excluded = coordinator.exchange.excluded
+                self._still_using[key] = [rank for rank in range(coordinator.size) if rank not in excluded]
+            waiting_for = self._still_using[key]
+            while waiting_for and coordinator.group.store_get(f"{name}{waiting_for[-1]}"):
+                waiting_for.pop()
         except RuntimeError:  # Whoever served the store has ended.
             return True
-        return not unheard
+        return not waiting_for

@@ -14,6 +14,9 @@ from tokenyard.group import default_experts
 from tokenyard.shards.coordinator import Coordinator
 from tokenyard.shards.gathering import Copied, Registered, gather
 
+# Of the operators that take lists of tensors, as optimisers use them.
+MULTI_TENSOR_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
+
 
 class ExpertShard(Tensor):
     """An expert weight of a sharded model, its gradient or its optimiser state. `shard_experts` makes these.
@@ -30,7 +33,7 @@ class ExpertShard(Tensor):
 
     _local: Tensor
     _coordinator: Coordinator
-    _origin: Registered | Copied | None  # Of its memory.
+    _origin: Registered | Copied | None
 
     def __new__(
         cls, local: Tensor, experts: int, coordinator: Coordinator, origin: Registered | Copied | None = None
@@ -48,7 +51,7 @@ class ExpertShard(Tensor):
 
     @staticmethod
     def _of(name: str, values: Tensor, experts: int, coordinator: Coordinator) -> "ExpertShard":
-        """From another shard, from all the experts, or from this rank's."""
+        """Makes a shard from another shard, from all the experts, or from this rank's. `name` is for errors."""
         share = default_experts(experts, coordinator.rank, coordinator.size)
         if isinstance(values, ExpertShard) and values.local_experts == share:
             values = values._local
@@ -80,9 +83,8 @@ class ExpertShard(Tensor):
             `[experts, ...]`, a plain tensor of this one's type.
         """
         registered = self._origin.source_of(self._local) if self._origin else None
-        return gather(self._coordinator, self._local, self.shape[0], registered).to(
-            device or self._local.device
-        )
+        whole = gather(self._coordinator, self._local, self.shape[0], registered)
+        return whole.to(device or self._local.device)
 
     def _part_of(self, whole: Tensor) -> Tensor:
         """This rank's experts of a plain tensor that has them all."""
@@ -90,6 +92,7 @@ class ExpertShard(Tensor):
         return whole[experts.start : experts.stop]
 
     def _wrap(self, local: Tensor, origin: Registered | Copied | None = None) -> "ExpertShard":
+        """A shard of as many experts as this one, whose local part is `local`."""
         return ExpertShard(local, self.shape[0], self._coordinator, origin)
 
     def _register(self, key: int) -> None:

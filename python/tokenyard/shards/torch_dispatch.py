@@ -1,6 +1,6 @@
-"""PyTorch's operators on an ExpertShard. Each gives what it would give on the whole tensor.
+"""`ExpertShard.__torch_dispatch__`: each of PyTorch's operators gives what it would give on the whole tensor.
 
-One that treats the experts apart runs on the local ones. A reduction gathers one value from each rank. Any other
+One that treats each expert separately runs on the local ones. A reduction gathers one value from each rank. Any other
 gathers its operands.
 """
 
@@ -13,21 +13,20 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tokenyard.shards.gathering import Copied, gather
-from tokenyard.shards.tensor import ExpertShard
+from tokenyard.shards.tensor import MULTI_TENSOR_PREFIXES, ExpertShard
 
 _COPIES = {"clone", "_to_copy"}
-# Besides those that are tagged as pointwise.
+# These treat each expert separately, as do those that are tagged as pointwise.
 _BY_EXPERT = _COPIES | {
     *("detach", "alias", "copy_", "fill_", "zero_", "bmm", "baddbmm", "baddbmm_", "_conj", "_neg_view"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
-# These treat the experts apart unless one of their dimensions is 0.
+# These treat each expert separately, unless one of their dimensions is 0.
 _ALONG_DIMS = {"transpose", "slice", "select", "split", "unsqueeze", "sum", "mean", "linalg_vector_norm"}
 _FACTORIES = {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 # Applying one of these to the ranks' results gives its result.
 _REDUCTIONS = {"sum", "max", "min", "all", "any", "linalg_vector_norm"}
 _LIST_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
-_MULTI_TENSOR = ("_foreach_", "_fused_", "_amp_foreach_")
 
 
 class _GatheredView(Tensor):
@@ -73,18 +72,15 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
     shards = [tensor for tensor in tensors if isinstance(tensor, ExpertShard)]
     first = shards[0]
-    alike = all(
-        (one._coordinator.rank, one._coordinator.size) == (first._coordinator.rank, first._coordinator.size)
-        for one in shards
-    )
+    alike = len({(one._coordinator.rank, one._coordinator.size) for one in shards}) == 1
     if alike and all(isinstance(tensor, ExpertShard) for tensor in written):
         if name == "_foreach_norm" and named.get("ord", 2) > 0:
             return _norms(args[0], named.get("ord", 2), named.get("dtype"))
-        if name.startswith(_MULTI_TENSOR) and name not in _LIST_REDUCTIONS:
+        if name.startswith(MULTI_TENSOR_PREFIXES) and name not in _LIST_REDUCTIONS:
             return _on_lists(operator, args, kwargs, written)
         if name in _FACTORIES:
-            return _make(operator, first, args[1:], kwargs)
-        if _treats_experts_apart(operator, name, named, tensors, shards):
+            return _new_tensor(operator, first, args[1:], kwargs)
+        if _is_per_expert(operator, name, named, tensors, shards):
             return _on_local(operator, name, args, kwargs, first, written)
         whole = named.get("dim") is None and not named.get("keepdim") and named.get("ord", 2) > 0
         if name in _REDUCTIONS and len(tensors) == 1 and whole:
@@ -92,7 +88,7 @@ def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _on_whole(operator, args, kwargs, written)
 
 
-def _treats_experts_apart(
+def _is_per_expert(
     operator: Any, name: str, named: dict[str, Any], tensors: list[Tensor], shards: list[ExpertShard]
 ) -> bool:
     experts, ndim = len(shards[0]), max(tensor.ndim for tensor in tensors)
@@ -109,6 +105,7 @@ def _treats_experts_apart(
 
 
 def _part(tensor: Tensor, like: ExpertShard) -> Tensor:
+    """This rank's part of an operand. One that is broadcast over the experts stays as it is."""
     if isinstance(tensor, ExpertShard):
         return tensor._local
     return like._part_of(tensor) if tensor.ndim == like.ndim and len(tensor) == len(like) else tensor
@@ -125,13 +122,9 @@ def _changing(written: list[Tensor]) -> Iterator[None]:
 
 def _returned(result: Any, written: list[Tensor]) -> Any:
     """An operator that writes returns what it wrote to."""
-    return (
-        result
-        if not written or result is None
-        else written[0]
-        if isinstance(result, Tensor)
-        else tuple(written)
-    )
+    if not written or result is None:
+        return result
+    return written[0] if isinstance(result, Tensor) else tuple(written)
 
 
 def _on_local(
@@ -172,7 +165,7 @@ def _on_lists(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Te
     return results and [like._wrap(result) for like, result in zip(likes, results, strict=True)]
 
 
-def _make(operator: Any, like: ExpertShard, args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _new_tensor(operator: Any, like: ExpertShard, args: Any, kwargs: dict[str, Any]) -> Tensor:
     size, *rest = args
     if len(size) != like.ndim or size[0] != len(like):
         plain: Tensor = operator(like._local, *args, **kwargs)
@@ -188,7 +181,7 @@ def _reduce(shard: ExpertShard, reduce: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _norms(shards: list[ExpertShard], order: float, dtype: torch.dtype | None) -> list[Tensor]:
-    """With one gather for them all."""
+    """`_foreach_norm`, with one gather for the whole list."""
     held = [shard._local if shard._local.numel() else shard._local.new_zeros(1) for shard in shards]
     norms = torch._foreach_norm(held, order, dtype)
     coordinator = shards[0]._coordinator

@@ -1,4 +1,8 @@
-"""What an ExpertShard does above autograd: it meets DTensors, lists of mixed tensors and replicated parameters."""
+"""`ExpertShard.__torch_function__`: what has to happen above autograd, before an operator reaches torch_dispatch.py.
+
+It gathers DTensor operands, splits a multi-tensor call into its shards and its other tensors, and takes this rank's
+part of a plain parameter that has all the experts, so that the parameter gets its gradient.
+"""
 
 import sys
 from collections.abc import Callable
@@ -8,14 +12,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tokenyard.shards.tensor import ExpertShard
+from tokenyard.shards.dtensor import gather_dtensor
+from tokenyard.shards.tensor import MULTI_TENSOR_PREFIXES, ExpertShard
 
-# How adapters such as LoRA join a weight.
+# The functions by which adapters such as LoRA are added to a weight.
 _BY_EXPERT = {"add", "sub", "mul", "baddbmm", "__add__", "__radd__", "__sub__", "__mul__", "__rmul__"}
 
 
 class _FromReplicated(torch.autograd.Function):
-    """The gradient is zero for other ranks' experts, and the mean over ranks is right, as DDP takes it."""
+    """This rank's experts of a plain tensor, as a shard.
+
+    The gradient is zero for the other experts, and is scaled so that DDP's mean over the ranks is the whole gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, whole: Tensor, like: ExpertShard) -> ExpertShard:
@@ -31,21 +39,10 @@ class _FromReplicated(torch.autograd.Function):
         return whole, None
 
 
-def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def replicated(tensor: Any) -> Tensor:
-    """A DTensor's whole value, or any other tensor as it is."""
-    whole: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-    return whole
-
-
 def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = function.__name__
-    if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and isinstance(args[0], list | tuple):
-        return _in_two_lists(function, args, kwargs)
+    if name.startswith(MULTI_TENSOR_PREFIXES) and isinstance(args[0], list | tuple):
+        return _multi_tensor(function, args, kwargs)
     if name == "__setitem__" and isinstance(args[0], ExpertShard):
         whole = args[0].full_tensor()
         whole[args[1]] = args[2]
@@ -60,22 +57,22 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
             return _FromReplicated.apply(tensor, like) if plain and by_expert else tensor  # type: ignore[no-untyped-call]
 
         args, kwargs = tree_map_only(Tensor, shard, (args, kwargs))
-    return _below(function, args, kwargs)
+    return _redispatch(function, args, kwargs)
 
 
-def _below(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) + len(kwargs) > 1 and "torch.distributed.tensor" in sys.modules and _computes(function):
-        args, kwargs = tree_map_only(Tensor, replicated, (args, kwargs))
+def _redispatch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) + len(kwargs) > 1 and "torch.distributed.tensor" in sys.modules and _takes_values(function):
+        args, kwargs = tree_map_only(Tensor, gather_dtensor, (args, kwargs))
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
 
 
-def _computes(function: Callable[..., Any]) -> bool:
-    """Autograd's own functions take tensors by identity."""
+def _takes_values(function: Callable[..., Any]) -> bool:
+    """False for autograd's own functions, which know a tensor by its identity."""
     return not (getattr(function, "__module__", None) or "").startswith("torch.autograd")
 
 
-def _in_two_lists(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _multi_tensor(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A multi-tensor operator, once for the entries that have a shard and once for the rest."""
     count = len(args[0])
 
@@ -93,7 +90,7 @@ def _in_two_lists(function: Callable[..., Any], args: Any, kwargs: dict[str, Any
             return [value[index] for index in indices] if is_list(value) else value
 
         picked = [pick(value) for value in args], {name: pick(value) for name, value in kwargs.items()}
-        found = _below(function, *picked) if wanted else function(*picked[0], **picked[1])
+        found = _redispatch(function, *picked) if wanted else function(*picked[0], **picked[1])
         for index, result in zip(indices, found or (), strict=False):
             results[index] = result
     return tuple(results)

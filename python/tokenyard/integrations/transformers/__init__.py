@@ -1,4 +1,8 @@
-"""tokenyard as the experts of a transformers model. Importing this registers `experts_implementation="tokenyard"`."""
+"""tokenyard as the experts of a transformers model. Importing this registers `experts_implementation="tokenyard"`.
+
+That option runs a whole model on one device (modules.py). `shard_experts` (sharding.py) and `from_pretrained`
+(loading.py) spread the experts over ranks, by making each expert module's `forward` a `Layer` (layer.py).
+"""
 
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS

@@ -18,7 +18,7 @@ def wrappers_around(outer: nn.Module | None, module: nn.Module) -> list[Any]:
 
 
 def state(wrappers: list[Any]) -> list[object]:
-    """Which adapters apply, and how strongly."""
+    """Which adapters apply, and with what scaling. Ranks serve each other only if these agree."""
     return [
         (wrapper.parameter_name, name, wrapper.scaling[name])
         for wrapper in wrappers
@@ -37,7 +37,10 @@ def parameters(wrappers: list[Any]) -> Iterator[Tensor]:
 def private_copies(
     wrappers: list[Any], module: nn.Module, kind: type[nn.Module], weights: Mapping[str, Any]
 ) -> tuple[list[Any], Any]:
-    """Copies that share all tensors, to run while the program uses the originals. `weights` are without adapters."""
+    """Copies of the wrappers and of `module`, whose class is `kind`, with the same tensors and the unadapted `weights`.
+
+    A wrapper changes its module while it runs, so the background thread cannot run the one that the program uses.
+    """
     base: Any = object.__new__(kind)
     nn.Module.__init__(base)
     vars(base).update(dict(vars(module)) | vars(base))

@@ -16,7 +16,7 @@ from tokenyard.shards import ExpertShard, local
 
 
 def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hook_arguments: Any) -> None:
-    """A hook that runs before `load_state_dict`."""
+    """A hook before `load_state_dict`, which rewrites `state` under the names of the model's parameters."""
     own = model.state_dict()
     unknown = {key.removeprefix(prefix) for key in state if key.startswith(prefix)} - own.keys()
     if not unknown:
@@ -26,12 +26,12 @@ def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hoo
     for name, tensor in own.items():
         if prefix + name not in state:
             layer = re.sub(r"\D*$", "", name.rpartition(".")[0]), tensor.dtype, name.endswith(SCALES)
-            groups.setdefault(name if _is_stack(model, name) else layer, {})[name] = tensor
+            groups.setdefault(name if _is_expert_weight(model, name) else layer, {})[name] = tensor
 
     missing_keys = hook_arguments[2]
     for group, current in groups.items():
         placeholders = {name: torch.empty(tensor.shape, device="meta") for name, tensor in current.items()}
-        stored = _as_stored(model, placeholders)
+        stored = _revert_conversions(model, placeholders)
         for name, placeholder in placeholders.items():
             for key in [key for key, value in stored.items() if value is placeholder]:
                 del stored[key], current[name]
@@ -44,7 +44,7 @@ def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hoo
             state.update({prefix + name: new for name, new in assemble(model, current, given, dtype).items()})
 
 
-def _as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _revert_conversions(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Scales go through the conversions of their weights."""
     suffix = SCALES if all(name.endswith(SCALES) for name in tensors) else ""
     parts = revert_weight_conversion(model, {name.removesuffix(suffix): one for name, one in tensors.items()})
@@ -75,20 +75,21 @@ def _on_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return values.copy_(local(tensor)) if dtype == tensor.dtype else values
 
 
-def _is_stack(model: Any, name: str) -> bool:
+def _is_expert_weight(model: Any, name: str) -> bool:
     return "tokenyard_layer" in vars(model.get_submodule(name.rpartition(".")[0]))
 
 
 def _with_parts(
     model: Any, current: dict[str, Tensor], given: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
+    """The parameters in `current`, with the elements that the `given` stored tensors hold overwritten."""
     values = torch.cat([_on_host(tensor, dtype).flatten() for tensor in current.values()])
 
     def split(flat: Tensor) -> dict[str, Tensor]:
         parts = flat.split([tensor.numel() for tensor in current.values()])
         return {name: part.view(current[name].shape) for name, part in zip(current, parts, strict=True)}
 
-    for key, index in _as_stored(model, split(torch.arange(len(values), device="cpu"))).items():
+    for key, index in _revert_conversions(model, split(torch.arange(len(values), device="cpu"))).items():
         if key in given:
             values[index] = given[key].to(values).reshape(index.shape)
     return split(values)
@@ -97,12 +98,12 @@ def _with_parts(
 def _with_experts(
     model: Any, current: dict[str, Tensor], given: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    """One expert's indices serve for all. A stored tensor is either a stack, or one expert's."""
+    """As `_with_parts`, for an expert weight. A stored tensor has all the experts, or one, whose indices suit all."""
     [(name, stack)] = current.items()
     values = _on_host(stack, dtype)
     first = stack.local_experts.start if isinstance(stack, ExpertShard) else 0
     indices = torch.arange(stack.shape[1:].numel(), device="cpu").view(1, *stack.shape[1:])
-    for key, index in _as_stored(model, {name: indices}).items():
+    for key, index in _revert_conversions(model, {name: indices}).items():
         before, _, after = key.rpartition(".0.")
         for expert, value in enumerate(values, first):
             if not before.endswith("experts"):

@@ -1,4 +1,7 @@
-"""FP8 and MXFP4 checkpoints. Their experts stay as they are stored, and any other quantised layer is widened."""
+"""How FP8 and MXFP4 checkpoints store their weights, and which `quantization_config` says so.
+
+Their experts stay as they are stored, and any other quantised layer is dequantised.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -16,7 +19,7 @@ class Format(NamedTuple):
     name: str  # As `Quantized` has it.
     elements: torch.dtype
     scales: torch.dtype
-    per_element: int
+    per_element: int  # Values in one stored element.
     block: tuple[int, int]
     suffixes: tuple[str, str]  # After a weight's name, for its elements and its scales.
 
@@ -32,9 +35,9 @@ def _as_dict(settings: Any) -> dict[str, Any]:
 
 
 def take_settings(name: str, config: Any, asked: Any) -> dict[str, Any]:
-    """The checkpoint's `quantization_config`, if any. It leaves `config` without, so transformers adds no quantiser.
+    """Removes the checkpoint's `quantization_config` from `config`, so transformers adds no quantiser, and returns it.
 
-    Of `asked`, which is the option of that name, transformers follows `dequantize`.
+    `asked` is the caller's option of that name. As in transformers, only its `dequantize` is followed.
     """
     holders = [config, config.get_text_config(decoder=True)]
     given = [vars(holder).pop("quantization_config", None) for holder in holders]
@@ -52,7 +55,7 @@ def take_settings(name: str, config: Any, asked: Any) -> dict[str, Any]:
                 "quantise as it loads. Load the model with transformers, then call shard_experts."
             )
         settings["dequantize"] = _as_dict(asked).get("dequantize", False)
-    # Quantised embeddings are widened.
+    # Quantised embeddings are dequantised.
     settings.pop("modules_to_convert", None)
     return settings
 

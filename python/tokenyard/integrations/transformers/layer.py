@@ -1,8 +1,11 @@
-"""One rank's share of an expert layer. It runs this rank's tokens, and serves those of the others."""
+"""The forward pass of a sharded expert module.
+
+A call asks the coordinator to run this layer, and runs `moe` once the ranks agree. A rank that is doing something else
+serves the request: it runs the same `moe` with no tokens of its own, so that the others' tokens reach its experts.
+"""
 
 import copy
 import functools
-import itertools
 import weakref
 from typing import Any
 
@@ -10,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-import tokenyard as ty
-from tokenyard.group import AnyGroup
 from tokenyard.integrations.transformers import adapters
+from tokenyard.integrations.transformers.exchanges import Exchanges
 from tokenyard.integrations.transformers.modules import (
+    UNQUANTIZED_TYPES,
     hidden_size,
     moe_inputs,
     parameter_names,
@@ -21,62 +24,20 @@ from tokenyard.integrations.transformers.modules import (
     value_type,
 )
 from tokenyard.shards import ExpertShard, local
-from tokenyard.shards.coordinator import Coordinator, NotServed, Request, Step, key_of
+from tokenyard.shards.coordinator import NotServed
 from tokenyard.shards.data_parallel import follow_fsdp
 from tokenyard.shards.gathering import Registered, version_of
-from tokenyard.shards.optimizers import watch_replicated
-from tokenyard.shards.server import Server
+from tokenyard.shards.optimizers import watch_adapters
+from tokenyard.shards.requests import Request, Step, key_of
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-# A request's mode has grad mode, the type and top-k in its low bits, and above them what else has to match.
+# A request's mode has grad mode in bit 0, the tokens' type in bits 1 and 2, and top-k from bit 3. From this bit up it
+# has a hash of the adapters. A serving rank, which has no tokens, builds its empty inputs from the low bits.
 _MODE_BITS = 20
 
 
-class Exchanges:
-    """What the layers of a model and of its copies share. Making it is collective."""
-
-    def __init__(self, group: AnyGroup, *, max_tokens: int, timeout: float, **options: Any) -> None:
-        if max_tokens < 1:
-            raise ValueError(f"max_tokens is {max_tokens}, but must be at least 1.")
-        self.coordinator = Coordinator(group, timeout)
-        self.server = Server(self.coordinator)
-        self.max_tokens = max_tokens
-        # A forward pass in eval mode has waited in vain for the others to record one too.
-        self.evaluates_alone = False
-        self._options = {"max_tokens": max_tokens, "timeout": timeout, **options}
-        self._made: dict[tuple[int, int, int, torch.device], ty.Exchange] = {}
-
-    def get(self, experts: int, top_k: int, hidden: int, device: torch.device) -> ty.Exchange:
-        """Layers of one shape share an exchange. It is made on first use, so the model may move after sharding."""
-        key = (experts, top_k, hidden, device)
-        if key not in self._made:
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("Run the sharded model once on every rank before capturing it in a graph.")
-            with torch.inference_mode(False):
-                self._made[key] = ty.Exchange(
-                    self.coordinator.group,
-                    num_experts=experts,
-                    top_k=top_k,
-                    hidden=hidden,
-                    device=device,
-                    excluded=self.coordinator.exchange.excluded,
-                    **self._options,
-                )
-        return self._made[key]
-
-    def check(self) -> None:
-        with self.coordinator.calling():
-            for exchange in self._made.values():
-                exchange.check()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Exchanges":
-        return self
-
-    def __reduce__(self) -> Any:
-        raise TypeError("A sharded model cannot be pickled. Save its state_dict(), or use save_pretrained().")
-
-
 class _NoBackward(torch.autograd.Function):
+    """Marks the result of a pass that other ranks only served, so that backward raises and does not wait for them."""
+
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
         return result.clone()
@@ -90,7 +51,7 @@ class _NoBackward(torch.autograd.Function):
 
 
 class Layer:
-    """The `forward` of a sharded expert module. It holds its module weakly, so that dropping a model frees it."""
+    """A module's `forward`, and a task of the coordinator. It holds the module weakly, so dropping a model frees it."""
 
     def __init__(
         self, exchanges: Exchanges, module: Any, block: nn.Module, name: str, experts: int, order: int
@@ -101,28 +62,25 @@ class Layer:
         self._block: Any = weakref.ref(block)
         self._class, self._name, self._order = type(module), name, order
         self._key = key_of("layer", order)
-        self._agreed: list[int] = []  # The weights' versions when all ranks last ran this layer.
-        self._serving: Any = None  # The adapters that it has agreed to serve with.
+        self._agreed_versions: list[int] = []  # The weights' versions when all ranks last ran this layer.
+        self._serving: Any = None  # The copies of the adapters that can_serve checked, for serve to use.
         self._apply = vars(module).get("_apply")
         exchanges.coordinator.tasks[self._key] = self
 
-    def hold(self, name: str, parameter: Tensor) -> Any:
+    def shard_parameter(self, name: str, parameter: Tensor) -> Any:
         """The sharded parameter `name`, from a shard, from all the experts or from this rank's."""
         coordinator = self.exchanges.coordinator
         if coordinator.size == 1 or parameter is self.parameters.get(name):
             return parameter
         held: Any = parameter
-        if not (
-            isinstance(held, ExpertShard)
-            and held._coordinator is coordinator
-            and not isinstance(held._origin, Registered)
-        ):
+        ours = isinstance(held, ExpertShard) and held._coordinator is coordinator
+        if not ours or isinstance(held._origin, Registered):
             shard = ExpertShard._of(name, parameter.detach(), self.experts, coordinator)
             held = nn.Parameter(shard, parameter.requires_grad)
         with coordinator.changing(held.device, values=name in self.parameters):
             held._register(key_of(self._key, name))
             self.parameters[name] = held
-            self._agreed = []
+            self._agreed_versions = []
         return held
 
     def apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +88,7 @@ class Layer:
         module = self._module()
         (self._apply or functools.partial(self._class._apply, module))(*args, **kwargs)
         for name in self.parameters:
-            setattr(module, name, self.hold(name, module._parameters[name]))
+            setattr(module, name, self.shard_parameter(name, module._parameters[name]))
         return module
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -139,7 +97,7 @@ class Layer:
         dtype = _compute_type(module, hidden_states)
         x, ids, weights = moe_inputs(hidden_states, top_k_index, top_k_weights, self.experts, dtype)
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            # A replay cannot agree on anything, so a graph has one round a layer, and every rank replays it.
+            # A replay cannot agree on anything, so a graph has one `moe` a layer, and every rank replays it.
             self.exchanges.coordinator.captured = True
             return self._moe(module, x, ids, weights).to(hidden_states.dtype)
         return self._request(module, x, ids, weights).to(hidden_states.dtype)
@@ -152,20 +110,16 @@ class Layer:
         if wrappers:
             wrappers, module = adapters.private_copies(wrappers, module, self._class, self.parameters)
         self._serving = (wrappers, module) if wrappers else None
-        same = request.mode >> _MODE_BITS == self._adapter_key(module, wrappers)
-        return (
-            same
-            and self._is_registered(module)
-            and request.version == self._version(self._versions(wrappers))
-        )
+        if request.mode >> _MODE_BITS != self._adapter_key(module, wrappers):
+            return False
+        return self._is_registered(module) and request.version == self._version(self._versions(wrappers))
 
     def serve(self, step: Step) -> None:
         (wrappers, module), self._serving = self._serving or ([], self._module()), None
         low = step.request.mode % (1 << _MODE_BITS)
-        x = torch.empty(
-            0, hidden_size(module), dtype=_TYPES[low >> 1 & 3], device=local(module.down_proj).device
-        )
-        slots = x.new_empty(0, low >> 3)
+        dtype, top_k = UNQUANTIZED_TYPES[low >> 1 & 3], low >> 3
+        x = torch.empty(0, hidden_size(module), dtype=dtype, device=local(module.down_proj).device)
+        slots = x.new_empty(0, top_k)
         run = functools.partial(self._run, weakref.proxy(module), step.request.size)
         if wrappers:
             module.forward, run = run, wrappers[0].forward
@@ -174,21 +128,17 @@ class Layer:
     def _request(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         coordinator, wrappers = self.exchanges.coordinator, self._wrappers(module)
         recording = torch.is_grad_enabled()
-        inputs = (
-            [x, weights, *(getattr(module, name) for name in parameter_names(module))] if recording else []
-        )
-        tracked = [tensor for tensor in inputs if tensor.requires_grad]
+        parameters = (getattr(module, name) for name in parameter_names(module))
+        tracked = [one for one in (x, weights, *parameters) if one.requires_grad] if recording else []
+        low = ids.shape[1] << 3 | UNQUANTIZED_TYPES.index(x.dtype) << 1 | recording
         if tracked and self.parameters and (block := self._block()):
             follow_fsdp(block)
-            watch_replicated(adapters.parameters(wrappers), coordinator)
+            watch_adapters(adapters.parameters(wrappers), coordinator)
         with coordinator.calling():
             versions = self._versions(wrappers)
             request = Request(
                 key=self._key,
-                mode=self._adapter_key(module, wrappers) << _MODE_BITS
-                | ids.shape[1] << 3
-                | _TYPES.index(x.dtype) << 1
-                | recording,
+                mode=self._adapter_key(module, wrappers) << _MODE_BITS | low,
                 size=len(x),
                 gradients=bool(tracked),
                 version=self._version(versions),
@@ -198,16 +148,15 @@ class Layer:
             with _disable_current_modes():
                 step = self._agree(request, module.training)
             if step.by_all:
-                self._agreed = versions
+                self._agreed_versions = versions
             if not (step.request.gradients and step.by_all):
                 with torch.no_grad():
                     result = self._run(module, step.request.size, x, ids, weights)
                 return _NoBackward.apply(result, *tracked) if tracked else result  # type: ignore[no-untyped-call]
             self.exchanges.evaluates_alone = False
             # The other ranks' backward passes need this one's.
-            result = self._run(
-                module, step.request.size, x if tracked else x.detach().requires_grad_(), ids, weights
-            )
+            x = x if tracked else x.detach().requires_grad_()
+            result = self._run(module, step.request.size, x, ids, weights)
         if coordinator.size > 1:
             result.register_hook(self._before_backward)
         return result
@@ -216,10 +165,8 @@ class Layer:
         """A backward pass needs every rank. Grad mode alone, as in `model.eval()(x)`, does not say that one follows."""
         coordinator = self.exchanges.coordinator
         if request.gradients and (training or not self.exchanges.evaluates_alone):
+            what = "to run this layer in grad mode too. To run the model on some ranks, use torch.no_grad()."
             try:
-                what = (
-                    "to run this layer in grad mode too. To run the model on some ranks, use torch.no_grad()."
-                )
                 return coordinator.agree(request._replace(servable=False), what)
             except NotServed:
                 if training:
@@ -236,6 +183,7 @@ class Layer:
             self.exchanges.coordinator.barrier((self._key, "backward"), "to run this backward pass too.")
 
     def _run(self, module: Any, tokens: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Runs `moe` in parts of at most `max_tokens`. `tokens` is the most that any rank has, so all run as many."""
         most, parts = self.exchanges.max_tokens, []
         for first in range(0, max(tokens, 1), most):
             bound = min(most, tokens - first)
@@ -254,10 +202,9 @@ class Layer:
         return adapters.wrappers_around(block._modules.get(self._name), module) if block else []
 
     def _adapter_key(self, module: Any, wrappers: list[Any]) -> int:
-        """What is applied to the weights. A wrapper's parametrizations exist only while it runs."""
-        applied = (
-            adapters.state(wrappers) if wrappers else sorted(module._modules.get("parametrizations", ()))
-        )
+        """A hash of what is applied to the weights. A wrapper's parametrizations exist only while it runs."""
+        parametrized = sorted(module._modules.get("parametrizations", ()))
+        applied = adapters.state(wrappers) if wrappers else parametrized
         return key_of(applied) >> _MODE_BITS if applied else 0
 
     def _is_registered(self, module: Any) -> bool:
@@ -268,14 +215,12 @@ class Layer:
         )
 
     def _versions(self, wrappers: list[Any]) -> list[int]:
-        """Writes that bypass `Coordinator.changing`: to adapters, and through `to_local()`."""
-        tensors = itertools.chain(
-            (shard._local for shard in self.parameters.values()), adapters.parameters(wrappers)
-        )
-        return [version_of(tensor) for tensor in tensors]
+        """Version counters, which see the writes that bypass `changing`: to adapters, or through `to_local()`."""
+        shards = [shard._local for shard in self.parameters.values()]
+        return [version_of(tensor) for tensor in (*shards, *adapters.parameters(wrappers))]
 
     def _version(self, versions: list[int]) -> int:
-        changed = [new != old for new, old in zip(versions, self._agreed, strict=False)]
+        changed = [new != old for new, old in zip(versions, self._agreed_versions, strict=False)]
         changes = self.exchanges.coordinator.changes
         return key_of(changes, changed) if any(changed) else changes
 
@@ -286,7 +231,7 @@ class Layer:
         other._module = weakref.ref(copy.deepcopy(self._module(), memo))
         other._block = weakref.ref(block) if block is not None else lambda: None
         other.parameters, other._apply = copy.deepcopy((self.parameters, self._apply), memo)
-        other._agreed = []
+        other._agreed_versions = []
         with coordinator.calling():
             other._key = coordinator.key_of_copy(self._key)
             coordinator.tasks[other._key] = other
@@ -300,4 +245,4 @@ def _compute_type(module: Any, hidden_states: Tensor) -> torch.dtype:
         return dtype
     if torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    return hidden_states.dtype if device == "cuda" and hidden_states.dtype in _TYPES else dtype
+    return hidden_states.dtype if device == "cuda" and hidden_states.dtype in UNQUANTIZED_TYPES else dtype

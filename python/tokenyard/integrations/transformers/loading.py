@@ -20,9 +20,9 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from tokenyard.group import AnyGroup, all_gather, as_rank_group
+from tokenyard.group import AnyGroup, all_gather, as_rank_group, default_experts
+from tokenyard.integrations.transformers.exchanges import Exchanges
 from tokenyard.integrations.transformers.formats import Format, allocate_parameters, format_of, take_settings
-from tokenyard.integrations.transformers.layer import Exchanges
 from tokenyard.integrations.transformers.modules import (
     find_experts,
     is_quantized,
@@ -31,7 +31,7 @@ from tokenyard.integrations.transformers.modules import (
 )
 from tokenyard.integrations.transformers.quantized import protect_quantized, quantization_config_of
 from tokenyard.integrations.transformers.reader import Reader
-from tokenyard.integrations.transformers.sharding import install_shards, keep_local_experts
+from tokenyard.integrations.transformers.sharding import install_shards
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -67,15 +67,14 @@ def _refuse_options(name: str, options: dict[str, Any], hub: dict[str, Any]) -> 
         raise ValueError(f"{adapter} describes an adapter, which tokenyard does not load. {_LOAD_ADAPTER}")
 
 
-def _configure(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _load_config(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The configuration with the options that override it, and the other options."""
     given = options.pop("config", None)
     if isinstance(given, PreTrainedConfig):
         return copy.deepcopy(given), options
     # These are fields of a configuration too, but mean more to a model.
-    kept = {
-        key: options.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in options
-    }
+    shared = ("dtype", "torch_dtype", "quantization_config")
+    kept = {key: options.pop(key) for key in shared if key in options}
     config, rest = AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **hub, **options)
     return config, rest | kept
 
@@ -107,15 +106,23 @@ def _only_needed_files(reader: Reader) -> Iterator[None]:
         vars(modeling_utils)["get_checkpoint_shard_files"] = fetch
 
 
+def _keep_local_experts(module: Any, rank: int, size: int) -> None:
+    own = default_experts(len(module.down_proj), rank, size)
+    for name in parameter_names(module):
+        whole = getattr(module, name)
+        part = whole.detach()[own.start : own.stop].clone()
+        setattr(module, name, torch.nn.Parameter(part, whole.requires_grad))
+
+
 def _require_none(name: str, problem: str, keys: Iterable[str]) -> None:
     if keys := sorted(keys):
         more = f" and {len(keys) - 4} more" if keys[4:] else ""
         raise ValueError(f"The checkpoint of {name} {problem}: {', '.join(keys[:4])}{more}.")
 
 
-def _read_into(model: Any, reader: Reader, format: Format | None, files: list[str], how: Any) -> Any:
+def _read_into(model: Any, reader: Reader, format: Format | None, files: list[str], load_config: Any) -> Any:
     """Loads the share with transformers' `LoadStateDictConfig`. Returns its report, and the experts' scales."""
-    places = {str(place) for place in (how.device_map or {}).values()}
+    places = {str(place) for place in (load_config.device_map or {}).values()}
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise ValueError(
             "device_map offloads layers, which a sharded model cannot do. Name this rank's device."
@@ -123,7 +130,9 @@ def _read_into(model: Any, reader: Reader, format: Format | None, files: list[st
     tensors: dict[str, torch.Tensor] = {}
     for file in files:
         try:
-            stored = modeling_utils.load_state_dict(file, "cpu", how.weights_only, how.disable_mmap)
+            stored = modeling_utils.load_state_dict(
+                file, "cpu", load_config.weights_only, load_config.disable_mmap
+            )
         except SafetensorError as error:
             raise ValueError(f"{file} is damaged: {error}") from None
         tensors.update(reader.take(stored))
@@ -131,7 +140,7 @@ def _read_into(model: Any, reader: Reader, format: Format | None, files: list[st
     for name in reader.quantized_modules():
         assert format is not None
         allocate_parameters(modules[name], format)
-    scales = reader.prepare(tensors, how.dtype)
+    scales = reader.prepare(tensors, load_config.dtype)
     empty = [
         f"{name}.{own}" for name, m in modules.items() if not len(m.down_proj) for own in parameter_names(m)
     ]
@@ -139,14 +148,14 @@ def _read_into(model: Any, reader: Reader, format: Format | None, files: list[st
     for module in modules.values():
         # transformers cannot initialise quantised types, and anything that is missing is an error.
         module._is_hf_initialized = True
-    return PreTrainedModel._load_pretrained_model(model, tensors, files, how), scales
+    return PreTrainedModel._load_pretrained_model(model, tensors, files, load_config), scales
 
 
 def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tuple[Any, Any, dict[str, int]]:
     """The model with this rank's experts alone, transformers' report, and each module's whole number of experts."""
     hub = {key: value for key in _HUB_OPTIONS if (value := options.pop(key, None)) is not None}
     _refuse_options(name, options, hub)
-    config, options = _configure(name, options, hub)
+    config, options = _load_config(name, options, hub)
     settings = take_settings(name, config, options.pop("quantization_config", None))
     remote = {key: options[key] for key in ("trust_remote_code",) if key in options}
     with torch.device("meta"):
@@ -157,22 +166,21 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
     format = format_of(settings, config)
     if format and config.dtype is None:
         config.dtype = torch.bfloat16
-    reader = Reader(
-        meta_model, rank, size, format, settings.pop("dequantize", False), options.get("key_mapping")
-    )
-    read: list[dict[str, torch.Tensor]] = []
+    dequantize = settings.pop("dequantize", False)
+    reader = Reader(meta_model, rank, size, format, dequantize, options.get("key_mapping"))
+    loaded_scales: list[dict[str, torch.Tensor]] = []
 
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         whole.__init__(self, *args, **kwargs)
         for module in find_experts(self).values():
-            keep_local_experts(module, rank, size)
+            _keep_local_experts(module, rank, size)
 
-    def load(model: Any, _: None, files: list[str], how: Any) -> Any:
-        (report, offloaded), scales = _read_into(model, reader, format, files, how)
+    def load(model: Any, _: None, files: list[str], load_config: Any) -> Any:
+        (report, offloaded), scales = _read_into(model, reader, format, files, load_config)
         _require_none(name, "has tensors that do not fit together for", report.conversion_errors)
-        misfits = [f"{key} is {list(got)}, not {list(want)}" for key, got, want in report.mismatched_keys]
-        _require_none(name, "has tensors of the wrong shape", misfits)
-        read.append(scales)
+        mismatches = [f"{key} is {list(got)}, not {list(want)}" for key, got, want in report.mismatched_keys]
+        _require_none(name, "has tensors of the wrong shape", mismatches)
+        loaded_scales.append(scales)
         return report, offloaded
 
     def refuse(*_: Any) -> None:
@@ -184,17 +192,17 @@ def _load_share(name: str, rank: int, size: int, options: dict[str, Any]) -> tup
         "_load_pretrained_model": staticmethod(load),
         "_load_and_finalize_distributed_pretrained_model": refuse,
     }
-    shrunk: Any = type(whole.__name__, (whole,), {**methods, "__module__": whole.__module__})
+    loader: Any = type(whole.__name__, (whole,), {**methods, "__module__": whole.__module__})
     with _only_needed_files(reader):
-        model, report = shrunk.from_pretrained(
+        model, report = loader.from_pretrained(
             name, config=config, output_loading_info=True, **hub, **options
         )
     model.__class__, model._weight_conversions = whole, reader.conversions()
-    if not read:
+    if not loaded_scales:
         raise ValueError(f"transformers read {name} in a way that tokenyard cannot follow. {_LOAD_WHOLE}")
     _require_none(name, "has tensors that the model would not use", report["unexpected_keys"])
     _require_none(name, "lacks", report["missing_keys"])
-    for key, scales in read.pop().items():
+    for key, scales in loaded_scales.pop().items():
         model.get_parameter(key).detach().copy_(scales)
     if quantized := list(filter(is_quantized, find_experts(model).values())):
         for module in quantized:
@@ -247,7 +255,6 @@ def from_pretrained(
 
     all_gather(members, timeout, load)
     model, report, experts = loaded
-    install_shards(
-        model, experts, Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
-    )
+    exchanges = Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
+    install_shards(model, experts, exchanges)
     return (model, report) if with_report else model

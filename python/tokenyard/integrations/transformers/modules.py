@@ -1,4 +1,8 @@
-"""Reads transformers' expert modules: which there are, and their weights and activation."""
+"""Runs a transformers expert module with `moe`, after checking that tokenyard computes the same function.
+
+The modules have no common class. They share the flags of transformers' experts interface, from which this reads
+their weights' names and layout, and their activation.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -20,11 +24,11 @@ _OTHER_FLAGS = [
     if option.default is False and name not in _FLAGS
 ]
 
-# By the class of `act_fn`. Any other runs unfused.
+# tokenyard's activations, by the class of the module's `act_fn`. Any other runs unfused.
 _GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUActivation": "geglu", "GELUTanh": "geglu_tanh"}
 _UNGATED = {"ReLU": "relu", "ReLUSquaredActivation": "relu2", "GELUActivation": "gelu"}
 
-# After a quantised weight's name.
+# A quantised weight's scales are a parameter with this after its name.
 SCALES = "_scale_inv"
 UNQUANTIZED_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -90,6 +94,7 @@ def _has_interface(module: Any) -> bool:
 
 
 def _problem(module: Any) -> str | None:
+    """Why tokenyard cannot run the module, or None if it can."""
     if not _has_interface(module):
         return "it does not use transformers' experts interface"
     if asked := [flag for flag in _OTHER_FLAGS if getattr(module, flag, False)]:
@@ -103,8 +108,8 @@ def _problem(module: Any) -> str | None:
         return None
     dtype = module.down_proj.dtype
     if not is_quantized(module):
-        wide = dtype in UNQUANTIZED_TYPES
-        return None if wide else f"its weights are {dtype}, rather than bfloat16, float16 or float32"
+        known = dtype in UNQUANTIZED_TYPES
+        return None if known else f"its weights are {dtype}, rather than bfloat16, float16 or float32"
     if dtype.itemsize > 1:
         return f"its quantised weights have been cast to {dtype}"
     block = getattr(module, "block_size", (128, 128))
@@ -189,11 +194,8 @@ def moe_inputs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     # To transformers, an id past the last expert is an unused slot.
     ids = top_k_index.masked_fill(top_k_index >= experts, -1)
-    return (
-        hidden_states.to(dtype),
-        ids,
-        top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float(),
-    )
+    weights = top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float()
+    return hidden_states.to(dtype), ids, weights
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -31,20 +31,20 @@ from tokenyard.integrations.transformers.modules import (
 from tokenyard.shards import ExpertShard, local
 
 
-def _own_weights(module: nn.Module) -> list[str]:
+def _quantized_names(module: nn.Module) -> list[str]:
     return [name for name in module._parameters if name + SCALES in module._parameters]
 
 
-def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _quantized_weights(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The name, the elements and the scales of every quantised weight."""
     for path, module in model.named_modules():
-        for name in _own_weights(module):
+        for name in _quantized_names(module):
             yield f"{path}.{name}" if path else name, getattr(module, name), getattr(module, name + SCALES)
 
 
 def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """`nn.Module._apply`, through which every cast and move goes. Elements and scales only move."""
-    stored = [getattr(module, name + suffix) for name in _own_weights(module) for suffix in ("", SCALES)]
+    stored = [getattr(module, name + suffix) for name in _quantized_names(module) for suffix in ("", SCALES)]
 
     def probe(dtype: torch.dtype) -> Tensor:
         return convert(torch.empty(0, dtype=dtype, device=stored[0].device))
@@ -61,18 +61,18 @@ def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwarg
 
 
 def _quantize_like(
-    key: str, wide: Tensor, elements: Tensor, scales: Tensor, round_scale: bool, whole: bool
+    key: str, plain: Tensor, elements: Tensor, scales: Tensor, round_scale: bool, whole: bool
 ) -> tuple[Tensor, Tensor]:
-    """The elements and scales of `wide`, which is laid out as in the model that is not quantised."""
+    """The elements and scales of `plain`, which is laid out as in the model that is not quantised."""
     format = format_name(elements, scales)
     is_transposed, packed = elements.dtype == torch.uint8, 2 if format == "mxfp4" else 1
     *others, n, k = elements.shape
     shape = [*others, k * packed, n] if is_transposed else [*others, n, k * packed]
-    if list(wide.shape) != shape:
-        raise ValueError(f"{key} has shape {list(wide.shape)} in the state dict, but must have {shape}.")
-    if isinstance(elements, ExpertShard) and not isinstance(wide, ExpertShard) and not whole:
-        wide = elements._wrap(elements._part_of(wide.detach()))
-    values = local(wide.detach())
+    if list(plain.shape) != shape:
+        raise ValueError(f"{key} has shape {list(plain.shape)} in the state dict, but must have {shape}.")
+    if isinstance(elements, ExpertShard) and not isinstance(plain, ExpertShard) and not whole:
+        plain = elements._wrap(elements._part_of(plain.detach()))
+    values = local(plain.detach())
     values = (values.mT if is_transposed else values).contiguous()
     blocks = format == "fp8_block"
     stored = ty.quantize(values, format, round_scale=blocks and (round_scale or scales.itemsize == 1))
@@ -82,65 +82,68 @@ def _quantize_like(
         )
     new_scales = stored.scales.to(scales.dtype) if blocks else stored.scales.view(scales.dtype)
     data = stored.data.view(elements.dtype)
-    return (wide._wrap(data), wide._wrap(new_scales)) if isinstance(wide, ExpertShard) else (data, new_scales)
+    if isinstance(plain, ExpertShard):
+        return plain._wrap(data), plain._wrap(new_scales)
+    return data, new_scales
 
 
 def _dequantize_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """For layers that are quantised in a checkpoint and wide in the model."""
+    """For layers that are quantised in a checkpoint and not in the model."""
     for name, parameter in module.named_parameters():
-        key, is_wide = prefix + name, parameter.dtype in UNQUANTIZED_TYPES and not name.endswith(SCALES)
-        if is_wide and key in state and state[key].itemsize == 1:
+        key = prefix + name
+        is_unquantized = parameter.dtype in UNQUANTIZED_TYPES and not name.endswith(SCALES)
+        if is_unquantized and key in state and state[key].itemsize == 1:
             if key + SCALES not in state:
                 raise ValueError(f"{key} is quantised in the state dict, which has no {key + SCALES}.")
-            state[key] = as_quantized(key, state[key], state.pop(key + SCALES), FP8).dequantize(
-                parameter.dtype
-            )
+            weight = as_quantized(key, state[key], state.pop(key + SCALES), FP8)
+            state[key] = weight.dequantize(parameter.dtype)
 
 
 def _convert_state(
     round_scale: bool, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any, whole: bool = False
 ) -> None:
-    """Before `load_state_dict` copies anything, as it would round wide weights to elements under the old scales.
+    """Before `load_state_dict` copies anything, as it would round unquantised weights to elements under the old scales.
 
     Unless `whole`, it quantises only this rank's experts.
     """
     _dequantize_state(module, state, prefix)
-    for name, elements, scales in _weights(module):
+    for name, elements, scales in _quantized_weights(module):
         key = prefix + name
         if all(key + suffix in state for suffix in MXFP4.suffixes):
             blocks, state[key + SCALES] = (state.pop(key + suffix) for suffix in MXFP4.suffixes)
             state[key] = blocks.flatten(-2)
         types = [getattr(state.get(own), "dtype", "missing") for own in (key, key + SCALES)]
         if types[0] in UNQUANTIZED_TYPES and types[1] == "missing":
-            state[key], state[key + SCALES] = _quantize_like(
-                key, state[key], elements, scales, round_scale, whole
-            )
+            stored = _quantize_like(key, state[key], elements, scales, round_scale, whole)
+            state[key], state[key + SCALES] = stored
         elif types not in (["missing"] * 2, [elements.dtype, scales.dtype]):
             raise ValueError(
                 f"{key} is quantised, and takes either {elements.dtype} elements together with {scales.dtype} "
-                f"scales in {key + SCALES}, or wide weights alone. The state dict's are {types[0]} and {types[1]}."
+                f"scales in {key + SCALES}, or unquantised weights alone. The state dict's are "
+                f"{types[0]} and {types[1]}."
             )
+
+
+def _current_config(model: Any) -> dict[str, Any]:
+    return quantization_config_of(model, getattr(model.config, "quantization_config", None))
 
 
 def _rounds_scales(model: Any) -> bool:
     """Whether the checkpoint promises that its scales are powers of two."""
-    return (
-        quantization_config_of(model, getattr(model.config, "quantization_config", None)).get("scale_fmt")
-        == "ue8m0"
-    )
+    return _current_config(model).get("scale_fmt") == "ue8m0"
 
 
 def quantization_config_of(model: Any, given: Any) -> dict[str, Any]:
     """The `quantization_config` of the model as it is now, with whatever else `given` said of it."""
     settings: dict[str, Any] = dict(given.to_dict() if hasattr(given, "to_dict") else given or {})
     experts = dict(expert_modules(model))
-    wide = [
+    plain = [
         name
         for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or name in experts) and not _own_weights(module)
+        if (isinstance(module, nn.Linear) or name in experts) and not _quantized_names(module)
     ]
     declared = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or []
-    settings["modules_to_not_convert"] = list(dict.fromkeys([*declared, *wide]))
+    settings["modules_to_not_convert"] = list(dict.fromkeys([*declared, *plain]))
     module = next(filter(is_quantized, experts.values()))
     if module.down_proj.dtype == torch.uint8:
         return settings | {"quant_method": "mxfp4"}
@@ -160,7 +163,7 @@ def _as_stored(model: Any, state: dict[str, Tensor], original_format: bool) -> d
         state.pop(key, None)
     state = remove_tied_weights_from_state_dict(state, model)
     scales = {}
-    for name, elements, _ in _weights(model):
+    for name, elements, _ in _quantized_weights(model):
         if name not in state:
             continue
         if elements.dtype == torch.uint8:
@@ -188,9 +191,7 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     call = inspect.signature(type(model).save_pretrained).bind(saved, *args, **options)
     # With an adapter, transformers saves nothing else.
     if not getattr(model, "_hf_peft_config_loaded", False):
-        saved.config.quantization_config = quantization_config_of(
-            model, getattr(model.config, "quantization_config", None)
-        )
+        saved.config.quantization_config = _current_config(model)
         state = call.arguments.get("state_dict")
         state = dict(model.state_dict() if state is None else state)
         _convert_state(_rounds_scales(model), model, state, "", whole=True)
@@ -200,10 +201,11 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
 
 
 def _refuse_adapter(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
-    """As peft wraps the experts."""
-    protected = name == "base_layer" and module is not None and "tokenyard_dtype" in vars(module)
-    if module and protected and (parameter := vars(wrapper).get("parameter_name")) in _own_weights(module):
-        refuse_adapter(str(parameter))
+    """A hook that sees peft wrap an expert module, and raises if the adapter is for a quantised weight."""
+    if name == "base_layer" and module and "tokenyard_dtype" in vars(module):
+        parameter = vars(wrapper).get("parameter_name")
+        if parameter in _quantized_names(module):
+            refuse_adapter(str(parameter))
 
 
 @functools.cache
@@ -218,10 +220,10 @@ def protect_quantized(model: Any) -> None:
     _install_hook()
     convert_state = functools.partial(_convert_state, _rounds_scales(model))
     for module in model.modules():
-        if "tokenyard_dtype" in vars(module) or next(_weights(module), None) is None:
+        if "tokenyard_dtype" in vars(module) or next(_quantized_weights(module), None) is None:
             continue
         module.tokenyard_dtype = configured_type(model.config)
         module.register_load_state_dict_pre_hook(convert_state)
-        if _own_weights(module):
+        if _quantized_names(module):
             module._apply = functools.partial(_apply, module)
     vars(model).setdefault("save_pretrained", functools.partial(_save_pretrained, model))

@@ -43,7 +43,10 @@ class _Source(NamedTuple):
 
 
 class Reader:
-    """Reads for the whole model `meta_model`. Experts that are stored in `format` stay so, unless `dequantize`."""
+    """Picks a rank's tensors from a checkpoint. `meta_model` is the whole model, on the meta device.
+
+    Experts that are stored in `format` stay so, unless `dequantize`.
+    """
 
     def __init__(
         self, meta_model: Any, rank: int, size: int, format: Format | None, dequantize: bool, key_mapping: Any
@@ -54,7 +57,7 @@ class Reader:
         self._transforms = transforms = get_model_conversion_mapping(meta_model, key_mapping)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
-        # By the name of a weight, and for a quantised one without the format's suffixes.
+        # Both are by `_name`. The second has the weights for which the checkpoint has scales.
         self._sources: dict[str, _Source | None] = {}
         self._scaled: set[str] = set()
 
@@ -133,6 +136,7 @@ class Reader:
         return default_experts(experts, self._rank, self._size)
 
     def _canonical(self, key: str) -> str:
+        """`key`, with scales under the name that transformers gives them."""
         if self._format in (None, MXFP4) or not _OTHER_SCALES.search(key):
             return key
         # A model may have a parameter that is called `scale`.
@@ -141,6 +145,7 @@ class Reader:
         return key if is_own else _OTHER_SCALES.sub(".weight" + SCALES, key)
 
     def _name(self, key: str) -> str:
+        """The name of the weight that `key` is, or holds the elements or scales of."""
         for suffix in filter(None, self._format.suffixes if self._format else ()):
             if key.endswith(suffix):
                 return key.removesuffix(suffix)
@@ -177,9 +182,8 @@ class Reader:
         for parameter, parts in found.items():
             source = sources[next(iter(parts.values()))]
             if source.experts and source.expert is not None:
-                for part in itertools.product(
-                    source.converter.source_patterns, self._local_experts(source.experts)
-                ):
+                own = self._local_experts(source.experts)
+                for part in itertools.product(source.converter.source_patterns, own):
                     if part not in parts:
                         raise ValueError(
                             f"The checkpoint lacks expert {part[1]}'s {part[0]} for {parameter}."

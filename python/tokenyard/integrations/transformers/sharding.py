@@ -1,4 +1,8 @@
-"""Spreads a model's experts over ranks."""
+"""Spreads a model's experts over ranks, in place.
+
+Each expert module gets `ExpertShard` parameters and a `Layer` as its `forward`. The model's methods that assume one
+process, such as `generate` and `save_pretrained`, are wrapped on the instance.
+"""
 
 import copy
 import dataclasses
@@ -11,9 +15,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 
-from tokenyard.group import AnyGroup, default_experts
+from tokenyard.group import AnyGroup
 from tokenyard.integrations.transformers.checkpoint_names import accept_checkpoint_names
-from tokenyard.integrations.transformers.layer import Exchanges, Layer
+from tokenyard.integrations.transformers.exchanges import Exchanges
+from tokenyard.integrations.transformers.layer import Layer
 from tokenyard.integrations.transformers.modules import find_experts, parameter_names
 from tokenyard.integrations.transformers.saving import save_pretrained
 from tokenyard.shards.data_parallel import hide_from_fsdp, install_hooks
@@ -23,7 +28,7 @@ _Model = TypeVar("_Model", bound=PreTrainedModel)
 
 
 class _Sharding:
-    """A model's `tokenyard_sharding`. Once it is collected, its blocks still serve until every rank is done."""
+    """A model's `tokenyard_sharding`. When it is collected, the server keeps its blocks until no rank needs them."""
 
     def __init__(self, exchanges: Exchanges, blocks: list[nn.Module], key: int = 1) -> None:
         self.exchanges, self._blocks, self._key = exchanges, blocks, key
@@ -35,22 +40,12 @@ class _Sharding:
         return _Sharding(self.exchanges, copy.deepcopy(self._blocks, memo), key)
 
 
-def keep_local_experts(module: Any, rank: int, size: int) -> None:
-    """Drops the experts that other ranks own."""
-    share = default_experts(len(module.down_proj), rank, size)
-    for name in parameter_names(module):
-        whole = getattr(module, name)
-        setattr(
-            module, name, nn.Parameter(whole.detach()[share.start : share.stop].clone(), whole.requires_grad)
-        )
-
-
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     """Shards what is assigned to a sharded module, as by `load_state_dict(assign=True)`."""
     layer = vars(module).get("tokenyard_layer")
-    return (
-        layer.hold(name, parameter) if layer and parameter is not None and name in layer.parameters else None
-    )
+    if layer and parameter is not None and name in layer.parameters:
+        return layer.shard_parameter(name, parameter)
+    return None
 
 
 @functools.cache
@@ -78,10 +73,8 @@ def _init_continuous_batching(
     **kwargs: Any,
 ) -> Any:
     """Each rank has its own batches, so ranks could not replay the same graphs."""
-    config = continuous_batching_config
-    config = config or getattr(
-        generation_config or model.generation_config, "continuous_batching_config", None
-    )
+    generation = generation_config or model.generation_config
+    config = continuous_batching_config or getattr(generation, "continuous_batching_config", None)
     config = config or ContinuousBatchingConfig()
     if any(config.cuda_graph_booleans):
         raise ValueError("Continuous batching cannot capture a sharded model. Leave use_cuda_graph unset.")
@@ -92,14 +85,14 @@ def _end_load(model: Any, keys: object) -> None:
     model.tokenyard_sharding.exchanges.coordinator.end_change()
 
 
-def _wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """With a partial, which `deepcopy` binds to the copy."""
+def _wrap_method(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a method by `wrapper(model, method, ...)`, as a partial, which `deepcopy` binds to the copy."""
     plain = getattr(model, name)
     setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, plain), plain))
 
 
 def install_shards(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> None:
-    """Makes shards of the modules named in `experts`, with their whole counts. Each holds all, or its share."""
+    """Shards the modules named in `experts`, which gives their numbers of experts. Each holds all, or this rank's."""
     _install_hooks()
     model.set_experts_implementation("tokenyard")
     blocks = []
@@ -109,26 +102,26 @@ def install_shards(model: Any, experts: Mapping[str, int], exchanges: Exchanges)
         blocks.append(model.get_submodule(parent))
         layer = Layer(exchanges, module, blocks[-1], name, count, order)
         for own in parameter_names(module):
-            if (held := layer.hold(own, before := getattr(module, own))) is not before:
+            if (held := layer.shard_parameter(own, before := getattr(module, own))) is not before:
                 note_replaced(before)
                 setattr(module, own, held)
-        # A share is wrong under any other implementation, so the configuration no longer chooses.
+        # No other implementation can run a shard, so the configuration no longer chooses one.
         module.forward = module.tokenyard_layer = layer
         if exchanges.coordinator.size > 1:
             module._apply = layer.apply
             hide_from_fsdp(module)
     model.tokenyard_sharding = _Sharding(exchanges, blocks)
-    # One thread may go on to prepare the models of a local group, one after another.
+    # A local group gets no barrier before its first change: one thread may prepare its ranks' models in turn.
     if exchanges.coordinator.process_group is not None:
         exchanges.coordinator.end_change()
     model.register_load_state_dict_pre_hook(accept_checkpoint_names)
     model.register_load_state_dict_post_hook(_end_load)
     if model.can_generate():
-        _wrap(model, "generate", _generate)
+        _wrap_method(model, "generate", _generate)
     if exchanges.coordinator.size > 1:
-        _wrap(model, "save_pretrained", save_pretrained)
+        _wrap_method(model, "save_pretrained", save_pretrained)
         if hasattr(model, "init_continuous_batching"):
-            _wrap(model, "init_continuous_batching", _init_continuous_batching)
+            _wrap_method(model, "init_continuous_batching", _init_continuous_batching)
 
 
 def shard_experts(
@@ -165,9 +158,8 @@ def shard_experts(
             )
     exchanges = Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
     whole = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-    install_shards(
-        whole, {name: len(module.down_proj) for name, module in find_experts(whole).items()}, exchanges
-    )
+    experts = {name: len(module.down_proj) for name, module in find_experts(whole).items()}
+    install_shards(whole, experts, exchanges)
     return model
 
 
