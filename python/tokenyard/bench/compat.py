@@ -1,15 +1,10 @@
 """`tokenyard bench compat`: the stand-ins for DeepEP and DeepGEMM, against the native calls under them."""
 
-from pathlib import Path
-
 from tokenyard.bench import compat_deep_ep, compat_deep_gemm
-from tokenyard.bench.results import Results, report
+from tokenyard.bench.results import Results, benchmark
 
 
-def _measure(results: Results) -> None:
+@benchmark("compat")
+def run(results: Results) -> None:
     compat_deep_gemm.measure(results)
     compat_deep_ep.measure(results)
-
-
-def run(output: Path) -> bool:
-    return report("compat", output, _measure)

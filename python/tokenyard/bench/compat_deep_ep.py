@@ -4,20 +4,14 @@ Times are of CUDA graphs, so they leave out the host's. What a wait on the host 
 """
 
 import functools
-import os
-from collections.abc import Callable
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard._reference import worst_row_error
-from tokenyard._threads import in_background
-from tokenyard.bench.deep_ep_layouts import LAYOUTS, WAITING, Caller, ranks_wanted, tensors_of
+from tokenyard.bench.deep_ep_layouts import LAYOUTS, WAITING, Caller, MakeCaller, ranks_wanted, tensors_of
 from tokenyard.bench.measure import require_close, stand_in, time_in_turns
-from tokenyard.bench.ranks import Case, Ranks
+from tokenyard.bench.ranks import Case, Rank, Ranks, Step, on_threads
 from tokenyard.bench.results import Results
 
 _TARGET = 1.05
@@ -30,13 +24,6 @@ def _warm_up(caller: Caller) -> None:
     caller.got.clear()
 
 
-def _on_threads(work: list[Callable[[], Any]]) -> list[Any]:
-    with mock.patch.dict(os.environ, TOKENYARD_HOLD_SMS="1"):
-        done = [running.result() for running in list(map(in_background, work))]
-    torch.cuda.synchronize()
-    return done
-
-
 def _check(ranks: Ranks, callers: list[Caller]) -> None:
     """Against the tokens themselves, picked by their ids."""
     case, ids = ranks.case, torch.cat([rank.ids for rank in ranks.all])
@@ -46,37 +33,41 @@ def _check(ranks: Ranks, callers: list[Caller]) -> None:
         copies: Tensor | int = 1 if weighted else case.top_k
         if by_rank:
             copies = ranks_wanted(case, caller.rank.ids).sum(1, keepdim=True)
-        require_close("The round trip", worst_row_error(caller.out, caller.rank.x.float() * copies), 5e-3)
+        require_close("The round trip", caller.out, caller.rank.x.float() * copies, 5e-3)
         if by_rank:
             sent = x[ranks_wanted(case, ids)[:, index]]
         else:
             sent = x[torch.cat([(ids == index * local + group).nonzero()[:, 0] for group in range(local)])]
-        for form in caller.got:
-            rows = sent if form == "BF16" else ty.quantize(sent, "fp8", round_scale=form == "UE8M0")
-            pairs = zip(caller.arrived(form), tensors_of(rows), strict=True)
+        for format in caller.got:
+            rows = sent if format == "BF16" else ty.quantize(sent, "fp8", round_scale=format == "UE8M0")
+            pairs = zip(caller.arrived(format), tensors_of(rows), strict=True)
             if not all(torch.equal(found, wanted.view(found.dtype)) for found, wanted in pairs):
-                raise SystemExit(f"The {form} rows of {type(caller).__name__[1:]} are wrong.")
+                raise SystemExit(f"The {format} rows of {type(caller).__name__[1:]} are wrong.")
 
 
-def _time(ranks: Ranks, kind: type[Caller]) -> dict[str, float]:
-    """Only one caller is open at a time: a small call's SMs depend on how many exchanges share the GPU."""
+def _time(ranks: Ranks, make: MakeCaller) -> dict[str, float]:
+    """Only one layout is open at a time: a small call's SMs depend on how many exchanges share the GPU."""
     members = zip(ranks.all, ty.local_group(ranks.case.ranks), strict=True)
     torch.cuda.synchronize()
-    callers = _on_threads([functools.partial(kind, ranks.case, rank, member) for rank, member in members])
-    _on_threads([functools.partial(_warm_up, caller) for caller in callers])
+    callers = on_threads(functools.partial(make, ranks.case, rank, member) for rank, member in members)
+    torch.cuda.synchronize()
+    on_threads(functools.partial(_warm_up, caller) for caller in callers)
+    torch.cuda.synchronize()
     caller_of = dict(zip(ranks.all, callers, strict=True))
-    steps = {
-        step: functools.partial(lambda step, rank: caller_of[rank].run(step), step) for step in kind.steps
-    }
-    times = ranks.time(dict(steps), calls=20 if ranks.case.tokens < 500 else 1)
+
+    def run(step: str, rank: Rank) -> None:
+        caller_of[rank].run(step)
+
+    steps: dict[str, Step] = {step: functools.partial(run, step) for step in callers[0].steps}
+    times = ranks.time(steps, calls=ranks.case.calls)
     _check(ranks, callers)
     for caller in callers:
         caller.close()
     return times
 
 
-def _time_eagerly(ranks: Ranks, kind: type[Caller]) -> float:
-    caller = kind(ranks.case, ranks.all[0], ty.local_group(1)[0])
+def _time_eagerly(ranks: Ranks, kind: type[Caller], waits: bool) -> float:
+    caller = kind(ranks.case, ranks.all[0], ty.local_group(1)[0], waits)
     us = time_in_turns({"us": functools.partial(caller.run, "dispatch BF16")}, flush=False)["us"]
     caller.run("combine")
     _check(ranks, [caller])
@@ -93,17 +84,15 @@ def _waits(results: Results) -> None:
     print("\nEager dispatch on one rank, in µs.")
     print("layout            waiting on the host  not waiting")
     ranks = Ranks(Case(4096, ranks=1))
-    for layout, kinds in WAITING.items():
-        us, without_us = (_time_eagerly(ranks, kind) for kind in kinds)
+    for layout, kind in WAITING.items():
+        us, without_us = (_time_eagerly(ranks, kind, waits) for waits in (True, False))
         print(f"{layout:<18}{us:19.1f}{without_us:13.1f}")
-        results.times.append(
-            {"section": "deep_ep waits", "layout": layout, "us": us, "without_us": without_us}
-        )
+        case = {"section": "deep_ep waits", "layout": layout}
+        results.times.append({**case, "us": us, "without_us": without_us})
         if row := dispatches.get(layout):
             ratio = (row["us"] + us - without_us) / row["native_us"]
-            results.judge(
-                f"{layout}, {row['tokens']}, dispatch FP8 that waits: × native", ratio, at_most=_TARGET
-            )
+            what = f"{layout}, {row['tokens']}, dispatch FP8 that waits: × native"
+            results.judge(what, ratio, at_most=_TARGET)
     ranks.close()
 
 
@@ -118,13 +107,11 @@ def _layouts(results: Results) -> None:
         times = _time(ranks, stand_in_calls)
         for how, native in natives.items():
             for step, native_us in _time(ranks, native).items():
-                us = times[step]
-                print(
-                    f"{layout:<18}{tokens:7}  {step:<21}{us:9.1f} {native_us:9.1f} {us / native_us:7.3f}{how}"
-                )
+                us, ratio = times[step], times[step] / native_us
+                print(f"{layout:<18}{tokens:7}  {step:<21}{us:9.1f} {native_us:9.1f} {ratio:7.3f}{how}")
                 row = {"layout": layout, "tokens": tokens, "step": step, "us": us, "native_us": native_us}
                 results.times.append({"section": f"deep_ep{how}", **row})
-                results.judge(f"{layout}, {tokens}, {step}: × native{how}", us / native_us, at_most=_TARGET)
+                results.judge(f"{layout}, {tokens}, {step}: × native{how}", ratio, at_most=_TARGET)
         ranks.close()
 
 

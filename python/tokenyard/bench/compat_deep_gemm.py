@@ -1,23 +1,23 @@
 """The stand-in for DeepGEMM in each layout, against `ty.grouped_gemm` on the same real rows.
 
-The native call has the true hint, and leaves padding untouched. Every layout must give its bits.
+The native call knows the mean rows a group, and leaves padding untouched. Every layout must match it bit for bit.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard._reference import worst_row_error
-from tokenyard.bench.gemm_inputs import Batch, Workload
+from tokenyard.bench.gemm_inputs import Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, stand_in, time_on_gpu
 from tokenyard.bench.results import Results
 from tokenyard.layer import Weight
+from tokenyard.models import MODELS
 
-_WORKLOADS = (Workload("deepseek-v3", (20, 128, 1024)), Workload("qwen3-30b", (20, 2048)))
+_MEAN_ROWS = {"deepseek-v3": (20, 128, 1024), "qwen3-30b": (20, 2048)}
 _ALIGNMENT = 128
 _PADDED_FROM, _PADDED_TO = 4096, 32768
 _LAYOUTS = ("masked", "prefix sums", "prefix sums, zeroed", "indices")
@@ -49,16 +49,12 @@ class _Problem:
         self.padded = (self.counts + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
         self.rows = int(self.padded.sum())
 
-    def _function(self, layout: str) -> Callable[..., None]:
-        function: Callable[..., None] = getattr(
-            self.deep_gemm, f"m_grouped_{'fp8' if self.fp8 else 'bf16'}_gemm_nt_{layout}"
-        )
-        return function
+    def _function(self, layout: str) -> Any:
+        return getattr(self.deep_gemm, f"m_grouped_{'fp8' if self.fp8 else 'bf16'}_gemm_nt_{layout}")
 
     def _spread(self, starts: Tensor, *shape: int) -> tuple[Any, Tensor, Tensor]:
-        """`a` with its groups at `starts`, a blank `d`, and the real rows' places."""
-        shift = (starts - self.batch.groups.starts).repeat_interleave(self.counts)
-        real = shift + torch.arange(len(shift), device=shift.device)
+        """`a` with its groups at `starts`, a blank `d`, and the real rows' indices."""
+        real = self.batch.rows_at(starts)
         a = self.batch.rows.new_zeros(*shape, self.w.shape[2])
         a.flatten(0, -2)[real] = self.batch.rows
         d = a.new_full((math.prod(shape), self.w.shape[1]), torch.nan)
@@ -72,7 +68,7 @@ class _Problem:
         if isinstance(rows, ty.Quantized):
             rows = ty.Quantized(rows.data, self.deep_gemm.get_mn_major_tma_aligned_tensor(rows.scales), "fp8")
         ty.grouped_gemm(rows, self.w, self.batch.groups, out=out)
-        require_close("The native call", worst_row_error(out, self.batch.exact(rows, self.w)), 2**-8)
+        require_close("The native call", out, self.batch.exact(rows, self.w), 2**-8)
         return lambda: ty.grouped_gemm(rows, self.w, self.batch.groups, out=out), out
 
     def masked(self) -> _Run:
@@ -112,49 +108,37 @@ class _Problem:
         return times
 
 
-def _measure(workload: Workload) -> Iterator[dict[str, Any]]:
-    for w in workload.weights():
+def _measure(model: str) -> Iterator[dict[str, Any]]:
+    for w in random_experts(MODELS[model]):
         groups, n, k = w.shape
         stacks: dict[str, Weight] = {"FP8": ty.quantize(w, "fp8_block"), "BF16": w}
-        for mean in workload.means:
+        for mean in _MEAN_ROWS[model]:
             batch = Batch(groups, mean, k)
             for kind, stack in stacks.items():
-                case = {
-                    "section": "deep_gemm",
-                    "model": workload.model,
-                    "type": kind,
-                    "n": n,
-                    "k": k,
-                    "rows": mean,
-                }
+                case = {"section": "deep_gemm", "model": model, "type": kind, "n": n, "k": k, "rows": mean}
                 yield case | _Problem(batch, stack).times()
 
 
 def _growth(row: dict[str, Any]) -> float | None:
+    """By how many percent the call slows when the same rows are padded to a far larger buffer."""
     if f"indices, {_PADDED_TO}" not in row:
         return None
     return float(100 * (row[f"indices, {_PADDED_TO}"] / row[f"indices, {_PADDED_FROM}"] - 1))
 
 
 def _print(rows: list[dict[str, Any]]) -> None:
-    print(
-        f"\n{'deep_gemm':<17}{'n':>6}{'k':>6}{'rows':>6}{'native':>9}",
-        *(f"{name:>20}" for name in _LAYOUTS),
-        " padded",
-    )
+    titles = (f"{name:>20}" for name in _LAYOUTS)
+    print(f"\n{'deep_gemm':<17}{'n':>6}{'k':>6}{'rows':>6}{'native':>9}", *titles, " padded")
     for row in rows:
+        case = f"{row['model']:<12}{row['type']:<5}{row['n']:6}{row['k']:6}{row['rows']:6}"
         cells = (f"{row[name]:.1f} {row[name] / row['native'] - 1:+6.1%}".rjust(20) for name in _LAYOUTS)
         growth = _growth(row)
-        print(
-            f"{row['model']:<12}{row['type']:<5}{row['n']:6}{row['k']:6}{row['rows']:6}{row['native']:9.1f}",
-            *cells,
-            "" if growth is None else f"{growth:+6.1f}%",
-        )
+        print(f"{case}{row['native']:9.1f}", *cells, "" if growth is None else f"{growth:+6.1f}%")
 
 
 def measure(results: Results) -> None:
     """Prints the times, and adds them and their targets to `results`."""
-    rows = [row for workload in _WORKLOADS for row in _measure(workload)]
+    rows = [row for model in _MEAN_ROWS for row in _measure(model)]
     results.times += rows
     _print(rows)
     for name in _LAYOUTS:

@@ -31,7 +31,7 @@ def _swiglu_to_fp8(
     group_step: tl.tensor,
     rows_a_program: tl.constexpr,
 ) -> None:
-    """What engines run between DeepGEMM's two products. It skips the padding."""
+    """What engines run between DeepGEMM's two GEMMs. It skips the padding."""
     block, group = tl.program_id(0), tl.program_id(2)
     first = tl.program_id(1) * rows_a_program
     count = tl.load(counts + group)
@@ -50,12 +50,14 @@ def _swiglu_to_fp8(
 
 
 class Run(NamedTuple):
+    """A call, the padded tensor that it writes, and the indices of the real rows in that."""
+
     work: Work
     padded: Tensor
-    places: Tensor
+    real: Tensor
 
     def result(self) -> Tensor:
-        return self.padded.flatten(0, -2)[self.places]
+        return self.padded.flatten(0, -2)[self.real]
 
 
 class Layout:
@@ -71,52 +73,39 @@ class Layout:
         self.starts = (padded.cumsum(0) - padded).int()
         self.ends = self.starts + counts
         self.leading = (len(padded), int(padded[0])) if masked else (int(padded.sum()),)
-        shifts = (self.starts - batch.groups.starts).repeat_interleave(counts)
-        self.places = shifts + torch.arange(len(shifts), device="cuda")
+        self.real = batch.rows_at(self.starts)
 
     def gemm(self, w: Weight) -> Run:
         """In FP8 if `w` is."""
         rows = self._fp8(self.batch.fp8) if isinstance(w, ty.Quantized) else self._pad(self.batch.rows)
         out = self._blank(w.shape[1], torch.bfloat16)
-        return Run(lambda: self._multiply(rows, w, out), out, self.places)
+        return Run(lambda: self._multiply(rows, w, out), out, self.real)
 
     def chain(self, gate_up: ty.Quantized, down: ty.Quantized) -> Run:
         inner = down.shape[2]
         rows = self._fp8(self.batch.fp8)
-        preactivation, out = (
-            self._blank(2 * inner, torch.bfloat16),
-            self._blank(down.shape[1], torch.bfloat16),
-        )
+        preactivation, out = (self._blank(width, torch.bfloat16) for width in (2 * inner, down.shape[1]))
         codes = self._blank(inner, torch.uint8).view(torch.float8_e4m3fn)
         scales = self._blank(inner // 128, torch.float32).mT.contiguous().mT
         counts = self.batch.groups.counts
         grid = (inner // 128, triton.cdiv(int(counts.max()), _ROWS_A_PROGRAM), len(counts))
         # A row's index already counts the masked layout's groups once.
         group_step = scales.stride(0) - self.leading[-1] if self.masked else 0
+        sizes = (inner, scales.stride(-1), group_step, _ROWS_A_PROGRAM)
 
         def work() -> None:
             self._multiply(rows, gate_up, preactivation)
-            _swiglu_to_fp8[grid](
-                preactivation,
-                codes,
-                scales,
-                self.starts,
-                counts,
-                inner,
-                scales.stride(-1),
-                group_step,
-                _ROWS_A_PROGRAM,
-            )
+            _swiglu_to_fp8[grid](preactivation, codes, scales, self.starts, counts, *sizes)
             self._multiply((codes, scales), down, out)
 
-        return Run(work, out, self.places)
+        return Run(work, out, self.real)
 
     def _blank(self, width: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(*self.leading, width, dtype=dtype, device="cuda")
 
     def _pad(self, rows: Tensor) -> Tensor:
         padded = self._blank(rows.shape[1], rows.dtype)
-        padded.flatten(0, -2)[self.places] = rows
+        padded.flatten(0, -2)[self.real] = rows
         return padded
 
     def _fp8(self, rows: ty.Quantized) -> tuple[Tensor, Tensor]:

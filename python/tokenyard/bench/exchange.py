@@ -6,14 +6,15 @@ One GPU's memory is not NVLink, so the bytes that crossed between ranks are prin
 
 import functools
 import itertools
+import operator
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from tokenyard.bench.plot import draw_exchange
 from tokenyard.bench.ranks import ONE_EXPERT, SHARED_GPU, Case, Rank, Ranks, Step
-from tokenyard.bench.results import Results, report
+from tokenyard.bench.results import Results, benchmark
 
 SMS = 16
 SKEWS = {0.0: "uniform", 1.0: "Zipf", ONE_EXPERT: "one expert"}
@@ -34,16 +35,9 @@ DEEP_EP = {
 }
 
 
-def _add(results: Results, section: str, ranks: Ranks, times: dict[str, float], **more: Any) -> None:
-    results.times += [
-        {"section": section, **ranks.case._asdict(), "step": step, "us": us, **more}
-        for step, us in times.items()
-    ]
-
-
-def _calls(case: Case) -> int:
-    """Small calls go many to a graph, so that launching the graph does not count."""
-    return 20 if case.tokens < 500 else 1
+def _add(results: Results, section: str, case: Case, times: dict[str, float], **more: Any) -> None:
+    for step, us in times.items():
+        results.times.append({"section": section, **case._asdict(), "step": step, "us": us, **more})
 
 
 def _row_bytes(case: Case, step: str) -> int:
@@ -57,8 +51,8 @@ def _bytes_crossed(ranks: Ranks, step: str) -> int:
     pairs = case.ranks * (case.ranks - 1)
     crossed = rows * _row_bytes(case, step) + pairs * 8
     if step != "combine":
-        notices = pairs * (4 + 4 * -(-case.tokens // 32)) + (case.ranks - 1) * 4 * case.experts
-        crossed += notices + rows * 2 * case.top_k + ranks.remote_slots * 8
+        metadata = pairs * (4 + 4 * -(-case.tokens // 32)) + (case.ranks - 1) * 4 * case.experts
+        crossed += metadata + rows * 2 * case.top_k + ranks.remote_slots * 8
     return crossed
 
 
@@ -68,37 +62,25 @@ def _against_deep_ep(results: Results) -> None:
     )
     print("tokens hidden experts top-k  step                µs  DeepEP V2   ratio  memory  MB crossed")
     excess = 0.0
-    for case, peer_times in DEEP_EP.items():
+    for case, baselines in DEEP_EP.items():
         ranks = Ranks(case)
-        times = ranks.time(STEPS, calls=_calls(case), sms=SMS)
+        times = ranks.time(STEPS, calls=case.calls, sms=SMS)
         ranks.check()
-        for (step, us), peer in zip(times.items(), peer_times, strict=True):
+        for (step, us), baseline in zip(times.items(), baselines, strict=True):
             tokens, row = case.ranks * case.tokens, _row_bytes(case, step)
-            moved = row * (
-                tokens * case.top_k
-                + (
-                    tokens + 2 * ranks.remote_tokens
-                    if step == "combine"
-                    else 2 * tokens + ranks.received_tokens
-                )
-            )
+            other_rows = 2 * ranks.remote_tokens if step == "combine" else tokens + ranks.received_tokens
+            moved = row * (tokens * case.top_k + tokens + other_rows)
             share, crossed = moved / us / 1e3 / results.copy_gb_per_s, _bytes_crossed(ranks, step)
             excess = max(excess, crossed / (ranks.remote_tokens * row) - 1)
             print(
                 f"{case.tokens:6} {case.hidden:6} {case.experts:7} {case.top_k:5}  {step:<14}"
-                f"{us:8.1f} {peer:10.1f} {peer / us:7.2f} {share:7.0%} {crossed / 1e6:11.1f}"
+                f"{us:8.1f} {baseline:10.1f} {baseline / us:7.2f} {share:7.0%} {crossed / 1e6:11.1f}"
             )
-            _add(
-                results,
-                "DeepEP V2",
-                ranks,
-                {step: us},
-                peer_us=peer,
-                memory_share=share,
-                bytes_crossed=crossed,
-            )
+            more = {"peer_us": baseline, "memory_share": share, "bytes_crossed": crossed}
+            _add(results, "DeepEP V2", case, {step: us}, **more)
             target = 1.2 if case.tokens < 4096 else 1.1 if step == "combine" else 1.3
-            results.judge(f"{step}, {case.tokens} × {case.hidden}: × DeepEP V2", peer / us, at_least=target)
+            what = f"{step}, {case.tokens} × {case.hidden}: × DeepEP V2"
+            results.judge(what, baseline / us, at_least=target)
         if case == Case(4096):
             _variations(results, ranks, times)
         if case == Case(128):
@@ -110,19 +92,12 @@ def _against_deep_ep(results: Results) -> None:
 def _variations(results: Results, ranks: Ranks, times: dict[str, float]) -> None:
     few = ranks.time({"dispatch FP8": Rank.dispatch_fp8}, sms=4)
     ranks.check()
-    _add(results, "4 SMs a rank", ranks, few)
-    results.judge(
-        "dispatch FP8 on 4 SMs: % of its speed on 16",
-        100 * times["dispatch FP8"] / few["dispatch FP8"],
-        at_least=75,
-    )
+    _add(results, "4 SMs a rank", ranks.case, few)
+    percent = 100 * times["dispatch FP8"] / few["dispatch FP8"]
+    results.judge("dispatch FP8 on 4 SMs: % of its speed on 16", percent, at_least=75)
     for format, tolerance in (("fp8", 0.04), ("logfmt", 0.012)):
-        _add(
-            results,
-            "compressed",
-            ranks,
-            ranks.time({f"combine {format}": functools.partial(Rank.combine, format=format)}, sms=SMS),
-        )
+        step = functools.partial(Rank.combine, format=format)
+        _add(results, "compressed", ranks.case, ranks.time({f"combine {format}": step}, sms=SMS))
         ranks.check(tolerance)
 
 
@@ -132,29 +107,21 @@ def _measure(
     ranks = Ranks(case)
     times = ranks.time(steps, **how)
     ranks.check()
-    _add(results, section, ranks, times, bytes_crossed=_bytes_crossed(ranks, "dispatch BF16"))
+    _add(results, section, case, times, bytes_crossed=_bytes_crossed(ranks, "dispatch BF16"))
     ranks.close()
     return times
 
 
 def _other_cases(results: Results) -> None:
-    times = _measure(
-        results,
-        "low latency",
-        Case(768),
-        {"quantising dispatch": Rank.quantise_and_dispatch, "combine": Rank.combine},
-        sms=SMS,
-    )
-    results.judge(
-        "quantising dispatch, 768 tokens: × DeepEP low-latency",
-        640 / times["quantising dispatch"],
-        at_least=2,
-    )
+    steps: dict[str, Step] = {"quantising dispatch": Rank.quantise_and_dispatch, "combine": Rank.combine}
+    times = _measure(results, "low latency", Case(768), steps, sms=SMS)
+    speed = 640 / times["quantising dispatch"]
+    results.judge("quantising dispatch, 768 tokens: × DeepEP low-latency", speed, at_least=2)
     results.judge("combine, 768 tokens: × DeepEP low-latency", 946 / times["combine"], at_least=1.5)
 
     halves: dict[str, Step] = {
         "empty": Rank.two_empty_kernels,
-        "NVFP4 send": Rank.send_nvfp4,
+        "NVFP4 send": functools.partial(Rank.start_dispatch, format="nvfp4"),
         "NVFP4 receive": Rank.receive_nvfp4,
         "combine send": Rank.send_sums,
         "combine receive": Rank.receive_sums,
@@ -167,10 +134,9 @@ def _other_cases(results: Results) -> None:
     results.judge("every slot on one expert: × the time for a row of its rank", slowest, at_most=1)
 
     sizes = [Case(tokens) for tokens in (1, 16, 160, 1600, 16000)]
-    scaling = [_measure(results, "scaling", case, STEPS, calls=_calls(case), sms=SMS) for case in sizes]
-    growth = max(
-        more[step] / fewer[step] for fewer, more in itertools.pairwise(scaling[1:]) for step in STEPS
-    )
+    scaling = [_measure(results, "scaling", case, STEPS, calls=case.calls, sms=SMS) for case in sizes]
+    pairs = itertools.pairwise(scaling[1:])
+    growth = max(more[step] / fewer[step] for fewer, more in pairs for step in STEPS)
     results.judge("ten times the tokens: × the time", growth, at_most=10)
 
 
@@ -181,7 +147,7 @@ def _cost_of_counters(results: Results) -> None:
         for seed, counters in itertools.product(range(5), totals):
             torch.manual_seed(seed)
             ranks = Ranks(case, counters)
-            totals[counters].append(sum(ranks.time(STEPS, calls=_calls(case), sms=SMS).values()))
+            totals[counters].append(sum(ranks.time(STEPS, calls=case.calls, sms=SMS).values()))
             ranks.check()
             ranks.close()
         cost = statistics.median(on / off for off, on in zip(*totals.values(), strict=True)) - 1
@@ -191,22 +157,16 @@ def _cost_of_counters(results: Results) -> None:
 def _print_rest(results: Results) -> None:
     print("\nHidden 7168, 256 experts, top-8. Times in µs.")
     rest = (row for row in results.times if row["section"] != "DeepEP V2")
-    for (section, ranks, tokens, skew), rows in itertools.groupby(
-        rest, lambda row: (row["section"], row["ranks"], row["tokens"], row["skew"])
-    ):
+    case_of = operator.itemgetter("section", "ranks", "tokens", "skew")
+    for (section, ranks, tokens, skew), rows in itertools.groupby(rest, case_of):
         steps = ", ".join(f"{row['step']} {row['us']:.1f}" for row in rows)
         print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {SKEWS[skew]:<10}  {steps}")
 
 
-def _measure_all(results: Results) -> None:
+@benchmark("exchange", draw_exchange)
+def run(results: Results) -> None:
     print(SHARED_GPU)
     _against_deep_ep(results)
     _other_cases(results)
     _cost_of_counters(results)
     _print_rest(results)
-
-
-def run(output: Path) -> bool:
-    from tokenyard.bench.plot import draw_exchange
-
-    return report("exchange", output, _measure_all, draw_exchange)

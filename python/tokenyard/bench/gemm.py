@@ -1,5 +1,6 @@
 """`tokenyard bench gemm`: the grouped GEMM and the expert chain, beside DeepGEMM if that is installed.
 
+The *chain* is `experts`: two GEMMs with the activation between them.
 DeepGEMM's time is that of its faster layout. Every result is checked row by row against float64.
 """
 
@@ -8,7 +9,6 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard._reference import worst_row_error
-from tokenyard.bench.gemm_inputs import WORKLOADS, Batch, Workload
+from tokenyard.bench.gemm_inputs import MEAN_ROWS, Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
-from tokenyard.bench.results import Results, report
+from tokenyard.bench.results import Results, benchmark
 from tokenyard.layer import Weight
+from tokenyard.models import MODELS
 
-# For the worst row: one rounding to bfloat16, two, or a middle in FP8.
+# For the worst row: one rounding to bfloat16, two, or an intermediate in FP8.
 _GEMM_ERROR, _CHAIN_ERROR, _FP8_CHAIN_ERROR = 2**-8, 2**-7, 0.05
 
 
@@ -35,7 +35,7 @@ def _baseline_runs(batch: Batch, make: Callable[[Any], Any]) -> dict[str, Any]:
 
 
 def _time(ours: dict[str, Work], baselines: dict[str, Any]) -> dict[str, Any]:
-    times: dict[str, Any] = time_on_gpu({**ours, **{name: run.work for name, run in baselines.items()}})
+    times: dict[str, Any] = time_on_gpu({**ours, **{name: one.work for name, one in baselines.items()}})
     baseline = min((times.pop(name) for name in baselines), default=None)
     return {**times, "peer_us": baseline}
 
@@ -43,8 +43,8 @@ def _time(ours: dict[str, Work], baselines: dict[str, Any]) -> dict[str, Any]:
 def _errors(found: Tensor, baselines: dict[str, Any], exact: Tensor, limit: float) -> dict[str, float]:
     """Relative errors of the whole result, once each row has passed."""
     errors = {}
-    for name, result in [("error", found), *(("peer_error", run.result()) for run in baselines.values())]:
-        require_close("tokenyard" if result is found else "DeepGEMM", worst_row_error(result, exact), limit)
+    for name, result in [("error", found), *(("peer_error", one.result()) for one in baselines.values())]:
+        require_close("tokenyard" if result is found else "DeepGEMM", result, exact, limit)
         errors[name] = float((result - exact).norm() / exact.norm())
     return errors
 
@@ -66,7 +66,7 @@ def _gemm(batch: Batch, w: Weight) -> dict[str, Any]:
         ours["portable_us"] = _portable(lambda: ty.grouped_gemm(rows, w, batch.groups, out=portable_out))
     row |= _time(ours, baselines)
     if not fp8:
-        require_close("The portable kernel", worst_row_error(portable_out, exact), _GEMM_ERROR)
+        require_close("The portable kernel", portable_out, exact, _GEMM_ERROR)
     return row | _errors(out, baselines, exact, _GEMM_ERROR)
 
 
@@ -78,9 +78,7 @@ def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[ty.Quantized]) -> 
         "mxfp4_us": lambda: ty.experts(batch.rows, mxfp4[0], mxfp4[1], batch.groups, out=mxfp4_out),
     }
     row = {"section": "chain", **_time(ours, baselines)}
-    require_close(
-        "The MXFP4 chain", worst_row_error(mxfp4_out, batch.exact(batch.rows, *mxfp4)), _CHAIN_ERROR
-    )
+    require_close("The MXFP4 chain", mxfp4_out, batch.exact(batch.rows, *mxfp4), _CHAIN_ERROR)
     return row | _errors(out, baselines, batch.exact(batch.fp8, *fp8), _FP8_CHAIN_ERROR)
 
 
@@ -95,11 +93,11 @@ def _capacity_cost(batch: Batch, fp8: list[ty.Quantized]) -> float:
     return max(100 * abs(time / exact - 1) for time in larger)
 
 
-def _measure(workload: Workload) -> Iterable[dict[str, Any]]:
-    weights = workload.weights()
+def _measure(model: str) -> Iterable[dict[str, Any]]:
+    weights = random_experts(MODELS[model])
     fp8, mxfp4 = ([ty.quantize(w, format) for w in weights] for format in ("fp8_block", "mxfp4"))
-    for mean in workload.means:
-        case = {"model": workload.model, "rows": mean}
+    for mean in MEAN_ROWS[model]:
+        case = {"model": model, "rows": mean}
         for stack in (0, 1):
             batch = Batch(len(weights[0]), mean, weights[stack].shape[2])
             yield case | _gemm(batch, weights[stack])
@@ -111,35 +109,31 @@ def _measure(workload: Workload) -> Iterable[dict[str, Any]]:
 
 
 def _print(results: Results) -> None:
-    products = ("n", "k", "us", "peer_us", "ratio")
+    gemm = ("n", "k", "us", "peer_us", "ratio")
     for section, columns in {
-        "BF16": (*products, "torch_us", "portable_us"),
-        "FP8": (*products, "error", "peer_error"),
+        "BF16": (*gemm, "torch_us", "portable_us"),
+        "FP8": (*gemm, "error", "peer_error"),
         "chain": ("us", "peer_us", "ratio", "mxfp4_us", "error", "peer_error"),
     }.items():
         print(f"\n{section:<12}  rows", *(f"{column:>11}" for column in columns))
-        for row in results.times:
-            if row["section"] == section:
-                cells = {"ratio": (row["peer_us"] or math.nan) / row["us"], **row}
-                print(
-                    f"{row['model']:<12}{row['rows']:6}",
-                    *(f"{cells.get(c) or math.nan:11.4g}" for c in columns),
-                )
+        for row in results.section(section):
+            values = {"ratio": (row["peer_us"] or math.nan) / row["us"], **row}
+            cells = (f"{values.get(column) or math.nan:11.4g}" for column in columns)
+            print(f"{row['model']:<12}{row['rows']:6}", *cells)
 
 
 def _judge(results: Results) -> None:
     def ratios(
         section: str, over: str, under: str = "us", least: int = 0, most: float = math.inf
     ) -> list[float]:
-        rows = (row for row in results.times if row["section"] == section and least <= row["rows"] <= most)
+        rows = (row for row in results.section(section) if least <= row["rows"] <= most)
         return [row[over] / row[under] for row in rows]
 
     mean = statistics.geometric_mean
-    capacity = max(row["percent"] for row in results.times if row["section"] == "capacity")
+    capacity = max(row["percent"] for row in results.section("capacity"))
     results.judge("8 and 64 times the capacity: % change in time", capacity, at_most=2)
-    results.judge(
-        "portable BF16, mean: × the Hopper kernel", mean(ratios("BF16", "us", "portable_us")), at_least=0.5
-    )
+    portable = mean(ratios("BF16", "us", "portable_us"))
+    results.judge("portable BF16, mean: × the Hopper kernel", portable, at_least=0.5)
     results.judge("BF16, mean: × torch._grouped_mm", mean(ratios("BF16", "torch_us")), at_least=1)
     if results.times[0]["peer_us"] is None:
         print("\nDeepGEMM is not installed, so the targets against it were not checked.")
@@ -157,12 +151,9 @@ def _judge(results: Results) -> None:
     results.judge("FP8's error, worst shape: × DeepGEMM's", round(worst, 3), at_most=1)
 
 
-def _measure_all(results: Results) -> None:
-    for workload in WORKLOADS:
-        results.times += _measure(workload)
+@benchmark("gemm")
+def run(results: Results) -> None:
+    for model in MEAN_ROWS:
+        results.times += _measure(model)
     _print(results)
     _judge(results)
-
-
-def run(output: Path) -> bool:
-    return report("gemm", output, _measure_all)

@@ -1,7 +1,6 @@
-"""The GEMM benchmark's inputs, and the float64 results that it checks against."""
+"""Random weights and rows for the GEMMs, and the float64 results that the benchmarks check against."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,30 +8,21 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard import _reference
 from tokenyard.layer import Weight
-from tokenyard.models import MODELS
+from tokenyard.models import Model
 
 
-class Workload(NamedTuple):
-    """One rank's experts, of 8 ranks, and the mean rows an expert at which they are timed."""
-
-    model: str
-    means: tuple[int, ...]
-
-    def weights(self) -> tuple[Tensor, Tensor]:
-        model = MODELS[self.model]
-        shapes = ((model.gate_up_rows, model.hidden), (model.hidden, model.inner))
-        gate_up, down = (
-            torch.empty(model.experts // 8, n, k, dtype=torch.bfloat16, device="cuda").normal_(std=k**-0.5)
-            for n, k in shapes
-        )
-        return gate_up, down
+def random_bf16(*shape: int, std: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=std)
 
 
-WORKLOADS = (
-    Workload("deepseek-v3", (4, 32, 128, 1024)),
-    Workload("qwen3-30b", (8, 64, 2048)),
-    Workload("kimi-k3", (18, 585)),
-)
+def random_experts(model: Model, ranks: int = 8) -> list[Tensor]:
+    """One rank's gate_up and down."""
+    shapes = ((model.gate_up_rows, model.hidden), (model.hidden, model.inner))
+    return [random_bf16(model.experts // ranks, n, k, std=k**-0.5) for n, k in shapes]
+
+
+# By model, the mean rows an expert at which one of 8 ranks' experts are timed.
+MEAN_ROWS = {"deepseek-v3": (4, 32, 128, 1024), "qwen3-30b": (8, 64, 2048), "kimi-k3": (18, 585)}
 
 
 class Batch:
@@ -49,11 +39,16 @@ class Batch:
     def spans(self) -> Iterator[slice]:
         return map(slice, self.groups.starts.tolist(), self.ends.tolist())
 
+    def rows_at(self, starts: Tensor) -> Tensor:
+        """Each row's index in a padded layout, whose groups begin at `starts`."""
+        shifts = (starts - self.groups.starts).repeat_interleave(self.groups.counts)
+        return shifts + torch.arange(len(shifts), device="cuda")
+
     def blank(self, width: int) -> Tensor:
         return self.rows.new_full((len(self.rows), width), torch.nan)
 
     def exact(self, rows: Weight, first: Weight, second: Weight | None = None) -> Tensor:
-        """The product in float64, or with `second` the whole SwiGLU expert."""
+        """The GEMM in float64, or with `second` the whole SwiGLU expert."""
         parts = []
         for group, span in enumerate(self.spans()):
             result = _float64(rows[span]) @ _float64(first[group]).T

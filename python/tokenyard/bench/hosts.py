@@ -4,12 +4,12 @@ Under `torchrun` it measures the cluster. On its own it starts two processes, wh
 for hosts.
 """
 
+import functools
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
 import tokenyard as ty
-from tokenyard._reference import worst_row_error
-from tokenyard.bench.measure import capture, copy_speed, require_close
+from tokenyard.bench.measure import Work, capture, copy_speed, require_close
+from tokenyard.bench.ranks import Case
 from tokenyard.bench.results import Results
 from tokenyard.exchange import Link
 from tokenyard.group import default_experts
@@ -44,7 +44,7 @@ class _Batch:
 
     def check(self, what: str, out: Tensor) -> None:
         factors = (self.weights * (1 + self.ids % 4)).sum(1, keepdim=True)
-        require_close(what, worst_row_error(out, self.x.float() * factors), 0.01)
+        require_close(what, out, self.x.float() * factors, 0.01)
 
     def crossings(self, hosts: list[int]) -> int:
         """Pairs of a token and another host that needs it."""
@@ -64,7 +64,7 @@ def _ours(ex: ty.Exchange, batch: _Batch, checked: bool = False) -> Tensor:
 def _all_to_all(batch: _Batch, checked: bool = False) -> Tensor:
     """One row per slot each way, with the permutes that group them by rank and then by expert."""
 
-    def all_to_all(values: Tensor, out_sizes: list[int], in_sizes: list[int]) -> Tensor:
+    def send(values: Tensor, out_sizes: list[int], in_sizes: list[int]) -> Tensor:
         arrived = values.new_empty(sum(in_sizes), *values.shape[1:])
         dist.all_to_all_single(arrived, values, in_sizes, out_sizes)
         return arrived
@@ -72,16 +72,16 @@ def _all_to_all(batch: _Batch, checked: bool = False) -> Tensor:
     experts, order = batch.ids.flatten().sort()
     counts = torch.bincount(batch.owners[experts], minlength=dist.get_world_size())
     ones = [1] * len(counts)
-    sent, received = counts.tolist(), all_to_all(counts, ones, ones).tolist()
-    local, by_expert = all_to_all(experts, sent, received).sort()
-    rows = all_to_all(batch.x[order // _MODEL.top_k], sent, received)[by_expert]
+    sent, received = counts.tolist(), send(counts, ones, ones).tolist()
+    local, by_expert = send(experts, sent, received).sort()
+    rows = send(batch.x[order // _MODEL.top_k], sent, received)[by_expert]
     if checked:
         rows *= 1 + local[:, None] % 4
-    back = all_to_all(rows[by_expert.argsort()], received, sent)[order.argsort()]
+    back = send(rows[by_expert.argsort()], received, sent)[order.argsort()]
     return torch.bmm(batch.weights[:, None].to(back), back.view(*batch.ids.shape, -1))[:, 0]
 
 
-def _microseconds(work: Callable[[], object]) -> float:
+def _microseconds(work: Work) -> float:
     """The median of the slowest rank's times."""
     times = []
     for _ in range(_ROUNDS):
@@ -105,22 +105,14 @@ def _total(count: int) -> int:
 def _measure(results: Results, tokens: int, link: Link, captured: bool) -> float:
     batch = _Batch(tokens)
     what = f"{tokens} tokens over {link}{' in a graph' if captured else ''}"
-    with ty.Exchange(
-        dist.group.WORLD,
-        num_experts=_MODEL.experts,
-        top_k=_MODEL.top_k,
-        hidden=_MODEL.hidden,
-        max_tokens=tokens,
-        device="cuda",
-        link=link,
-    ) as ex:
+    case = Case(tokens, _MODEL.hidden, _MODEL.experts, _MODEL.top_k)
+    with case.make_exchange(dist.group.WORLD, link=link) as ex:
         if not any(ex.hosts):
             raise ValueError("all ranks are on one host. Start it on several, or without torchrun.")
         batch.check(what, _ours(ex, batch, checked=True))
         before = ex.network_bytes
-        taken = _microseconds(
-            capture(lambda: _ours(ex, batch)).replay if captured else lambda: _ours(ex, batch)
-        )
+        work = functools.partial(_ours, ex, batch)
+        taken = _microseconds(capture(work).replay if captured else work)
         ex.check()
         sent = _total(ex.network_bytes - before) / _ROUNDS
         least = 2 * _ROW_BYTES * _total(batch.crossings(ex.hosts))

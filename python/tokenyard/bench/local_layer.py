@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import statistics
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,10 +12,12 @@ import tokenyard as ty
 from tokenyard import _reference
 from tokenyard.bench import qwen3_layers
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
-from tokenyard.bench.qwen3_layers import Inputs
-from tokenyard.models import MODELS
+from tokenyard.bench.qwen3_layers import MODEL, Inputs
+from tokenyard.bench.results import Results, cells
 
-_MODEL = MODELS["qwen3-30b"]
+# By tokens: how many times as fast as transformers.
+_TARGETS = {1: 2.5, 64: 1.2, 4096: 2.6, 16384: 2.6}
+_COLUMNS = ("us", "peer_us", "scratch_mib", "eager_us", "eager_peer_us")
 _CALLS = 500
 
 
@@ -41,16 +42,13 @@ def _peak_mib(work: Work) -> float:
 
 
 def _scratch(inputs: Inputs) -> dict[str, float]:
-    """Beside the result, with all the experts, and with an eighth of them for the same number of rows."""
+    """The memory that a call takes beyond its result: with all the experts, and with the same rows on an eighth."""
     x, weights, gate_up, down = inputs.leaves
-    out, few = torch.empty_like(x), _MODEL.experts // 8
+    out, few = torch.empty_like(x), MODEL.experts // 8
     layer = functools.partial(ty.moe, x, topk_weights=weights, out=out)
-    return {
-        "scratch_mib": _peak_mib(functools.partial(layer, inputs.ids, gate_up=gate_up, down=down)),
-        "few_experts_mib": _peak_mib(
-            functools.partial(layer, inputs.ids % few, gate_up=gate_up[:few], down=down[:few])
-        ),
-    }
+    all_experts = functools.partial(layer, inputs.ids, gate_up=gate_up, down=down)
+    few_experts = functools.partial(layer, inputs.ids % few, gate_up=gate_up[:few], down=down[:few])
+    return {"scratch_mib": _peak_mib(all_experts), "few_experts_mib": _peak_mib(few_experts)}
 
 
 @torch.no_grad()
@@ -60,14 +58,28 @@ def _time(tokens: int) -> dict[str, Any]:
     works: dict[str, Work] = {"us": qwen3_layers.ours(inputs).forward}
     if importlib.util.find_spec("transformers") is not None:
         works["peer_us"] = qwen3_layers.transformers(inputs).forward
-    exact = _reference.moe(x.float(), inputs.ids, weights, gate_up, down, activation=_MODEL.activation)
+    exact = _reference.moe(x.float(), inputs.ids, weights, gate_up, down, activation=MODEL.activation)
     found: Any = works["us"]()
-    require_close("The layer", _reference.worst_row_error(found, exact), 0.01)
+    require_close("The layer", found, exact, 0.01)
     row = {"section": "local", "tokens": tokens, **time_on_gpu(works), **_scratch(inputs)}
     if tokens == 1:
         row |= {f"eager_{name}": _eager_us(work) for name, work in works.items()}
     return row
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    return map(_time, (1, 64, 4096, 16384))
+def measure(results: Results) -> None:
+    print("\nQwen3-30B, one rank      tokens         moe  grouped_mm scratch MiB       eager  grouped_mm")
+    rows = {}
+    for tokens, target in _TARGETS.items():
+        row = rows[tokens] = _time(tokens)
+        results.times.append(row)
+        print(f"{'bfloat16':<24}{tokens:7}{cells(row, *_COLUMNS)}")
+        if "peer_us" in row:
+            speed = row["peer_us"] / row["us"]
+            results.judge(f"one rank, {tokens} tokens: × transformers", speed, at_least=target)
+    if "peer_us" not in rows[1]:
+        print("\ntransformers is not installed, so the targets against it were not checked.")
+    results.judge("one rank, 1 token, eager: µs", rows[1]["eager_us"], at_most=60)
+    scratch = rows[16384]["scratch_mib"]
+    results.judge("scratch, 8 times the experts: ×", scratch / rows[16384]["few_experts_mib"], at_most=1.02)
+    results.judge("scratch, 4 times the tokens: ×", scratch / rows[4096]["scratch_mib"], at_most=4.08)

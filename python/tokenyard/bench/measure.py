@@ -1,4 +1,4 @@
-"""How the benchmarks time things and judge them."""
+"""How the benchmarks time work on the GPU, and check its results."""
 
 import importlib
 import statistics
@@ -8,10 +8,15 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from tokenyard import compat
+from tokenyard._reference import worst_row_error
 
 Work = Callable[[], object]
+ErrorMeasure = Callable[[Tensor, Tensor], float]
+
+_WARM_UP, _ROUNDS = 3, 25
 
 
 def capture(work: Work) -> torch.cuda.CUDAGraph:
@@ -21,9 +26,7 @@ def capture(work: Work) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def time_in_turns(
-    works: Mapping[str, Work], *, flush: bool, in_order: bool = False, rounds: int = 25
-) -> dict[str, float]:
+def time_in_turns(works: Mapping[str, Work], *, flush: bool, in_order: bool = False) -> dict[str, float]:
     """Median microseconds of each on the GPU. They take turns, so all meet the same clocks.
 
     The order rotates from round to round, unless each needs the one before it: `in_order`.
@@ -31,8 +34,7 @@ def time_in_turns(
     larger_than_l2 = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     names = list(works)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
-    warm_up = 3
-    for turn in range(warm_up + rounds):
+    for turn in range(_WARM_UP + _ROUNDS):
         first = 0 if in_order else turn % len(names)
         for name in names[first:] + names[:first]:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -43,23 +45,14 @@ def time_in_turns(
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()
-    return {
-        name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in events[name][warm_up:]) for name in names
-    }
-
-
-def time_graphs(
-    graphs: Mapping[str, torch.cuda.CUDAGraph], *, flush: bool, in_order: bool = False, rounds: int = 25
-) -> dict[str, float]:
-    replays = {name: graph.replay for name, graph in graphs.items()}
-    return time_in_turns(replays, flush=flush, in_order=in_order, rounds=rounds)
+    return {n: 1e3 * statistics.median(a.elapsed_time(b) for a, b in events[n][_WARM_UP:]) for n in names}
 
 
 def time_on_gpu(candidates: Mapping[str, Work]) -> dict[str, float]:
     """Median microseconds of each candidate in a CUDA graph, with L2 flushed before each replay."""
     for work in candidates.values():
         work()
-    return time_graphs({name: capture(work) for name, work in candidates.items()}, flush=True)
+    return time_in_turns({name: capture(work).replay for name, work in candidates.items()}, flush=True)
 
 
 def copy_speed() -> float:
@@ -69,14 +62,10 @@ def copy_speed() -> float:
     return 2 * source.nbytes / time_on_gpu({"copy": lambda: torch.neg(source, out=target)})["copy"] / 1e3
 
 
-def meets(what: str, ratio: float, target: float) -> bool:
-    met = ratio >= target
-    print(f"{what}: {ratio:.3f} × (target {target:g} ×): {'met' if met else 'MISSED'}")
-    return met
-
-
-def require_close(what: str, error: float, limit: float) -> None:
-    if not error <= limit:
+def require_close(
+    what: str, found: Tensor, exact: Tensor, limit: float, error_of: ErrorMeasure = worst_row_error
+) -> None:
+    if not (error := error_of(found, exact)) <= limit:
         raise SystemExit(
             f"{what} is wrong: its worst row is off by {error:.1e}, and the limit is {limit:.1e}."
         )

@@ -1,25 +1,24 @@
-"""Draws the benchmarks' results."""
+"""Draws the benchmarks' results. matplotlib is optional, so each function imports it."""
 
 from pathlib import Path
-
-from matplotlib.figure import Figure
 
 from tokenyard.bench.results import Results
 
 
 def draw_exchange(results: Results, path: Path) -> None:
-    times = results.times
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     figure.suptitle(f"8 ranks sharing one {results.device}")
     bars, lines = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
-    compared = [row for row in times if row["section"] == "DeepEP V2"]
+    compared = results.section("DeepEP V2")
     steps = list(dict.fromkeys(row["step"] for row in compared))
     for index, step in enumerate(steps):
         rows = [row for row in compared if row["step"] == step]
         places = [case + 0.27 * (index - 1) for case in range(len(rows))]
         bars.bar(places, [row["peer_us"] / row["us"] for row in rows], 0.27, label=step)
         bars.set_xticks(range(len(rows)), [f"{row['tokens']} ×\n{row['hidden']}" for row in rows])
-        rows = [row for row in times if row["section"] == "scaling" and row["step"] == step]
+        rows = [row for row in results.section("scaling") if row["step"] == step]
         lines.loglog([row["tokens"] for row in rows], [row["us"] for row in rows], "o-", label=step)
     bars.axhline(1, color="black", linewidth=1)
     bars.set(xlabel="tokens a rank × hidden", ylabel="speed over DeepEP V2's recorded speed")
@@ -29,6 +28,8 @@ def draw_exchange(results: Results, path: Path) -> None:
 
 
 def draw_layer(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(10, 2.9), layout="constrained")
     figure.suptitle(f"The whole layer on one {results.device}: times as fast as")
     titles = {
@@ -36,7 +37,7 @@ def draw_layer(results: Results, path: Path) -> None:
         "sharded": "DeepEP plus DeepGEMM in FP8, as recorded\nDeepSeek-V3, 8 ranks sharing the GPU",
     }
     for place, (section, title) in enumerate(titles.items(), 1):
-        rows = [row for row in results.times if row["section"] == section and "peer_us" in row]
+        rows = [row for row in results.section(section) if "peer_us" in row]
         labels = [f"{row['tokens']:,} {row.get('format', '').removesuffix('_block').upper()}" for row in rows]
         axes = figure.add_subplot(1, 2, place)
         axes.bar_label(axes.barh(labels, [row["peer_us"] / row["us"] for row in rows], 0.6), fmt=" %.2f ×")

@@ -1,4 +1,4 @@
-"""Qwen3-30B's layer on one rank, in tokenyard and in its peers, on the same values."""
+"""Qwen3-30B's layer on one rank, in tokenyard and in the baselines, on the same values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,35 +9,28 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard import _reference
+from tokenyard.bench.gemm_inputs import random_bf16, random_experts
 from tokenyard.models import MODELS
 
-_MODEL = MODELS["qwen3-30b"]
-
-
-def _random(*shape: int, std: float = 1.0) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(std=std)
+MODEL = MODELS["qwen3-30b"]
 
 
 class Inputs:
     """`leaves` are x, the top-k weights, gate_up and down. `grad` is the gradient of the result."""
 
     def __init__(self, tokens: int) -> None:
-        experts, hidden, inner = _MODEL.experts, _MODEL.hidden, _MODEL.inner
-        scores, self.ids = torch.randn(tokens, experts, device="cuda").topk(_MODEL.top_k)
-        self.grad = _random(tokens, hidden)
-        self.leaves = [
-            _random(tokens, hidden).requires_grad_(),
-            scores.softmax(-1).bfloat16().requires_grad_(),
-            torch.nn.Parameter(_random(experts, 2 * inner, hidden, std=hidden**-0.5)),
-            torch.nn.Parameter(_random(experts, hidden, inner, std=inner**-0.5)),
-        ]
+        scores, self.ids = torch.randn(tokens, MODEL.experts, device="cuda").topk(MODEL.top_k)
+        self.grad = random_bf16(tokens, MODEL.hidden)
+        x, weights = random_bf16(tokens, MODEL.hidden), scores.softmax(-1).bfloat16()
+        stacks = map(torch.nn.Parameter, random_experts(MODEL, ranks=1))
+        self.leaves = [x.requires_grad_(), weights.requires_grad_(), *stacks]
 
     def exact_gradients(self) -> list[Tensor]:
         """In float32."""
         x, weights, *stacks = (leaf.detach().float().requires_grad_() for leaf in self.leaves)
         # Taken apart once, so that each expert's gradient is not padded to the size of them all.
         gate_up, down = (stack.unbind() for stack in stacks)
-        out = _reference.moe(x, self.ids, weights, gate_up, down, activation=_MODEL.activation)
+        out = _reference.moe(x, self.ids, weights, gate_up, down, activation=MODEL.activation)
         return list(torch.autograd.grad(out, [x, weights, *stacks], self.grad.float()))
 
 
@@ -60,38 +53,43 @@ def ours(inputs: Inputs, format: str | None = None) -> Layer:
     )
 
 
-def transformers(inputs: Inputs) -> Layer:
+def transformers_module(device: str) -> Any:
+    """Its weights are not initialised."""
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
     config = Qwen3MoeConfig(
-        hidden_size=_MODEL.hidden, num_experts=_MODEL.experts, moe_intermediate_size=_MODEL.inner
+        hidden_size=MODEL.hidden, num_experts=MODEL.experts, moe_intermediate_size=MODEL.inner
     )
-    config._experts_implementation = "grouped_mm"
-    with torch.device("meta"):
-        module: Any = Qwen3MoeExperts(config)
+    with torch.device(device):
+        return Qwen3MoeExperts(config)
+
+
+def transformers(inputs: Inputs) -> Layer:
+    module = transformers_module("meta")
+    module.config._experts_implementation = "grouped_mm"
     x, weights, module.gate_up_proj, module.down_proj = inputs.leaves
     return Layer(lambda: module(x, inputs.ids, weights), inputs.leaves, inputs.grad)
 
 
 def sonic_moe(inputs: Inputs, own_router: bool = False) -> Layer:
-    """With its gate and up rows interleaved, as it prefers. Its own router costs a product but plans faster."""
+    """With its gate and up rows interleaved, as it prefers. Its own router costs a GEMM but plans faster."""
     import sonicmoe
     from sonicmoe.enums import ActivationType
 
     x, weights, gate_up, down = inputs.leaves
     mixed = gate_up.detach().unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).requires_grad_()
-    router = _random(_MODEL.experts, _MODEL.hidden, std=_MODEL.hidden**-0.5).requires_grad_()
-    tokens = torch.arange(len(x), dtype=torch.int32, device="cuda").repeat_interleave(_MODEL.top_k)
+    router = random_bf16(MODEL.experts, MODEL.hidden, std=MODEL.hidden**-0.5).requires_grad_()
+    tokens = torch.arange(len(x), dtype=torch.int32, device="cuda").repeat_interleave(MODEL.top_k)
     experts = inputs.ids.flatten().int()
 
     def forward() -> Any:
         stacks = (mixed.permute(1, 2, 0), None, down.permute(1, 2, 0), None)
         options = (torch.cuda.current_stream().cuda_stream, ActivationType.SWIGLU)
         if own_router:
-            return sonicmoe.moe_TC_softmax_topk_layer(x, router, *stacks, _MODEL.top_k, *options)[0]
+            return sonicmoe.moe_TC_softmax_topk_layer(x, router, *stacks, MODEL.top_k, *options)[0]
         return sonicmoe.moe_general_routing_inputs(
-            x, weights.flatten(), tokens, experts, *stacks, _MODEL.experts, *options
+            x, weights.flatten(), tokens, experts, *stacks, MODEL.experts, *options
         )[0]
 
     def as_ours(grads: Sequence[Tensor]) -> list[Tensor]:

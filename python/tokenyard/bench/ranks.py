@@ -2,16 +2,15 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 import tokenyard as ty
-from tokenyard._reference import worst_row_error
 from tokenyard._threads import in_background
-from tokenyard.bench.measure import capture, require_close, time_graphs
+from tokenyard.bench.measure import capture, require_close, time_in_turns
 from tokenyard.group import default_experts
 
 SHARED_GPU = "The ranks share this GPU, so these are not a cluster's times."
@@ -26,6 +25,15 @@ class Case(NamedTuple):
     top_k: int = 8
     ranks: int = 8
     skew: float = 0.0  # The exponent of a Zipf distribution over the experts.
+
+    def make_exchange(self, group: Any, **options: Any) -> ty.Exchange:
+        sizes = {"num_experts": self.experts, "top_k": self.top_k, "hidden": self.hidden}
+        return ty.Exchange(group, **sizes | options, max_tokens=self.tokens, device="cuda")
+
+    @property
+    def calls(self) -> int:
+        """How many go in one graph. Small calls go many, so that launching it and its streams does not count."""
+        return 20 if self.tokens < 500 else 1
 
 
 class Rank:
@@ -49,31 +57,31 @@ class Rank:
         self.weights = torch.randn(self.ids.shape, device="cuda").softmax(-1)
         self.capacity = 0
 
+    def dispatch(self, x: torch.Tensor | ty.Quantized, format: str | None = None) -> ty.Dispatched[Any]:
+        return self.exchange.dispatch(x, self.ids, self.weights, format=format, capacity=self.capacity)
+
+    def start_dispatch(self, format: str | None = None) -> None:
+        self.pending = self.exchange.start_dispatch(
+            self.x, self.ids, self.weights, format=format, capacity=self.capacity
+        )
+
     def dispatch_bf16(self) -> None:
-        self.got = self.exchange.dispatch(self.x, self.ids, self.weights, capacity=self.capacity)
+        self.got = self.dispatch(self.x)
 
     def dispatch_fp8(self) -> None:
-        self.got_quantized = self.exchange.dispatch(self.fp8, self.ids, self.weights, capacity=self.capacity)
+        self.got_quantized = self.dispatch(self.fp8)
 
     def quantise_and_dispatch(self) -> None:
-        self.got_quantized = self.exchange.dispatch(
-            self.x, self.ids, self.weights, format="fp8", capacity=self.capacity
-        )
+        self.got_quantized = self.dispatch(self.x, "fp8")
 
     def combine(self, format: str | None = None) -> None:
-        self.out = self.exchange.combine(
-            self.got.rows, self.got.route, weights=self.got.weights, format=format
-        )
+        got = self.got
+        self.out = self.exchange.combine(got.rows, got.route, weights=got.weights, format=format)
 
     def two_empty_kernels(self) -> None:
         """What a half costs in a graph of this many streams, before it does anything."""
         torch.cuda._sleep(1)
         torch.cuda._sleep(1)
-
-    def send_nvfp4(self) -> None:
-        self.pending = self.exchange.start_dispatch(
-            self.x, self.ids, self.weights, format="nvfp4", capacity=self.capacity
-        )
 
     def receive_nvfp4(self) -> None:
         self.got_quantized = self.pending.finish()
@@ -88,27 +96,24 @@ class Rank:
 Step = Callable[[Rank], None]
 
 
+def on_threads(works: Iterable[Callable[[], Any]]) -> list[Any]:
+    """Runs collective calls. Exchanges that they make keep their SMs, which stand for a GPU of their own."""
+    with mock.patch.dict(os.environ, TOKENYARD_HOLD_SMS="1"):
+        return [running.result() for running in list(map(in_background, works))]
+
+
 class Ranks:
+    """All the ranks of one case, with a first dispatch done."""
+
     def __init__(self, case: Case, counters: bool = True) -> None:
         self.case = case
-        make = functools.partial(
-            ty.Exchange,
-            num_experts=case.experts,
-            top_k=case.top_k,
-            hidden=case.hidden,
-            max_tokens=case.tokens,
-            device="cuda",
-            timeout=5,
-            counters=counters,
-        )
-        # Each rank's SMs stand for a GPU of its own, and nothing else runs on them.
-        with mock.patch.dict(os.environ, TOKENYARD_HOLD_SMS="1"):
-            making = [in_background(functools.partial(make, member)) for member in ty.local_group(case.ranks)]
-            exchanges = [made.result() for made in making]
+        make = functools.partial(case.make_exchange, timeout=5, counters=counters)
+        exchanges = on_threads(functools.partial(make, member) for member in ty.local_group(case.ranks))
         popularity = -case.skew * (torch.randperm(case.experts, device="cuda") + 1).log()
         self.all = [Rank(case, exchange, popularity) for exchange in exchanges]
 
-        # What must cross between ranks, counted here from the ids alone.
+        # Counted from the ids alone: pairs of a token and a rank that needs it, those where that is another rank,
+        # and the slots whose expert is on another rank.
         self.received_tokens = self.remote_tokens = self.remote_slots = 0
         ids = torch.stack([rank.ids for rank in self.all])
         for index, rank in enumerate(self.all):
@@ -121,19 +126,19 @@ class Ranks:
             self.remote_slots += int(here.sum())
 
         # In halves, so that one thread can make every rank's call.
-        pending = [
-            rank.exchange.start_dispatch(rank.x, rank.ids, rank.weights, capacity=rank.capacity)
-            for rank in self.all
-        ]
-        for rank, call in zip(self.all, pending, strict=True):
-            rank.got = call.finish()
+        for rank in self.all:
+            rank.start_dispatch()
+        for rank in self.all:
+            rank.got = rank.pending.finish()
 
     def time(self, steps: dict[str, Step], *, calls: int = 1, sms: int | None = None) -> dict[str, float]:
         """Microseconds for all ranks to finish each step, in the order given. A graph holds `calls` of one."""
         for rank in self.all:
             rank.exchange.sms = sms
-        graphs = {name: capture(functools.partial(self._on_all, step, calls)) for name, step in steps.items()}
-        return {name: time / calls for name, time in time_graphs(graphs, flush=False, in_order=True).items()}
+        works = {name: functools.partial(self._on_all, step, calls) for name, step in steps.items()}
+        replays = {name: capture(work).replay for name, work in works.items()}
+        times = time_in_turns(replays, flush=False, in_order=True)
+        return {name: time / calls for name, time in times.items()}
 
     def _on_all(self, step: Step, calls: int) -> None:
         for rank in self.all:
@@ -149,7 +154,7 @@ class Ranks:
         """The weights sum to one and the experts return their rows as they came, so a round trip gives `x`."""
         for rank in self.all:
             rank.exchange.check()
-            require_close("The round trip", worst_row_error(rank.out, rank.x.float()), tolerance)
+            require_close("The round trip", rank.out, rank.x.float(), tolerance)
             if hasattr(rank, "got_quantized"):
                 found = rank.got_quantized.rows
                 expected = ty.quantize(rank.got.rows, found.format)

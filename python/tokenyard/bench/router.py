@@ -1,14 +1,13 @@
 """DeepSeek-V3's choice of experts from its logits, beside the same steps in PyTorch."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard._reference import worst_row_error
 from tokenyard.bench.measure import require_close, time_on_gpu
+from tokenyard.bench.results import Results, cells
 from tokenyard.models import MODELS
 
 _MODEL = MODELS["deepseek-v3"]
@@ -16,24 +15,16 @@ _GROUPS, _TOP_GROUPS, _SCALE = 8, 4, 2.5
 
 
 def _ours(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    return ty.route(
-        logits,
-        _MODEL.top_k,
-        scoring="sigmoid",
-        bias=bias,
-        groups=_GROUPS,
-        top_groups=_TOP_GROUPS,
-        renormalize=True,
-        scale=_SCALE,
-    )
+    options: dict[str, Any] = {"groups": _GROUPS, "top_groups": _TOP_GROUPS, "scale": _SCALE}
+    return ty.route(logits, _MODEL.top_k, scoring="sigmoid", bias=bias, renormalize=True, **options)
 
 
 def _plain(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     scores = logits.sigmoid()
-    steered = (scores + bias).unflatten(1, (_GROUPS, -1))
-    worst = steered.topk(2).values.sum(2).topk(_GROUPS - _TOP_GROUPS, largest=False, sorted=False).indices
-    steered.scatter_(1, worst[:, :, None].expand(-1, -1, steered.shape[2]), -torch.inf)
-    ids = steered.flatten(1).topk(_MODEL.top_k, sorted=False).indices
+    biased = (scores + bias).unflatten(1, (_GROUPS, -1))
+    worst = biased.topk(2).values.sum(2).topk(_GROUPS - _TOP_GROUPS, largest=False, sorted=False).indices
+    biased.scatter_(1, worst[:, :, None].expand(-1, -1, biased.shape[2]), -torch.inf)
+    ids = biased.flatten(1).topk(_MODEL.top_k, sorted=False).indices
     weights = scores.gather(1, ids)
     return ids, weights * (_SCALE / weights.sum(1, keepdim=True))
 
@@ -47,10 +38,13 @@ def _time(tokens: int) -> dict[str, Any]:
         weights.new_zeros(logits.shape).scatter_(1, ids.long(), weights)
         for ids, weights in (_ours(logits, bias), _plain(logits.double(), bias))
     )
-    require_close("The router", worst_row_error(found, exact), 1e-5)
+    require_close("The router", found, exact, 1e-5)
     times = time_on_gpu({"us": lambda: _ours(logits, bias), "peer_us": lambda: _plain(logits, bias)})
     return {"section": "router", "tokens": tokens, **times}
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    return map(_time, (1, 128, 4096))
+def measure(results: Results) -> None:
+    print("\nDeepSeek-V3's router     tokens       route     PyTorch")
+    for tokens in (1, 128, 4096):
+        results.times.append(row := _time(tokens))
+        print(f"{'float32':<24}{tokens:7}{cells(row, 'us', 'peer_us')}")

@@ -1,57 +1,40 @@
 """DeepSeek-V3's whole layer on 8 ranks that are streams of one GPU."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import torch
 
 import tokenyard as ty
 from tokenyard import _reference
-from tokenyard.bench.gemm_inputs import Workload
+from tokenyard.bench.gemm_inputs import random_experts
 from tokenyard.bench.measure import require_close
 from tokenyard.bench.ranks import Case, Rank, Ranks
+from tokenyard.bench.results import Results, cells
 from tokenyard.models import MODELS
 
-_NAME = "deepseek-v3"
+_MODEL = MODELS["deepseek-v3"]
 
 # By tokens a rank: the sum of DeepEP V2's dispatch, eight of DeepGEMM's FP8 chains and V2's combine, as recorded.
 _BASELINE_US = {4096: 24_700, 128: 4_260}
-
-# In a graph. As in the peers' exchange, small calls share the time that it takes to start 8 streams.
-_CALLS = {4096: 1, 128: 20}
-
+# By the weights' format and the tokens a rank: how many times as fast as that.
+_TARGETS = {"fp8_block": {4096: 1.25, 128: 1.1}, "mxfp4": {128: 1.7}}
+# For the worst row. FP8 rounds the tokens and the intermediate.
+_ERRORS = {"fp8_block": 0.06, "mxfp4": 0.01}
 _CHECKED_TOKENS = 16
 
-# For the worst row. FP8 rounds the tokens and the middle.
-_ERRORS = {"fp8_block": 0.06, "mxfp4": 0.01}
-
-Stacks = list[list[ty.Quantized]]
-
-
-def make_stacks(format: str) -> Stacks:
-    """Each rank's gate_up and down."""
-    return [[ty.quantize(w, format) for w in Workload(_NAME, ()).weights()] for _ in range(Case(0).ranks)]
+Stacks = list[list[ty.Quantized]]  # Each rank's gate_up and down.
 
 
 def _check(ranks: Ranks, stacks: Stacks) -> None:
-    some = [
-        [tensor[-_CHECKED_TOKENS:] for tensor in (rank.x, rank.ids, rank.weights, rank.out)]
-        for rank in ranks.all
-    ]
-    x, ids, weights, found = map(torch.cat, zip(*some, strict=True))
+    tensors = zip(*((rank.x, rank.ids, rank.weights, rank.out) for rank in ranks.all), strict=True)
+    x, ids, weights, found = (torch.cat([one[-_CHECKED_TOKENS:] for one in of_ranks]) for of_ranks in tensors)
+    reference = functools.partial(_reference.moe, x.float(), ids, weights, activation=_MODEL.activation)
     exact = torch.zeros_like(x, dtype=torch.float32)
     for rank, (gate_up, down) in zip(ranks.all, stacks, strict=True):
         rank.exchange.check()
-        exact += _reference.moe(
-            x.float(),
-            ids,
-            weights,
-            gate_up.dequantize(),
-            down.dequantize(),
-            activation=MODELS[_NAME].activation,
-            expert_ids=rank.exchange.local_experts,
-        )
-    require_close("The layer", _reference.worst_row_error(found, exact), _ERRORS[stacks[0][0].format])
+        exact += reference(gate_up.dequantize(), down.dequantize(), expert_ids=rank.exchange.local_experts)
+    require_close("The layer", found, exact, _ERRORS[stacks[0][0].format])
 
 
 def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
@@ -64,13 +47,7 @@ def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
         )
 
     def dispatch(rank: Rank) -> None:
-        rank.got = rank.exchange.dispatch(
-            rank.x,
-            rank.ids,
-            rank.weights,
-            format="fp8" if format == "fp8_block" else None,
-            capacity=rank.capacity,
-        )
+        rank.got = rank.dispatch(rank.x, format="fp8" if format == "fp8_block" else None)
 
     def experts(rank: Rank) -> None:
         gate_up, down = stacks[rank.exchange.rank]
@@ -79,17 +56,24 @@ def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
 
     ranks = Ranks(Case(tokens))
     row = {"section": "sharded", "tokens": tokens, "format": format, "peer_us": _BASELINE_US[tokens]}
-    row |= ranks.time({"us": layer}, calls=_CALLS[tokens])
+    row |= ranks.time({"us": layer}, calls=ranks.case.calls)
     _check(ranks, stacks)
     row |= ranks.time({"dispatch_us": dispatch, "experts_us": experts, "combine_us": Rank.combine})
     # Between single calls the card rests, while many in a row may hold it at its power limit.
-    row |= ranks.time({"single_us": layer}) if _CALLS[tokens] > 1 else {"single_us": row["us"]}
+    row |= ranks.time({"single_us": layer}) if ranks.case.calls > 1 else {"single_us": row["us"]}
     ranks.close()
     return row
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    for format, sizes in (("fp8_block", (4096, 128)), ("mxfp4", (128,))):
-        stacks = make_stacks(format)
-        for tokens in sizes:
-            yield _time(tokens, stacks)
+def measure(results: Results) -> None:
+    print(
+        "\nDeepSeek-V3, 8 ranks     tokens         moe    baseline    dispatch     experts     combine    moe once"
+    )
+    for format, targets in _TARGETS.items():
+        stacks = [[ty.quantize(w, format) for w in random_experts(_MODEL)] for _ in range(Case(0).ranks)]
+        for tokens, target in targets.items():
+            results.times.append(row := _time(tokens, stacks))
+            times = cells(row, "us", "peer_us", "dispatch_us", "experts_us", "combine_us", "single_us")
+            print(f"{format:<24}{tokens:7}{times}")
+            what = f"{format}, {tokens} tokens: × DeepEP plus DeepGEMM, as recorded"
+            results.judge(what, row["peer_us"] / row["us"], at_least=target)

@@ -1,4 +1,4 @@
-"""`tokenyard bench train`: the layer forward and backward, and the products that only training has.
+"""`tokenyard bench train`: the layer forward and backward, and the GEMMs that only training has.
 
 The layer runs beside transformers' `grouped_mm` and SonicMoE, if they are installed. Every result is checked row by
 row against plain PyTorch.
@@ -8,7 +8,6 @@ import functools
 import importlib.util
 import statistics
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,10 +16,11 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard._reference import worst_gradient_error
 from tokenyard.bench import qwen3_layers
-from tokenyard.bench.gemm_inputs import WORKLOADS, Batch, Workload
+from tokenyard.bench.gemm_inputs import MEAN_ROWS, Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
 from tokenyard.bench.qwen3_layers import Inputs, Layer
-from tokenyard.bench.results import Results, report
+from tokenyard.bench.results import Results, benchmark
+from tokenyard.models import MODELS
 
 _TOKENS = (4096, 16384)
 _GEMM_ERROR, _LAYER_ERROR, _FP8_LAYER_ERROR = 2**-8, 0.03, 0.2
@@ -33,12 +33,15 @@ def _saved_mib(layer: Layer) -> float:
     return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
 
 
+def _check(name: str, gradients: Iterable[Tensor], exact: Iterable[Tensor]) -> None:
+    limit = _FP8_LAYER_ERROR if "FP8" in name else _LAYER_ERROR
+    for found, expected in zip(gradients, exact, strict=True):
+        require_close(f"A gradient of {name}", found, expected, limit, worst_gradient_error)
+
+
 def _layers(tokens: int) -> Iterable[dict[str, Any]]:
     inputs = Inputs(tokens)
-    layers = {
-        "tokenyard": qwen3_layers.ours(inputs),
-        "tokenyard, FP8": qwen3_layers.ours(inputs, "fp8"),
-    }
+    layers = {"tokenyard": qwen3_layers.ours(inputs), "tokenyard, FP8": qwen3_layers.ours(inputs, "fp8")}
     if importlib.util.find_spec("transformers") is not None:
         layers["transformers"] = qwen3_layers.transformers(inputs)
     if importlib.util.find_spec("sonicmoe") is not None:
@@ -47,57 +50,47 @@ def _layers(tokens: int) -> Iterable[dict[str, Any]]:
     exact = inputs.exact_gradients()
     for name, layer in layers.items():
         if layer.as_ours is not None:
-            error = max(map(worst_gradient_error, layer.as_ours(layer.step()), exact))
-            require_close(f"A gradient of {name}", error, _FP8_LAYER_ERROR if "FP8" in name else _LAYER_ERROR)
+            _check(name, layer.as_ours(layer.step()), exact)
     del exact
     times = time_on_gpu({name: layer.step for name, layer in layers.items()})
     for name, layer in layers.items():
-        yield {
-            "section": "layer",
-            "tokens": tokens,
-            "name": name,
-            "us": times[name],
-            "saved_mib": _saved_mib(layer),
-        }
+        row = {"section": "layer", "tokens": tokens, "name": name}
+        yield row | {"us": times[name], "saved_mib": _saved_mib(layer)}
 
 
 def _gradients(batch: Batch, w: Tensor) -> dict[str, float]:
     grad = torch.randn(len(batch.rows), w.shape[1], dtype=w.dtype, device=w.device)
+    of_weights = functools.partial(ty.grouped_gemm_wgrad, grad, batch.rows, batch.groups)
+    of_inputs = functools.partial(ty.grouped_gemm, grad, w.mT, batch.groups)
     works: dict[str, Work] = {
-        "weights_us": (
-            of_weights := functools.partial(ty.grouped_gemm_wgrad, grad, batch.rows, batch.groups)
-        ),
+        "weights_us": of_weights,
         "torch_weights_us": lambda: torch._grouped_mm(grad.T, batch.rows, batch.ends),
-        "inputs_us": (of_inputs := functools.partial(ty.grouped_gemm, grad, w.mT, batch.groups)),
+        "inputs_us": of_inputs,
         "torch_inputs_us": lambda: torch._grouped_mm(grad, w, batch.ends),
     }
     for found, span in zip(of_weights(), batch.spans(), strict=True):
         exact = grad[span].double().T @ batch.rows[span].double()
-        require_close("The weight gradient", worst_gradient_error(found, exact), _GEMM_ERROR)
+        require_close("The weight gradient", found, exact, _GEMM_ERROR, worst_gradient_error)
     require_close(
-        "The input gradient", worst_gradient_error(of_inputs(), batch.exact(grad, w.mT)), _GEMM_ERROR
+        "The input gradient", of_inputs(), batch.exact(grad, w.mT), _GEMM_ERROR, worst_gradient_error
     )
     return time_on_gpu(works)
 
 
-def _gradient_gemms(workload: Workload) -> Iterable[dict[str, Any]]:
-    for w in workload.weights():
+def _gradient_gemms(model: str) -> Iterable[dict[str, Any]]:
+    for w in random_experts(MODELS[model]):
         groups, n, k = w.shape
-        for mean in workload.means:
-            case = {"section": "gradients", "model": workload.model, "rows": mean, "n": n, "k": k}
+        for mean in MEAN_ROWS[model]:
+            case = {"section": "gradients", "model": model, "rows": mean, "n": n, "k": k}
             yield case | _gradients(Batch(groups, mean, k), w)
-
-
-def _section(results: Results, name: str) -> list[dict[str, Any]]:
-    return [row for row in results.times if row["section"] == name]
 
 
 def _print(results: Results) -> None:
     print(f"\n{'Qwen3-30B, forward and backward':<32}tokens        µs   saved MiB")
-    for row in _section(results, "layer"):
+    for row in results.section("layer"):
         print(f"{row['name']:<32}{row['tokens']:6}{row['us']:10.0f}{row['saved_mib']:12.0f}")
     print(f"\n{'µs':<12}  rows     n     k   weights     torch      ×    inputs     torch      ×")
-    for row in _section(results, "gradients"):
+    for row in results.section("gradients"):
         pairs = [(row[f"{kind}_us"], row[f"torch_{kind}_us"]) for kind in ("weights", "inputs")]
         cells = "".join(f"{ours:10.1f}{theirs:10.1f}{theirs / ours:7.2f}" for ours, theirs in pairs)
         print(f"{row['model']:<12}{row['rows']:6}{row['n']:6}{row['k']:6}{cells}")
@@ -105,14 +98,11 @@ def _print(results: Results) -> None:
 
 def _judge(results: Results) -> None:
     for kind in ("weights", "inputs"):
-        ratios = [row[f"torch_{kind}_us"] / row[f"{kind}_us"] for row in _section(results, "gradients")]
-        results.judge(
-            f"gradient of the {kind}, mean: × torch._grouped_mm",
-            statistics.geometric_mean(ratios),
-            at_least=1.1,
-        )
+        ratios = [row[f"torch_{kind}_us"] / row[f"{kind}_us"] for row in results.section("gradients")]
+        mean = statistics.geometric_mean(ratios)
+        results.judge(f"gradient of the {kind}, mean: × torch._grouped_mm", mean, at_least=1.1)
     for tokens in _TOKENS:
-        rows = {row["name"]: row for row in _section(results, "layer") if row["tokens"] == tokens}
+        rows = {row["name"]: row for row in results.section("layer") if row["tokens"] == tokens}
         ours = rows["tokenyard"]
         if theirs := rows.get("transformers"):
             results.judge(f"{tokens} tokens: × transformers", theirs["us"] / ours["us"], at_least=2.2)
@@ -125,14 +115,11 @@ def _judge(results: Results) -> None:
             print(f"\n{baseline} is not installed, so the targets against it were not checked.")
 
 
-def _measure(results: Results) -> None:
+@benchmark("train")
+def run(results: Results) -> None:
     for tokens in _TOKENS:
         results.times += _layers(tokens)
-    for workload in WORKLOADS:
-        results.times += _gradient_gemms(workload)
+    for model in MEAN_ROWS:
+        results.times += _gradient_gemms(model)
     _print(results)
     _judge(results)
-
-
-def run(output: Path) -> bool:
-    return report("train", output, _measure)
