@@ -1,6 +1,4 @@
-"""The dense products, `d = a @ b.T + c`, as a single group. A name's last two letters say how `a` and `b` lie."""
-
-from typing import Any
+"""The dense GEMMs, `d = a @ b.T + c`, as grouped GEMMs of one group. "nt" and the like say what is transposed."""
 
 import torch
 from torch import Tensor
@@ -8,24 +6,14 @@ from torch import Tensor
 import tokenyard as ty
 from deep_gemm import _groups, _settings
 from deep_gemm._checks import require, require_shape, start_from
-from deep_gemm._operands import (
-    Operand,
-    Pair,
-    Recipe,
-    dequantized,
-    native,
-    plain,
-    scaled,
-    transposed,
-    transposed_tensor,
-)
+from deep_gemm._operands import Operand, Pair, Recipe, dequantized, native, plain, scaled, transposing
 
-# Of tokenyard's operands. A vocabulary may be wider.
+# The largest n or k that tokenyard's GEMMs take. A vocabulary may be wider, so it is split.
 _MAX_WIDTH = 65536
 
 
 def _as_weight_gradient(a: Tensor, b: Tensor, d: Tensor, accumulate: bool) -> None:
-    """That product alone gives float32, adds to its result, and takes any `k`."""
+    """Only that GEMM gives float32, adds to its result, and takes any `k`."""
     groups = _groups.single(a.shape[1], d.device)
     for left, band in zip(a.split(_MAX_WIDTH), d.split(_MAX_WIDTH), strict=True):
         for right, out in zip(b.split(_MAX_WIDTH), band.split(_MAX_WIDTH, 1), strict=True):
@@ -75,32 +63,24 @@ def fp8_gemm_nt(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
 ) -> None:
+    """`d = a @ b.T + c` for quantised operands. `compiled_dims` and `disable_ue8m0_cast` have no effect.
+
+    Args:
+        a: a pair of `[m, k]` data and its scales, one for each block. Data is float8_e4m3fn, or int8 that packs two
+            E2M1 values. Scales are float32, or int32 that packs four E8M0 scales along `k`.
+        b: such a pair with `[n, k]` data.
+        d: `[m, n]` bfloat16 or float32, the result.
+        c: None, or `[m, n]` of the type of `d`. It may be `d`.
+        recipe: three ints, a block's sizes along m, n and k. By default (1, 128, 128), or (1, 1, 128) for int32 scales.
+        recipe_a, recipe_b: in place of `recipe`, two ints each: the sizes of that operand's blocks.
+    """
     _multiply(*scaled(a, b, recipe, recipe_a, recipe_b), d, c)
 
 
-def fp8_gemm_nn(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    fp8_gemm_nt(a, transposed("b", b), *args, **kwargs)
-
-
-def fp8_gemm_tn(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    fp8_gemm_nt(transposed("a", a), transposed("b", b), *args, **kwargs)
-
-
-def fp8_gemm_tt(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    fp8_gemm_nt(transposed("a", a), b, *args, **kwargs)
-
-
 def bf16_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk") -> None:
+    """As `fp8_gemm_nt`, but `a` is a bfloat16 `[m, k]` tensor and `b` a bfloat16 `[n, k]` one."""
     _multiply(*plain(a, b), d, c)
 
 
-def bf16_gemm_nn(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    bf16_gemm_nt(a, transposed_tensor("b", b), *args, **kwargs)
-
-
-def bf16_gemm_tn(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    bf16_gemm_nt(transposed_tensor("a", a), transposed_tensor("b", b), *args, **kwargs)
-
-
-def bf16_gemm_tt(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    bf16_gemm_nt(transposed_tensor("a", a), b, *args, **kwargs)
+fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = (transposing(fp8_gemm_nt, name) for name in ("nn", "tn", "tt"))
+bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = (transposing(bf16_gemm_nt, name) for name in ("nn", "tn", "tt"))

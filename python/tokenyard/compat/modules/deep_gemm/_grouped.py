@@ -1,16 +1,14 @@
-"""The products whose groups are runs of rows: `d[rows of g] = a[rows of g] @ b[g].T`.
+"""The GEMMs whose groups are runs of rows: `d[rows of g] = a[rows of g] @ b[g].T`.
 
 `compiled_dims`, `disable_ue8m0_cast` and `max_block_n` choose among DeepGEMM's kernels, and have no effect here.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from deep_gemm import _groups
 from deep_gemm._checks import require, require_layout, require_shape
-from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, transposed, transposed_tensor
+from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, transposing
 
 
 @torch.no_grad()
@@ -27,10 +25,8 @@ def _contiguous(
         raise ValueError("expected_m_for_psum_layout is given, but use_psum_layout is not set.")
     if m == 0 or count == 0:
         return
-    found = (
-        _groups.by_ends(layout, m, zero_padding, expected_m) if psum else _groups.by_indices(layout, count)
-    )
-    _groups.multiply(*native(a, b), found, d)
+    rows = _groups.by_ends(layout, m, zero_padding, expected_m) if psum else _groups.by_indices(layout, count)
+    _groups.multiply(*native(a, b), rows, d)
 
 
 @torch.no_grad()
@@ -65,11 +61,17 @@ def m_grouped_fp8_gemm_nt_contiguous(
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
-    """`grouped_layout` has each row's group, or -1. With `use_psum_layout` it has each group's end."""
-    operands = scaled(a, b, recipe, recipe_a, recipe_b)
-    _contiguous(
-        *operands, d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
-    )
+    """Groups follow one another in the rows, each starting at a multiple of the alignment.
+
+    Args:
+        a, b, recipe, recipe_a, recipe_b: as for `fp8_gemm_nt`, with `[m, k]` and `[groups, n, k]` data.
+        d: `[m, n]` bfloat16, the result.
+        grouped_layout: int32 `[m]`, each row's group or -1. With `use_psum_layout`, `[groups]`: each group's end.
+        ensure_zero_padding: bool. With prefix sums, whether to zero the rows from a group's end to the alignment.
+        expected_m_for_psum_layout: int or None. With prefix sums, the typical rows of a group, for choosing tiles.
+    """
+    options = use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    _contiguous(*scaled(a, b, recipe, recipe_a, recipe_b), d, grouped_layout, *options)
 
 
 def m_grouped_bf16_gemm_nt_contiguous(
@@ -82,17 +84,13 @@ def m_grouped_bf16_gemm_nt_contiguous(
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
-    _contiguous(
-        *plain(a, b), d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
-    )
+    """As the FP8 function, but `a` is a bfloat16 `[m, k]` tensor and `b` a bfloat16 `[groups, n, k]` one."""
+    options = use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    _contiguous(*plain(a, b), d, grouped_layout, *options)
 
 
-def m_grouped_fp8_gemm_nn_contiguous(a: Pair, b: Pair, *args: Any, **kwargs: Any) -> None:
-    m_grouped_fp8_gemm_nt_contiguous(a, transposed("b", b), *args, **kwargs)
-
-
-def m_grouped_bf16_gemm_nn_contiguous(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> None:
-    m_grouped_bf16_gemm_nt_contiguous(a, transposed_tensor("b", b), *args, **kwargs)
+m_grouped_fp8_gemm_nn_contiguous = transposing(m_grouped_fp8_gemm_nt_contiguous, "nn")
+m_grouped_bf16_gemm_nn_contiguous = transposing(m_grouped_bf16_gemm_nt_contiguous, "nn")
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -111,7 +109,15 @@ def m_grouped_fp8_gemm_nt_masked(
     max_block_n: int = 256,
     signal: Tensor | None = None,
 ) -> None:
-    """Group `g` is the first `masked_m[g]` rows of `a[g]`. The last three arguments are from SGLang's DeepGEMM."""
+    """Group `g` is the first `masked_m[g]` rows of `a[g]`.
+
+    Args:
+        a, b, recipe, recipe_a, recipe_b: as for `fp8_gemm_nt`, with `[groups, m, k]` and `[groups, n, k]` data.
+        d: `[groups, m, n]` bfloat16, the result.
+        masked_m: int32 `[groups]`.
+        expected_m: int, the typical rows of a group, for choosing tiles.
+        enable_overlap, signal: from SGLang's DeepGEMM. They raise if they are set.
+    """
     if enable_overlap or signal is not None:
         raise NotImplementedError(
             "enable_overlap or signal is given, but tokenyard's GEMM does not signal finished tiles. "
@@ -123,4 +129,5 @@ def m_grouped_fp8_gemm_nt_masked(
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
+    """As the FP8 function, but `a` is a bfloat16 `[groups, m, k]` tensor and `b` a bfloat16 `[groups, n, k]` one."""
     _masked(*plain(a, b), d, masked_m, expected_m)

@@ -1,11 +1,11 @@
 """DeepGEMM's pairs of data and scales, as values that tokenyard multiplies.
 
-A recipe that is one of tokenyard's formats is wrapped as it lies. Any other is dequantized to bfloat16, which is exact
-for scales that are powers of two. Nothing is ever quantised again.
+A recipe that is one of tokenyard's formats is wrapped without a copy. Any other is dequantised to bfloat16, which is
+exact for scales that are powers of two. Nothing is ever quantised again.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Scaled(NamedTuple):
 
     @property
     def packed_dim(self) -> int | None:
-        """The one along which two 4-bit values share a byte."""
+        """The dimension along which two 4-bit values share a byte."""
         if self.data.dtype != torch.int8:
             return None
         return -1 if self.data.stride(-1) == 1 else -2
@@ -91,14 +91,27 @@ def plain(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def transposed(name: str, pair: Pair) -> Pair:
-    return [transposed_tensor(name, tensor) for tensor in split_pair(name, pair)]
+def _transposed(name: str, operand: Any, is_pair: bool) -> Any:
+    if is_pair:
+        return [_transposed(name, tensor, False) for tensor in split_pair(name, operand)]
+    if isinstance(operand, Tensor) and operand.ndim < 2:
+        raise ValueError(f"{name} has shape {list(operand.shape)}, which is too few dimensions.")
+    return operand.mT if isinstance(operand, Tensor) else operand
 
 
-def transposed_tensor(name: str, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Tensor) and tensor.ndim < 2:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, which is too few dimensions.")
-    return tensor.mT if isinstance(tensor, Tensor) else tensor
+def transposing(gemm: Callable[..., None], layout: str) -> Callable[..., None]:
+    """The function that has `layout`, such as "tn", in its name where `gemm` has "nt"."""
+    is_pair = "fp8" in gemm.__name__
+
+    def variant(a: Any, b: Any, *args: Any, **kwargs: Any) -> None:
+        a = _transposed("a", a, is_pair) if layout[0] == "t" else a
+        gemm(a, _transposed("b", b, is_pair) if layout[1] == "n" else b, *args, **kwargs)
+
+    shapes = "[k, m]" if layout[0] == "t" else "[m, k]", "[k, n]" if layout[1] == "n" else "[n, k]"
+    variant.__doc__ = f"As `{gemm.__name__}`, but the matrices of `a` are {shapes[0]} and of `b` {shapes[1]}."
+    variant.__name__ = variant.__qualname__ = gemm.__name__.replace("_nt", f"_{layout}")
+    variant.__module__ = gemm.__module__
+    return variant
 
 
 def _from_4_bits(data: Tensor) -> Tensor:
@@ -129,10 +142,8 @@ def _by_row(values: Operand) -> Tensor | ty.Quantized:
     if values.block_k == 128 and not values.packed_dim:
         return ty.Quantized(values.data, values.by_row().float_scales(), "fp8")
     if values.block_k == 32 and values.scales.dtype == torch.int32 and values.packed_dim != -2:
-        data, format = (
-            (values.data.view(torch.uint8), "mxfp4") if values.packed_dim else (values.data, "mxfp8")
-        )
-        return ty.Quantized(data, values.by_row().exponents(), format)
+        data = values.data.view(torch.uint8) if values.packed_dim else values.data
+        return ty.Quantized(data, values.by_row().exponents(), "mxfp4" if values.packed_dim else "mxfp8")
     return dequantized(values)
 
 

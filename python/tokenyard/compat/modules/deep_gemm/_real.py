@@ -51,9 +51,8 @@ def real_deep_gemm() -> ModuleType | None:
     global _loaded
     with _lock:
         if _loaded is None and _ALIAS in sys.modules:
-            return sys.modules[
-                _ALIAS
-            ]  # It is being imported, and asks for its own parts by their full names.
+            # It is being imported, and asks for its own parts by their full names.
+            return sys.modules[_ALIAS]
         if _loaded is None and (module := _import()):
             _loaded = module
             for setter, value in _settings.items():

@@ -1,7 +1,7 @@
 """The weight gradients, whose groups are runs along `k`: `d[g] = a[rows of g].T @ b[rows of g] + c[g]`.
 
 FP8 operands have a scale for each column and each block of a group's rows. That is none of tokenyard's formats, so
-they are dequantized to bfloat16 first.
+they are dequantised to bfloat16 first.
 """
 
 from collections.abc import Sequence
@@ -95,7 +95,15 @@ def k_grouped_bf16_gemm_tn_contiguous(
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
 ) -> None:
-    """`grouped_layout` has each group's size, or with `use_psum_layout` its end. `ks_cpu` is only checked."""
+    """Each group's weight gradient. `compiled_dims` has no effect.
+
+    Args:
+        a, b: bfloat16 `[k, m]` and `[k, n]`.
+        d: `[groups, m, n]` float32 or bfloat16, the result.
+        ks_cpu: `groups` ints, each group's rows, or None. It is only checked.
+        grouped_layout: int32 `[groups]`: each group's rows, or with `use_psum_layout` its end.
+        c: None, or a tensor like `d` to add to. It may be `d`.
+    """
     a, b = plain(a, b)
     _multiply(a, b, d, _groups_of(d, ks_cpu, grouped_layout, use_psum_layout, len(a)), c)
 
@@ -112,11 +120,11 @@ def k_grouped_fp8_gemm_tn_contiguous(
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
 ) -> None:
+    """As the BF16 function, but `a` and `b` are pairs: FP8 `[k, width]`, and `[blocks, width]` scales by `recipe`."""
     block = _block_of(recipe)
     groups = _groups_of(d, ks_cpu, grouped_layout, use_psum_layout, len(_split("a", a)[0]))
-    _multiply(
-        _dequantize_columns("a", a, groups, block), _dequantize_columns("b", b, groups, block), d, groups, c
-    )
+    left, right = _dequantize_columns("a", a, groups, block), _dequantize_columns("b", b, groups, block)
+    _multiply(left, right, d, groups, c)
 
 
 @torch.no_grad()
@@ -131,12 +139,9 @@ def k_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
 ) -> None:
-    if (
-        _block_of(recipe) != _FLAT_BLOCK
-        or use_psum_layout
-        or not ks_cpu
-        or any(k % _FLAT_BLOCK for k in ks_cpu)
-    ):
+    """As the "tn" function, but the data is each group's `[width, its k]` in turn, and scales are `[width, blocks]`."""
+    supported = _block_of(recipe) == _FLAT_BLOCK and not use_psum_layout
+    if not supported or not ks_cpu or any(k % _FLAT_BLOCK for k in ks_cpu):
         raise ValueError(
             f"recipe is {recipe}, use_psum_layout {use_psum_layout} and ks_cpu {ks_cpu}, but this layout takes "
             f"only (1, 1, {_FLAT_BLOCK}), no prefix sums, and sizes that are multiples of {_FLAT_BLOCK}."

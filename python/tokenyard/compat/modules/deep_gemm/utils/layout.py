@@ -55,7 +55,7 @@ def _by_column(sf: Tensor) -> Tensor:
 
 
 def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
-    """The same values, with each column contiguous and starting on 16 bytes."""
+    """Float32 `[..., mn, blocks]` scales, laid out with each column contiguous and starting on 16 bytes."""
     _require_matrices(sf)
     return _by_column(sf)
 
@@ -107,9 +107,8 @@ def transform_sf_into_required_layout(
         )
     block_mn, block_k = recipe[1 if is_sfa is False else 0], recipe[-1]
     require("sf", sf, [torch.float32, torch.int32])
-    require_scales(
-        "the scales in sf", sf, [mn, k] if num_groups is None else [num_groups, mn, k], block_mn, block_k
-    )
+    shape = [mn, k] if num_groups is None else [num_groups, mn, k]
+    require_scales("the scales in sf", sf, shape, block_mn, block_k)
     if sf.dtype == torch.int32:
         return _by_column(sf)
     blackwell = sf.is_cuda and torch.cuda.get_device_capability(sf.device)[0] >= 10

@@ -50,6 +50,7 @@ def pack_ue8m0_to_int(x: Tensor) -> Tensor:
 
 
 def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
+    """From int32 `[..., n]` to the float32 `[..., 4 × n]` scales that it packs."""
     require("packed_sf", packed_sf, [torch.int32])
     codes = packed_sf.contiguous().flatten().view(torch.uint8)
     scales = codes.view(torch.float8_e8m0fnu).float().masked_fill_(codes == 0, 0)
@@ -71,6 +72,7 @@ def _cast(x: Tensor, height: int, width: int, use_ue8m0: bool) -> tuple[Tensor, 
 def per_token_cast_to_fp8(
     x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[Tensor, Tensor]:
+    """FP8 data for an `[m, k]` tensor, and a scale for each `1 × gran_k` block: a power of two if `use_ue8m0`."""
     if use_packed_ue8m0 and not use_ue8m0:
         raise ValueError("use_packed_ue8m0 is set, but only scales made with use_ue8m0 can be packed.")
     data, scales = _cast(x, 1, gran_k, use_ue8m0)
@@ -78,10 +80,12 @@ def per_token_cast_to_fp8(
 
 
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """As `per_token_cast_to_fp8`, in blocks of `gran_k × 1`."""
     return _cast(x, gran_k, 1, use_ue8m0)
 
 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """As `per_token_cast_to_fp8`, in blocks of `gran_k × gran_k`."""
     return _cast(x, gran_k, gran_k, use_ue8m0)
 
 
