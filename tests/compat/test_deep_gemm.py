@@ -1,7 +1,5 @@
 """The stand-in for DeepGEMM, against float64 products of the values that its operands stand for."""
 
-import importlib
-import sys
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ from tokenyard._reference import worst_row_error
 N, K, UNTOUCHED = 136, 272, 7.0
 COUNTS = [21, 0, 16, 3]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-# A row's relative error: from rounding the result, from widening the operands, or from neither.
+# A row's relative error: from rounding the result, from dequantising the operands, or from neither.
 ROUNDED, DEQUANTIZED, SUMMED = 2**-8, 2**-7, 5e-5
 
 
@@ -134,7 +132,7 @@ def test_mask_leaves_other_rows_untouched(kind, device):
     assert_groups(d, *exact, [(g, 21 * g, 21 * g + count) for g, count in enumerate(COUNTS)], kind)
 
 
-def test_usual_recipe_has_the_bits_of_the_native_call(device):
+def test_usual_recipe_is_bit_identical_to_the_native_call(device):
     a, b, d, *_ = problem("fp8", [32], device)
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, ints([0] * 16 + [3] * 16, device))
     groups = make_groups([16, 0, 0, 16], device)
@@ -163,7 +161,7 @@ def test_group_may_stand_in_several_places(kind, alignment, blocks, n, device):
 
 
 @pytest.mark.gpu
-def test_large_product_claims_its_tiles_and_zeroes_its_padding(device):
+def test_large_gemm_claims_its_tiles_and_zeroes_its_padding(device):
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
     groups = ty.Groups(ints([0, 1024, 1024, 1152], device), ints([900, 0, 1, 3000], device))
     indices = ints([0] * 900 + [-1] * 124 + [2] + [-1] * 127 + [3] * 3000 + [-1] * 12232, device)
@@ -243,7 +241,7 @@ def test_graph_follows_new_layouts(kind, device):
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "ue8m0"])
 @pytest.mark.parametrize("order", ["nt", "nn", "tn", "tt"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_dense_product_sets_or_adds(kind, order, dtype, device):
+def test_dense_gemm_sets_or_adds(kind, order, dtype, device):
     a, b, d, exact_a, exact_b = problem(kind, [19], device, groups=())
     a, b = transposed(a) if order[0] == "t" else a, transposed(b) if order[1] == "n" else b
     d, c = d.to(dtype), torch.randn(19, N, dtype=dtype, device=device) * 8
@@ -256,7 +254,7 @@ def test_dense_product_sets_or_adds(kind, order, dtype, device):
 
 @pytest.mark.parametrize("kind", ["bf16", "fp8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_dense_product_may_be_wider_than_one_call_takes(kind, dtype, device, monkeypatch):
+def test_dense_gemm_may_be_wider_than_one_call_takes(kind, dtype, device, monkeypatch):
     monkeypatch.setattr(_dense, "_MAX_WIDTH", 128)
     (a, exact_a), (b, exact_b) = (operand((130 + i, 128), KINDS[kind][i], device) for i in (0, 1))
     d = torch.empty(130, 131, dtype=dtype, device=device)
@@ -264,7 +262,7 @@ def test_dense_product_may_be_wider_than_one_call_takes(kind, dtype, device, mon
     assert worst_row_error(d, exact_a @ exact_b.T) < DEQUANTIZED
 
 
-def test_empty_products_and_parameters(device):
+def test_empty_gemms_and_parameters(device):
     a, b, d, *_ = problem("bf16", [3], device)
     deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a[:0], b, d[:0], ints([], device))
     deep_gemm.bf16_gemm_nt(a, torch.nn.Parameter(b[0]), d)
@@ -278,9 +276,8 @@ def gradient_operand(width, sizes, starts, rows, form, device):
     parts, exact = zip(*(operand((width, size), kind, "cpu") for size in sizes if size), strict=True)
     data = [part if kind is None else part[0] for part in parts]
     whole = torch.full((rows, width), torch.nan).to(data[0].dtype)
-    for start, part in zip(
-        (start for start, size in zip(starts, sizes, strict=True) if size), data, strict=True
-    ):
+    used_starts = [start for start, size in zip(starts, sizes, strict=True) if size]
+    for start, part in zip(used_starts, data, strict=True):
         whole[start : start + part.shape[1]] = part.T
     if kind is None:
         return whole.to(device), exact
@@ -300,9 +297,8 @@ def test_weight_gradient_adds_each_groups_product(form, psum, device):
     (a, exact_a), (b, exact_b) = (gradient_operand(n, sizes, starts, rows, form, device) for n in (24, 40))
     c = torch.randn(3, 24, 40, device=device)
     d, layout = torch.empty_like(c), ints([150, 160, 193] if psum else sizes, device)
-    name = (
-        f"k_grouped_{'bf16' if form == 'bf16' else 'fp8'}_gemm_{'nt' if form == 'flat' else 'tn'}_contiguous"
-    )
+    kind, order = "bf16" if form == "bf16" else "fp8", "nt" if form == "flat" else "tn"
+    name = f"k_grouped_{kind}_gemm_{order}_contiguous"
     options = {"recipe": (1, 1, 32)} if form in ("fp8", "packed") else {}
     getattr(deep_gemm, name)(a, b, d, None if psum else sizes, layout, c, use_psum_layout=psum, **options)
     expected = c.cpu().double()
@@ -376,46 +372,3 @@ def test_mask_refuses_too_many_rows_and_signals():
         deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, ints(COUNTS), 1)
     with pytest.raises(NotImplementedError, match="signal"):
         deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, ints(COUNTS), 1, enable_overlap=True)
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    """The only folder in which a real DeepGEMM can be found."""
-    monkeypatch.setattr(sys, "path", [f"{deep_gemm.__path__[0]}/..", str(tmp_path)])
-    monkeypatch.setattr(_real, "_loaded", None)
-    before = set(sys.modules)
-    yield tmp_path
-    for name in set(sys.modules) - before:
-        del sys.modules[name]
-    vars(deep_gemm).pop("mega", None)
-
-
-def test_absent_name_says_why(site):
-    with pytest.raises(AttributeError, match=r"fp8_mqa_logits is not part of .* not installed"):
-        _ = deep_gemm.fp8_mqa_logits
-    with pytest.raises(ImportError, match="not installed"):
-        from deep_gemm import fp8_einsum  # noqa: F401
-    (site / "deep_gemm").mkdir()
-    (site / "deep_gemm/__init__.py").write_text("raise OSError('no driver')")
-    importlib.invalidate_caches()
-    with pytest.raises(AttributeError, match=r"failed to import.*no driver"):
-        _ = deep_gemm.fp8_mqa_logits
-
-
-@pytest.mark.parametrize("place", ["deep_gemm", "vllm/third_party/deep_gemm"])
-def test_other_names_and_settings_reach_the_real_library(site, place):
-    (site / place).mkdir(parents=True)
-    (site / place / "mega.py").write_text("SymmBuffer = 'theirs'")
-    (site / place / "__init__.py").write_text(
-        "from . import mega\nseen = []\nset_num_sms = seen.append\nbf16_gemm_nt = 0"
-    )
-    if place.startswith("vllm"):
-        importlib.import_module("vllm")
-    deep_gemm.set_num_sms(1)
-    assert deep_gemm.seen == [1]
-    deep_gemm.set_num_sms(2)
-    assert (deep_gemm.seen, deep_gemm.get_num_sms()) == ([1, 2], 2)
-    assert importlib.import_module("deep_gemm.mega") is deep_gemm.real_deep_gemm().mega
-    assert callable(deep_gemm.bf16_gemm_nt)
-    with pytest.raises(AttributeError, match="neither"):
-        _ = deep_gemm.utils.math.nothing

@@ -45,7 +45,7 @@ OPERATIONS = {
     "index": lambda t, other: t[[2, 0]] + t[1],
     "set an item": _set_item,
     "set data": _set_data,
-    "products": lambda t, other: t @ other.mT + torch.bmm(t, t.mT),
+    "matmuls": lambda t, other: t @ other.mT + torch.bmm(t, t.mT),
     "join": lambda t, other: torch.cat([t, other]),
     "factories": lambda t, other: torch.ones_like(t) + t.new_full(t.shape, 2) + t.new_ones(()),
     "initialise": lambda t, other: _seeded(lambda: torch.nn.init.normal_(t)),

@@ -12,30 +12,23 @@ from support.small_models import CONFIGS, generate, make_model
 from tokenyard.integrations.transformers import from_pretrained, shard_experts
 
 
-def experts_held(model):
-    return len(model.model.layers[-1].get_submodule(_experts_path(model)).down_proj.to_local())
-
-
-def _experts_path(model):
-    return next(name for name, _ in model.model.layers[-1].named_modules() if name.endswith(".experts"))
+def down_proj(model):
+    parameters = model.model.layers[-1].named_parameters()
+    return next(value for name, value in parameters if name.endswith(".experts.down_proj"))
 
 
 def _generate_sharded(group, kind, folder):
     sharded = shard_experts(make_model(kind), group, max_tokens=8)
     loaded = from_pretrained(folder, group, max_tokens=8)
-    return [(generate(model, group.rank()), experts_held(model)) for model in (sharded, loaded, sharded)]
+    models = (sharded, loaded, sharded)
+    return [(generate(model, group.rank()), len(down_proj(model).to_local())) for model in models]
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_four_processes_generate_the_tokens_of_the_plain_model(kind, tmp_path):
     plain = make_model(kind)
     plain.save_pretrained(tmp_path, max_shard_size="50KB")
-    shares = [
-        len(part)
-        for part in torch.arange(
-            len(plain.model.layers[-1].get_submodule(_experts_path(plain)).down_proj)
-        ).tensor_split(4)
-    ]
+    shares = [len(part) for part in down_proj(plain).tensor_split(4)]
     for rank, results in enumerate(on_processes(4, _generate_sharded, kind, tmp_path)):
         assert results == [(generate(plain, rank), shares[rank])] * 3
 

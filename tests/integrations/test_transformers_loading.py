@@ -97,9 +97,8 @@ def test_revision_of_a_cached_model_is_loaded_without_other_ranks_files(tmp_path
     expected = logits(AutoModelForCausalLM.from_pretrained("someone/small", **options))
     for rank, foreign in enumerate([2, 0]):
         shutil.copytree(repository, tmp_path / str(rank) / repository.name)
-        (
-            tmp_path / str(rank) / folder.relative_to(tmp_path) / f"{EXPERT.format(foreign)}.safetensors"
-        ).unlink()
+        snapshot = tmp_path / str(rank) / folder.relative_to(tmp_path)
+        (snapshot / f"{EXPERT.format(foreign)}.safetensors").unlink()
 
     def body(group):
         own = options | {"cache_dir": tmp_path / str(group.rank)}

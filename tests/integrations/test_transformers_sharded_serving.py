@@ -38,10 +38,8 @@ def test_idle_and_finished_ranks_serve(device):
 
 
 def _without_no_grad(group, device):
-    plain, model = (
-        plain_model("mixtral", device),
-        sharded_model("mixtral", device, group, timeout=2.0 if device == "cpu" else 6.0),
-    )
+    plain = plain_model("mixtral", device)
+    model = sharded_model("mixtral", device, group, timeout=2.0 if device == "cpu" else 6.0)
     logits(model, 0, device)
     if group.rank() == 0:
         found = loss(model, 0, device)

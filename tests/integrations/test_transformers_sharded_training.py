@@ -49,9 +49,8 @@ def _train(model, device, optimiser, shares, clip=torch.nn.utils.clip_grad_norm_
     optimiser = OPTIMISERS[optimiser]([one for one in model.parameters() if one.requires_grad])
     for step in range(steps):
         for part in range(2):
-            with (
-                getattr(model, "no_sync", contextlib.nullcontext)() if part == 0 else contextlib.nullcontext()
-            ):
+            accumulating = part == 0 and hasattr(model, "no_sync")
+            with model.no_sync() if accumulating else contextlib.nullcontext():
                 first = (2 * step + part) * size
                 (sum(loss(model, first + rank, device) for rank in shares) / len(shares)).backward()
         norms.append(float(whole(clip(model.parameters(), 0.5))))
@@ -116,11 +115,8 @@ def _gradients_near(model, plain, device, tolerance):
 
 
 def _mixed_precision(group, device):
-    options = {"num_experts_per_tok": 3}
-    plain, model = (
-        plain_model("mixtral", device, **options),
-        sharded_model("mixtral", device, group, **options),
-    )
+    plain = plain_model("mixtral", device, num_experts_per_tok=3)
+    model = sharded_model("mixtral", device, group, num_experts_per_tok=3)
     _fully_shard(model.train(), device, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     (sum(loss(plain, rank, device) for rank in range(2)) / 2).backward()
     model(tokens(group.rank(), device), labels=tokens(group.rank(), device)).loss.backward()
@@ -154,7 +150,7 @@ def test_ddp_with_only_the_experts_trained(device):
     on_ranks(4, _experts_alone, device)
 
 
-def _first_fsdp(group, device):
+def _fsdp1(group, device):
     model, plain = sharded_model("mixtral", device, dist.new_subgroups(2)[0]), plain_model("mixtral", device)
     wrapped = FullyShardedDataParallel(model, device_id=plain.device, use_orig_params=True)
     loss(wrapped, group.rank(), device).backward()
@@ -164,8 +160,8 @@ def _first_fsdp(group, device):
     assert_near(logits(wrapped, 0, device), logits(plain, 0, device), device)
 
 
-def test_the_first_fsdp_with_replicas(device):
-    on_ranks(4, _first_fsdp, device)
+def test_fsdp1_with_replicas(device):
+    on_ranks(4, _fsdp1, device)
 
 
 def _refusals(group, device):
