@@ -25,21 +25,17 @@ PROMPTS = [
 
 
 def answer(model: Any, tokenizer: Any, prompt: str) -> str:
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-    ).to(model.device)
+    messages = [{"role": "user", "content": prompt}]
+    chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    chat = chat.to(model.device)
     tokens = model.generate(**chat, max_new_tokens=32, do_sample=False)
     return str(tokenizer.decode(tokens[0, chat.input_ids.shape[1] :], skip_special_tokens=True))
 
 
 def main() -> bool:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument(
-        "--compare", action="store_true", help="also run the whole model on transformers' plain back end"
-    )
+    parser.add_argument("--compare", action="store_true", help="also run it on transformers' plain back end")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")

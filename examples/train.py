@@ -45,9 +45,8 @@ class Experts(nn.Module):
         for expert, (gate_up, down) in enumerate(zip(self.gate_up, self.down, strict=True)):
             tokens, slots = torch.where(ids == expert)
             gate, up = (x[tokens] @ gate_up.T).chunk(2, -1)
-            out = out.index_add(
-                0, tokens, (functional.silu(gate) * up) @ down.T * weights[tokens, slots, None]
-            )
+            y = (functional.silu(gate) * up) @ down.T
+            out = out.index_add(0, tokens, y * weights[tokens, slots, None])
         return out
 
 
@@ -76,9 +75,8 @@ class Model(nn.Module):
 
     def forward(self, text: Tensor) -> Tensor:
         """The summed loss of predicting each byte from those before it."""
-        logits = self.head(
-            functional.rms_norm(self.blocks(self.embedding(text[:, :-1]) + self.positions), [HIDDEN])
-        )
+        x = self.blocks(self.embedding(text[:, :-1]) + self.positions)
+        logits = self.head(functional.rms_norm(x, [HIDDEN]))
         return functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten(), reduction="none").sum()
 
 
@@ -98,14 +96,13 @@ def train(
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
     corpus = " ".join(" ".join(topics.values()).split()).encode()
     windows = torch.frombuffer(bytearray(corpus), dtype=torch.uint8).unfold(0, LENGTH + 1, 1)
-    # An expert's gradient is whole already: every rank's tokens came to it.
+    # Only these need an all-reduce: an expert's gradient already covers every rank's tokens.
     shared = [parameter for name, parameter in model.named_parameters() if ".experts." not in name]
     losses = []
     for _ in range(steps):
         batch = windows[torch.randint(len(windows), (SEQUENCES,))].to(device, torch.int64)
-        loss = model(batch.tensor_split(exchange.size)[exchange.rank] if exchange else batch) / (
-            SEQUENCES * LENGTH
-        )
+        own = batch.tensor_split(exchange.size)[exchange.rank] if exchange else batch
+        loss = model(own) / (SEQUENCES * LENGTH)
         optimizer.zero_grad()
         loss.backward()
         if exchange:
@@ -134,14 +131,11 @@ def report(results: dict[str, dict[str, Any]], ranks: int, folder: Path) -> None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
-    parser.add_argument(
-        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    best_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=best_device)
     parser.add_argument("--output", type=Path, default=Path(), metavar="FOLDER")
     args = parser.parse_args()
     if args.steps < 1:

@@ -1,4 +1,7 @@
-"""Carries CPU ranks' messages between hosts, over the caller's process group."""
+"""The transport between hosts for CPU ranks: point-to-point messages over the caller's process group, through gloo.
+
+The native exchange calls it, with a channel of its own for each exchange.
+"""
 
 import contextlib
 import threading
@@ -31,10 +34,10 @@ class GroupLink:
         self._sending: dict[int, list[futures.Future[object]]] = defaultdict(list)
 
     def open(self, channel: int, seconds: float, present: list[int] | None = None) -> None:
-        """A group that takes only GPU tensors gets a gloo back end beside it, on its store.
+        """Connects `channel`, over the group itself if that takes CPU tensors, or else over a new gloo back end.
 
-        So do the ranks that are `present` after a failure. A wait for a lost rank is still running on the last back
-        end, and will break it when it times out.
+        The ranks that are `present` after a failure always get a new one. A wait for the lost rank is still running on
+        the old back end, and will break it when it times out.
         """
         group = self._group
         members = self._members[channel] = present or list(range(group.size()))
@@ -43,23 +46,19 @@ class GroupLink:
             if present is None and torch.device("cpu") in group._device_types:
                 return group
             store = PrefixStore(f"tokenyard/{channel}/gloo", group.get_group_store())
-            return dist.ProcessGroupGloo(
-                store, members.index(group.rank()), len(members), dist.default_pg_timeout
-            )
+            rank = members.index(group.rank())
+            return dist.ProcessGroupGloo(store, rank, len(members), dist.default_pg_timeout)
 
         self._backends[channel] = in_background(connect)
-        # The set-up goes on to name whoever is missing.
+        # If a peer is missing, the set-up that follows names it.
         with contextlib.suppress(futures.TimeoutError):
             self._backends[channel].result(min(seconds, threading.TIMEOUT_MAX))
 
     def send(self, channel: int, peer: int, message: NDArray[np.uint8]) -> None:
         parts = (torch.tensor([len(message)], device="cpu"), torch.from_numpy(message))
         with contextlib.suppress(futures.TimeoutError, RuntimeError):
-            backend = self._backends[channel].result(0)
-            works = [
-                backend.send([part], self._members[channel].index(peer), _FIRST_TAG + channel)
-                for part in parts
-            ]
+            backend, member = self._backends[channel].result(0), self._members[channel].index(peer)
+            works = [backend.send([part], member, _FIRST_TAG + channel) for part in parts]
             unfinished = [sent for sent in self._sending[channel] if not sent.done()]
             self._sending[channel] = [*unfinished, in_background(lambda: [work.wait() for work in works])]
 

@@ -10,19 +10,12 @@ from torch.nn import functional
 from tokenyard.activation import Activation
 
 
-def activate(preactivation: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """From the preactivation `x` to the intermediate."""
     kind = activation.kind
     if not activation.gated:
-        return (
-            functional.gelu(preactivation)
-            if kind == "gelu"
-            else preactivation.relu() ** (2 if kind == "relu2" else 1)
-        )
-    gate, up = (
-        (preactivation[..., 0::2], preactivation[..., 1::2])
-        if activation.interleaved
-        else preactivation.chunk(2, -1)
-    )
+        return functional.gelu(x) if kind == "gelu" else x.relu() ** (2 if kind == "relu2" else 1)
+    gate, up = (x[..., 0::2], x[..., 1::2]) if activation.interleaved else x.chunk(2, -1)
     defaults = (1.702, 7.0, 1.0) if kind == "gpt_oss" else (1.0, math.inf, 0.0)
     given = (activation.alpha, activation.limit, activation.up_offset)
     alpha, limit, offset = (
@@ -65,8 +58,10 @@ def moe(
 
 
 def worst_gradient_error(found: Tensor, expected: Tensor) -> float:
-    """As worst_row_error, but a gradient's row may cancel to almost nothing, so it counts as at least of its
-    matrix's mean size. A matrix that should be zero must still be zero."""
+    """As `worst_row_error`, but relative to at least the mean row of its matrix, since a gradient's row may cancel.
+
+    A matrix that should be zero must still be zero.
+    """
     if expected.numel() == 0:
         return 0.0
     sizes = expected.norm(dim=-1)

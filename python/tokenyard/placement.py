@@ -1,4 +1,4 @@
-"""Plans which ranks hold which experts."""
+"""A placement lists each rank's experts. `balance` plans one from the experts' loads."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias

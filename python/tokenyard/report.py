@@ -1,4 +1,4 @@
-"""`tokenyard report`: the ranks' saved stats as a picture."""
+"""`tokenyard report`: adds up the ranks' saved stats, and draws the load and who waits for whom."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _MOST_RANKS = 1024
 
 @dataclass(frozen=True)
 class Totals:
-    """A rank with no file has NaN."""
+    """The sums of the files' counters. A rank with no file has NaN."""
 
     by_expert: NDArray[np.float64]
     by_rank: NDArray[np.float64]
@@ -52,18 +52,14 @@ def summarise(totals: Totals) -> list[str]:
     lines = []
     for what, loads in (("expert", totals.by_expert), ("rank", totals.by_rank)):
         if np.nansum(loads):
-            share = np.nanmax(loads) / np.nanmean(loads)
-            lines.append(
-                f"The busiest {what} is {np.nanargmax(loads)}, with {share:.2f} times the mean load."
-            )
+            busiest, share = np.nanargmax(loads), np.nanmax(loads) / np.nanmean(loads)
+            lines.append(f"The busiest {what} is {busiest}, with {share:.2f} times the mean load.")
     if (awaited := np.nansum(totals.waited, 0)).any():
-        lines.append(
-            f"The others waited longest for rank {awaited.argmax()}: {awaited.max():.3g} s between them."
-        )
+        rank, seconds = awaited.argmax(), awaited.max()
+        lines.append(f"The others waited longest for rank {rank}: {seconds:.3g} s between them.")
     if absent := np.flatnonzero(np.isnan(totals.by_rank)).tolist():
-        lines.append(
-            f"There is no file for {len(absent)} of the {len(totals.by_rank)} ranks, starting with rank {absent[0]}."
-        )
+        some = f"{len(absent)} of the {len(totals.by_rank)} ranks"
+        lines.append(f"There is no file for {some}, starting with rank {absent[0]}.")
     return lines or ["Nothing was counted."]
 
 

@@ -35,9 +35,8 @@ class Stats:
         Args:
             path: str or path, the file to write.
         """
-        Path(path).write_text(
-            json.dumps({"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)) + "\n"
-        )
+        saved = {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)
+        Path(path).write_text(json.dumps(saved) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Stats":
