@@ -1,4 +1,4 @@
-"""The stand-in for DeepGEMM, against float64 products of the values that its operands stand for."""
+"""The stand-in for DeepGEMM, against float64 GEMMs of the values that its operands stand for."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -85,7 +85,7 @@ def ints(values, device="cpu"):
 
 
 def assert_groups(d, a, b, spans, kind):
-    """Each (group, start, end) of `d` is that group's product, or zeros for group -1. Other rows are untouched."""
+    """Each (group, start, end) of `d` is that group's result, or zeros for group -1. Other rows are untouched."""
     d, a = d.cpu().flatten(0, -2).clone(), a.flatten(0, -2)
     for group, start, end in spans:
         assert worst_row_error(d[start:end], a[start:end] @ b[group].T * (group >= 0)) < KINDS[kind][2]
@@ -246,8 +246,8 @@ def test_dense_gemm_sets_or_adds(kind, order, dtype, device):
     a, b = transposed(a) if order[0] == "t" else a, transposed(b) if order[1] == "n" else b
     d, c = d.to(dtype), torch.randn(19, N, dtype=dtype, device=device) * 8
     limit = DEQUANTIZED if kind == "fp8" else SUMMED if dtype == torch.float32 else ROUNDED
-    product = exact_a @ exact_b.T
-    for given, expected in ((None, product), (c, product + c.cpu()), (d, 2 * product + c.cpu())):
+    exact = exact_a @ exact_b.T
+    for given, expected in ((None, exact), (c, exact + c.cpu()), (d, 2 * exact + c.cpu())):
         call(f"{{}}_gemm_{order}", kind, a, b, d, c=given)
         assert worst_row_error(d, expected) < limit * (2 if given is d else 1)
 

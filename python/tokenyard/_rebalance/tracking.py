@@ -26,7 +26,7 @@ _by_handle: dict[int, "UsedWeights"] = {}
 
 
 def _address(weight: object) -> tuple[int, int] | None:
-    """A quick way to know another view of a weight that has been checked. Parameters are checked one by one."""
+    """A quick key, equal for other views of a weight that has been checked. Parameters are checked one by one."""
     if type(weight) is not Tensor or (weight.requires_grad and weight.is_leaf):
         return None
     try:

@@ -135,7 +135,7 @@ class Mover:
         return sorted(transfers)
 
     def sum_replicas(self, gradients: Any) -> None:
-        """One replica adds the others' to its own, by rank, and sends the sum back. So all have the same bits."""
+        """An all-reduce: the root adds the others' gradients in rank order and sends the sum back, bit-identical."""
         leaves = [leaf for leaf in flatten("gradients", gradients)[0] if leaf is not None]
         if not all(isinstance(g, Tensor) and g.is_floating_point() and g.itemsize > 1 for g in leaves):
             raise TypeError("gradients must be floating-point tensors of 16 bits or more.")

@@ -27,7 +27,7 @@ class Case(NamedTuple):
     skew: float = 0.0  # The exponent of a Zipf distribution over the experts.
 
     def make_exchange(self, group: Any, **options: Any) -> ty.Exchange:
-        sizes = {"num_experts": self.experts, "top_k": self.top_k, "hidden": self.hidden}
+        sizes: dict[str, Any] = {"num_experts": self.experts, "top_k": self.top_k, "hidden": self.hidden}
         return ty.Exchange(group, **sizes | options, max_tokens=self.tokens, device="cuda")
 
     @property

@@ -70,8 +70,10 @@ def m_grouped_fp8_gemm_nt_contiguous(
         ensure_zero_padding: bool. With prefix sums, whether to zero the rows from a group's end to the alignment.
         expected_m_for_psum_layout: int or None. With prefix sums, the typical rows of a group, for choosing tiles.
     """
-    options = use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
-    _contiguous(*scaled(a, b, recipe, recipe_a, recipe_b), d, grouped_layout, *options)
+    left, right = scaled(a, b, recipe, recipe_a, recipe_b)
+    _contiguous(
+        left, right, d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    )
 
 
 def m_grouped_bf16_gemm_nt_contiguous(
@@ -85,8 +87,10 @@ def m_grouped_bf16_gemm_nt_contiguous(
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
     """As the FP8 function, but `a` is a bfloat16 `[m, k]` tensor and `b` a bfloat16 `[groups, n, k]` one."""
-    options = use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
-    _contiguous(*plain(a, b), d, grouped_layout, *options)
+    left, right = plain(a, b)
+    _contiguous(
+        left, right, d, grouped_layout, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout
+    )
 
 
 m_grouped_fp8_gemm_nn_contiguous = transposing(m_grouped_fp8_gemm_nt_contiguous, "nn")

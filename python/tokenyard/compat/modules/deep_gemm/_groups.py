@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
 
 def multiply(rows: Tensor | ty.Quantized, w: Tensor | ty.Quantized, layout: Layout, d: Tensor) -> None:
-    """With a mask, `rows` has a leading dimension of groups. Their scales keep it, and so may lie in any order."""
+    """With a mask, `rows` has a leading dimension of groups. Their scales keep it, and so may have any strides."""
     (left, rows_format), (right, w_format) = to_operand(rows), to_operand(w)
     if layout.kind == _MASK:
         data = 1 if rows_format else 0

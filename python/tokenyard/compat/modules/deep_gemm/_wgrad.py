@@ -79,9 +79,9 @@ def _dequantize_flat(name: str, pair: Pair, width: int, groups: ty.Groups) -> Te
     first = (groups.starts // _FLAT_BLOCK)[group].long() * width + place
     index = first[:, None] + sizes[group, None] * torch.arange(width, device=data.device)
     pieces = data.view(torch.uint8).reshape(-1, _FLAT_BLOCK)[index.clamp_(0, max(blocks * width - 1, 0))]
-    wide = data.new_empty(blocks, _FLAT_BLOCK, width, dtype=torch.bfloat16)
-    wide.copy_(pieces.view(data.dtype).mT)
-    return wide.mul_(scales.T[:, None]).flatten(0, 1)
+    values = data.new_empty(blocks, _FLAT_BLOCK, width, dtype=torch.bfloat16)
+    values.copy_(pieces.view(data.dtype).mT)
+    return values.mul_(scales.T[:, None]).flatten(0, 1)
 
 
 @torch.no_grad()
