@@ -5,6 +5,8 @@ import os
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 # So that ranks that share the GPU make their small calls as those with a GPU each do.
 os.environ.setdefault("TOKENYARD_HOLD_SMS", "1")
+# Ranks outnumber the cores, so idle OpenMP threads must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # So that the process from which ranks are forked can look for a GPU without starting CUDA.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

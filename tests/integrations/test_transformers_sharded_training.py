@@ -257,6 +257,8 @@ def _trainer_losses(group, device, kind, folder, resume):
     size, rank = group.size(), group.rank()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    # As torchrun does. Otherwise accelerate gives every rank all the cores, and their threads starve each other.
+    os.environ["OMP_NUM_THREADS"] = "1"
     # Otherwise transformers 5.17 resumes any model on several CPU ranks with a device that PyTorch refuses.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu" if device == "cpu" else "cuda:0"
     if size == 1:
