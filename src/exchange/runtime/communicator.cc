@@ -115,7 +115,7 @@ void Communicator::connect(const RankGroup& group, Connection first) {
   // This allocates them. Doing so later could wait for a kernel that is waiting for this rank.
   device_errors(config_.device);
   counters_.reset(at().shape());
-  stop_group_.emplace(group, *this, timeline(), config_.device.is_cuda());
+  stop_group_ = std::make_unique<StopGroup>(group, *this, timeline(), config_.device.is_cuda());
 }
 
 void Communicator::begin_epoch(const Placement& placement) {

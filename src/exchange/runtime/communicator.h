@@ -128,7 +128,7 @@ class Communicator {
   Tensor status_;
   CapturedGraphs graphs_;
   std::shared_ptr<CallLock> lock_ = std::make_shared<CallLock>();  // Shared with the graphs' launchers.
-  std::optional<StopGroup> stop_group_;  // Last, because other threads find the exchange through it.
+  std::unique_ptr<StopGroup> stop_group_;  // Last, because other threads find the exchange through it.
 };
 
 }  // namespace tokenyard
