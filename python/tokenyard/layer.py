@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from tokenyard import _calls, _unfused
+from tokenyard import _calls
 from tokenyard._autocast import autocast
 from tokenyard._formats import FORMATS, native_format
 from tokenyard._ops import experts as experts_operators
 from tokenyard._ops import moe as moe_operators
+from tokenyard._ops import unfused as _unfused
 from tokenyard._ops.endpoint import Endpoint
 from tokenyard._ops.operands import EXPERT_INPUTS
 from tokenyard._ops.operator import Arguments, tracked
