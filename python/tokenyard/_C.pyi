@@ -1,8 +1,9 @@
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from torch import Tensor
 
+_Result = TypeVar("_Result", covariant=True)
 _Capsule: TypeAlias = Any
 _Context: TypeAlias = tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]
 _Groups: TypeAlias = tuple[_Capsule, _Capsule, int]
@@ -67,9 +68,8 @@ class PendingCombine:
     def finish(self, context: _Context, /) -> Tensor: ...
     def reserve(self, context: _Context, /) -> Tensor: ...
 
-class AnyExchange:
-    default_sms: int | None
-    def dispatch(
+class _Dispatch(Protocol[_Result]):
+    def __call__(
         self,
         x: _Values,
         routing: _Capsule | _Route,
@@ -79,8 +79,10 @@ class AnyExchange:
         context: _Context,
         layout: dict[str, _Capsule | bool] | None,
         /,
-    ) -> _Dispatched: ...
-    def combine(
+    ) -> _Result: ...
+
+class _Combine(Protocol[_Result]):
+    def __call__(
         self,
         y: _Capsule,
         route: _Route,
@@ -92,7 +94,12 @@ class AnyExchange:
         context: _Context,
         slots: tuple[_Capsule, _Capsule | None] | None,
         /,
-    ) -> Tensor: ...
+    ) -> _Result: ...
+
+class AnyExchange:
+    default_sms: int | None
+    dispatch: _Dispatch[_Dispatched]
+    combine: _Combine[Tensor]
     def dispatch_backward(
         self, rows: _Capsule, weights: _Capsule | None, route: _Route, context: _Context, /
     ) -> tuple[Tensor, Tensor]: ...
@@ -116,6 +123,8 @@ class Exchange(AnyExchange):
     setup: int
     epoch: int
     neighbours: int
+    start_dispatch: _Dispatch[PendingDispatch]
+    start_combine: _Combine[PendingCombine]
     def __init__(
         self,
         group: RankGroup,
@@ -136,30 +145,6 @@ class Exchange(AnyExchange):
         excluded: list[int],
         /,
     ) -> None: ...
-    def start_dispatch(
-        self,
-        x: _Values,
-        routing: _Capsule | _Route,
-        weights: _Capsule | None,
-        options: _DispatchOptions,
-        vote: Vote | None,
-        context: _Context,
-        layout: dict[str, _Capsule | bool] | None,
-        /,
-    ) -> PendingDispatch: ...
-    def start_combine(
-        self,
-        y: _Capsule,
-        route: _Route,
-        weights: _Capsule | None,
-        out: _Capsule | None,
-        format: int,
-        biases: list[_Capsule],
-        vote: Vote | None,
-        context: _Context,
-        slots: tuple[_Capsule, _Capsule | None] | None,
-        /,
-    ) -> PendingCombine: ...
     def combine_with_values(
         self, y: _Capsule, values: _Capsule, route: _Route, biases: list[_Capsule], context: _Context, /
     ) -> tuple[Tensor, Tensor]: ...
@@ -214,7 +199,7 @@ class ExpertsCall:
         weights: _Capsule | None,
         format: int,
         out: _Capsule | None,
-        product: _Capsule | None,
+        preactivation: _Capsule | None,
         /,
     ) -> None: ...
     def check(self, context: _Context, /) -> None: ...
@@ -244,7 +229,7 @@ class MoeCall:
         route: _Route,
         top_k: int,
         weights: _Capsule,
-        product: _Capsule | None,
+        preactivation: _Capsule | None,
         wanted: _Wanted,
         context: _Context,
         /,

@@ -3,10 +3,11 @@
 from importlib.metadata import version
 
 from tokenyard._check import check
+from tokenyard._groups import Groups
 from tokenyard.activation import Activation
 from tokenyard.errors import CapacityError, MismatchError, PeerTimeout, RoutingError
 from tokenyard.exchange import Exchange, Pending
-from tokenyard.gemm import Groups, grouped_gemm, grouped_gemm_wgrad
+from tokenyard.gemm import grouped_gemm, grouped_gemm_wgrad
 from tokenyard.group import RankGroup, local_group
 from tokenyard.layer import experts, moe
 from tokenyard.placement import balance

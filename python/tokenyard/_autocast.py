@@ -1,4 +1,4 @@
-"""Under `torch.autocast`, the products run in its type, as `torch.matmul` does."""
+"""Under `torch.autocast`, the GEMMs run in its type, as `torch.matmul` does."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def autocast(operands: list[Any], factors: list[Any], out: Tensor | None) -> lis
     ]
 
 
-def for_the_wire(values: Any, weights: Any, out: Tensor | None = None) -> list[Any]:
+def for_exchange(values: Any, weights: Any, out: Tensor | None = None) -> list[Any]:
     """A GPU exchanges only 16-bit values, so it casts float32 ones. The CPU takes them as they are."""
     on_gpu = isinstance(values, Tensor) and values.is_cuda
     return autocast([values], [weights], out) if on_gpu else [values, weights]

@@ -1,6 +1,6 @@
 """Turns PyTorch's tensors, streams and allocator into what the native module takes, and results back."""
 
-# So that making a closure evaluates none.
+# So that making a closure evaluates no annotation.
 from __future__ import annotations
 
 import functools
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from tokenyard._transforms import refuse_tangents
@@ -26,16 +25,12 @@ class WrapperError(TypeError):
 
 
 class LazyError(ValueError):
-    """A tensor's values are not in its memory: it is a negated view, or zeros that have none. See `resolved`."""
+    """A tensor's values are not in its memory: it is a negated view, or zeros that have none. See `resolve`."""
 
 
-def _resolve(tensor: Tensor) -> Tensor:
+def resolve(tensor: Tensor) -> Tensor:
+    """A copy, if `tensor` would raise LazyError."""
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
-
-
-def resolved(values: Any) -> Any:
-    """With a copy in place of each tensor that would raise LazyError."""
-    return _pytree.tree_map_only(Tensor, _resolve, values)
 
 
 def require_tensor(name: str, tensor: object) -> None:
@@ -66,7 +61,7 @@ def require_memory(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but its memory has been freed.")
 
 
-def view(name: str, tensor: Tensor) -> Any:
+def view(name: str, tensor: Any) -> Any:
     """A DLPack capsule of `tensor`, which must stay alive for the call."""
     # What nearly every tensor passes, with no calls of our own.
     if (
@@ -127,15 +122,15 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def context(
-    device: torch.device, sms: int | None, made: list[Tensor] | None = None, zero_integers: bool = False
+    device: torch.device, sms: int | None, allocated: list[Tensor] | None = None, zero_integers: bool = False
 ) -> tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]:
-    """The current stream, `sms`, and PyTorch's allocator for `device`. What it allocates is added to `made`."""
+    """The current stream, `sms`, and PyTorch's allocator for `device`. What it allocates is added to `allocated`."""
 
     def allocate(shape: list[int], dtype: int) -> tuple[Tensor, int]:
         make = torch.zeros if zero_integers and _DTYPES[dtype] == torch.int32 else torch.empty
         tensor = make(shape, dtype=_DTYPES[dtype], device=device)
-        if made is not None:
-            made.append(tensor)
+        if allocated is not None:
+            allocated.append(tensor)
         return tensor, tensor.data_ptr()
 
     if is_cuda(device):

@@ -14,24 +14,25 @@ from tokenyard.exchange import Exchange
 _MOST_ERRORS = 32
 
 
-class Owner(Protocol):
+class ExchangeOwner(Protocol):
     """It has exchanges that its own caller cannot reach."""
 
-    def all(self) -> Iterable[Exchange]: ...
+    def all(self) -> Iterable[Exchange]:
+        """Those that are open."""
 
 
 class _OfThread(threading.local):
     """Another thread may be another rank, whose exchange is waiting for this one."""
 
     def __init__(self) -> None:
-        self.owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+        self.owners: weakref.WeakSet[ExchangeOwner] = weakref.WeakSet()
 
 
 _this_thread = _OfThread()
 
 
-def include_in_check(owner: Owner) -> None:
-    """From now on, `check` on this thread covers its exchanges."""
+def include_in_check(owner: ExchangeOwner) -> None:
+    """From now on, `tokenyard.check` on this thread covers the exchanges of `owner`. It is not kept alive."""
     _this_thread.owners.add(owner)
 
 

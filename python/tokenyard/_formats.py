@@ -7,8 +7,8 @@ import torch
 
 from tokenyard._bridge import require_choice
 
-# In the order of the native Format.
-FORMATS = (None, "fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "logfmt")
+# The values of the native Format.
+CODES = {None: 0, "fp8": 1, "fp8_block": 2, "mxfp8": 3, "mxfp4": 4, "nvfp4": 5, "logfmt": 6}
 
 
 class Layout(NamedTuple):
@@ -37,11 +37,10 @@ LAYOUTS: dict[str | None, Layout] = {
 }
 
 
-def native_format(format: str | None) -> int:
-    if format is None:
-        return 0
-    require_choice("format", format, FORMATS)
-    return FORMATS.index(format)
+def checked_format(format: str | None) -> str | None:
+    if format is not None:
+        require_choice("format", format, CODES)
+    return format
 
 
 def layout_of(format: str) -> Layout:

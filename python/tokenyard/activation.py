@@ -1,7 +1,8 @@
-"""What an expert does between its two products."""
+"""What an expert does between its two GEMMs."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenyard._bridge import require_choice
 
@@ -15,8 +16,14 @@ _UNGATED = ("relu", "relu2", "gelu")
 class Activation:
     """An activation with its constants. docs/reference/interface.md has each kind's formula.
 
-    Gated kinds first take `g = min(gate, limit)` and `u = clamp(up, -limit, limit) + up_offset`. `alpha` scales
-    the argument of the sigmoid. `interleaved` means that gate and up rows alternate in `gate_up`.
+    Gated kinds first take `g = min(gate, limit)` and `u = clamp(up, -limit, limit) + up_offset`.
+
+    Args:
+        kind: `"swiglu"`, `"gpt_oss"`, `"geglu"`, `"geglu_tanh"`, `"situ"`, or with no gate
+            `"relu"`, `"relu2"`, `"gelu"`.
+        alpha: A float that scales the argument of the sigmoid.
+        limit, up_offset: Floats, as above.
+        interleaved: Whether gate and up rows alternate in `gate_up`.
     """
 
     kind: str
@@ -34,26 +41,34 @@ class Activation:
 
     @property
     def gated(self) -> bool:
+        """Whether it takes a gate and an up half."""
         return self.kind not in _UNGATED
 
 
-def _fields(activation: Activation) -> list[float]:
+class NativeActivation(NamedTuple):
+    kind: int
+    alpha: float
+    limit: float
+    up_offset: float
+    interleaved: bool
+
+
+def _fields(activation: Activation) -> NativeActivation:
     gpt_oss = activation.kind == "gpt_oss"
     alpha, limit, up_offset = (1.702, 7.0, 1.0) if gpt_oss else (1.0, math.inf, 0.0)
-    return [
-        float(_NATIVE_KINDS.index("swiglu" if gpt_oss else activation.kind)),
+    return NativeActivation(
+        _NATIVE_KINDS.index("swiglu" if gpt_oss else activation.kind),
         alpha if activation.alpha is None else float(activation.alpha),
         limit if activation.limit is None else float(activation.limit),
         up_offset if activation.up_offset is None else float(activation.up_offset),
-        1.0 if activation.interleaved else 0.0,
-    ]
+        bool(activation.interleaved),
+    )
 
 
 _NAMED = {kind: _fields(Activation(kind)) for kind in _KINDS}
 
 
-def native_activation(activation: Activation | str) -> list[float]:
-    """The fields of the native Activation."""
+def native_activation(activation: Activation | str) -> NativeActivation:
     if isinstance(activation, Activation):
         return _fields(activation)
     require_choice("activation", activation, _NAMED)

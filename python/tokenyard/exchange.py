@@ -8,42 +8,107 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from tokenyard import _C, _bridge, _calls
-from tokenyard._ops.endpoint import Endpoint, Sizes
-from tokenyard._ops.halves import Receive
+from tokenyard import _C, _bridge
+from tokenyard._autocast import for_exchange
+from tokenyard._formats import checked_format
+from tokenyard._ops.autograd import tracked
+from tokenyard._ops.combine import Combine
+from tokenyard._ops.dispatch import Dispatch, DispatchOptions, Received
+from tokenyard._ops.endpoint import Endpoint
+from tokenyard._ops.halves import SecondHalf
+from tokenyard._ops.plan import Sizes
 from tokenyard._rebalance.rebalance import Rebalance
 from tokenyard._rebalance.transfers import Mover
+from tokenyard._transforms import traced
 from tokenyard.group import AnyGroup, as_rank_group, checking_set_up, usable_timeout
 from tokenyard.placement import Placement, as_lists
-from tokenyard.quantized import Quantized
-from tokenyard.route import Dispatched, Route
+from tokenyard.quantized import Quantized, from_operand, to_operand
+from tokenyard.route import Dispatched, Route, plan_of
 from tokenyard.stats import Stats
 
 Link: TypeAlias = Literal["nccl", "nvshmem"]
+Bias: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 _Result = TypeVar("_Result")
 
 
 class Pending(Generic[_Result]):
-    """A call whose sending half is done. It holds no SM, and its inputs are free in stream order."""
+    """A call whose sending half is done. It holds no SM, and its inputs are free in stream order.
 
-    def __init__(self, receive: Receive[_Result]) -> None:
-        self._receive: Receive[_Result] | None = receive
+    Only the `start_*` calls make one, from their `second_half`.
+    """
 
-    def _unfinished(self) -> Receive[_Result]:
-        if self._receive is None:
+    def __init__(self, second_half: SecondHalf[_Result]) -> None:
+        self._second_half: SecondHalf[_Result] | None = second_half
+
+    def _unfinished(self) -> SecondHalf[_Result]:
+        if self._second_half is None:
             raise ValueError("This call has already finished.")
-        return self._receive
+        return self._second_half
 
     def reserve(self) -> _Result:
-        """Allocates the results now. They hold anything until `finish`, which returns the same memory."""
-        return self._unfinished()(reserving=True)
+        """Allocates the whole call's results now. They hold anything until `finish`, which returns the same memory."""
+        return self._unfinished()(True)
 
     def finish(self) -> _Result:
-        """Does the receiving half on the current stream. Call it once, in any order and from any thread."""
-        result = self._unfinished()()
-        self._receive = None
+        """Does the receiving half on the current stream, and returns the whole call's results.
+
+        Call it once, in any order and from any thread.
+        """
+        result = self._unfinished()(False)
+        self._second_half = None
         return result
+
+
+def _dispatch_call(
+    endpoint: Endpoint,
+    x: Tensor | Quantized,
+    topk_ids: Tensor | None,
+    topk_weights: Tensor | None,
+    route: Route | None,
+    options: DispatchOptions,
+    sms: int | None,
+) -> Dispatch:
+    if route is None and topk_ids is None:
+        raise TypeError("topk_ids is None, but dispatch needs it or a route.")
+    if route is not None and topk_ids is not None:
+        raise ValueError("route fixes topk_ids, so give only one of them.")
+    x, topk_weights = for_exchange(x, topk_weights)
+    operand, plan = to_operand(x, as_rows=True), None if route is None else plan_of(route, endpoint.sizes)
+    checked_format(options.format)
+    if route is None and options.group_stride is None and options.capacity is None and traced():
+        # A graph cannot wait for the counts.
+        options = options._replace(capacity=endpoint.sizes.worst_case(options.max_tokens, options.align))
+    arguments = endpoint.arguments("dispatch", tracked(operand.differentiable, topk_weights))
+    return Dispatch(operand, topk_ids, topk_weights, plan, options, arguments, sms)
+
+
+def _dispatched(got: Received, route: Route | None, sizes: Sizes) -> Dispatched[Any]:
+    route = Route(got.plan, sizes) if route is None else route
+    if got.anchor is not None:
+        route._anchor = got.anchor
+    return Dispatched(from_operand(got.rows), got.weights, route)
+
+
+def _combine_call(
+    endpoint: Endpoint,
+    y: Tensor,
+    route: Route,
+    weights: Tensor | None,
+    format: str | None,
+    out: Tensor | None,
+    sms: int | None,
+    bias: Bias,
+) -> Combine:
+    y, weights = for_exchange(y, weights, out)
+    plan, format, biases = plan_of(route, endpoint.sizes), checked_format(format), []
+    if bias is not None:
+        pair = bias if isinstance(bias, tuple | list) else (bias, None)
+        if len(pair) != 2:
+            raise ValueError(f"bias has {len(pair)} items, but must be a tensor or a pair of them.")
+        biases = [for_exchange(one, None, out)[0] for one in pair]
+    arguments = endpoint.arguments("combine", tracked(y, weights, route._anchor), route._anchor)
+    return Combine(y, plan, weights, format, out, arguments, sms, *biases)
 
 
 def _resolve(device: torch.device | str | int) -> torch.device:
@@ -71,16 +136,24 @@ def _seconds(timeout: float) -> float:
 class Exchange:
     """One rank's end of an exchange. Making it is collective, and every rank makes the same calls in the same order.
 
-    `group` is a `torch.distributed` process group, one member of `local_group(n)`, or `None` for a single rank.
-    `timeout` is the seconds that any one wait for a peer may take. With `invariant`, combine's bits depend neither
-    on the number of ranks nor on the rest of the batch. `in_flight` calls of each kind may be pending. With
-    `on_overflow="drop"`, slots past a dispatch's capacity count as unused. With `training`, autograd follows
-    every call, even where this rank's own inputs need no gradient. `link` carries rows between GPUs that share no
-    memory: by default what TOKENYARD_LINK names, or else NCCL. `placement` lists each rank's experts, and an expert
-    on several ranks is replicated. Without `counters`, `stats()` has only zeros. The `excluded` ranks, as
-    `recover()` gave them, take no part from the start.
+    Args:
+        group: A `torch.distributed` process group, one member of `local_group(n)`, or None for a single rank.
+        num_experts, top_k, hidden: The layer's experts over all ranks, a token's slots, and its values.
+        max_tokens: The most tokens that one rank brings to one call.
+        device: `"cpu"` or a CUDA device.
+        timeout: The seconds that any one wait for a peer may take.
+        in_flight: How many calls of each kind may be pending.
+        sms: The most SMs, or CPU threads, for calls that name none.
+        invariant: If set, combine's bits depend neither on the number of ranks nor on the rest of the batch.
+        placement: A list of expert ids for each rank. An expert on several ranks is replicated.
+        on_overflow: `"raise"`, or `"drop"` to count the slots past a dispatch's capacity as unused.
+        training: If set, autograd follows every call, even where this rank's own inputs need no gradient.
+        link: `"nccl"` or `"nvshmem"`, between GPUs that share no memory. By default TOKENYARD_LINK's, or NCCL.
+        counters: Without them, `stats()` has only zeros.
+        excluded: Ranks that take no part from the start, as `recover()` gave them.
 
-    `status` is a tensor on the device, which becomes non-zero once kernels find something that `check()` would raise.
+    Attributes:
+        status: An int32 scalar on the device. It is non-zero once there is a device error for `check()` to raise.
     """
 
     rank: int
@@ -160,6 +233,7 @@ class Exchange:
 
     @property
     def excluded(self) -> list[int]:
+        """The ranks that take no part."""
         return self._endpoint.native.excluded
 
     @property
@@ -207,13 +281,27 @@ class Exchange:
     ) -> Dispatched[Any]:
         """Sends each token to its experts' ranks, and returns one row for each slot that was routed here.
 
-        Give `topk_ids`, or the `route` of an earlier dispatch. `format` quantises on the way, and the rows are then a
-        `Quantized`, as they are if `x` is one. Each group starts at a multiple of `align`. `max_tokens` bounds this
-        call's tokens on every rank. With `capacity`, the host never waits for the counts. `group_stride` puts
-        group `g` at row `g × group_stride`, in place of `align` and `capacity`.
+        Args:
+            x: `[tokens, hidden]` bfloat16 or float16, float32 on the CPU, or `Quantized`.
+            topk_ids: `[tokens, top_k]` int32 or int64. A negative id is an unused slot.
+            topk_weights: `[tokens, top_k]`, float32 or of the type of `x`.
+            route: That of an earlier dispatch, in place of `topk_ids`.
+            format, round_scale: They quantise `x` on the way, as for `quantize`.
+            column_scales: Whether each block's scales are contiguous down the rows.
+            align: Each group starts at a multiple of this many rows.
+            max_tokens: A bound on this call's tokens, on every rank.
+            capacity: The rows to allocate. With it, the host never waits for the counts.
+            group_stride: Group `g` starts at row `g × group_stride`, in place of `align` and `capacity`.
+            sms: The most SMs, or CPU threads, to use.
+
+        Returns:
+            `[capacity, hidden]` rows, which are `Quantized` with `format` or if `x` is, their weights and the route.
         """
-        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms, group_stride)
-        return _calls.dispatch(self._endpoint, x, topk_ids, topk_weights, route, *options)()
+        options = DispatchOptions(
+            align, max_tokens, capacity, format, bool(round_scale), bool(column_scales), group_stride
+        )
+        call = _dispatch_call(self._endpoint, x, topk_ids, topk_weights, route, options, sms)
+        return _dispatched(call.received(call.apply()), route, call.exchange.sizes)
 
     def combine(
         self,
@@ -224,14 +312,24 @@ class Exchange:
         format: str | None = None,
         out: Tensor | None = None,
         sms: int | None = None,
-        bias: _calls.Bias = None,
+        bias: Bias = None,
     ) -> Tensor:
-        """Sums each token's rows of `y`, times their `weights`, back on its own rank: `[tokens, hidden]`.
+        """Sums each token's rows, back on its own rank.
 
-        `format`, `"fp8"` or `"logfmt"`, compresses the rows that travel. Each sum starts, in float32, from `bias`:
-        a `[tokens, hidden]` tensor or a pair of them. `out` may be one of those.
+        Args:
+            y: `[capacity, hidden]` bfloat16 or float16, or float32 on the CPU.
+            route: That of the dispatch which gave the rows.
+            weights: `[capacity]` float32, a factor for each row. Without them the sum is plain.
+            format: `"fp8"` or `"logfmt"` compresses the rows that travel.
+            out: `[tokens, hidden]`, of the type of `y`. It may be a bias.
+            sms: The most SMs, or CPU threads, to use.
+            bias: A `[tokens, hidden]` tensor of the type of `y`, or a pair of them. Each float32 sum starts from it.
+
+        Returns:
+            `out`, or `[tokens, hidden]` of the type of `y`.
         """
-        return _calls.combine(self._endpoint, y, route, weights, format, out, sms, bias=bias)()
+        result: Tensor = _combine_call(self._endpoint, y, route, weights, format, out, sms, bias).apply()[0]
+        return result
 
     def start_dispatch(
         self,
@@ -249,11 +347,18 @@ class Exchange:
         group_stride: int | None = None,
         sms: int | None = None,
     ) -> Pending[Dispatched[Any]]:
-        """The sending half of `dispatch`."""
-        options = (format, round_scale, column_scales, align, max_tokens, capacity, sms, group_stride)
-        return Pending(
-            _calls.dispatch(self._endpoint, x, topk_ids, topk_weights, route, *options, split=True)
+        """The sending half of `dispatch`, whose results the pending call's `finish` returns.
+
+        Args:
+            x, topk_ids, topk_weights, route, format, round_scale, column_scales, align, max_tokens, capacity,
+                group_stride, sms: As for `dispatch`.
+        """
+        options = DispatchOptions(
+            align, max_tokens, capacity, format, bool(round_scale), bool(column_scales), group_stride
         )
+        call = _dispatch_call(self._endpoint, x, topk_ids, topk_weights, route, options, sms)
+        second_half, sizes = call.start(), call.exchange.sizes
+        return Pending(lambda reserving: _dispatched(second_half(reserving), route, sizes))
 
     def start_combine(
         self,
@@ -264,27 +369,33 @@ class Exchange:
         format: str | None = None,
         out: Tensor | None = None,
         sms: int | None = None,
-        bias: _calls.Bias = None,
+        bias: Bias = None,
     ) -> Pending[Tensor]:
-        """The sending half of `combine`. It copies a bias, unless that is `out`, which `finish` then reads."""
-        return Pending(
-            _calls.combine(self._endpoint, y, route, weights, format, out, sms, bias=bias, split=True)
-        )
+        """The sending half of `combine`, whose result the pending call's `finish` returns.
+
+        Args:
+            y, route, weights, format, out, sms: As for `combine`.
+            bias: Likewise. It is copied, unless it is `out`, which `finish` then reads.
+        """
+        return Pending(_combine_call(self._endpoint, y, route, weights, format, out, sms, bias).start())
 
     def describe_links(self) -> str:
         """Why the ranks are on these `hosts`, and what joins them, for people to read."""
         return self._endpoint.native.describe_links()
 
     def check(self) -> None:
-        """Waits for this exchange's calls and for the current stream, and raises what the kernels found."""
+        """Waits for this exchange's calls and for the current stream, and raises any device error."""
         self._endpoint.native.check(_bridge.context(self.device, None))
 
     def stats(self, *, reset: bool = False) -> Stats:
-        """What this rank has counted. It waits like `check()`, and works on a stopped exchange too."""
+        """What this rank has counted. With `reset`, the counts then start again.
+
+        It waits like `check()`, and works on a stopped exchange too.
+        """
         return Stats(self.rank, *self._endpoint.native.stats(bool(reset), _bridge.context(self.device, None)))
 
     def exclude(self, ranks: Iterable[int]) -> None:
-        """Goes on without `ranks`, and any that a peer names. All the other ranks call it.
+        """Goes on without `ranks`, a list of integers, and any that a peer names. All the other ranks call it.
 
         A lost expert's slots go to a replica, or else count as unused. Pending calls and routes are void. CUDA graphs
         stay valid if there is one host.
@@ -299,9 +410,9 @@ class Exchange:
     def recover(self, timeout: float | None = None) -> list[int]:
         """Goes on after any failure, and returns the ranks that are excluded. Every living rank calls it.
 
-        One call does so for all of this rank's exchanges on the group. Ranks that come within `timeout`, by default
-        the exchange's, are kept, whoever was blamed. The rest is as for `exclude`. Any thread may call it, and a
-        repeat with no call in between returns at once.
+        One call does so for all of this rank's exchanges on the group. Ranks that come within `timeout` seconds, by
+        default the exchange's, are kept, whoever was blamed. The rest is as for `exclude`. Any thread may call it,
+        and a repeat with no call in between returns at once.
         """
         seconds = None if timeout is None else _seconds(timeout)
         try:
@@ -313,17 +424,20 @@ class Exchange:
     def rebalance(self, placement: Placement, weights: Any = None) -> Any:
         """Moves `weights` to `placement`, switches to it, and returns them. Every rank calls it, between steps.
 
-        `weights` are tensors or `Quantized` that start with this rank's experts, in any lists, tuples or dicts. Other
-        layers that have used the exchange, gradients and optimisers' state move with them. All change in place, or
-        none does. Routes are void, and CUDA graphs stay valid if every rank keeps its number of experts. With no
-        `weights` it only switches.
+        Other layers that have used the exchange, gradients and optimisers' state move too. All change in place, or
+        none does. Routes are void, and CUDA graphs stay valid if every rank keeps its number of experts.
+
+        Args:
+            placement: A list of expert ids for each rank.
+            weights: `[local experts, ...]` tensors or `Quantized`, in any lists, tuples or dicts. With none, it only
+                switches.
         """
         return Rebalance(self._endpoint, self.rank, self.hidden, weights).run(placement)
 
     def sum_replicas(self, gradients: Any) -> None:
         """Replaces each replica's `gradients`, in place, by their sum over its expert's replicas. Every rank calls it.
 
-        They are tensors that start with this rank's experts, in any lists, tuples or dicts.
+        They are `[local experts, ...]` tensors of floats, in any lists, tuples or dicts.
         """
         Mover(self._endpoint, self.rank, self.hidden, self.placement).sum_replicas(gradients)
 

@@ -1,89 +1,27 @@
-"""One matrix product per group of rows, in one call, and its weights' gradient."""
-
-from dataclasses import dataclass
-from typing import Any
+"""One GEMM for each group of rows, in one call, and its weights' gradient."""
 
 import torch
 from torch import Tensor
 
-from tokenyard import _pytrees
 from tokenyard._autocast import autocast
-from tokenyard._formats import native_format
-from tokenyard._ops import gemm
-from tokenyard._ops.operator import tracked
+from tokenyard._formats import checked_format
+from tokenyard._groups import DispatchedGroups, Groups
+from tokenyard._ops.autograd import tracked
+from tokenyard._ops.gemm import GroupedGemm, GroupedGemmWgrad, GroupedGemmWgradInto
 from tokenyard._rebalance.tracking import use_weights
 from tokenyard._transforms import traced_without_guards
 from tokenyard.quantized import Quantized, to_operand
 
 
-@dataclass(frozen=True, eq=False)
-class Groups:
-    """Group `g` has rows `starts[g] : starts[g] + counts[g]`. Both are int32, on the rows' device.
-
-    `expected_rows`, the rows in a typical group, is a hint for choosing tiles. It never changes the bits.
-    """
-
-    starts: Tensor
-    counts: Tensor
-    expected_rows: int | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class DispatchedGroups(Groups):
-    """A route's. The exchange never reads the rows outside them, so autograd need not have zeros there."""
-
-    handle: int = 0  # Of that exchange.
-
-
-_pytrees.register(Groups, ("starts", "counts"), ("expected_rows",))
-_pytrees.register(DispatchedGroups, ("starts", "counts"), ("expected_rows", "handle"))
-
-
-def groups_arguments(groups: Groups) -> dict[str, Any]:
+def checked_groups(groups: Groups) -> Groups:
     if not isinstance(groups, Groups):
         raise TypeError(f"groups is a {type(groups).__name__}, but must be a tokenyard.Groups.")
-    expected_rows = 0 if groups.expected_rows is None else groups.expected_rows
-    return {"starts": groups.starts, "counts": groups.counts, "expected_rows": expected_rows}
+    return groups
 
 
-def rows_arguments(rows: Tensor | Quantized, groups: Groups) -> dict[str, Any]:
-    operand, format = to_operand(rows, as_rows=True)
-    return {"rows": operand, "rows_format": format, **groups_arguments(groups)}
-
-
-def needs_clearing(groups: Groups, *inputs: Any) -> bool:
-    """Whether autograd may read the rows in no group, in a product of these inputs or in its gradient."""
+def needs_clearing(groups: Groups, *inputs: Tensor | None) -> bool:
+    """Whether autograd may read the rows in no group, in a GEMM of these inputs or in its gradient."""
     return not isinstance(groups, DispatchedGroups) and (tracked(*inputs) or traced_without_guards())
-
-
-def multiply(
-    rows: Tensor | Quantized,
-    w: Tensor | Quantized,
-    groups: Groups,
-    bias: Tensor | None,
-    format: str | None,
-    sms: int | None,
-    *,
-    out: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-    clear: bool = False,
-    weights: Tensor | None = None,
-) -> Tensor:
-    """`grouped_gemm`, with the operator's `dtype`, `clear` and `weights`."""
-    named = rows_arguments(rows, groups)
-    named["w"], named["w_format"] = to_operand(w)
-    clear = clear or needs_clearing(groups, named["rows"], named["w"], bias)
-    result: Tensor = gemm.grouped_gemm(
-        **named,
-        bias=bias,
-        format=native_format(format),
-        out=out,
-        dtype=dtype,
-        clear=clear,
-        sms=sms,
-        weights=weights,
-    )[0]
-    return result
 
 
 def grouped_gemm(
@@ -98,14 +36,28 @@ def grouped_gemm(
 ) -> Tensor:
     """`w[g] @ row + bias[g]` for each row of each group `g`.
 
-    `rows` is `[capacity, k]`, `w` is `[groups, n, k]` and the result is `[capacity, n]`. Rows of `out` that are in
-    no group stay untouched. Rows meet `"fp8_block"` weights as `"fp8"`, and quantised rows give bfloat16. `format` is
-    as for `experts`.
+    Args:
+        rows: `[capacity, k]` bfloat16 or float16, float32 on the CPU, or `Quantized`. They meet `"fp8_block"`
+            weights as `"fp8"`.
+        w: `[groups, n, k]`, of the type of plain rows or `Quantized`.
+        groups: The rows of each group.
+        bias: `[groups, n]`, float32 or of the result's type.
+        format: As for `experts`.
+        out: `[capacity, n]`. Its rows in no group stay untouched.
+        sms: The most SMs, or CPU threads, to use.
+
+    Returns:
+        `out`, or `[capacity, n]` of the type of `rows`. Quantised rows give bfloat16.
     """
     if isinstance(groups, DispatchedGroups):
         use_weights(groups.handle, (w, bias))
     rows, w, bias = autocast([rows, w], [bias], out)
-    return multiply(rows, w, groups, bias, format, sms, out=out)
+    left, right = to_operand(rows, as_rows=True), to_operand(w)
+    clear = needs_clearing(checked_groups(groups), left.differentiable, right.differentiable, bias)
+    result: Tensor = GroupedGemm(left, right, groups, bias, checked_format(format), sms, out, clear).apply()[
+        0
+    ]
+    return result
 
 
 def grouped_gemm_wgrad(
@@ -118,16 +70,27 @@ def grouped_gemm_wgrad(
     format: str | None = None,
     sms: int | None = None,
 ) -> Tensor:
-    """The gradient of `grouped_gemm`'s weights: `grad[span].T @ rows[span]` for each group, as `[groups, n, k]`.
+    """The gradient of `grouped_gemm`'s weights: `grad[span].T @ rows[span]` for each group's span of rows.
 
-    Sums are in float32 and in a fixed order. `out` has the type of `grad`, or float32, and `accumulate` adds to it.
-    With `format="fp8"` both operands are quantised, in blocks of 128 rows of one column.
+    Sums are in float32 and in a fixed order.
+
+    Args:
+        grad: `[capacity, n]` bfloat16 or float16, or float32 on the CPU.
+        rows: `[capacity, k]`, of the type of `grad` or `Quantized`.
+        groups: The rows of each group.
+        out: `[groups, n, k]`, of the type of `grad` or float32.
+        accumulate: Whether to add to `out`.
+        format: With `"fp8"` both operands are quantised, in blocks of 128 rows of one column.
+        sms: The most SMs, or CPU threads, to use.
+
+    Returns:
+        `out`, or `[groups, n, k]` of the type of `grad`.
     """
     grad, rows = autocast([grad, rows], [], out)
-    named = {"grad": grad, **rows_arguments(rows, groups)}
-    named.update(accumulate=bool(accumulate), format=native_format(format), sms=sms)
-    if out is not None and torch.compiler.is_compiling() and not tracked(grad, named["rows"], out):
-        gemm.grouped_gemm_wgrad_into(**named, total=out)
+    operand = to_operand(rows, as_rows=True)
+    arguments = grad, operand, checked_groups(groups), bool(accumulate), checked_format(format), sms
+    if out is not None and torch.compiler.is_compiling() and not tracked(grad, operand.differentiable, out):
+        GroupedGemmWgradInto(*arguments, out).apply()
         return out
-    result: Tensor = gemm.grouped_gemm_wgrad(**named, out=out)[0]
+    result: Tensor = GroupedGemmWgrad(*arguments, out).apply()[0]
     return result

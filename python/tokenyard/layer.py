@@ -1,25 +1,26 @@
 """The experts, and the whole layer from tokens to tokens."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from tokenyard import _calls
 from tokenyard._autocast import autocast
-from tokenyard._formats import FORMATS, native_format
-from tokenyard._ops import experts as experts_operators
-from tokenyard._ops import moe as moe_operators
-from tokenyard._ops import unfused as _unfused
+from tokenyard._formats import checked_format
+from tokenyard._groups import DispatchedGroups, Groups
+from tokenyard._ops.autograd import tracked
 from tokenyard._ops.endpoint import Endpoint
-from tokenyard._ops.operands import EXPERT_INPUTS
-from tokenyard._ops.operator import Arguments, tracked
+from tokenyard._ops.experts import Experts
+from tokenyard._ops.moe import Moe
+from tokenyard._ops.operands import ExpertWeights, Operand
+from tokenyard._ops.plan import Sizes
+from tokenyard._ops.unfused import run_unfused
 from tokenyard._rebalance.tracking import use_weights
-from tokenyard._transforms import intercepted
+from tokenyard._transforms import intercepted, traced
 from tokenyard.activation import Activation, native_activation
 from tokenyard.exchange import Exchange
-from tokenyard.gemm import DispatchedGroups, Groups, needs_clearing, rows_arguments
+from tokenyard.gemm import checked_groups, needs_clearing
 from tokenyard.quantized import Quantized, as_stack, to_operand
 from tokenyard.shards.dtensor import is_sharded, local_experts
 
@@ -46,55 +47,45 @@ def _stack_of_one(w: Weight) -> Weight:
     return w.unsqueeze(0) if isinstance(w, Tensor) else as_stack(w)
 
 
-def _shared_stacks(shared: tuple[GateUp, Weight] | None) -> list[Weight]:
-    if shared is None:
-        return []
+def _shared_stacks(shared: tuple[GateUp, Weight]) -> list[Weight]:
     if not isinstance(shared, (tuple, list)) or len(shared) != 2:
         raise TypeError(f"shared is a {type(shared).__name__}, but must be a pair (gate_up, down).")
     return [_stack_of_one(w) for w in _stacks(*shared)]
 
 
-def _shared_result(
-    x: Tensor, stacks: list[Weight], activation: AnyActivation, format: str | None, sms: int | None
-) -> Tensor:
-    *first, down = stacks
-    bounds = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
-    every_row = DispatchedGroups(bounds[:1], bounds[1:])
-    return experts(
-        x, first if first[1:] else first[0], down, every_row, activation=activation, format=format, sms=sms
+def _expert_weights(
+    stacks: list[Weight], biases: list[Tensor | None], activation: AnyActivation, format: str | None
+) -> ExpertWeights:
+    gate_up, up, down = (
+        to_operand(stacks[0]),
+        to_operand(stacks[1]) if stacks[2:] else None,
+        to_operand(stacks[-1]),
+    )
+    fused, custom = ("swiglu", activation) if callable(activation) else (activation, None)
+    return ExpertWeights(
+        gate_up, up, down, biases[0], biases[1], native_activation(fused), checked_format(format), custom
     )
 
 
-def _experts_arguments(
-    stacks: list[Weight], biases: list[Any], activation: AnyActivation, format: str | None
-) -> dict[str, Any]:
-    gate_up, gate_up_format = to_operand(stacks[0])
-    up, up_format = to_operand(stacks[1]) if len(stacks) == 3 else ([], 0)
-    down, down_format = to_operand(stacks[-1])
-    return {
-        "gate_up": gate_up,
-        "up": up,
-        "down": down,
-        "weight_formats": [gate_up_format, up_format, down_format],
-        "gate_up_bias": biases[0],
-        "down_bias": biases[1],
-        "activation": activation if callable(activation) else native_activation(activation),
-        "format": native_format(format),
-    }
-
-
-def _may_be_followed() -> bool:
-    """A callable activation may have parameters of its own, so its arguments do not say."""
-    return torch.is_grad_enabled() or intercepted()
+def _run_experts(call: Experts) -> Tensor:
+    if call.experts.unfused:
+        call.check_early()
+        return run_unfused(call)
+    if not isinstance(call.groups, DispatchedGroups):
+        call.clear = needs_clearing(call.groups, *call.inputs()[:-1])
+    result: Tensor = call.apply()[0]
+    return result
 
 
 def _local_endpoint(x: Tensor, topk_ids: Tensor, down: Weight) -> Endpoint:
+    experts = _size(down, 0)
+    return Endpoint(Sizes(0, 1, experts, experts, _size(topk_ids, 1), _size(x, 0), 1))
+
+
+def _size(tensor: object, dim: int) -> int:
     """An argument of the wrong kind counts as empty here. The call itself refuses it."""
-
-    def size(tensor: object, dim: int) -> int:
-        return tensor.shape[dim] if isinstance(tensor, (Tensor, Quantized)) and len(tensor.shape) > dim else 0
-
-    return Endpoint((0, 1, size(down, 0), size(down, 0), size(topk_ids, 1), size(x, 0), 1))
+    shape = tensor.shape if isinstance(tensor, (Tensor, Quantized)) else ()
+    return shape[dim] if len(shape) > dim else 0
 
 
 def experts(
@@ -111,33 +102,34 @@ def experts(
     out: Tensor | None = None,
     sms: int | None = None,
 ) -> Tensor:
-    """Runs each group of `rows` through its expert, and scales each row's result by `weights`.
+    """Runs each group of rows through its expert: two GEMMs with an activation between them.
 
-    `gate_up` is `[experts, 2 × inner, hidden]`, gate rows first, or a pair `(gate, up)`. `down` is
-    `[experts, hidden, inner]`. A callable `activation` takes the whole first product and runs unfused. `format` is
-    that of the rows entering each product: by default `"fp8"` for `"fp8_block"` weights, and otherwise as they come.
+    Args:
+        rows: `[capacity, hidden]` bfloat16 or float16, float32 on the CPU, or `Quantized`.
+        gate_up: `[experts, 2 × inner, hidden]` with the gate's rows first, or a pair `(gate, up)`, or
+            `[experts, inner, hidden]` if there is no gate. It has the type of plain rows, or is `Quantized`.
+        down: `[experts, hidden, inner]`, likewise.
+        groups: The rows of each expert.
+        activation: A name, an `Activation`, or a callable from the whole preactivation to `[capacity, inner]`,
+            which runs unfused.
+        gate_up_bias, down_bias: `[experts, 2 × inner]` and `[experts, hidden]`, float32 or of the result's type.
+        weights: `[capacity]` float32. They scale each row's result before it is rounded.
+        format: That of the rows entering each GEMM. By default it is `"fp8"` for `"fp8_block"` weights, and
+            otherwise the rows stay as they come.
+        out: `[capacity, hidden]`. Its rows in no group stay untouched.
+        sms: The most SMs, or CPU threads, to use.
+
+    Returns:
+        `out`, or `[capacity, hidden]` of the type of `rows`. Quantised rows give bfloat16.
     """
     stacks = _stacks(gate_up, down)
     if isinstance(groups, DispatchedGroups):
         use_weights(groups.handle, (*stacks, gate_up_bias, down_bias))
     rows, *stacks, gate_up_bias, down_bias = autocast([rows, *stacks], [gate_up_bias, down_bias], out)
-    biases = [gate_up_bias, down_bias]
-    named = {**rows_arguments(rows, groups), **_experts_arguments(stacks, biases, activation, format)}
-    named.update(weights=weights, out=out, dtype=None, keep=False, sms=sms)
-    if callable(activation) and _may_be_followed():
-        if not torch.compiler.is_compiling():
-            experts_operators.experts.check_early(Arguments(**named))
-        dtype = rows.dtype if isinstance(rows, Tensor) else torch.bfloat16 if out is None else out.dtype
-        return _unfused.experts(rows, stacks, biases, groups, activation, weights, format, out, dtype, sms)
-    clear = needs_clearing(groups, *[named[name] for name in ("rows", "weights", *EXPERT_INPUTS)])
-    result: Tensor = experts_operators.experts(**named, clear=clear)[0]
-    return result
-
-
-def _check_moe(named: dict[str, Any]) -> None:
-    """Before a first step that the operator does not take."""
-    if not torch.compiler.is_compiling():
-        moe_operators.moe.check_early(Arguments(**named))
+    local = _expert_weights(stacks, [gate_up_bias, down_bias], activation, format)
+    return _run_experts(
+        Experts(to_operand(rows, as_rows=True), local, checked_groups(groups), weights, sms, out)
+    )
 
 
 def moe(
@@ -158,12 +150,24 @@ def moe(
     sms: int | None = None,
     shared: tuple[GateUp, Weight] | None = None,
 ) -> Tensor:
-    """The whole layer: each token's experts' results, weighted and summed. Negative ids are unused slots.
+    """The whole layer: each token's experts' results, weighted and summed.
 
-    The weights are those of `exchange.local_experts`, or DTensors with all the experts. With no `exchange`, every
-    expert is local. Tokens travel in the format that the first product takes: see `experts`. `shared` is the
-    `(gate_up, down)` of one more expert, without the first dimension. It takes every token, with a weight of 1, and
-    runs while they travel.
+    Args:
+        x: `[tokens, hidden]` bfloat16 or float16, or float32 on the CPU.
+        topk_ids: `[tokens, top_k]` int32 or int64. A negative id is an unused slot.
+        topk_weights: `[tokens, top_k]`, float32 or of the type of `x`.
+        gate_up, down, gate_up_bias, down_bias: As for `experts`, for `exchange.local_experts`. DTensors have all the
+            experts.
+        exchange: This rank's. Without one, every expert is local.
+        activation, format: As for `experts`. Tokens travel in the format that the first GEMM takes.
+        max_tokens, capacity: As for `Exchange.dispatch`.
+        out: `[tokens, hidden]`, of the type of `x`.
+        sms: The most SMs, or CPU threads, to use.
+        shared: The `(gate_up, down)` of one more expert, without the first dimension. It takes every token, with a
+            weight of 1, and runs while they travel.
+
+    Returns:
+        `out`, or `[tokens, hidden]` of the type of `x`.
     """
     if exchange is not None and not isinstance(exchange, Exchange):
         raise TypeError(f"exchange is a {type(exchange).__name__}, but must be a tokenyard.Exchange or None.")
@@ -173,46 +177,36 @@ def moe(
         stacks = [local_experts(name, stack, exchange) for name, stack in zip(names, stacks, strict=True)]
         down, gate_up_bias = stacks[-1], local_experts("gate_up_bias", gate_up_bias, exchange)
         down_bias = local_experts("down_bias", down_bias, exchange)
-    if exchange is not None:
-        use_weights(exchange._endpoint.sizes[0], (*stacks, gate_up_bias, down_bias))
-    x, *cast, topk_weights, gate_up_bias, down_bias = autocast(
-        [x, *stacks, *_shared_stacks(shared)], [topk_weights, gate_up_bias, down_bias], out
-    )
-    stacks, shared_stacks = cast[: len(stacks)], cast[len(stacks) :]
-    biases = [gate_up_bias, down_bias]
-    named = _experts_arguments(stacks, biases, activation, format)
     if exchange is None:
         endpoint = _local_endpoint(x, topk_ids, down)
     else:
         endpoint = exchange._endpoint
-        capacity = _calls.compiled_capacity(endpoint, capacity, max_tokens)
+        use_weights(endpoint.sizes.handle, (*stacks, gate_up_bias, down_bias))
+        if capacity is None and traced():
+            capacity = endpoint.sizes.worst_case(max_tokens)
         if sms is None:
             sms = endpoint.sms if exchange.device.type == "cpu" else exchange.sms
-    of_shared = _experts_arguments(shared_stacks, [None, None], activation, format) if shared_stacks else {}
-    own = tracked(
-        x, topk_weights, *[named[name] for name in EXPERT_INPUTS], *map(of_shared.get, EXPERT_INPUTS)
+    operands = [x, *stacks] if shared is None else [x, *stacks, *_shared_stacks(shared)]
+    x, *cast, topk_weights, gate_up_bias, down_bias = autocast(
+        operands, [topk_weights, gate_up_bias, down_bias], out
     )
-    named.update(x=x, topk_ids=topk_ids, topk_weights=topk_weights, max_tokens=max_tokens, capacity=capacity)
-    named.update(endpoint.arguments("moe", own, sms), out=out, bias=None)
-    unfused = callable(activation) and _may_be_followed()
-    if of_shared:
-        named["shared"] = of_shared
-        if unfused or own or tracked(named["anchor"]) or intercepted():
-            _check_moe(named)
-            del named["shared"]
-            named["bias"] = _shared_result(x, shared_stacks, activation, format, sms)
-    if not (unfused and callable(activation)):
-        result: Tensor = moe_operators.moe(**named)[0]
-        return result
+    local = _expert_weights(cast[: len(stacks)], [gate_up_bias, down_bias], activation, format)
+    of_shared = (
+        None if shared is None else _expert_weights(cast[len(stacks) :], [None, None], activation, format)
+    )
 
-    _check_moe(named)
-    travels_as = FORMATS[moe_operators.first_format(named["format"], named["weight_formats"][0])]
-    bounds: dict[str, Any] = {} if exchange is None else {"max_tokens": max_tokens, "capacity": capacity}
-    got = _calls.dispatch(
-        endpoint, x, topk_ids, topk_weights, format=travels_as, **bounds, sms=sms, needed=own
-    )()
-    early, late = (got.weights, None) if moe_operators.weighs_in_experts(x.dtype) else (None, got.weights)
-    y = _unfused.experts(
-        got.rows, stacks, biases, got.route.groups, activation, early, format, None, x.dtype, sms
+    own = torch.is_grad_enabled() and tracked(
+        x, topk_weights, *local.inputs(), *(of_shared.inputs() if of_shared else ())
     )
-    return _calls.combine(endpoint, y, got.route, late, None, out, sms, bias=named["bias"])()
+    arguments, unfused = endpoint.arguments("moe", own), local.unfused
+    call = Moe(x, topk_ids, topk_weights, local, arguments, sms, max_tokens, capacity, out, None, of_shared)
+    if of_shared and (unfused or own or tracked(arguments.anchor) or intercepted()):
+        # Only the native layer runs the shared expert itself. Here it runs first, and its result is combine's bias.
+        call.check_early()
+        bounds = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
+        every_row = DispatchedGroups(bounds[:1], bounds[1:])
+        call.shared, call.bias = None, _run_experts(Experts(Operand(x), of_shared, every_row, None, sms))
+    if unfused:
+        call.check_early()
+    result: Tensor = (call.in_steps(endpoint)[0] if unfused else call.apply())[0]
+    return result

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tokenyard import _bridge, _pytrees
-from tokenyard._formats import LAYOUTS, layout_of, native_format
-from tokenyard._ops import quantize as operators
-from tokenyard._transforms import refuse_tangents, traced_without_guards
+from tokenyard._formats import LAYOUTS, layout_of
+from tokenyard._ops.operands import Operand, operand_of
+from tokenyard._ops.quantize import Quantize
+from tokenyard._transforms import refuse_tangents
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -45,11 +46,16 @@ def _per_row(outer_scale: Tensor | float, data: Tensor) -> Tensor:
 class Quantized:
     """`[..., n, k]` values in a block-scaled `format`. It wraps its tensors without copying them.
 
-    `outer_scale` is for `"nvfp4"` alone: float32, one for each row or any shape that broadcasts to that.
+    Args:
+        data: `[..., n, k]` float8_e4m3fn, or for the 4-bit formats `[..., n, k / 2]` uint8.
+        scales: `[..., n, blocks along k]`: float32 for `"fp8"`, float8_e4m3fn for `"nvfp4"`, and uint8 exponents
+            for the MX formats. For `"fp8_block"` they are float32 `[..., blocks along n, blocks along k]`.
+        format: `"fp8"`, `"fp8_block"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"`. See docs/reference/formats.md.
+        outer_scale: For `"nvfp4"` alone: a number, or float32 that broadcasts to `[..., n]`.
     """
 
     # Takes the gradient, if the values came from a tensor that needs one. See _ops/operands.py.
-    _carrier: Tensor | None = None
+    _grad_proxy: Tensor | None = None
 
     def __init__(
         self, data: Tensor, scales: Tensor, format: str, outer_scale: Tensor | float | None = None
@@ -80,6 +86,7 @@ class Quantized:
 
     @property
     def device(self) -> torch.device:
+        """That of `data`."""
         return self.data.device
 
     def __getitem__(self, index: int | slice | list[int] | Tensor) -> "Quantized":
@@ -91,10 +98,11 @@ class Quantized:
     def _indexed(self, index: Any) -> "Quantized":
         outer_scale = None if self.outer_scale is None else self.outer_scale[index]
         some = Quantized(self.data[index], self.scales[index], self.format, outer_scale)
-        some._carrier = None if self._carrier is None else self._carrier[index]
+        some._grad_proxy = None if self._grad_proxy is None else self._grad_proxy[index]
         return some
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The `[..., n, k]` values, as a tensor of type `dtype`."""
         layout = LAYOUTS[self.format]
         if layout.per_element == 2:
             codes = torch.stack([self.data & 15, self.data >> 4], -1).flatten(-2)
@@ -109,13 +117,13 @@ class Quantized:
         if layout.block_rows > 1:
             scales = scales.repeat_interleave(layout.block_rows, -2)[..., : self.shape[-2], :]
         values = elements * scales.repeat_interleave(layout.block, -1)[..., : self.shape[-1]]
-        return (values if self._carrier is None else values + self._carrier).to(dtype)
+        return (values if self._grad_proxy is None else values + self._grad_proxy).to(dtype)
 
     def __repr__(self) -> str:
         return f"Quantized(shape={list(self.shape)}, format={self.format!r}, device='{self.device}')"
 
 
-_pytrees.register(Quantized, ("data", "scales", "outer_scale", "_carrier"), ("format",))
+_pytrees.register(Quantized, ("data", "scales", "outer_scale", "_grad_proxy"), ("format",))
 
 
 def as_stack(matrix: Quantized) -> Quantized:
@@ -123,26 +131,25 @@ def as_stack(matrix: Quantized) -> Quantized:
     return matrix._indexed(None)
 
 
-def to_operand(values: Tensor | Quantized, as_rows: bool = False) -> tuple[list[Any], int]:
-    """As an operator takes them, with their format's code. Unlike weights, NVFP4 rows always have an outer scale."""
+def to_operand(values: Tensor | Quantized, as_rows: bool = False) -> Operand:
+    """As an operator takes them. Unlike weights, NVFP4 rows always have an outer scale."""
     if not isinstance(values, Quantized):
-        return [values], 0
+        return Operand(values)
     scales = values.scales if values.scales.dtype == torch.float32 else values.scales.view(torch.uint8)
     outer_scale = values.outer_scale
     if as_rows and values.format == "nvfp4" and outer_scale is None:
         outer_scale = _per_row(1.0, values.data)
-    return [values._carrier, values.data.view(torch.uint8), scales, outer_scale], native_format(values.format)
+    return Operand(values.data.view(torch.uint8), values.format, scales, outer_scale, values._grad_proxy)
 
 
-def from_operand(
-    format: str, carrier: Tensor | None, data: Tensor, scales: Tensor, outer_scale: Tensor | None
-) -> Quantized:
-    layout = LAYOUTS[format]
-    values = Quantized(
-        data.view(layout.data), scales.view(layout.scales), format, outer_scale if format == "nvfp4" else None
-    )
-    if carrier is not None and (carrier.requires_grad or traced_without_guards()):
-        values._carrier = carrier
+def from_operand(operand: Operand) -> Any:
+    """The reverse of `to_operand`."""
+    if operand.format is None or operand.scales is None:
+        return operand.data
+    layout = LAYOUTS[operand.format]
+    data, scales = operand.data.view(layout.data), operand.scales.view(layout.scales)
+    values = Quantized(data, scales, operand.format, operand.outer_scale)
+    values._grad_proxy = operand.grad_proxy
     return values
 
 
@@ -154,16 +161,23 @@ def quantize(
     outer_scale: Tensor | float | None = None,
     sms: int | None = None,
 ) -> Quantized:
-    """Quantises `[..., n, k]` values along `k`. A block that holds a NaN or an infinity comes back as NaN.
+    """Quantises values along their last dimension. A block that holds a NaN or an infinity comes back as NaN.
 
-    `round_scale` rounds FP8's float32 scales up to powers of two. `outer_scale` replaces NVFP4's own for each row.
+    Args:
+        x: `[..., n, k]` bfloat16, float16 or float32.
+        format: As for `Quantized`.
+        round_scale: Whether to round FP8's float32 scales up to powers of two.
+        outer_scale: In place of NVFP4's own for each row: a number, or float32 that broadcasts to `[..., n]`.
+        sms: The most SMs, or CPU threads, to use.
+
+    Returns:
+        The same `[..., n, k]` values in `format`.
     """
     layout = layout_of(format)
     _bridge.require_tensor("x", x)
     if x.ndim < (2 if layout.block_rows > 1 else 1):
         raise ValueError(f"x has shape {list(x.shape)}, which is too few dimensions for {format!r}.")
     given = None if outer_scale is None else _per_row(outer_scale, x)
-    operand = operators.quantize(
-        x=x, format=native_format(format), round_scale=bool(round_scale), outer_scale=given, sms=sms
-    )
-    return from_operand(format, *operand)
+    results = Quantize(x, format, bool(round_scale), given, sms).apply()
+    values: Quantized = from_operand(operand_of(format, *results))
+    return values

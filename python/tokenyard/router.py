@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tokenyard import _bridge
-from tokenyard._ops import router
+from tokenyard._ops.router import SCORINGS, Router
 from tokenyard.route import Dispatched, Route
 
 
@@ -20,31 +20,31 @@ def route(
     scale: float = 1.0,
     sms: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`topk_ids` in int32 and `topk_weights` in float32, best first, from `[tokens, experts]` logits.
-
-    `scoring` is `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`. `bias` is added to the scores for the choice alone. With
-    `groups`, the experts form that many equal runs, and a token chooses within its best `top_groups`. A group counts
-    as the sum of its `group_top` best. The weights are the chosen scores, divided by their sum with `renormalize`,
-    times `scale`.
+    """Chooses each token's `top_k` experts, best first.
 
     Ties go to the lower id. An expert whose logit or bias is -inf is never chosen, and slots that are left over have
     id -1 and weight 0. NaN ranks above every number, so a token with a NaN logit gets a NaN weight.
+
+    Args:
+        logits: `[tokens, experts]` bfloat16, float16 or float32.
+        top_k: The slots of each token.
+        scoring: `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`.
+        bias: `[experts]` floats, added to the scores for the choice alone.
+        groups, top_groups: The experts form `groups` equal runs, and a token chooses within its best `top_groups`.
+        group_top: A group counts as the sum of this many of its best scores.
+        renormalize: Whether to divide the chosen scores by their sum.
+        scale: A number that then multiplies them.
+        sms: The most SMs, or CPU threads, to use.
+
+    Returns:
+        `topk_ids` in int32 and `topk_weights` in float32, both `[tokens, top_k]`.
     """
-    _bridge.require_choice("scoring", scoring, router.SCORINGS)
+    _bridge.require_choice("scoring", scoring, SCORINGS)
     if not isinstance(scale, int | float):
         raise TypeError(f"scale is {scale!r}, but must be a number.")
-    weights, ids = router.route(
-        logits=logits,
-        top_k=top_k,
-        scoring=scoring,
-        bias=bias,
-        groups=groups,
-        top_groups=top_groups,
-        group_top=group_top,
-        renormalize=bool(renormalize),
-        scale=float(scale),
-        sms=sms,
-    )
+    weights, ids = Router(
+        logits, top_k, scoring, bias, groups, top_groups, group_top, bool(renormalize), float(scale), sms
+    ).apply()
     return ids, weights
 
 

@@ -6,8 +6,11 @@ import torch
 import tokenyard as ty
 from support.plain import assert_same, echoed, exact_batch, random_batch, value_types
 from support.ranks import on_exchanges
-from tokenyard import _calls
-from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._ops.combine import Combine
+from tokenyard._ops.dispatch import Dispatch, DispatchOptions
+from tokenyard._ops.endpoint import ExchangeArgs
+from tokenyard._ops.operands import Operand
+from tokenyard._ops.plan import Sizes
 
 EXPERTS, TOP_K, TOKENS = 6, 4, (33, 0, 20)
 SHAPE = {"num_experts": EXPERTS, "top_k": TOP_K, "max_tokens": 40}
@@ -86,12 +89,13 @@ def test_biases_are_added_in_every_kind_of_combine(how, device):
 
 
 def test_rank_that_owns_every_expert_adds_them_too(device):
-    endpoint = Endpoint(Sizes(0, 1, EXPERTS, EXPERTS, TOP_K, 9, 1))
+    local = ExchangeArgs(Sizes(0, 1, EXPERTS, EXPERTS, TOP_K, 9, 1), None)
     for dtype in value_types(device):
         batch = random_batch(9, EXPERTS, TOP_K, 72, device, dtype)
         biases = make_biases(batch, 2)
-        got = _calls.dispatch(endpoint, *batch)()
-        out = _calls.combine(endpoint, got.rows, got.route, None, None, None, None, bias=tuple(biases))()
+        dispatch = Dispatch(Operand(batch.x), batch.ids, batch.weights, None, DispatchOptions(), local, None)
+        got = dispatch.received(dispatch.apply())
+        out, _ = Combine(got.rows.data, got.plan, None, None, None, local, None, *biases).apply()
         assert_same(out.cpu(), summed(batch, biases, 0, 1))
 
 

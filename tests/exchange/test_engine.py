@@ -1,13 +1,16 @@
-"""What the exchange does for DeepEP's layouts, at sizes and in failures that the buffers' tests do not reach."""
+"""The low-level interface, `tokenyard.engine`. tests/package/test_docs.py runs its page's example."""
+
+import gc
+import weakref
 
 import pytest
 import torch
-from deep_ep import _native
-from deep_ep._native import Options
 
 import tokenyard as ty
-from support.plain import assert_same, echoed, exact_batch
+from support.plain import assert_same, assert_same_quantized, echoed, exact_batch, random_batch
 from support.ranks import on_exchanges, on_threads
+from tokenyard import engine
+from tokenyard.engine import DispatchOptions, DispatchOutputs
 
 
 def integers(device, *shape, dtype=torch.int32):
@@ -40,9 +43,12 @@ def test_dispatch_fills_its_outputs(by_token, tokens, top_k, local, hidden, devi
         own["slot_weights"] = integers(device, capacity, top_k, dtype=torch.float32)
 
     def body(ex):
-        layout = {"by_token": by_token, "skip_bad_ids": True, **outputs[ex.rank]}
-        got = _native.Dispatch(ex, *batches[ex.rank], **layout).launch(Options(align=4, capacity=capacity))
-        back = _native.combine(ex, got.rows, got.route, layout.get("slot_weights", got.weights), [], None)
+        own = DispatchOutputs(**outputs[ex.rank])
+        ready = engine.Dispatch(ex, *batches[ex.rank], own, by_token=by_token, skip_bad_ids=True)
+        got = ready.launch(DispatchOptions(align=4, capacity=capacity))
+        back = engine.combine_with_values(
+            ex, got.rows, got.route, own.slot_weights if by_token else got.weights
+        )
         return got.rows, outputs[ex.rank], *back
 
     shape = {"num_experts": size * local, "top_k": top_k, "hidden": hidden, "max_tokens": max(tokens)}
@@ -75,7 +81,7 @@ def test_dispatch_fills_its_outputs(by_token, tokens, top_k, local, hidden, devi
 )
 def test_destinations_are_counted(tokens, top_k, local, ranks, device):
     ids = torch.randint(-2, ranks * local + 2, (top_k, tokens)).T
-    per_rank, per_expert, in_rank = _native.destinations(ids.to(device), ranks * local, ranks)
+    per_rank, per_expert, in_rank = engine.destinations(ids.to(device), ranks * local, ranks)
     assert_same(in_rank.cpu(), wanted(ids, local, ranks))
     assert per_rank.tolist() == wanted(ids, local, ranks).sum(0).tolist()
     assert per_expert.tolist() == ids[ids >= 0].bincount(minlength=ranks * local)[: ranks * local].tolist()
@@ -94,13 +100,12 @@ def test_weights_may_be_given_at_the_source(top_k, invariant, own_streams, devic
         pending = []
         for index, step in enumerate(steps):
             batch, out = step[ex.rank], outs[index][ex.rank]
-            got, weights = ex.dispatch(batch.x, batch.ids), (batch.weights, kept[index][ex.rank])
-            pending.append(
-                _native.weighted_combine(ex, got.rows, got.route, weights, None, out, split=index < 4)
-            )
+            got, ids = ex.dispatch(batch.x, batch.ids), kept[index][ex.rank]
+            ready = engine.Combine(ex, got.rows, got.route, topk_weights=batch.weights, topk_ids=ids, out=out)
+            pending.append(ready.start() if index < 4 else ready.launch())
             while index % 2 and pending:
-                if finish := pending.pop(-(ex.rank % 2)):
-                    finish()
+                if isinstance(call := pending.pop(-(ex.rank % 2)), ty.Pending):
+                    call.finish()
 
     shape = {"num_experts": 9, "top_k": top_k, "hidden": 72, "max_tokens": 60, "invariant": invariant}
     on_exchanges(3, device, body, own_streams, in_flight=2, **shape)
@@ -117,12 +122,14 @@ def test_weights_on_one_rank_alone_are_a_mismatch(device):
             member, num_experts=4, top_k=2, hidden=8, max_tokens=5, device=device, timeout=5
         ) as ex:
             got = ex.dispatch(*batch)
-            weights = (batch.weights, batch.ids) if ex.rank else got.weights
+            weights = (
+                {"topk_weights": batch.weights, "topk_ids": batch.ids}
+                if ex.rank
+                else {"weights": got.weights}
+            )
 
             def combine():
-                _native.weighted_combine(
-                    ex, got.rows, got.route, weights, None, torch.empty_like(batch.x), split=False
-                )
+                engine.Combine(ex, got.rows, got.route, **weights).launch()
                 ex.check()
 
             with pytest.raises(ty.MismatchError, match="with topk_weights"):
@@ -134,8 +141,8 @@ def test_weights_on_one_rank_alone_are_a_mismatch(device):
 def test_tokens_past_the_capacity_come_back_as_nan(device):
     x, ids, weights = exact_batch(9, 4, 2, 8, device, unused=0)
     with ty.Exchange(None, num_experts=4, top_k=2, hidden=8, max_tokens=9, device=device) as ex:
-        got = _native.Dispatch(ex, x, ids, None, by_token=True).launch(Options(capacity=6))
-        out, values = _native.combine(ex, got.rows, got.route, weights[:6], [], None)
+        got = engine.Dispatch(ex, x, ids, None, by_token=True).launch(DispatchOptions(capacity=6))
+        out, values = engine.combine_with_values(ex, got.rows, got.route, weights[:6])
         with pytest.raises(ty.CapacityError, match="9 rows were needed"):
             ex.check()
     assert_same((out[:6], values[:6]), (x[:6], weights[:6]))
@@ -151,14 +158,16 @@ def test_outputs_of_a_failed_dispatch_name_no_rows(by_token, device):
     outputs = tallies(device, 2, 2)
     slots, exponents = integers(device, 10, 2), integers(device, 2, 10, 1)
     outputs |= {"slot_experts": slots} if by_token else {"exponents": exponents}
-    options = Options(capacity=10) if by_token else Options(format="fp8", group_stride=10)
+    options = DispatchOptions(capacity=10) if by_token else DispatchOptions(format="fp8", group_stride=10)
 
     def body(member):
         with ty.Exchange(
             member, num_experts=4, top_k=2, hidden=512, max_tokens=5, device=device, timeout=5
         ) as ex:
             if ex.rank == 0:
-                _native.Dispatch(ex, x, ids, None, by_token=by_token, **outputs).launch(options)
+                engine.Dispatch(ex, x, ids, None, DispatchOutputs(**outputs), by_token=by_token).launch(
+                    options
+                )
             else:
                 ex.dispatch(x.view(torch.float16), ids)
             with pytest.raises(ty.MismatchError):
@@ -173,22 +182,106 @@ def test_bad_layouts_are_refused_before_anything_is_sent():
     x, ids, weights = batch = exact_batch(5, 4, 2, 8, "cpu")
     shape = {"num_experts": 4, "top_k": 2, "hidden": 8, "max_tokens": 5, "device": "cpu"}
     with ty.Exchange(None, **shape) as ex, ty.Exchange(None, invariant=True, **shape) as invariant:
-        got, sized = ex.dispatch(*batch), Options(capacity=5)
+        got, sized = ex.dispatch(*batch), DispatchOptions(capacity=5)
         for message, exchange, routing, options, layout in [
-            ("needs a capacity", ex, ids, Options(), {"by_token": True}),
+            ("needs a capacity", ex, ids, DispatchOptions(), {"by_token": True}),
             ("invariant Exchange", invariant, ids, sized, {"by_token": True}),
             ("need by_token", ex, ids, sized, {"slot_weights": weights}),
             ("slot_experts has shape", ex, ids, sized, {"by_token": True, "slot_experts": ids[1:]}),
             ("source_ends has shape", ex, ids, sized, {"source_ends": integers("cpu", 2)}),
-            ("earlier route", ex, got.route, Options(), {"counts": integers("cpu", 4)}),
-            ("multiple of 512", ex, ids, Options(format="fp8", group_stride=5), {"exponents": ids}),
+            ("earlier route", ex, got.route, DispatchOptions(), {"counts": integers("cpu", 4)}),
+            ("multiple of 512", ex, ids, DispatchOptions(format="fp8", group_stride=5), {"exponents": ids}),
         ]:
+            by_token, outputs = layout.pop("by_token", False), DispatchOutputs(**layout)
             with pytest.raises(ValueError, match=message):
-                _native.Dispatch(exchange, x, routing, weights, **layout).launch(options)
+                engine.Dispatch(exchange, x, routing, weights, outputs, by_token=by_token).launch(options)
         with pytest.raises(ValueError, match="values has shape"):
-            _native.combine(ex, got.rows, got.route, weights, [], None)
+            engine.combine_with_values(ex, got.rows, got.route, weights)
         with pytest.raises(ValueError, match="topk_weights has shape"):
-            _native.weighted_combine(
-                ex, got.rows, got.route, (weights[1:], ids), None, x.clone(), split=False
-            )
+            engine.Combine(ex, got.rows, got.route, topk_weights=weights[1:], topk_ids=ids).launch()
         assert_same(ex.combine(got.rows, got.route, weights=got.weights), echoed(batch))
+
+
+SMALL = {"num_experts": 4, "top_k": 2, "hidden": 256, "max_tokens": 9}
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("on_the_way", [False, True])
+def test_quantized_rows_come_as_the_parts_of_a_quantized(format, on_the_way, device):
+    x, ids, _ = random_batch(9, 4, 2, 256, device)
+    ids = ids.abs()
+    with ty.Exchange(None, device=device, **SMALL) as ex:
+        ready = engine.Dispatch(ex, x if on_the_way else ty.quantize(x, format), ids)
+        got = ready.launch(DispatchOptions(format=format if on_the_way else None))
+        by_expert = ids.flatten().argsort(stable=True) // 2
+        found = ty.Quantized(got.rows, got.scales, format, got.outer_scale)
+        assert_same_quantized(found, ty.quantize(x[by_expert], format))
+
+
+def test_origins_name_each_received_token_and_its_rows(device):
+    batches = [exact_batch(count, 6, 2, 8, device) for count in (7, 0, 5)]
+
+    def body(ex):
+        got = ex.dispatch(*batches[ex.rank])
+        return got.rows, *engine.origins(got.route, 8)
+
+    shape = {"num_experts": 6, "top_k": 2, "hidden": 8, "max_tokens": 11}
+    for rank, (rows, sources, tokens, places) in enumerate(on_exchanges(3, device, body, **shape)):
+        here = [batch.ids // 2 == rank for batch in batches]
+        expected = [
+            (source, token) for source in range(3) for token in here[source].any(1).nonzero()[:, 0].tolist()
+        ]
+        assert list(zip(sources.tolist(), tokens.tolist(), strict=True)) == expected + [(-1, -1)] * (
+            24 - len(expected)
+        )
+        assert (places[len(expected) :] == -1).all()
+        for (source, token), place in zip(expected, places, strict=False):
+            assert (place >= 0).tolist() == here[source][token].tolist()
+            assert (rows[place[place >= 0]] == batches[source].x[token]).all()
+
+
+def test_halves_give_the_results_that_they_reserved(device):
+    batches = [exact_batch(count, 4, 2, 256, device) for count in (9, 4)]
+
+    def body(ex):
+        pending = engine.Dispatch(ex, *batches[ex.rank]).start(DispatchOptions(capacity=26))
+        got = pending.reserve()
+        assert pending.finish() is got
+        pending = engine.Combine(
+            ex, got.rows, got.route, weights=got.weights, biases=[batches[ex.rank].x]
+        ).start()
+        out = pending.reserve()
+        assert pending.finish() is out
+        return out
+
+    for batch, out in zip(batches, on_exchanges(2, device, body, **SMALL), strict=True):
+        assert_same(out, (echoed(batch).float() + batch.x).to(out.dtype))
+
+
+def test_prepared_call_holds_its_inputs_and_runs_once(device):
+    batch = exact_batch(9, 4, 2, 256, device)
+    with ty.Exchange(None, device=device, **SMALL) as ex:
+        x = batch.x.clone()
+        alive, ready = weakref.ref(x), engine.Dispatch(ex, x, batch.ids, batch.weights)
+        del x
+        gc.collect()
+        assert alive() is not None
+        got = ready.launch(DispatchOptions())
+        back = engine.Combine(ex, got.rows, got.route, weights=got.weights)
+        assert_same(back.launch(), echoed(batch))
+        for again in (lambda: ready.launch(DispatchOptions()), back.launch, back.start):
+            with pytest.raises(ValueError, match="Prepare a new one"):
+                again()
+
+
+def test_check_covers_the_exchanges_of_an_owner(device):
+    class Owner:
+        def all(self):
+            return [ex]
+
+    batch, owner = exact_batch(9, 4, 2, 256, device, unused=0), Owner()
+    with ty.Exchange(None, device=device, **SMALL) as ex:
+        engine.Dispatch(ex, batch.x, batch.ids).launch(DispatchOptions(capacity=1))
+        engine.include_in_check(owner)
+        with pytest.raises(ty.CapacityError):
+            ty.check()

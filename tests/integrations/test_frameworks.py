@@ -63,15 +63,15 @@ def test_every_operator_passes_opcheck(device):
             exercise_operators(ex, case)
         seen = dict(reversed(recorder.calls))
         # A mode sees moe as its three steps, and only a compiled graph has the gradient added in place.
-        back = dict(
-            zip(
-                (a.name for a in OPS.moe_backward.default._schema.arguments),
-                seen[OPS.moe_backward.default],
-                strict=True,
-            )
-        )
-        named = back | {"topk_ids": case.ids, "topk_weights": case.values["topk_weights"], "vote": True}
-        named["order"] = torch.zeros_like(back["back"])
+        arguments = (a.name.removeprefix("saved_") for a in OPS.moe_backward.default._schema.arguments)
+        back = dict(zip(arguments, seen[OPS.moe_backward.default], strict=True))
+        named = back | {
+            "topk_ids": case.ids,
+            "topk_weights": case.values["topk_weights"],
+            "exchange_vote": True,
+        }
+        named["exchange_backward_order"] = back["exchange_order"]
+        named["exchange_order"] = torch.zeros_like(back["exchange_order"])
         total = torch.zeros(3, 64, 64, device=device)
         logits = torch.randn(5, 8, device=device, requires_grad=True)
         x, w = case.values["x"], case.values["gate_up"]
@@ -81,8 +81,11 @@ def test_every_operator_passes_opcheck(device):
             (OPS.moe.default, tuple(named.get(a.name) for a in OPS.moe.default._schema.arguments)),
             (OPS.grouped_gemm_wgrad_into.default, (*seen[OPS.grouped_gemm_wgrad.default][:-1], total)),
             (OPS.route.default, (logits, 2, "sigmoid", None, 4, 2, 2, True, 2.5, None)),
-            (layouts.list_groups.op, (ends, 8, 24)),
-            (layouts.gemm_by_layout.op, ([x], 0, [w], 0, 1, ends, 8, True, 0, None, torch.zeros_like(x))),
+            (layouts.ListGroups.op, (ends, 8, 24)),
+            (
+                layouts.GemmByLayout.op,
+                (x, *[None] * 4, w, *[None] * 4, 1, ends, 8, True, 0, None, torch.zeros_like(x)),
+            ),
         ]
         assert {op._opname for op, _ in calls} == set(OPS)
         for op, args in calls:

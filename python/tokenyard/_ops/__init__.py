@@ -1,1 +1,1 @@
-"""The named operators, `torch.ops.tokenyard.*`. Every public call goes through one, or straight to its kernel."""
+"""The operators, `torch.ops.tokenyard.*`. docs/internals/python.md follows a call through them."""

@@ -1,116 +1,120 @@
-"""The operators behind `experts`. `dtype` and `clear` are as for `grouped_gemm`."""
+"""The operators behind `experts`."""
 
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tokenyard import _C, _bridge
+from tokenyard._formats import CODES
+from tokenyard._groups import Groups
 from tokenyard._ops import gradients
-from tokenyard._ops.operands import (
-    EXPERT_INPUTS,
-    EXPERTS,
-    GROUPS,
-    dense,
-    device_of,
-    like,
-    native_experts,
-    native_groups,
-    native_values,
-)
-from tokenyard._ops.operator import Arguments, Gradients, Operator, Results
-
-_OPERANDS = f"Tensor?[] rows, int rows_format, {EXPERTS}, {GROUPS}, Tensor? weights"
+from tokenyard._ops.autograd import Needs, Tensors
+from tokenyard._ops.operands import ExpertWeights, Operand, native_groups
+from tokenyard._ops.operator import Forward, Operator, Results, register
 
 
-def _native(a: Arguments, out: Tensor | None, product: Tensor | None) -> _C.ExpertsCall:
-    return _C.ExpertsCall(
-        native_values("rows", a.rows, a.rows_format),
-        native_experts(a),
-        native_groups(a),
-        _bridge.optional_view("weights", a.weights),
-        a.format,
-        _bridge.optional_view("out", out),
-        _bridge.optional_view("product", product),
-    )
-
-
-def keeping_is_free(a: Arguments) -> bool:
-    """Whether the first product's kernel can store its result on the way. If not, backward works it out again."""
-    if a.format or any(a.weight_formats):
+def keeping_is_free(experts: ExpertWeights) -> bool:
+    """Whether the first GEMM's kernel can store the preactivation on the way. If not, backward works it out again."""
+    if experts.format or any(w.format for w in experts.stacks):
         return False
-    w, down = a.gate_up[0], a.down[0]
-    gated = bool(a.up) or w.shape[1] != down.shape[2]
-    return bool(w.is_cpu or (gated and w.stride(2) == 1 and not a.activation[4]))
+    w = experts.gate_up.data
+    gated = experts.up is not None or w.shape[1] != experts.down.data.shape[2]
+    return bool(w.is_cpu or (gated and w.stride(2) == 1 and not experts.activation.interleaved))
 
 
+@register("experts", results=2)
+@dataclass
 class Experts(Operator):
-    """With `keep`, the second result is the first product."""
+    rows: Operand
+    experts: ExpertWeights
+    groups: Groups
+    weights: Tensor | None
+    sms: int | None
+    out: Tensor | None = None
+    clear: bool = False  # This and `dtype` are as in GroupedGemm.
+    dtype: torch.dtype | None = None
+    keep: bool = False  # Whether the second result is the preactivation.
 
-    schema = (
-        f"experts({_OPERANDS}, Tensor? out, ScalarType? dtype, bool keep, bool clear, SymInt? sms) "
-        "-> (Tensor, Tensor)"
-    )
-    inputs = ("rows", "weights", *EXPERT_INPUTS, "out")
+    @property
+    def result_type(self) -> torch.dtype:
+        return (self.dtype or self.rows.dtype) if self.out is None else self.out.dtype
 
-    def check(self, a: Arguments) -> None:
-        _native(a, a.out, None).check(_bridge.context(device_of(a.rows), a.sms))
+    def inputs(self) -> Tensors:
+        return self.rows.differentiable, self.weights, *self.experts.inputs(), self.out
 
-    def run(self, a: Arguments) -> Results:
-        out, product = self.shapes(a) if a.dtype or a.keep else (None, None)
-        out = out if a.out is None else a.out
-        result = _native(a, out, product).forward(_bridge.context(device_of(a.rows), a.sms))
+    def native(self, out: Tensor | None = None, preactivation: Tensor | None = None) -> _C.ExpertsCall:
+        return _C.ExpertsCall(
+            self.rows.native("rows"),
+            self.experts.native(),
+            native_groups(self.groups),
+            _bridge.optional_view("weights", self.weights),
+            CODES[self.experts.format],
+            _bridge.optional_view("out", out),
+            _bridge.optional_view("preactivation", preactivation),
+        )
+
+    def check(self) -> None:
+        self.native(self.out).check(_bridge.context(self.rows.data.device, self.sms))
+
+    def run(self) -> Results:
+        out, preactivation = self.fake() if self.dtype or self.keep else (None, None)
+        out = out if self.out is None else self.out
+        result = self.native(out, preactivation).forward(_bridge.context(self.rows.data.device, self.sms))
         result = result if out is None else out
-        if a.clear:
-            gradients.clear_unused(result if a.out is None else None, a)
-            gradients.clear_unused(product, a)
-        return result, product
+        if self.clear:
+            gradients.clear_unused(result if self.out is None else None, self.groups, self.sms)
+            gradients.clear_unused(preactivation, self.groups, self.sms)
+        return result, preactivation
 
-    def shapes(self, a: Arguments) -> Results:
-        rows = like(a.rows, a.rows_format)
-        width = like(a.gate_up, a.weight_formats[0]).shape[1] * (2 if a.up else 1)
-        out = rows.empty(*rows.shape, dtype=a.dtype if a.out is None else a.out.dtype)
-        return out, out.new_empty(rows.shape[0], width) if a.keep else None
+    def fake(self) -> Results:
+        out = self.rows.data.new_empty(self.rows.shape, dtype=self.result_type)
+        width = self.experts.gate_up.shape[1] * (1 if self.experts.up is None else 2)
+        return out, out.new_empty(out.shape[0], width) if self.keep else None
 
-    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any]]:
-        keep = not a.rows_format and keeping_is_free(a)
-        out, product = self.call(a, keep=keep or a.keep)
-        results = (out, product if a.keep else out.new_empty(0, dtype=torch.float32))
-        return results, vars(a) | {"out": None, "product": product if keep else None}
-
-    def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
-        if (grad := grads[0]) is None:
-            return {}
-        found = experts_backward.call(
-            a,
-            grad=dense(gradients.as_weights_type(grad, a.rows, a.gate_up, a.down)),
-            wanted=gradients.wanted_of(needed, "rows", "weights"),
-        )
-        out = gradients.outside_groups(grad, a) if "out" in needed else None
-        return dict(zip(self.inputs, (*found, out), strict=True))
+    def forward(self) -> Forward:
+        keep = not self.rows.format and keeping_is_free(self.experts)
+        out, preactivation = replace(self, keep=keep or self.keep).through_dispatcher()
+        results = out, preactivation if self.keep else out.new_empty(0, dtype=torch.float32)
+        return results, ExpertsDerivative(replace(self, out=None), preactivation if keep else None)
 
 
+@dataclass
+class ExpertsDerivative:
+    call: Experts
+    preactivation: Tensor | None
+
+    def backward(self, needs: Needs, grads: Tensors) -> Tensors:
+        if grads[0] is None:
+            return ()
+        call = self.call
+        grad = gradients.as_weights_type(grads[0], call.rows, call.experts.gate_up, call.experts.down)
+        found = ExpertsBackward(grad, self, gradients.wanted_of(needs)).through_dispatcher()
+        return *found, gradients.outside_groups(grads[0], call.groups) if needs[-1] else None
+
+
+@register("experts_backward", results=7, differentiable=7)
+@dataclass
 class ExpertsBackward(Operator):
-    schema = (
-        f"experts_backward(Tensor grad, {_OPERANDS}, Tensor? product, bool[] wanted, bool clear, SymInt? sms) "
-        f"-> {gradients.RESULTS}"
-    )
-    inputs = ("grad", "rows", "weights", *EXPERT_INPUTS)
-    outputs = 7
+    grad: Tensor
+    saved: ExpertsDerivative
+    wanted: gradients.Wanted
 
-    def run(self, a: Arguments) -> Results:
-        found = _native(a, None, a.product).backward(
-            _bridge.view("grad", a.grad), tuple(a.wanted), _bridge.context(a.grad.device, a.sms)
+    def inputs(self) -> Tensors:
+        return self.grad, *self.saved.call.inputs()
+
+    def run(self) -> Results:
+        call = self.saved.call
+        found = call.native(None, self.saved.preactivation).backward(
+            _bridge.view("grad", self.grad), self.wanted, _bridge.context(self.grad.device, call.sms)
         )
-        gradients.clear_unused(found[0] if a.clear else None, a)
-        gradients.clear_unused(found[1], a)
+        gradients.clear_unused(found[0] if call.clear else None, call.groups, call.sms)
+        gradients.clear_unused(found[1], call.groups, call.sms)
         return found
 
-    def shapes(self, a: Arguments) -> Results:
-        rows = a.grad.new_empty(a.grad.shape) if a.wanted[0] else None
-        weights = a.weights.new_empty(a.weights.shape) if a.wanted[1] and a.weights is not None else None
-        return rows, weights, *gradients.empty_experts(a)
-
-
-experts = Experts()
-experts_backward = ExpertsBackward()
+    def fake(self) -> Results:
+        return (
+            gradients.empty_for(self.grad, self.wanted.rows),
+            gradients.empty_for(self.saved.call.weights, self.wanted.weights),
+            *gradients.empty_for_experts(self.grad, self.saved.call.experts, self.wanted),
+        )

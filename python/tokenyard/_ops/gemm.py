@@ -1,171 +1,159 @@
-"""The operators behind `grouped_gemm` and `grouped_gemm_wgrad`.
+"""The operators behind `grouped_gemm` and `grouped_gemm_wgrad`."""
 
-`dtype` is that of the result, where quantised rows leave it open. With `clear`, rows in no group are zeros in the
-result and in the rows' gradient. `weights` scale each row's result before it is rounded.
-"""
-
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tokenyard import _C, _bridge
+from tokenyard._formats import CODES
+from tokenyard._groups import Groups
 from tokenyard._ops import gradients
-from tokenyard._ops.operands import GROUPS, dense, device_of, like, native_groups, native_values
-from tokenyard._ops.operator import Arguments, Gradients, Operator, Results
-
-_OPERANDS = f"Tensor?[] rows, int rows_format, Tensor?[] w, int w_format, {GROUPS}, Tensor? bias, int format"
-_WGRAD = f"Tensor grad, Tensor?[] rows, int rows_format, {GROUPS}, bool accumulate, int format, SymInt? sms"
-
-
-def _native(a: Arguments, out: Tensor | None, weights: Tensor | None) -> _C.GemmCall:
-    return _C.GemmCall(
-        native_values("rows", a.rows, a.rows_format),
-        native_values("w", a.w, a.w_format),
-        native_groups(a),
-        _bridge.optional_view("bias", a.bias),
-        a.format,
-        _bridge.optional_view("out", out),
-        _bridge.optional_view("weights", weights),
-    )
+from tokenyard._ops.autograd import Needs, Tensors
+from tokenyard._ops.operands import Operand, native_groups
+from tokenyard._ops.operator import Operator, Results, register
+from tokenyard._ops.schema import Mutated
 
 
+@register("grouped_gemm")
+@dataclass
 class GroupedGemm(Operator):
-    schema = (
-        f"grouped_gemm({_OPERANDS}, Tensor? out, ScalarType? dtype, bool clear, SymInt? sms, "
-        "Tensor? weights=None) -> Tensor"
-    )
-    inputs = ("rows", "w", "bias", "out", "weights")
+    rows: Operand
+    w: Operand
+    groups: Groups
+    bias: Tensor | None
+    format: str | None
+    sms: int | None
+    out: Tensor | None = None
+    clear: bool = True  # Whether rows in no group are zeros, in the result and in the rows' gradient.
+    dtype: torch.dtype | None = None  # Of the result, where quantised rows leave it open.
+    weights: Tensor | None = None  # They scale each row's result before it is rounded.
 
-    def check(self, a: Arguments) -> object:
-        return _native(a, a.out, a.weights), _bridge.optional_integer("sms", a.sms, 32)
+    def inputs(self) -> Tensors:
+        return self.rows.differentiable, self.w.differentiable, self.bias, self.out, self.weights
 
-    def run(self, a: Arguments) -> Results:
-        out = self.shapes(a)[0] if a.dtype and a.out is None else a.out
-        result = _native(a, out, a.weights).forward(_bridge.context(device_of(a.rows), a.sms))
-        result = result if out is None else out
-        if a.clear and a.out is None:
-            gradients.clear_unused(result, a)
+    def native(self) -> _C.GemmCall:
+        return _C.GemmCall(
+            self.rows.native("rows"),
+            self.w.native("w"),
+            native_groups(self.groups),
+            _bridge.optional_view("bias", self.bias),
+            CODES[self.format],
+            _bridge.optional_view("out", self.out),
+            _bridge.optional_view("weights", self.weights),
+        )
+
+    def run(self) -> Results:
+        call = replace(self, out=self.fake()[0]) if self.dtype and self.out is None else self
+        result = call.native().forward(_bridge.context(self.rows.data.device, self.sms))
+        result = result if call.out is None else call.out
+        if self.clear and self.out is None:
+            gradients.clear_unused(result, self.groups, self.sms)
         return (result,)
 
-    def shapes(self, a: Arguments) -> Results:
-        rows = like(a.rows, a.rows_format)
-        dtype = a.dtype if a.out is None else a.out.dtype
-        return (rows.empty(rows.shape[0], like(a.w, a.w_format).shape[1], dtype=dtype),)
+    def fake(self) -> Results:
+        dtype = (self.dtype or self.rows.dtype) if self.out is None else self.out.dtype
+        return (self.rows.data.new_empty(self.rows.shape[0], self.w.shape[1], dtype=dtype),)
 
-    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any]]:
-        return self.call(a), vars(a) | {"out": None}
-
-    def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
+    def backward(self, needs: Needs, grads: Tensors) -> Tensors:
         if (grad := grads[0]) is None:
-            return {}
-        wanted = ["rows" in needed, False, "w" in needed, False, "bias" in needed]
-        scaled = grad if a.weights is None else (grad * a.weights[:, None]).to(grad.dtype)
-        rows, _, w, _, _, bias, _ = grouped_gemm_backward.call(
-            a, grad=dense(gradients.as_weights_type(scaled, a.rows, a.w)), wanted=wanted
-        )
-        out = gradients.outside_groups(grad, a) if "out" in needed else None
-        weights = self._weights_gradient(a, grad) if "weights" in needed else None
-        return {"rows": rows, "w": w, "bias": bias, "out": out, "weights": weights}
+            return ()
+        of_rows, of_w, of_bias, of_out, of_weights = needs
+        scaled = grad if self.weights is None else (grad * self.weights[:, None]).to(grad.dtype)
+        rows, _, w, _, _, bias, _ = GroupedGemmBackward(
+            gradients.as_weights_type(scaled, self.rows, self.w),
+            replace(self, weights=None),
+            gradients.Wanted(of_rows, False, of_w, False, of_bias),
+        ).through_dispatcher()
+        out = gradients.outside_groups(grad, self.groups) if of_out else None
+        if self.weights is None or not of_weights:
+            return rows, w, bias, out
+        # The unweighted results may not fit their type, so they are worked out again at the weights' size.
+        scales = self.weights.detach().abs().clamp(2**-10, 1)
+        (y,) = replace(self, weights=scales, dtype=grad.dtype).through_dispatcher()
+        weights = (y.float() * grad).sum(1) / scales
+        return rows, w, bias, out, weights.where(gradients.inside_groups(self.groups, len(y)), 0)
 
-    def _weights_gradient(self, a: Arguments, grad: Tensor) -> Tensor:
-        """The unweighted results may not fit their type, so they are worked out again at the weights' size."""
-        scales = a.weights.detach().abs().clamp(2**-10, 1)
-        (y,) = self.call(a, weights=scales, dtype=grad.dtype)
-        found: Tensor = (y.float() * grad).sum(1) / scales
-        return found.where(gradients.inside_groups(a.starts, a.counts, len(y)), 0)
 
-
+@register("grouped_gemm_backward", results=7, differentiable=7)
+@dataclass
 class GroupedGemmBackward(Operator):
-    schema = (
-        f"grouped_gemm_backward(Tensor grad, {_OPERANDS}, bool[] wanted, bool clear, SymInt? sms) "
-        f"-> {gradients.RESULTS}"
-    )
-    inputs = ("grad", "rows", "w")
-    outputs = 7
+    grad: Tensor
+    call: GroupedGemm
+    wanted: gradients.Wanted
 
-    def run(self, a: Arguments) -> Results:
-        found = _native(a, None, None).backward(
-            _bridge.view("grad", a.grad), tuple(a.wanted), _bridge.context(a.grad.device, a.sms)
-        )
-        if a.clear:
-            gradients.clear_unused(found[0], a)
+    def inputs(self) -> Tensors:
+        return self.grad, *self.call.inputs()[:2]
+
+    def run(self) -> Results:
+        call, context = self.call, _bridge.context(self.grad.device, self.call.sms)
+        found = call.native().backward(_bridge.view("grad", self.grad), self.wanted, context)
+        gradients.clear_unused(found[0] if call.clear else None, call.groups, call.sms)
         return found
 
-    def shapes(self, a: Arguments) -> Results:
-        rows = a.grad.new_empty(like(a.rows, a.rows_format).shape) if a.wanted[0] else None
-        w = gradients.empty_weights(a.grad, a.w, a.w_format) if a.wanted[2] else None
-        bias = a.bias.new_empty(a.bias.shape) if a.wanted[4] and a.bias is not None else None
-        return rows, None, w, None, None, bias, None
+    def fake(self) -> Results:
+        rows = self.grad.new_empty(self.call.rows.shape) if self.wanted.rows else None
+        w = gradients.empty_for_stack(self.grad, self.call.w, self.wanted.gate_up)
+        return rows, None, w, None, None, gradients.empty_for(self.call.bias, self.wanted.biases), None
 
 
-def _native_wgrad(a: Arguments, out: Tensor | None) -> tuple[Any, Any, Any, Any, bool, int, Any]:
-    return (
-        _bridge.view("grad", a.grad),
-        native_values("rows", a.rows, a.rows_format),
-        native_groups(a),
-        _bridge.optional_view("out", out),
-        a.accumulate,
-        a.format,
-        _bridge.context(a.grad.device, a.sms),
-    )
-
-
+@register("grouped_gemm_wgrad")
+@dataclass
 class GroupedGemmWgrad(Operator):
-    schema = f"grouped_gemm_wgrad({_WGRAD}, Tensor? out) -> Tensor"
-    inputs = ("grad", "rows", "out")
+    grad: Tensor
+    rows: Operand
+    groups: Groups
+    accumulate: bool
+    format: str | None
+    sms: int | None
+    out: Tensor | None
 
-    def check(self, a: Arguments) -> object:
-        return _native_wgrad(a, a.out)
+    def inputs(self) -> Tensors:
+        return self.grad, self.rows.differentiable, self.out
 
-    def run(self, a: Arguments) -> Results:
-        return (_C.grouped_gemm_wgrad(*_native_wgrad(a, a.out)),)
+    def native(self) -> tuple[Any, Any, Any, Any, bool, int]:
+        return (
+            _bridge.view("grad", self.grad),
+            self.rows.native("rows"),
+            native_groups(self.groups),
+            _bridge.optional_view("out", self.out),
+            self.accumulate,
+            CODES[self.format],
+        )
 
-    def shapes(self, a: Arguments) -> Results:
-        shape = (a.counts.shape[0], a.grad.shape[1], like(a.rows, a.rows_format).shape[1])
-        return ((a.grad if a.out is None else a.out).new_empty(shape),)
+    def run(self) -> Results:
+        return (_C.grouped_gemm_wgrad(*self.native(), _bridge.context(self.grad.device, self.sms)),)
 
-    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any]]:
-        return self.call(a), vars(a) | {"out": None}
+    def fake(self) -> Results:
+        shape = (self.groups.counts.shape[0], self.grad.shape[1], self.rows.shape[1])
+        return ((self.grad if self.out is None else self.out).new_empty(shape),)
 
-    def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
-        if (whole := grads[0]) is None:
-            return {}
-        w = whole.to(a.grad.dtype)
+    def backward(self, needs: Needs, grads: Tensors) -> Tensors:
+        if grads[0] is None:
+            return ()
+        w = grads[0].to(self.grad.dtype)
 
-        def product(**operands: Any) -> Tensor:
-            options = {
-                "w_format": 0,
-                "bias": None,
-                "format": 0,
-                "dtype": w.dtype,
-                "clear": True,
-                "weights": None,
-            }
-            result: Tensor = grouped_gemm.call(a, **operands, **options)[0]
-            return result
+        def multiply(rows: Operand, w: Tensor) -> Any:
+            call = GroupedGemm(rows, Operand(w), self.groups, None, None, self.sms, dtype=w.dtype)
+            return call.through_dispatcher()[0]
 
-        return {
-            "grad": product(w=[w]) if "grad" in needed else None,
-            "rows": product(rows=[a.grad], rows_format=0, w=[w.mT]) if "rows" in needed else None,
-            "out": whole if a.accumulate else None,
-        }
+        return (
+            multiply(self.rows, w) if needs[0] else None,
+            multiply(Operand(self.grad), w.mT) if needs[1] else None,
+            grads[0] if self.accumulate else None,
+        )
 
 
-class GroupedGemmWgradInto(Operator):
-    """In place, so that a compiled graph need not copy the gradients that it adds to."""
+@register("grouped_gemm_wgrad_into", results=0)
+@dataclass
+class GroupedGemmWgradInto(GroupedGemmWgrad):
+    """In place, so that a compiled graph need not copy the gradients that it adds to. It has no derivative."""
 
-    schema = f"grouped_gemm_wgrad_into({_WGRAD}, Tensor(a!) total) -> ()"
-    inputs = ()
+    out: Mutated
 
-    def run(self, a: Arguments) -> Results:
-        _C.grouped_gemm_wgrad(*_native_wgrad(a, a.total))
+    inputs, fake = Operator.inputs, Operator.fake
+
+    def run(self) -> Results:
+        super().run()
         return ()
-
-    def shapes(self, a: Arguments) -> Results:
-        return ()
-
-
-grouped_gemm = GroupedGemm()
-grouped_gemm_backward = GroupedGemmBackward()
-grouped_gemm_wgrad = GroupedGemmWgrad()
-grouped_gemm_wgrad_into = GroupedGemmWgradInto()

@@ -1,52 +1,66 @@
-"""The operators that take DeepGEMM's layouts as they are. Neither has a derivative."""
+"""The operators that take DeepGEMM's layouts of rows as they are. Neither has a derivative."""
+
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from tokenyard import _C, _bridge
-from tokenyard._ops.operands import native_values
-from tokenyard._ops.operator import Arguments, Operator, Results
+from tokenyard._ops.operands import Operand
+from tokenyard._ops.operator import Operator, Results, register
+from tokenyard._ops.schema import Mutated
+
+INDICES, ENDS, MASK, WHOLE = range(4)
 
 
+@dataclass
+class RowLayout:
+    """As the native RowLayout. By default, one group has every row."""
+
+    kind: int = WHOLE
+    values: Tensor | None = None
+    block: int = 1
+    zero_padding: bool = False
+    expected_rows: int = 0
+
+
+@register("grouped_gemm_by_layout_into", results=0)
+@dataclass
 class GemmByLayout(Operator):
-    """From `kind` to `expected_rows`, the arguments are those of the native RowLayout."""
+    rows: Operand
+    w: Operand
+    layout: RowLayout
+    sms: int | None
+    out: Mutated
 
-    schema = (
-        "grouped_gemm_by_layout_into(Tensor?[] rows, int rows_format, Tensor?[] w, int w_format, int kind, "
-        "Tensor? values, SymInt block, bool zero_padding, SymInt expected_rows, SymInt? sms, Tensor(a!) d) -> ()"
-    )
-    inputs = ()
-
-    def run(self, a: Arguments) -> Results:
-        values = _bridge.optional_view("grouped_layout", a.values)
+    def run(self) -> Results:
+        layout, values = self.layout, _bridge.optional_view("grouped_layout", self.layout.values)
+        expected_rows = _bridge.integer("expected_m", layout.expected_rows)
         _C.grouped_gemm_by_layout(
-            native_values("a", a.rows, a.rows_format),
-            native_values("b", a.w, a.w_format),
-            (a.kind, values, a.block, a.zero_padding, _bridge.integer("expected_m", a.expected_rows)),
-            _bridge.view("d", a.d),
-            _bridge.context(a.d.device, a.sms),
+            self.rows.native("a"),
+            self.w.native("b"),
+            (layout.kind, values, layout.block, layout.zero_padding, expected_rows),
+            _bridge.view("d", self.out),
+            _bridge.context(self.out.device, self.sms),
         )
-        torch.autograd.graph.increment_version(a.d)
+        if self.recorded:
+            torch.autograd.graph.increment_version(self.out)
         return ()
 
-    def shapes(self, a: Arguments) -> Results:
-        return ()
 
-
+@register("list_groups", results=2)
+@dataclass
 class ListGroups(Operator):
     """Starts and counts, from each group's end, or with no `block` from its count."""
 
-    schema = "list_groups(Tensor values, int? block, SymInt rows) -> (Tensor, Tensor)"
-    inputs = ()
+    values: Tensor
+    block: int | None
+    rows: int
 
-    def run(self, a: Arguments) -> Results:
-        values = _bridge.view("grouped_layout", a.values)
-        block = _bridge.optional_integer("the alignment", a.block)
-        found: Results = _C.list_groups(values, block, a.rows, _bridge.context(a.values.device, None))
-        return found
+    def run(self) -> Results:
+        values = _bridge.view("grouped_layout", self.values)
+        block = _bridge.optional_integer("the alignment", self.block)
+        return _C.list_groups(values, block, self.rows, _bridge.context(self.values.device, None))
 
-    def shapes(self, a: Arguments) -> Results:
-        return a.values.new_empty(a.values.shape), a.values.new_empty(a.values.shape)
-
-
-gemm_by_layout = GemmByLayout()
-list_groups = ListGroups()
+    def fake(self) -> Results:
+        return self.values.new_empty(self.values.shape), self.values.new_empty(self.values.shape)

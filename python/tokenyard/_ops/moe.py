@@ -1,12 +1,10 @@
 """The operators behind `moe`.
 
-Without autograd it is one native call. With it, the forward pass is the three named steps, so that selective
+Without autograd the layer is one native call. With it, the forward pass is the three named steps, so that selective
 checkpointing can tell them apart. Neither the dispatched rows nor the experts' results are kept.
-
-A shared expert is no argument of the operator. It reaches `run` as `a.shared` only if the call goes straight there,
-and otherwise its result is the `bias`.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,156 +13,162 @@ from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tokenyard import _C, _bridge
-from tokenyard._formats import native_format
+from tokenyard._formats import CODES
 from tokenyard._ops import gradients
-from tokenyard._ops.endpoint import BACKWARD, FORWARD, ROUTE, Collective, Sizes, native_exchange, native_route
-from tokenyard._ops.exchange import combine, dispatch, for_backward, need_gradients, wanted_by_any
-from tokenyard._ops.experts import experts, keeping_is_free
-from tokenyard._ops.operands import EXPERT_INPUTS, EXPERTS, dense, native_experts
-from tokenyard._ops.operator import Arguments, Gradients, Results
+from tokenyard._ops.autograd import Needs, Tensors, tracked
+from tokenyard._ops.collective import Collective
+from tokenyard._ops.combine import Combine
+from tokenyard._ops.dispatch import Dispatch, DispatchOptions
+from tokenyard._ops.endpoint import Endpoint, ExchangeArgs
+from tokenyard._ops.experts import Experts, keeping_is_free
+from tokenyard._ops.operands import ExpertWeights, Operand
+from tokenyard._ops.operator import Forward, Results, register
+from tokenyard._ops.plan import Plan
+from tokenyard._ops.schema import EagerOnly
+from tokenyard._ops.unfused import run_unfused, weighs_in_experts
 from tokenyard._rebalance.tracking import use_weights
 
 
-def first_format(format: int, gate_up_format: int) -> int:
-    """That in which tokens travel."""
-    return format or (native_format("fp8") if gate_up_format == native_format("fp8_block") else 0)
-
-
-def weighs_in_experts(dtype: torch.dtype) -> bool:
-    """Rather than in combine, as the native `moe` does. In float16, a result may fit only once it is weighted."""
-    return dtype == torch.float16
-
-
-def _native(a: Arguments) -> _C.MoeCall:
-    x = _bridge.view("x", a.x)
-    exchange: Any = native_exchange(a, 0, a.x.device) if a.exchange[0] else None
-    return _C.MoeCall(
-        x,
-        native_experts(a),
-        exchange,
-        _bridge.optional_integer("max_tokens", a.max_tokens),
-        _bridge.optional_integer("capacity", a.capacity),
-        a.format,
-        _bridge.optional_view("out", a.out),
-        _bridge.optional_view("bias", a.bias),
-        native_experts(Arguments(**a.shared)) if hasattr(a, "shared") else None,
-    )
-
-
 def _being_checkpointed() -> bool:
-    """In a compiled checkpoint. Working the product out again in the forward pass would mean keeping the rows."""
+    """In a compiled checkpoint. Working the preactivation out again in its forward pass would keep the rows."""
     policy = traceback.get_current_meta().get("recompute")
     return policy in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
+@register("moe")
+@dataclass
 class Moe(Collective):
-    schema = (
-        f"moe(Tensor x, Tensor topk_ids, Tensor topk_weights, {EXPERTS}, SymInt? max_tokens, SymInt? capacity, "
-        f"Tensor? out, {FORWARD}, Tensor? bias=None) -> Tensor"
-    )
-    inputs = ("x", "topk_weights", *EXPERT_INPUTS, "anchor", "bias")
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    experts: ExpertWeights
+    exchange: ExchangeArgs
+    sms: int | None
+    max_tokens: int | None = None
+    capacity: int | None = None
+    out: Tensor | None = None
+    bias: Tensor | None = None  # The shared expert's result, if the call cannot go straight to `run`.
+    shared: EagerOnly[ExpertWeights | None] = None
 
-    def check(self, a: Arguments) -> None:
-        _bridge.view("topk_weights", a.topk_weights)
-        _bridge.optional_integer("sms", a.sms, 32)
-        _native(a).check(_bridge.view("topk_ids", a.topk_ids))
+    def inputs(self) -> Tensors:
+        return self.x, self.topk_weights, *self.experts.inputs(), self.bias, self.exchange.anchor
 
-    def run(self, a: Arguments) -> Results:
-        if a.recorded and not any(a.weight_formats):
+    def native(self) -> _C.MoeCall:
+        return _C.MoeCall(
+            _bridge.view("x", self.x),
+            self.experts.native(),
+            self.exchange.require_endpoint().native if self.exchange.sizes.handle else None,
+            _bridge.optional_integer("max_tokens", self.max_tokens),
+            _bridge.optional_integer("capacity", self.capacity),
+            CODES[self.experts.format],
+            _bridge.optional_view("out", self.out),
+            _bridge.optional_view("bias", self.bias),
+            None if self.shared is None else self.shared.native(),
+        )
+
+    def check(self) -> None:
+        _bridge.view("topk_weights", self.topk_weights)
+        self.native().check(_bridge.view("topk_ids", self.topk_ids))
+
+    def run(self) -> Results:
+        if self.recorded and not any(w.format for w in self.experts.stacks):
             # A compiled graph does not run the public function.
-            use_weights(a.exchange[0], (*a.gate_up, *a.up, *a.down, a.gate_up_bias, a.down_bias))
-        out = _native(a).forward(
-            _bridge.view("topk_ids", a.topk_ids),
-            _bridge.view("topk_weights", a.topk_weights),
-            _bridge.context(a.x.device, a.sms),
+            use_weights(self.exchange.sizes.handle, self.experts.inputs())
+        out = self.native().forward(
+            _bridge.view("topk_ids", self.topk_ids),
+            _bridge.view("topk_weights", self.topk_weights),
+            _bridge.context(self.x.device, self.sms),
         )
         return (out,)
 
-    def shapes(self, a: Arguments) -> Results:
-        return (a.x.new_empty(a.x.shape),)
+    def fake(self) -> Results:
+        return (self.x.new_empty(self.x.shape),)
 
-    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any] | None]:
-        sizes, format = Sizes(*a.exchange), first_format(a.format, a.weight_formats[0])
-        defaults: dict[str, Any] = {
-            "plan": None,
-            "route": [],
-            "round_scale": False,
-            "column_scales": False,
-            "align": 1,
-            "group_stride": None,
-        }
-        a.vote = a.vote or need_gradients(*(getattr(a, name) for name in self.inputs if name != "anchor"))
-        if not sizes.handle:
-            a.max_tokens = a.capacity = None
-        rows, weights, _, plan, *planes, poll = dispatch.call(
-            a, x=[a.x], x_format=0, format=format, **defaults
-        )
-        wanted = wanted_by_any(a, "moe", poll)
-        route = sizes.route(a.x.shape[0], rows.shape[0], a.max_tokens)
-        starts, counts = sizes.groups_in(plan)
-        keep = wanted and keeping_is_free(a) and not _being_checkpointed()
-        early = weighs_in_experts(a.x.dtype)
-        y, product = experts.call(
-            a,
-            rows=[None, *planes[:2], planes[2] if format == native_format("nvfp4") else None]
-            if format
-            else [rows],
-            rows_format=format,
-            starts=starts,
-            counts=counts,
-            expected_rows=route[2],
-            weights=weights if early else None,
-            out=None,
-            dtype=a.x.dtype,
-            keep=keep,
-            clear=False,
-        )
-        del rows, planes
-        along = {"plan": plan, "route": route}
-        out, _ = combine.call(
-            a, y=y, **along, weights=None if early else weights, format=0, out=None, bias=a.bias
-        )
-        if not wanted:
-            return (out,), None
-        kept = {
-            name: getattr(a, name) for name in ("x", *EXPERT_INPUTS, "weight_formats", "activation", "format")
-        }
-        return (out,), for_backward(a) | along | kept | {
-            "weights": weights,
-            "product": product if keep else None,
-        }
+    def forward(self) -> Forward:
+        self.exchange, self.out = self.exchange.voting_for(*self.inputs()[:-1]), None
+        return self.in_steps()
 
-    def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
-        grad = torch.zeros_like(a.x) if grads[0] is None else dense(grads[0])
-        found = moe_backward.call(a, grad=grad, wanted=gradients.wanted_of(needed, "x", "topk_weights"))
-        return dict(zip(self.inputs, found, strict=False), bias=grad)
+    def in_steps(self, endpoint: Endpoint | None = None) -> Forward:
+        """The layer as dispatch, experts and combine.
+
+        Without `endpoint`, they are this operator's forward pass, and share its one derivative. With it, the
+        activation is a callable, so autograd follows each step, and the ranks agree on gradients for each.
+        """
+        x, experts, exchange, sms = self.x, self.experts, self.exchange, self.sms
+        # Tokens travel in the format that the first GEMM takes.
+        format = experts.format or ("fp8" if experts.gate_up.format == "fp8_block" else None)
+        max_tokens, capacity = (self.max_tokens, self.capacity) if exchange.sizes.handle else (None, None)
+        if endpoint is not None:
+            own = tracked(*self.inputs()[:-1])
+            anchor = endpoint.anchor if own and not tracked(x, self.topk_weights) else None
+            exchange = endpoint.arguments("dispatch", own, anchor)
+        options = DispatchOptions(1, max_tokens, capacity, format)
+        dispatch = Dispatch(Operand(x), self.topk_ids, self.topk_weights, None, options, exchange, sms)
+        results = dispatch.through_dispatcher() if endpoint is None else dispatch.apply()
+        rows, weights, plan, anchor = dispatch.received(results)
+        wanted = endpoint is None and exchange.any_rank_wants_gradients("moe", results[-1])
+
+        early, late = (weights, None) if weighs_in_experts(x.dtype) else (None, weights)
+        keep = wanted and keeping_is_free(experts) and not _being_checkpointed()
+        step = Experts(rows, experts, exchange.sizes.groups_in(plan), early, sms, dtype=x.dtype, keep=keep)
+        y, preactivation = step.through_dispatcher() if endpoint is None else (run_unfused(step), None)
+        del results, rows, step
+
+        if endpoint is not None:
+            exchange = endpoint.arguments("combine", tracked(y, late, anchor), anchor)
+        combine = Combine(y, plan, late, None, self.out, exchange, sms, self.bias)
+        results = (combine.through_dispatcher() if endpoint is None else combine.apply())[:1]
+        if not wanted or weights is None:
+            return results, None
+        kept = preactivation if keep else None
+        return results, MoeDerivative(x, experts, plan, weights, kept, exchange.for_backward(), sms)
 
 
+@dataclass
+class MoeDerivative:
+    x: Tensor
+    experts: ExpertWeights
+    plan: Plan
+    weights: Tensor  # Of the rows.
+    preactivation: Tensor | None
+    exchange: ExchangeArgs
+    sms: int | None
+
+    def backward(self, needs: Needs, grads: Tensors) -> Tensors:
+        grad = torch.zeros_like(self.x) if grads[0] is None else gradients.dense(grads[0])
+        return *MoeBackward(grad, self, gradients.wanted_of(needs)).through_dispatcher(), grad
+
+
+@register("moe_backward", results=7, differentiable=7)
+@dataclass
 class MoeBackward(Collective):
-    schema = (
-        f"moe_backward(Tensor grad, Tensor x, {EXPERTS}, {ROUTE}, Tensor weights, Tensor? product, bool[] wanted, "
-        f"{BACKWARD}) -> {gradients.RESULTS}"
-    )
-    inputs = ("grad", "x", *EXPERT_INPUTS)
-    outputs = 7
+    grad: Tensor
+    saved: MoeDerivative
+    wanted: gradients.Wanted
 
-    def run(self, a: Arguments) -> Results:
-        a.max_tokens = a.capacity = a.out = a.bias = None
-        return _native(a).backward(
-            _bridge.view("grad", a.grad),
-            native_exchange(a, a.x.shape[1], a.x.device),
-            native_route(a),
-            Sizes(*a.exchange).top_k,
-            _bridge.view("weights", a.weights),
-            _bridge.optional_view("product", a.product),
-            tuple(a.wanted),
-            _bridge.context(a.x.device, a.sms),
+    def inputs(self) -> Tensors:
+        return self.grad, self.saved.x, *self.saved.experts.inputs()
+
+    def run(self) -> Results:
+        saved, x = self.saved, self.saved.x
+        exchange: Any = saved.exchange.native(x, x.device)
+        shared_with_peers = exchange if saved.exchange.sizes.handle else None
+        experts, format = saved.experts.native(), CODES[saved.experts.format]
+        call = _C.MoeCall(
+            _bridge.view("x", x), experts, shared_with_peers, None, None, format, None, None, None
+        )
+        return call.backward(
+            _bridge.view("grad", self.grad),
+            exchange,
+            saved.plan.native(),
+            saved.exchange.sizes.top_k,
+            _bridge.view("weights", saved.weights),
+            _bridge.optional_view("preactivation", saved.preactivation),
+            self.wanted,
+            _bridge.context(x.device, saved.sms),
         )
 
-    def shapes(self, a: Arguments) -> Results:
-        topk_weights = a.x.new_empty(a.x.shape[0], Sizes(*a.exchange).top_k, dtype=torch.float32)
-        return a.x.new_empty(a.x.shape), topk_weights, *gradients.empty_experts(a)
-
-
-moe = Moe()
-moe_backward = MoeBackward()
+    def fake(self) -> Results:
+        x, top_k = self.saved.x, self.saved.exchange.sizes.top_k
+        experts = gradients.empty_for_experts(self.grad, self.saved.experts, self.wanted)
+        return x.new_empty(x.shape), x.new_empty(x.shape[0], top_k, dtype=torch.float32), *experts

@@ -1,116 +1,136 @@
-"""How values, groups and experts cross an operator: as tensors and numbers alone.
-
-An operand is a list. Plain values are `[tensor]`. Quantised ones are `[carrier, data, scales, outer_scale]`, with
-anything narrower than 16 bits as uint8, and the code of their format beside the list. The carrier, if there is
-one, has the values' shape and no memory. It takes their gradient, which so passes straight through.
-"""
+"""The records that the operators' arguments are made of: values in any format, and the experts' weights."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenyard import _bridge
-from tokenyard._formats import FORMATS, LAYOUTS
-from tokenyard._ops.operator import Arguments
-
-Operand: TypeAlias = list[Any]
-
-GROUPS = "Tensor starts, Tensor counts, SymInt expected_rows"
-EXPERTS = (
-    "Tensor?[] gate_up, Tensor?[] up, Tensor?[] down, int[] weight_formats, "
-    "Tensor? gate_up_bias, Tensor? down_bias, float[] activation, int format"
-)
-EXPERT_INPUTS = ("gate_up", "up", "down", "gate_up_bias", "down_bias")
+from tokenyard._formats import CODES, LAYOUTS
+from tokenyard._groups import Groups
+from tokenyard._ops.autograd import Tensors, replace_all
+from tokenyard._ops.schema import EagerOnly
+from tokenyard._transforms import intercepted, traced_without_guards
+from tokenyard.activation import NativeActivation
 
 
-class Like(NamedTuple):
-    """What is known of an operand without its values."""
+@dataclass
+class Operand:
+    """Plain values, or quantised ones with anything narrower than 16 bits viewed as uint8.
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # Of a product's result, by default.
-    tensor: Tensor
+    Quantised data cannot need a gradient. `grad_proxy` takes it instead: it has the values' shape, and no memory.
+    """
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.tensor.new_empty(shape, dtype=dtype or self.dtype)
+    data: Tensor
+    format: str | None = None
+    scales: Tensor | None = None
+    outer_scale: Tensor | None = None
+    grad_proxy: Tensor | None = None
+
+    @property
+    def differentiable(self) -> Tensor | None:
+        return self.grad_proxy if self.format else self.data
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, width = self.data.shape
+        return *leading, width * LAYOUTS[self.format].per_element if self.format else width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of a GEMM's result, by default."""
+        return torch.bfloat16 if self.format else self.data.dtype
+
+    def native(self, name: str) -> tuple[int, Any, Any, Any]:
+        if not self.format:
+            return 0, _bridge.view(name, self.data), None, None
+        return (
+            CODES[self.format],
+            _bridge.view(f"{name}.data", self.data),
+            _bridge.view(f"{name}.scales", self.scales),
+            _bridge.optional_view(f"{name}.outer_scale", self.outer_scale),
+        )
 
 
-def like(operand: Operand, format: int) -> Like:
+def operand_of(format: str | None, values: Any, data: Any, scales: Any, outer_scale: Any) -> Operand:
+    """From the four results in which an operator gives one. `values` are plain, or else the gradient proxy."""
     if not format:
-        return Like(tuple(operand[0].shape), operand[0].dtype, operand[0])
-    *leading, width = operand[1].shape
-    return Like((*leading, width * LAYOUTS[FORMATS[format]].per_element), torch.bfloat16, operand[1])
+        return Operand(values)
+    followed = values is not None and (values.requires_grad or traced_without_guards())
+    return Operand(
+        data, format, scales, outer_scale if format == "nvfp4" else None, values if followed else None
+    )
 
 
-def device_of(operand: Operand) -> torch.device:
-    device: torch.device = operand[0 if len(operand) == 1 else 1].device
-    return device
-
-
-def make_carrier(values: Like) -> Tensor:
+def make_grad_proxy(values: Operand, dtype: torch.dtype) -> Tensor:
     """Negative zeros, which change no value that they are added to."""
-    return values.tensor.new_full((), -0.0, dtype=values.dtype).expand(values.shape)
+    return values.data.new_full((), -0.0, dtype=dtype).expand(values.shape)
 
 
-def empty_planes(
-    values: Like, format: int, column_scales: bool = False
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The data, scales and outer scale that the library allocates for `values` in `format`."""
-    layout = LAYOUTS[FORMATS[format]]
-    *leading, width = values.shape
-    data = values.empty(*leading, width // layout.per_element, dtype=torch.uint8)
+def empty_quantized(values: Tensor, format: str, column_scales: bool = False) -> Tensors:
+    """The four results, as the library allocates them for the fake tensor `values`."""
+    layout, (*leading, width) = LAYOUTS[format], values.shape
+    data = values.new_empty(*leading, width // layout.per_element, dtype=torch.uint8)
     shape = layout.scales_shape(values.shape)
-    scales = values.empty(*shape, dtype=torch.float32 if layout.scales == torch.float32 else torch.uint8)
+    scales = values.new_empty(shape, dtype=torch.float32 if layout.scales == torch.float32 else torch.uint8)
     if column_scales:
         unit = 16 // scales.itemsize
         scales = scales.new_empty_strided(shape, (1, (shape[0] + unit - 1) // unit * unit))
-    return data, scales, values.empty(*leading, dtype=torch.float32) if FORMATS[format] == "nvfp4" else None
+    outer_scale = values.new_empty(leading, dtype=torch.float32) if format == "nvfp4" else None
+    return make_grad_proxy(Operand(values), values.dtype), data, scales, outer_scale
 
 
-def dense(grad: Tensor) -> Tensor:
-    """A sum's gradient has no strides, and the kernels read rows much faster than that."""
-    return grad if grad.stride(-1) == 1 else grad.contiguous()
-
-
-def native_values(name: str, operand: Operand, format: int) -> tuple[int, Any, Any, Any]:
-    if not format:
-        return 0, _bridge.view(name, operand[0]), None, None
-    _, data, scales, outer_scale = operand
+def native_groups(groups: Groups) -> tuple[Any, Any, int]:
     return (
-        format,
-        _bridge.view(f"{name}.data", data),
-        _bridge.view(f"{name}.scales", scales),
-        _bridge.optional_view(f"{name}.outer_scale", outer_scale),
+        _bridge.view("groups.starts", groups.starts),
+        _bridge.view("groups.counts", groups.counts),
+        _bridge.optional_integer("groups.expected_rows", groups.expected_rows) or 0,
     )
 
 
-def native_groups(a: Arguments) -> tuple[Any, Any, int]:
-    return (
-        _bridge.view("groups.starts", a.starts),
-        _bridge.view("groups.counts", a.counts),
-        _bridge.integer("groups.expected_rows", a.expected_rows),
-    )
+@dataclass
+class ExpertWeights:
+    """One rank's experts. With `up`, `gate_up` has only the gate. `format` is that of each GEMM's rows."""
+
+    gate_up: Operand
+    up: Operand | None
+    down: Operand
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: NativeActivation
+    format: str | None
+    custom_activation: EagerOnly[Callable[[Tensor], Tensor] | None] = None
+
+    @property
+    def stacks(self) -> list[Operand]:
+        return [self.gate_up, self.down] if self.up is None else [self.gate_up, self.up, self.down]
+
+    @property
+    def unfused(self) -> bool:
+        """Whether PyTorch has to see the activation. A callable may have parameters, so no argument says that."""
+        return self.custom_activation is not None and (torch.is_grad_enabled() or intercepted())
+
+    def inputs(self) -> Tensors:
+        up = None if self.up is None else self.up.differentiable
+        return self.gate_up.differentiable, up, self.down.differentiable, self.gate_up_bias, self.down_bias
+
+    def native(self) -> Any:
+        return (
+            self.gate_up.native("gate_up"),
+            None if self.up is None else self.up.native("gate_up[1]"),
+            self.down.native("down"),
+            _bridge.optional_view("gate_up_bias", self.gate_up_bias),
+            _bridge.optional_view("down_bias", self.down_bias),
+            self.activation,
+            None if self.custom_activation is None else _native_callable(self.custom_activation),
+        )
 
 
 def _native_callable(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], tuple[Tensor, Any]]:
-    def run(product: Tensor) -> tuple[Tensor, Any]:
-        result = _bridge.resolved(activation(product))
+    def run(preactivation: Tensor) -> tuple[Tensor, Any]:
+        result = replace_all(activation(preactivation), Tensor, _bridge.resolve)
         return result, _bridge.view("the activation's result", result)
 
     return run
-
-
-def native_experts(a: Arguments) -> Any:
-    """`a.activation` is the numbers of the native Activation, or, if no operator is to see it, a callable."""
-    custom = callable(a.activation)
-    kind, alpha, limit, up_offset, interleaved = (0, 1, 1, 0, 0) if custom else a.activation
-    return (
-        native_values("gate_up", a.gate_up, a.weight_formats[0]),
-        native_values("gate_up[1]", a.up, a.weight_formats[1]) if a.up else None,
-        native_values("down", a.down, a.weight_formats[2]),
-        _bridge.optional_view("gate_up_bias", a.gate_up_bias),
-        _bridge.optional_view("down_bias", a.down_bias),
-        (int(kind), float(alpha), float(limit), float(up_offset), bool(interleaved)),
-        _native_callable(a.activation) if custom else None,
-    )

@@ -5,7 +5,7 @@ group's store, in the first call of each kind in grad mode. The answer holds for
 checkpoint's second forward pass is like its first.
 
 A peer that runs without autograd says nothing. To tell it from one that is late, a rank listens after it has launched
-its call: once that has ended, every peer has had its say.
+its call: once that has ended, every peer that will answer has done so.
 """
 
 import time

@@ -1,55 +1,51 @@
 """The operator behind `quantize`."""
 
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tokenyard import _C, _bridge
-from tokenyard._formats import FORMATS, LAYOUTS
-from tokenyard._ops.operands import empty_planes, like, make_carrier
-from tokenyard._ops.operator import Arguments, Gradients, Operator, Results
+from tokenyard._formats import CODES, LAYOUTS
+from tokenyard._ops.autograd import StraightThrough, Tensors
+from tokenyard._ops.operands import Operand, empty_quantized, make_grad_proxy
+from tokenyard._ops.operator import Forward, Operator, Results, register
 
 
+@register("quantize", results=4)
+@dataclass
 class Quantize(Operator):
-    """Gives an operand."""
+    """Its results are those that `operand_of` takes."""
 
-    schema = (
-        "quantize(Tensor x, int format, bool round_scale, Tensor? outer_scale, SymInt? sms) "
-        "-> (Tensor, Tensor, Tensor, Tensor)"
-    )
-    inputs = ("x",)
+    x: Tensor
+    format: str
+    round_scale: bool
+    outer_scale: Tensor | None
+    sms: int | None
 
-    def check(self, a: Arguments) -> object:
-        return _bridge.optional_integer("sms", a.sms, 32)
+    def inputs(self) -> Tensors:
+        return (self.x,)
 
-    def run(self, a: Arguments) -> Results:
-        leading = a.x.shape[:-1]
-        rows = a.x.reshape(leading.numel(), a.x.shape[-1])
-        given = None if a.outer_scale is None else a.outer_scale.reshape(-1)
-        data, scales, outer = _C.quantize(
+    def run(self) -> Results:
+        x, leading = self.x, self.x.shape[:-1]
+        rows = x.reshape(leading.numel(), x.shape[-1])
+        given = None if self.outer_scale is None else self.outer_scale.reshape(-1)
+        data, scales, outer_scale = _C.quantize(
             _bridge.view("x", rows),
-            a.format,
-            a.round_scale,
+            CODES[self.format],
+            self.round_scale,
             _bridge.optional_view("outer_scale", given),
             leading[-1] if leading else 1,
-            _bridge.context(a.x.device, a.sms),
+            _bridge.context(x.device, self.sms),
         )
         return (
-            make_carrier(like([a.x], 0)) if a.recorded else None,
+            make_grad_proxy(Operand(x), x.dtype) if self.recorded else None,
             data.view(*leading, data.shape[1]),
-            scales.view(LAYOUTS[FORMATS[a.format]].scales_shape(a.x.shape)),
-            None if outer is None else outer.view(leading),
+            scales.view(LAYOUTS[self.format].scales_shape(x.shape)),
+            None if outer_scale is None else outer_scale.view(leading),
         )
 
-    def shapes(self, a: Arguments) -> Results:
-        values = like([a.x], 0)
-        return make_carrier(values), *empty_planes(values, a.format)
+    def fake(self) -> Results:
+        return empty_quantized(self.x, self.format)
 
-    def forward(self, a: Arguments) -> tuple[Results, dict[str, Any]]:
-        return self.call(a), {}
-
-    def backward(self, a: Arguments, needed: set[str], *grads: Tensor | None) -> Gradients:
-        return {"x": grads[0]}
-
-
-quantize = Quantize()
+    def forward(self) -> Forward:
+        return self.through_dispatcher(), StraightThrough()

@@ -96,7 +96,7 @@ class Move:
             if parts := [stack.resized for stack in stacks if stack.resized is not None]:
                 new = Quantized(parts[0], parts[1], weight.format, *parts[2:])
                 weight.data, weight.scales = new.data, new.scales
-                weight.outer_scale, weight._carrier = new.outer_scale, None
+                weight.outer_scale, weight._grad_proxy = new.outer_scale, None
 
     def note(self) -> None:
         """Records the new experts in the tracker, once the endpoint has the new placement."""

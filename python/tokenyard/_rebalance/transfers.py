@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from tokenyard import _bridge
-from tokenyard._ops.endpoint import Endpoint, Sizes
+from tokenyard._ops.endpoint import Endpoint
 from tokenyard._rebalance.memory import is_plain
 from tokenyard._rebalance.replicas import replicas_of, root_of
 from tokenyard.quantized import Quantized
@@ -44,7 +44,7 @@ class Mover:
 
     def __init__(self, endpoint: Endpoint, rank: int, hidden: int, placement: list[list[int]]) -> None:
         self._endpoint, self._rank, self._hidden, self._placement = endpoint, rank, hidden, placement
-        self._sizes = Sizes(*endpoint.sizes)
+        self._sizes = endpoint.sizes
 
     def check(self, name: str, data: Tensor) -> None:
         groups, device = len(self._placement[self._rank]), self._endpoint.device

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep._native import Arrived
+from tokenyard import engine
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 Bias: TypeAlias = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -20,6 +20,10 @@ INT32 = (torch.int32,)
 FLOAT32 = (torch.float32,)
 VALUES = (torch.bfloat16, torch.float16)
 FP8_BLOCK = 128
+
+
+def _matches(found: Sequence[int], shape: Sequence[int | None]) -> bool:
+    return len(found) == len(shape) and all(n in (None, m) for n, m in zip(shape, found, strict=True))
 
 
 def require(
@@ -34,7 +38,7 @@ def require(
         raise TypeError(f"{name} is {'None' if tensor is None else type(tensor)}, but must be a tensor.")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}.")
-    if tensor.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
+    if tensor.shape != shape and not _matches(tensor.shape, shape):
         wanted = ", ".join("any" if n is None else str(n) for n in shape)
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{wanted}].")
     if device is not None and tensor.device != device:
@@ -102,7 +106,7 @@ class Payload:
             words = torch.nn.functional.pad(words, (0, room - words.shape[1]))
         return words.view(torch.float32)
 
-    def received(self, got: Arrived, column_scales: bool = False) -> Rows:
+    def received(self, got: engine.DispatchResult, column_scales: bool = False) -> Rows:
         """A dispatch's rows, in the form that `x` had."""
         if got.scales is None:
             return got.rows

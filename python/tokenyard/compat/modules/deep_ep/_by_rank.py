@@ -7,13 +7,25 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep import _native
 from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, Rows, biases, require
-from deep_ep._native import Layout, Options
+from tokenyard import engine
 
 # The rows, and their slots' ids and weights.
 Received: TypeAlias = tuple[Rows, Tensor | None, Tensor | None]
-Launch: TypeAlias = Callable[[Options], Received]
+Launch: TypeAlias = Callable[[engine.DispatchOptions], Received]
+
+
+def plain_sum(
+    exchange: ty.Exchange,
+    y: Tensor,
+    route: ty.Route,
+    values: Tensor | None,
+    terms: list[Tensor],
+    sms: int | None,
+) -> tuple[Tensor, Tensor | None]:
+    if values is None:
+        return engine.Combine(exchange, y, route, biases=terms, sms=sms).launch(), None
+    return engine.combine_with_values(exchange, y, route, values, biases=terms, sms=sms)
 
 
 class ByRank:
@@ -32,21 +44,21 @@ class ByRank:
         weights: Tensor | None,
         sms: int | None,
         id_type: torch.dtype | None = None,
-        **outputs: Layout,
+        outputs: engine.DispatchOutputs | None = None,
     ) -> Launch:
         """What launches a dispatch. With `id_type` it gives local ids. A new route's options need a capacity."""
         exchange = self._exchange
-        ready = _native.Dispatch(
-            exchange, x.values, routing, weights, sms, by_token=True, skip_bad_ids=True, **outputs
+        ready = engine.Dispatch(
+            exchange, x.values, routing, weights, outputs, by_token=True, skip_bad_ids=True, sms=sms
         )
 
-        def launch(options: Options) -> Received:
+        def launch(options: engine.DispatchOptions) -> Received:
             if options.capacity is not None:
                 self._capacity = options.capacity
             shape = (self._capacity, exchange.top_k)
             ids = None if id_type is None else torch.empty(shape, dtype=id_type, device=x.device)
             found = None if weights is None else weights.new_empty(shape)
-            got = ready.launch(options, slot_experts=ids, slot_weights=found)
+            got = ready.launch(options, engine.DispatchOutputs(slot_experts=ids, slot_weights=found))
             self.route = got.route
             return x.received(got, options.column_scales), ids, found
 
@@ -62,12 +74,12 @@ class ByRank:
         if weights is not None:
             require("topk_weights", weights, (capacity, None), FLOAT32, y.device)
         if weights is None or weights.shape[1] == exchange.top_k:
-            return _native.combine(exchange, y, self.route, weights, terms, sms)
+            return plain_sum(exchange, y, self.route, weights, terms, sms)
 
         # After a dispatch without ids the weights may have any width, so they go `top_k` columns at a time.
         width, top_k = weights.shape[1], exchange.top_k
         parts = torch.nn.functional.pad(weights, (0, -width % top_k if width else top_k)).split(top_k, 1)
-        sums = [_native.combine(exchange, y, self.route, part, terms, sms) for part in parts]
-        return sums[0][0], torch.cat([part for _, part in sums if part is not None], 1)[
-            :, :width
-        ].contiguous()
+        sums = [
+            engine.combine_with_values(exchange, y, self.route, part, biases=terms, sms=sms) for part in parts
+        ]
+        return sums[0][0], torch.cat([part for _, part in sums], 1)[:, :width].contiguous()

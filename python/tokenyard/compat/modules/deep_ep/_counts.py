@@ -14,7 +14,7 @@ class Counts:
     """What this rank is about to receive."""
 
     most_tokens: int  # On any one rank.
-    most_strays: int  # Of any one token, on any rank.
+    most_extra_ranks: int  # Of any one token, on any rank.
     tokens: int
     slots: Tensor  # [local expert, source], on the host.
     align: int
@@ -32,9 +32,9 @@ def trade_counts(
     per_rank: Tensor,
     per_expert: Tensor,
     align: int,
-    strays: Tensor | None = None,
+    extra_ranks: Tensor | None = None,
 ) -> Counts:
-    """Collective, and waits on the host. `strays` marks the ranks that want a token but have none of its experts."""
+    """Collective, and waits on the host. `extra_ranks` marks those that want a token but have none of its experts."""
     if per_rank.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "This dispatch waits on the host for its counts, which a CUDA graph cannot capture. "
@@ -45,8 +45,8 @@ def trade_counts(
     words = blank_words(ranks, end, per_rank.device)
     words[:, :ranks] = per_rank
     words[:, ranks].fill_(tokens)
-    if strays is not None and tokens:
-        words[:, ranks + 1] = strays.sum(1).max()
+    if extra_ranks is not None and tokens:
+        words[:, ranks + 1] = extra_ranks.sum(1).max()
     words[:, ranks + 2 : end] = per_expert.reshape(ranks, -1)
     got, exchange = exchanges.all_to_all(words)
     columns = got.to("cpu", non_blocking=True).t()
@@ -55,5 +55,5 @@ def trade_counts(
 
     # From here until the caller's launch, the GPU idles.
     exchange.check()
-    most_tokens, most_strays = map(max, bounds.tolist())
-    return Counts(most_tokens, most_strays, sum(own.tolist()), slots, align, between_ranks)
+    most_tokens, most_extra_ranks = map(max, bounds.tolist())
+    return Counts(most_tokens, most_extra_ranks, sum(own.tolist()), slots, align, between_ranks)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep import _native
 from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, biases, require
-from deep_ep._by_rank import ByRank, Launch, Received
+from deep_ep._by_rank import ByRank, Launch, Received, plain_sum
 from deep_ep._counts import Counts
-from deep_ep._native import Options
-from deep_ep._visits import Visits
+from tokenyard import engine
+from tokenyard.engine import DispatchOptions, DispatchOutputs
 
 
 class _OnDemand:
@@ -57,19 +56,21 @@ class EPHandle(abc.ABC):
         count: Callable[[], Counts] | None,
     ) -> Received:
         """The first call. It adds each expert's count to `totals`. With `count` it waits for the exact sizes."""
-        outputs = {
-            "counts": self.num_unaligned_recv_tokens_per_expert,
-            "ends": self.psum_num_recv_tokens_per_expert,
-            "source_ends": self.psum_num_recv_tokens_per_scaleup_rank,
-            "topk_ids": None if ids is self.topk_idx else self.topk_idx,
-            "totals": totals,
-        }
+        outputs = DispatchOutputs(
+            counts=self.num_unaligned_recv_tokens_per_expert,
+            totals=totals,
+            ends=self.psum_num_recv_tokens_per_expert,
+            source_ends=self.psum_num_recv_tokens_per_scaleup_rank,
+            topk_ids=None if ids is self.topk_idx else self.topk_idx,
+        )
         launch = self._prepare(x, ids, weights, outputs)
         capacity = self.num_expanded_tokens if self.do_expand else self.num_recv_tokens
         if counts := count() if count else None:
             capacity = sum(counts.per_expert) if self.do_expand else counts.tokens
         received = launch(
-            Options(self.expert_alignment, self.num_max_tokens_per_rank, capacity, column_scales=columns)
+            DispatchOptions(
+                self.expert_alignment, self.num_max_tokens_per_rank, capacity, column_scales=columns
+            )
         )
         if counts:
             self.num_recv_tokens, self.num_recv_tokens_per_expert_list = counts.tokens, counts.per_expert
@@ -82,7 +83,7 @@ class EPHandle(abc.ABC):
     @_OnDemand
     def recv_src_metadata(self) -> Tensor:
         """For each token received: its number among all ranks' tokens, its rank, and its slots' expanded rows."""
-        sources, tokens, rows = Visits(self._route, self.num_max_tokens_per_rank).in_order()
+        sources, tokens, rows = engine.origins(self._route, self.num_max_tokens_per_rank)
         numbers = (sources * self.num_max_tokens_per_rank + tokens).clamp_(min=-1)
         if not self.do_expand:
             rows = rows.new_full((len(rows), self.topk_idx.shape[1]), -1)
@@ -90,7 +91,7 @@ class EPHandle(abc.ABC):
 
     @abc.abstractmethod
     def _prepare(
-        self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: dict[str, Any]
+        self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: DispatchOutputs
     ) -> Launch: ...
 
     @abc.abstractmethod
@@ -105,11 +106,11 @@ class EPHandle(abc.ABC):
 class ByRankHandle(EPHandle):
     do_expand = False
 
-    def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: dict[str, Any]) -> Launch:
+    def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: DispatchOutputs) -> Launch:
         self._by_rank = ByRank(self._exchange, x.tokens)
-        ready = self._by_rank.prepare(x, ids, weights, self.num_sms, ids.dtype, **outputs)
+        ready = self._by_rank.prepare(x, ids, weights, self.num_sms, ids.dtype, outputs)
 
-        def launch(options: Options) -> Received:
+        def launch(options: DispatchOptions) -> Received:
             rows, local_ids, found = ready(options)
             assert local_ids is not None
             self._route, self._ids = self._by_rank.route, local_ids
@@ -119,7 +120,9 @@ class ByRankHandle(EPHandle):
         return launch
 
     def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int) -> Received:
-        rows, _, weights = self._by_rank.prepare(x, self._route, weights, sms)(Options(column_scales=columns))
+        rows, _, weights = self._by_rank.prepare(x, self._route, weights, sms)(
+            DispatchOptions(column_scales=columns)
+        )
         return rows, self._ids.clone(), weights
 
     def combine(
@@ -136,10 +139,10 @@ class ExpandedHandle(EPHandle):
 
     do_expand = True
 
-    def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: dict[str, Any]) -> Launch:
-        ready = _native.Dispatch(self._exchange, x.values, ids, weights, self.num_sms, **outputs)
+    def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: DispatchOutputs) -> Launch:
+        ready = engine.Dispatch(self._exchange, x.values, ids, weights, outputs, sms=self.num_sms)
 
-        def launch(options: Options) -> Received:
+        def launch(options: DispatchOptions) -> Received:
             got = ready.launch(options)
             self._route = got.route
             return x.received(got, options.column_scales), None, got.weights
@@ -147,8 +150,8 @@ class ExpandedHandle(EPHandle):
         return launch
 
     def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int) -> Received:
-        ready = _native.Dispatch(self._exchange, x.values, self._route, weights, sms)
-        got = ready.launch(Options(column_scales=columns))
+        ready = engine.Dispatch(self._exchange, x.values, self._route, weights, sms=sms)
+        got = ready.launch(DispatchOptions(column_scales=columns))
         return x.received(got, columns), None, got.weights
 
     def combine(
@@ -158,4 +161,4 @@ class ExpandedHandle(EPHandle):
         require("x", y, (self.num_expanded_tokens, exchange.hidden), VALUES, exchange.device)
         if weights is not None:
             require("topk_weights", weights, (len(y),), FLOAT32, y.device)
-        return _native.combine(exchange, y, self._route, weights, biases(bias, len(self.topk_idx), y), sms)
+        return plain_sum(exchange, y, self._route, weights, biases(bias, len(self.topk_idx), y), sms)

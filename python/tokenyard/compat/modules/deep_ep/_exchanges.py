@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tokenyard as ty
-from tokenyard._check import include_in_check
-from tokenyard.group import RankGroup
+from tokenyard import engine
 
-Group: TypeAlias = dist.ProcessGroup | RankGroup
+Group: TypeAlias = dist.ProcessGroup | ty.RankGroup
 
 # Rows of 16 bytes run on the tuned path.
 _WORDS_PER_VECTOR = 4
@@ -20,7 +19,7 @@ _WORDS_PER_VECTOR = 4
 def rank_and_size(group: object) -> tuple[int, int]:
     if isinstance(group, dist.ProcessGroup):
         return group.rank(), group.size()
-    if isinstance(group, RankGroup):
+    if isinstance(group, ty.RankGroup):
         return group.rank, group.size
     raise TypeError(
         f"group is {group!r}, but must be a torch.distributed process group that this rank is in, "
@@ -79,7 +78,7 @@ class Exchanges:
                 in_flight=shape.in_flight,
                 invariant=shape.invariant,
             )
-            include_in_check(self)
+            engine.include_in_check(self)
             self._made.setdefault(shape, []).append(exchange)
         return self._made[shape][-1]
 

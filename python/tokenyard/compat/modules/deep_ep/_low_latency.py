@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep import _native
 from deep_ep._arguments import (
     FLOAT32,
     FP8_BLOCK,
@@ -27,8 +26,9 @@ from deep_ep._arguments import (
 from deep_ep._base import BufferBase
 from deep_ep._config import bytes_per_token
 from deep_ep._exchanges import Shape
-from deep_ep._low_latency_layout import LowLatencyHandle, narrow_shape
+from deep_ep._low_latency_layout import LowLatencyHandle, weights_shape
 from deep_ep.utils.event import EventOverlap
+from tokenyard import engine
 
 Hook: TypeAlias = Callable[[], None] | None
 
@@ -45,7 +45,7 @@ def _require_one_way_to_wait(async_finish: bool, return_recv_hook: bool) -> None
         raise ValueError("async_finish and return_recv_hook are both set, but a call can have only one.")
 
 
-def _as_hook(finish: Callable[[], None], exchange: ty.Exchange, waits: Tensor | None) -> Hook:
+def _as_hook(finish: Callable[[], object], exchange: ty.Exchange, waits: Tensor | None) -> Hook:
     """The hook writes to the call's tensors, so it runs in the call's mode, on whatever thread."""
     inference = torch.is_inference_mode_enabled()
 
@@ -108,7 +108,17 @@ class LowLatencyCalls(BufferBase):
         async_finish: bool = False,
         return_recv_hook: bool = False,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
-        """Gives `[local experts, ranks × max tokens, hidden]` rows and their counts."""
+        """Gives a row for each slot, in a fixed place for each expert.
+
+        Args:
+            x, topk_idx: `[tokens, hidden]` bfloat16 or float16, and `[tokens, top_k]` int64 or int32.
+            cumulative_local_expert_recv_stats: `[local experts]` int32, to which each one's count is added.
+            dispatch_wait_recv_cost_stats: `[ranks]` or `[ranks, ranks]` int64, to which the waits are added.
+
+        Returns:
+            `[local experts, ranks × max tokens, hidden]` rows, with `use_fp8` beside their scales. Their
+            `[local experts]` int32 counts, the handle, the event and the hook.
+        """
         payload, max_tokens = Payload(require("x", x, (None, None), VALUES)), num_max_dispatch_tokens_per_rank
         totals, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         require_slots(payload, topk_idx, None)
@@ -128,35 +138,37 @@ class LowLatencyCalls(BufferBase):
         shape = Shape(
             "low-latency rows", num_experts, topk_idx.shape[1], payload.hidden, x.device, _IN_FLIGHT
         )
-        wide = self._exchanges.get(shape, max_tokens)
-        narrow = self._exchanges.get(narrow_shape(shape), max_tokens) if max(wide.hosts) > 0 else None
+        exchange = self._exchanges.get(shape, max_tokens)
+        for_weights = (
+            self._exchanges.get(weights_shape(shape), max_tokens) if max(exchange.hosts) > 0 else None
+        )
         if self._mask is None:
             with torch.inference_mode(False):
-                self._mask = torch.zeros(wide.size, dtype=torch.int32, device=x.device)
+                self._mask = torch.zeros(exchange.size, dtype=torch.int32, device=x.device)
 
         with self._streams.call(x.device, async_finish, [x, topk_idx, totals, waits]) as call:
-            handle = LowLatencyHandle(wide, narrow, topk_idx, max_tokens)
+            handle = LowLatencyHandle(exchange, for_weights, topk_idx, max_tokens)
             experts, stride, hidden = handle.shape
-            options = _native.Options(max_tokens=max_tokens, group_stride=stride)
+            options = engine.DispatchOptions(max_tokens=max_tokens, group_stride=stride)
             if use_fp8:
                 options = options._replace(format="fp8", round_scale=round_scale, column_scales=True)
             counts = x.new_empty(experts, dtype=torch.int32)
             scales = counts.new_empty(experts, hidden // _PACKED_WIDTH, stride).mT if packed else None
-            outputs = {"counts": counts, "totals": totals, "topk_ids": handle.topk_idx, "exponents": scales}
-            ready = _native.Dispatch(wide, x, topk_idx, None, None, **outputs)
-            with _counting_waits(wide, None if return_recv_hook else waits):
-                got, finish = ready.start(options) if return_recv_hook else (ready.launch(options), None)
-            handle.arrived = None if finish else got.route
+            outputs = engine.DispatchOutputs(counts, totals, topk_ids=handle.topk_idx, exponents=scales)
+            ready = engine.Dispatch(exchange, x, topk_idx, None, outputs)
+            with _counting_waits(exchange, None if return_recv_hook else waits):
+                pending = ready.start(options) if return_recv_hook else None
+                got = pending.reserve() if pending else ready.launch(options)
+            handle.received = None if pending else got.route
             rows = got.rows.view(handle.shape)
             if got.scales is not None:
                 scales = got.scales.unflatten(0, (experts, stride))
             call.share(counts, rows, scales, handle.topk_idx)
 
-        def receive(finish: Callable[[], None]) -> None:
-            finish()
-            handle.arrived = got.route
+        def receive(pending: ty.Pending[engine.DispatchResult]) -> None:
+            handle.received = pending.finish().route
 
-        hook = None if finish is None else _as_hook(functools.partial(receive, finish), wide, waits)
+        hook = _as_hook(functools.partial(receive, pending), exchange, waits) if pending else None
         return rows if scales is None else (rows, scales), counts, handle, call.event, hook
 
     def low_latency_combine(
@@ -172,37 +184,45 @@ class LowLatencyCalls(BufferBase):
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook]:
-        """Gives each token's weighted sum. `topk_idx` is the dispatch's, and a slot set to -1 since gets no weight."""
+        """Gives each token's weighted sum.
+
+        Args:
+            x: `[local experts, ranks × max tokens, hidden]` bfloat16 or float16.
+            topk_idx: The dispatch's. A slot that has been set to -1 since gets no weight.
+            topk_weights: `[tokens, top_k]` float32.
+
+        Returns:
+            `out`, or `[tokens, hidden]` of the type of `x`. The event and the hook.
+        """
         require_handle(handle, LowLatencyHandle, "low_latency_dispatch")
-        wide, route, waits = handle.wide, handle.route, combine_wait_recv_cost_stats
+        exchange, route, waits = handle.exchange, handle.route, combine_wait_recv_cost_stats
         if zero_copy and handle.staged is None:
             raise ValueError(
                 "zero_copy is set, but get_next_low_latency_combine_buffer has not had this handle."
             )
-        y = require("x", handle.staged if zero_copy else x, handle.shape, VALUES, wide.device)
+        y = require("x", handle.staged if zero_copy else x, handle.shape, VALUES, exchange.device)
         require("topk_idx", topk_idx, handle.slots, IDS, y.device)
         require("topk_weights", topk_weights, handle.slots, FLOAT32, y.device)
         if out is not None:
-            require("out", out, (len(topk_idx), wide.hidden), (y.dtype,), y.device)
+            require("out", out, (len(topk_idx), exchange.hidden), (y.dtype,), y.device)
         self._require_wait_totals("combine_wait_recv_cost_stats", waits, y.device)
         _require_one_way_to_wait(async_finish, return_recv_hook)
 
         inputs = [y, handle.topk_idx, topk_idx, topk_weights, waits]
         with self._streams.call(y.device, async_finish, inputs) as call:
-            out = y.new_empty(len(topk_idx), wide.hidden) if out is None else out
-            weights, format = handle.weights(topk_weights, topk_idx), "logfmt" if use_logfmt else None
-            with _counting_waits(wide, waits):
-                finish = _native.weighted_combine(
-                    wide, y.flatten(0, 1), route, weights, format, out, split=return_recv_hook
-                )
-            call.share(out)
-        return out, call.event, None if finish is None else _as_hook(finish, wide, waits)
+            out = y.new_empty(len(topk_idx), exchange.hidden) if out is None else out
+            format = "logfmt" if use_logfmt else None
+            ready = handle.combine(y.flatten(0, 1), route, topk_weights, topk_idx, format, out)
+            with _counting_waits(exchange, waits):
+                pending = ready.start() if return_recv_hook else None
+                call.share(out if pending else ready.launch())
+        return out, call.event, _as_hook(pending.finish, exchange, waits) if pending else None
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What a `zero_copy` combine of `handle` reads in place of `x`. No combine copies its input."""
         require_handle(handle, LowLatencyHandle, "low_latency_dispatch")
         if handle.staged is None:
-            handle.staged = torch.empty(handle.shape, dtype=torch.bfloat16, device=handle.wide.device)
+            handle.staged = torch.empty(handle.shape, dtype=torch.bfloat16, device=handle.exchange.device)
         return handle.staged
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:

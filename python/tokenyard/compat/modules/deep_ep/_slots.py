@@ -21,16 +21,16 @@ def ranks_as_slots(in_rank: Tensor, local_experts: int) -> Tensor:
     return _first_experts(in_rank, local_experts)
 
 
-def with_strays(slots: Tensor, strays: Tensor, most: int, local_experts: int) -> Tensor:
-    """Adds slots for `strays`, the ranks that want a token but have none of its experts. No token has over `most`."""
+def with_extra_ranks(slots: Tensor, extra_ranks: Tensor, most: int, local_experts: int) -> Tensor:
+    """Adds slots for the ranks that want a token but have none of its experts. No token has over `most` of those."""
     # The width does not follow `most`, because each width has a window of its own.
-    spare = min(strays.shape[1], _MOST_SLOTS - slots.shape[1])
+    spare = min(extra_ranks.shape[1], _MOST_SLOTS - slots.shape[1])
     if most > spare:
         raise ValueError(
             f"is_token_in_rank sends a token to {most} ranks that have none of its experts, "
             f"but beside {slots.shape[1]} slots the most is {spare}."
         )
-    return torch.cat([slots, _first_experts(strays, local_experts).topk(spare).values], 1)
+    return torch.cat([slots, _first_experts(extra_ranks, local_experts).topk(spare).values], 1)
 
 
 def _first_experts(in_rank: Tensor, local_experts: int) -> Tensor:

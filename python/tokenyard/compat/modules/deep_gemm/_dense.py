@@ -7,6 +7,7 @@ import tokenyard as ty
 from deep_gemm import _groups, _settings
 from deep_gemm._checks import require, require_shape, start_from
 from deep_gemm._operands import Operand, Pair, Recipe, dequantized, native, plain, scaled, transposing
+from tokenyard._ops.layouts import RowLayout
 
 # The largest n or k that tokenyard's GEMMs take. A vocabulary may be wider, so it is split.
 _MAX_WIDTH = 65536
@@ -39,7 +40,7 @@ def _multiply(a: Operand, b: Operand, d: Tensor, c: Tensor | None) -> None:
         rows, w = native(a, stacked)
         for first in range(0, d.shape[1], _MAX_WIDTH):
             out = d[:, first : first + _MAX_WIDTH]
-            _groups.multiply(rows, _some_rows(w, first), _groups.Layout(), out)
+            _groups.multiply(rows, _some_rows(w, first), RowLayout(), out)
 
 
 def _some_rows(w: Tensor | ty.Quantized, first: int) -> Tensor | ty.Quantized:

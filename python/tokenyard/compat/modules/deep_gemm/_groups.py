@@ -1,44 +1,20 @@
 """DeepGEMM's layouts, as tokenyard's GEMMs read them. Their values are checked only on the CPU."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 import tokenyard as ty
 from deep_gemm import _settings
-from tokenyard._ops import layouts
+from tokenyard._ops.layouts import ENDS, INDICES, MASK, GemmByLayout, ListGroups, RowLayout
 from tokenyard.quantized import to_operand
 
-# As in the native RowLayout.
-_INDICES, _ENDS, _MASK, _WHOLE = range(4)
 
-
-class Layout(NamedTuple):
-    """By default, one group has every row."""
-
-    kind: int = _WHOLE
-    values: Tensor | None = None
-    block: int = 1
-    zero_padding: bool = False
-    expected_rows: int = 0
-
-
-def multiply(rows: Tensor | ty.Quantized, w: Tensor | ty.Quantized, layout: Layout, d: Tensor) -> None:
+def multiply(rows: Tensor | ty.Quantized, w: Tensor | ty.Quantized, layout: RowLayout, d: Tensor) -> None:
     """With a mask, `rows` has a leading dimension of groups. Their scales keep it, and so may have any strides."""
-    (left, rows_format), (right, w_format) = to_operand(rows), to_operand(w)
-    if layout.kind == _MASK:
-        data = 1 if rows_format else 0
-        left[data] = left[data].flatten(0, 1)
-    layouts.gemm_by_layout(
-        rows=left,
-        rows_format=rows_format,
-        w=right,
-        w_format=w_format,
-        **layout._asdict(),
-        sms=_settings.sms(),
-        d=d,
-    )
+    left = to_operand(rows)
+    if layout.kind == MASK:
+        left.data = left.data.flatten(0, 1)
+    GemmByLayout(left, to_operand(w), layout, _settings.sms(), d).apply()
 
 
 def _check_indices(indices: Tensor, count: int, alignment: int) -> None:
@@ -62,25 +38,25 @@ def _check_ends(ends: Tensor, rows: int, alignment: int) -> None:
         )
 
 
-def by_indices(indices: Tensor, count: int) -> Layout:
+def by_indices(indices: Tensor, count: int) -> RowLayout:
     """Padding is always zeroed: DeepGEMM writes whole blocks here, whatever `ensure_zero_padding` says."""
     alignment = _settings.get_mk_alignment_for_contiguous_layout()
     if indices.is_cpu:
         _check_indices(indices, count, alignment)
-    return Layout(_INDICES, indices, alignment, zero_padding=True)
+    return RowLayout(INDICES, indices, alignment, zero_padding=True)
 
 
-def by_ends(ends: Tensor, rows: int, zero_padding: bool, expected_rows: int | None) -> Layout:
+def by_ends(ends: Tensor, rows: int, zero_padding: bool, expected_rows: int | None) -> RowLayout:
     alignment = _settings.get_mk_alignment_for_contiguous_layout()
     if ends.is_cpu:
         _check_ends(ends, rows, alignment)
-    return Layout(_ENDS, ends, alignment, bool(zero_padding), expected_rows or 0)
+    return RowLayout(ENDS, ends, alignment, bool(zero_padding), expected_rows or 0)
 
 
-def by_mask(counts: Tensor, max_rows: int, expected_rows: int | None) -> Layout:
+def by_mask(counts: Tensor, max_rows: int, expected_rows: int | None) -> RowLayout:
     if counts.is_cpu and ((counts < 0) | (counts > max_rows)).any():
         raise ValueError(f"masked_m is {counts.tolist()}, but each group has from 0 to {max_rows} rows.")
-    return Layout(_MASK, counts, max_rows, expected_rows=expected_rows or 0)
+    return RowLayout(MASK, counts, max_rows, expected_rows=expected_rows or 0)
 
 
 def from_ends(ends: Tensor, rows: int, alignment: int | None = None) -> ty.Groups:
@@ -88,11 +64,11 @@ def from_ends(ends: Tensor, rows: int, alignment: int | None = None) -> ty.Group
     alignment = alignment or _settings.get_mk_alignment_for_contiguous_layout()
     if ends.is_cpu:
         _check_ends(ends, rows, alignment)
-    return ty.Groups(*layouts.list_groups(values=ends, block=alignment, rows=rows))
+    return ty.Groups(*ListGroups(ends, alignment, rows).apply())
 
 
 def from_counts(counts: Tensor) -> ty.Groups:
-    return ty.Groups(*layouts.list_groups(values=counts, block=None, rows=0))
+    return ty.Groups(*ListGroups(counts, None, 0).apply())
 
 
 def single(rows: int, device: torch.device) -> ty.Groups:

@@ -24,9 +24,9 @@ from deep_ep._config import Config, bytes_per_token
 from deep_ep._counts import trade_counts
 from deep_ep._elastic_handle import ByRankHandle, EPHandle, ExpandedHandle
 from deep_ep._exchanges import Group, Shape, blank_words, rank_and_size
-from deep_ep._native import destinations
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
+from tokenyard import engine
 
 __all__ = ["EPHandle", "ElasticBuffer", "get_logical_domain_size", "get_physical_domain_size"]
 
@@ -162,6 +162,14 @@ class ElasticBuffer(BufferBase):
         """Gives a row for each token that has a slot here, or with `do_expand` for each slot, expert by expert.
 
         With `handle` or `do_cpu_sync=False` it does not wait on the host. Alignment gaps are always zeros.
+
+        Args:
+            x, topk_idx, topk_weights: As for `Buffer.dispatch`.
+            cumulative_local_expert_recv_stats: `[local experts]` int32, to which each one's count is added.
+
+        Returns:
+            `[rows, hidden]` in the form of `x`, their `[rows, top_k]` local ids and weights, the handle and the event.
+            With `do_expand` there are no ids, and the weights are `[rows]`.
         """
         totals, exchanges = cumulative_local_expert_recv_stats, self._exchanges
         if handle is not None:
@@ -191,7 +199,7 @@ class ElasticBuffer(BufferBase):
                 require_room(payload.tokens, max_tokens)
                 sms, count = _sms(num_sms, self.get_theoretical_num_sms(experts, ids.shape[1])), None
                 if do_cpu_sync or do_cpu_sync is None:
-                    per_rank, per_expert, _ = destinations(ids, experts, self.num_ranks)
+                    per_rank, per_expert, _ = engine.destinations(ids, experts, self.num_ranks)
                     count = functools.partial(
                         trade_counts, exchanges, payload.tokens, per_rank, per_expert, align
                     )
@@ -219,7 +227,10 @@ class ElasticBuffer(BufferBase):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Gives the plain sum of each token's rows, and each slot's entry of `topk_weights` from its expert's rank."""
+        """The plain sum of each token's rows, and each slot's entry of `topk_weights` from its expert's rank.
+
+        Shapes and types are as for `Buffer.combine`, but after `do_expand`, `topk_weights` is `[rows]`.
+        """
         require_handle(handle, EPHandle, "ElasticBuffer.dispatch")
         inputs, events = (
             [x, topk_weights, bias, handle.tensors()],

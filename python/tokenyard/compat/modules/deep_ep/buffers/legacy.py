@@ -24,12 +24,13 @@ from deep_ep._config import Config, tokens_in
 from deep_ep._counts import trade_counts
 from deep_ep._exchanges import Group, Shape
 from deep_ep._low_latency import LowLatencyCalls
-from deep_ep._native import Options, destinations
-from deep_ep._slots import ranks_as_slots, slots_in_ranks, with_strays
+from deep_ep._slots import ranks_as_slots, slots_in_ranks, with_extra_ranks
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
+from tokenyard import engine
 
 _TIMEOUT = 100.0
+_LOCAL_WEIGHTS = engine.DispatchOutputs(local_weights=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +110,16 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
-        """The tokens for each rank, `None`, the slots for each expert, and which ranks each token goes to."""
+        """Where the tokens would go. `topk_idx` is `[tokens, top_k]`, int64 or int32.
+
+        Returns:
+            The tokens for each rank, `[ranks]` int32. None. The slots for each expert, `[num_experts]` int32. Whether
+            each token goes to each rank, `[tokens, ranks]` bool. The event.
+        """
         require("topk_idx", topk_idx, (None, None), IDS)
         experts_per_rank(num_experts, self.group_size)
         with self._streams.call(topk_idx.device, async_finish, [topk_idx], previous_event) as call:
-            per_rank, per_expert, in_rank = destinations(topk_idx, num_experts, self.group_size)
+            per_rank, per_expert, in_rank = engine.destinations(topk_idx, num_experts, self.group_size)
             call.share(per_rank, per_expert, in_rank)
         return per_rank, None, per_expert, in_rank, call.event
 
@@ -134,9 +140,16 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        """Gives a row for each token that has a slot here, its local ids and weights, and each expert's count.
+        """Gives a row for each token that has a slot here. With `handle` or `num_worst_tokens` the host never waits.
 
-        With `handle` or `num_worst_tokens` it does not wait on the host.
+        Args:
+            x: `[tokens, hidden]` bfloat16 or float16, or float8_e4m3fn with its `[tokens, hidden / 128]` scales.
+            is_token_in_rank, num_tokens_per_expert: As `get_dispatch_layout` gives them.
+            topk_idx, topk_weights: `[tokens, top_k]`, in int64 or int32 and in float32.
+
+        Returns:
+            `[received, hidden]` rows in the form of `x`, their `[received, top_k]` local ids and weights, each
+            expert's count, the handle and the event.
         """
         device, sms, exchanges = device_of(x), _sms(config), self._exchanges
         inputs = [x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights]
@@ -146,7 +159,9 @@ class Buffer(LowLatencyCalls):
                 require_handle(handle, Handle, "Buffer.dispatch")
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("handle fixes the routing, so topk_idx and topk_weights must be None.")
-                rows, _, _ = handle.by_rank.prepare(payload, handle.by_rank.route, None, sms)(Options())
+                rows, _, _ = handle.by_rank.prepare(payload, handle.by_rank.route, None, sms)(
+                    engine.DispatchOptions()
+                )
                 call.share(rows)
                 return rows, None, None, None, None, call.event
 
@@ -169,7 +184,7 @@ class Buffer(LowLatencyCalls):
                 exchange = exchanges.get(shape._replace(top_k=slots.shape[1]), max(room, max_tokens))
                 by_rank, weights = ByRank(exchange, payload.tokens), _with_width(topk_weights, exchange.top_k)
                 id_type = None if topk_idx is None else topk_idx.dtype
-                return by_rank, by_rank.prepare(payload, slots, weights, sms, id_type, local_weights=True)
+                return by_rank, by_rank.prepare(payload, slots, weights, sms, id_type, _LOCAL_WEIGHTS)
 
             if num_worst_tokens:
                 capacity = require_positive("num_worst_tokens", num_worst_tokens)
@@ -177,18 +192,21 @@ class Buffer(LowLatencyCalls):
                 _require_room_without_growing(payload.tokens, max_tokens)
                 by_rank, launch = prepare(slots, max_tokens)
             else:
-                strays = in_rank ^ destinations(slots, len(per_expert), self.group_size)[2]
+                extra_ranks = in_rank ^ engine.destinations(slots, len(per_expert), self.group_size)[2]
                 # Unless the counts call for another exchange, only the launch is left once they arrive.
                 ready = prepare(slots, present) if present else None
                 counts = trade_counts(
-                    exchanges, payload.tokens, in_rank.sum(0), per_expert, expert_alignment, strays
+                    exchanges, payload.tokens, in_rank.sum(0), per_expert, expert_alignment, extra_ranks
                 )
                 capacity, max_tokens = counts.tokens, max(counts.most_tokens, 1)
-                if counts.most_strays:
-                    slots, ready = with_strays(slots, strays, counts.most_strays, local_experts), None
+                if counts.most_extra_ranks:
+                    slots, ready = (
+                        with_extra_ranks(slots, extra_ranks, counts.most_extra_ranks, local_experts),
+                        None,
+                    )
                 by_rank, launch = ready if ready and max_tokens <= present else prepare(slots, max_tokens)
 
-            rows, ids, weights = launch(Options(max_tokens=max_tokens, capacity=capacity))
+            rows, ids, weights = launch(engine.DispatchOptions(max_tokens=max_tokens, capacity=capacity))
             ids, weights = _with_width(ids, top_k), _with_width(weights, top_k)
             handle = Handle(by_rank, counts.between_ranks if counts else None)
             call.share(rows, ids, weights, handle.between_ranks)
@@ -205,7 +223,15 @@ class Buffer(LowLatencyCalls):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Gives the plain sums of each token's rows of `x` and of `topk_weights`. The weights do not scale `x`."""
+        """The plain sums of each token's rows of `x` and of `topk_weights`. The weights do not scale `x`.
+
+        Args:
+            x, topk_weights: `[received, hidden]` bfloat16 or float16, and `[received, top_k]` float32.
+            bias: `[tokens, hidden]` of the type of `x`, or a pair of them.
+
+        Returns:
+            `[tokens, hidden]` and `[tokens, top_k]` of the same types, and the event.
+        """
         require_handle(handle, Handle, "Buffer.dispatch")
         inputs = [x, topk_weights, bias]
         with self._streams.call(device_of(x), async_finish, inputs, previous_event) as call:
