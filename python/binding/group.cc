@@ -144,7 +144,9 @@ std::uintptr_t identity_of(const RankGroup& group) {
 }  // namespace
 
 void bind_group(nb::module_& module) {
-  nb::class_<RankGroup>(module, "RankGroup")
+  nb::class_<RankGroup>(
+      module, "RankGroup",
+      "One rank's membership of a group, as `local_group` gives it. `rank` and `size` are integers.")
       .def(nb::init<>())
       .def(
           "__init__",
