@@ -52,13 +52,13 @@ def check_layer_with_a_broadcast(buffer, world):
         topk_idx=world.own.ids,
         topk_weights=world.own.weights,
     )
-    here, visits = world.all.ids // LOCAL == world.rank, world.visits | (world.sources == 0)
+    here, received = world.all.ids // LOCAL == world.rank, world.received | (world.sources == 0)
     assert counts == world.counts
     assert ids.is_contiguous()
-    same(rows, world.all.x[visits])
-    same(ids, (world.all.ids % LOCAL).where(here, -1)[visits])
-    same(weights, (world.all.weights * here)[visits])
-    same(buffer.dispatch(-world.own.x, handle)[0], -world.all.x[visits])
+    same(rows, world.all.x[received])
+    same(ids, (world.all.ids % LOCAL).where(here, -1)[received])
+    same(weights, (world.all.weights * here)[received])
+    same(buffer.dispatch(-world.own.x, handle)[0], -world.all.x[received])
     out, summed, _ = buffer.combine(rows, handle, weights)
     same(out, world.mine.x * in_rank.sum(1, keepdim=True).cpu())
     same(summed, world.mine.weights * (world.mine.ids >= 0))
@@ -81,7 +81,7 @@ def layers(group, device):
 
         rows, ids, weights, counts, handle = dispatch(buffer, world, slots=False)
         assert (ids, weights, counts) == (None, None, world.counts)
-        same(rows, world.all.x[world.visits])
+        same(rows, world.all.x[world.received])
         summed = buffer.combine(rows, handle, rows[:, :5].float())[1]
         same(summed, world.mine.x[:, :5].float() * world.in_rank.sum(1, keepdim=True))
 
@@ -132,13 +132,13 @@ def scales_weights_and_biases(group, device):
             x = (data[own].to(device), scales[own].to(device).t().contiguous().t())
             rows, ids, _, _, handle = dispatch(buffer, world, x)
             for got in (rows, buffer.dispatch(x, handle)[0]):
-                same(got[0], data[world.visits])
-                same(got[1], scales[world.visits])
+                same(got[0], data[world.received])
+                same(got[1], scales[world.received])
 
         # All 32 bits come back, and entries that several ranks fill are summed.
         precise = torch.randn(len(data), TOP_K, generator=rng) * 1e-20
-        sent = precise[world.visits].to(device).where(ids >= 0, 0)
-        y, x = world.all.x[world.visits].to(device), world.own.x
+        sent = precise[world.received].to(device).where(ids >= 0, 0)
+        y, x = world.all.x[world.received].to(device), world.own.x
         copies = world.in_rank.sum(1, keepdim=True)
         out, weights, _ = buffer.combine(y, handle, sent, bias=x)
         same(weights, precise[own] * (world.mine.ids >= 0))

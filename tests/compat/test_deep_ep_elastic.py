@@ -30,13 +30,15 @@ def dispatch(buffer, world, x=None, **options):
 
 def check_handle(handle, world, sync, one_host):
     aligned = [-(-count // ALIGN) * ALIGN for count in world.counts]
-    sources = world.sources[world.visits]
+    sources = world.sources[world.received]
     assert handle.num_recv_tokens_per_expert_list == (aligned if sync else [])
     assert handle.num_unaligned_recv_tokens_per_expert.tolist() == world.counts
     assert handle.num_recv_tokens == (len(sources) if sync else world.size * MOST)
     same(handle.psum_num_recv_tokens_per_scaleup_rank, sources.bincount(minlength=world.size).cumsum(0).int())
     if one_host:
-        same(handle.recv_src_metadata[: len(sources), 0].long(), sources * MOST + world.numbers[world.visits])
+        same(
+            handle.recv_src_metadata[: len(sources), 0].long(), sources * MOST + world.numbers[world.received]
+        )
     else:
         with pytest.raises(NotImplementedError, match="only on one host"):
             _ = handle.recv_src_metadata
@@ -56,8 +58,8 @@ def by_rank(group, device, one_host=True):
                 handle, world, sync, one_host
             )
             assert len(rows) == handle.num_recv_tokens
-            same(rows[:count], world.all.x[world.visits])
-            same(weights[:count], world.all.weights[world.visits])
+            same(rows[:count], world.all.x[world.received])
+            same(weights[:count], world.all.weights[world.received])
             assert (ids[count:] == -1).all()
 
             y = world.experts_by_rank(rows, ids, weights)
@@ -69,9 +71,9 @@ def by_rank(group, device, one_host=True):
             x, _, weights = world.own
             rows, ids, weights, cached = waited(*buffer.dispatch(-x, None, -weights, handle=handle, **way))
             assert cached is handle
-            same(rows[:count], -world.all.x[world.visits])
+            same(rows[:count], -world.all.x[world.received])
             same(ids[:count], world.local_ids)
-            same(weights[:count], -world.all.weights[world.visits])
+            same(weights[:count], -world.all.weights[world.received])
         assert totals.tolist() == [4 * count for count in world.counts]
         buffer.barrier(with_cpu_sync=True)
 
@@ -105,7 +107,7 @@ def expanded(group, device, one_host=True):
                 places[slots] = torch.arange(start, stop, dtype=torch.int32)
                 rows[start:stop] *= (world.rank * LOCAL + expert) % 3 + 1
             if one_host:
-                same(handle.recv_src_metadata[: len(world.local_ids), 2:], places[world.visits])
+                same(handle.recv_src_metadata[: len(world.local_ids), 2:], places[world.received])
 
             out, back = waited(
                 *buffer.combine(rows, handle, bias=world.own.x, async_with_compute_stream=sync)

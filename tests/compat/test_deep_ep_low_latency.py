@@ -162,7 +162,7 @@ def normal_calls_without_a_rank(group, device):
             return
         buffer.low_latency_update_mask_buffer(1, True)
         alive = world.sources != 1
-        came = world.visits & alive
+        came = world.received & alive
         for worst in (60, 0):
             rows, ids, weights, counts, handle = dispatch(buffer, world, num_worst_tokens=worst)
             assert len(rows) == (worst or came.sum())

@@ -20,7 +20,7 @@ from support.ranks import on_exchanges
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_large_calls_go_in_several_passes(invariant, device):
-    """A pass has 256 of these tokens. Ranks and parcels need unlike numbers of passes."""
+    """A pass has 256 of these tokens. Ranks and messages need unlike numbers of passes."""
     batches = [exact_batch(count, 8, 2, 16384, device) for count in (700, 512, 3, 0)]
     batches[1].ids[:, 0] = 0
 

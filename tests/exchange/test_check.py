@@ -1,4 +1,4 @@
-"""Every rank that got NaN, or a product that was cut short, can learn why."""
+"""Every rank that got NaN, or a GEMM that was cut short, can learn why."""
 
 import contextlib
 

@@ -69,10 +69,15 @@ def test_quantised_layers_and_those_used_through_views_and_casts_move(placement,
     def body(ex):
         first, own = share(whole, ex)[0], ex.local_experts
         masters = [Parameter(weight[own].float()) for weight in whole[1]]
-        turned, small = whole[0][1][own].mT.contiguous(), [weight[own] for weight in quantized]
+        transposed, small = whole[0][1][own].mT.contiguous(), [weight[own] for weight in quantized]
 
         def outs():
-            layers = [(first[0].chunk(2, 1), turned.mT), [one.bfloat16() for one in masters], small, first]
+            layers = [
+                (first[0].chunk(2, 1), transposed.mT),
+                [one.bfloat16() for one in masters],
+                small,
+                first,
+            ]
             return [ty.moe(*batch, *layer, exchange=ex).detach() for layer in layers]
 
         before = outs()

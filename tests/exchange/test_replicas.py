@@ -98,7 +98,7 @@ def test_balanced_zipf_routing_loads_the_ranks_evenly(device):
     assert after.sum(1).max() <= 1.05 * after.sum(1).mean() < before.sum(1).max() / 1.2
 
 
-def test_id_past_the_last_expert_is_caught_though_there_are_more_seats(device):
+def test_id_past_the_last_expert_is_caught_though_there_are_more_physical_experts(device):
     batch = exact_batch(4, 6, 2, 64, device)
     batch.ids[2, 1] = 6
 

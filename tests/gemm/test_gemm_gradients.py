@@ -114,7 +114,7 @@ def test_gradients_of_rows_weights_and_bias(n, k, transposed, device):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("n", "k"), [(384, 256), (208, 400), (67, 21)])
-def test_all_three_fp8_products_are_those_of_their_quantized_operands(n, k, device):
+def test_all_three_fp8_gemms_are_those_of_their_quantized_operands(n, k, device):
     groups = make_groups([40, 0, 300, 128, 1], device, gap=2)
     rows, grad, w = (
         uneven(t) for t in (rows_for(groups, k), rows_for(groups, n), random_weight(5, n, k, device))

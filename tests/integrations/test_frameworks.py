@@ -51,8 +51,8 @@ def exercise_operators(ex, case):
     got = ex.dispatch(rows, case.ids, case.values["topk_weights"], format="nvfp4", column_scales=True)
     again = ex.dispatch(ty.quantize(rows, "fp8"), route=got.route)
     w = case.values["gate_up"].mT.contiguous().mT.requires_grad_()
-    product = ty.grouped_gemm(again.rows, w, got.route.groups, bias=case.values["gate_up_bias"])
-    y = ty.experts(product, w, case.values["down"], got.route.groups, weights=got.weights)
+    preactivation = ty.grouped_gemm(again.rows, w, got.route.groups, bias=case.values["gate_up_bias"])
+    y = ty.experts(preactivation, w, case.values["down"], got.route.groups, weights=got.weights)
     ty.grouped_gemm_wgrad(ex.combine(y, got.route, weights=got.weights), rows, groups).sum().backward()
 
 
@@ -105,7 +105,9 @@ def test_results_are_pytrees_of_tensors(device):
 
 
 def with_callable(ex, activation, **rest):
-    return whole_layer(ex, activation=lambda product: _reference.activate(product, activation), **rest)
+    return whole_layer(
+        ex, activation=lambda preactivation: _reference.activate(preactivation, activation), **rest
+    )
 
 
 def in_fp8(ex, **rest):

@@ -18,8 +18,8 @@ TOKENS, EXPERTS, TOP_K, HIDDEN, INNER = 6, 3, 2, 32, 16
 SIZES = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "max_tokens": TOKENS}
 
 
-def gated(product):
-    return product[:, :INNER] * product[:, INNER:]
+def gated(preactivation):
+    return preactivation[:, :INNER] * preactivation[:, INNER:]
 
 
 class Calls:

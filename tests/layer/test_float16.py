@@ -15,7 +15,7 @@ pytestmark = pytest.mark.portable_too
 
 EXPERTS, HIDDEN, INNER = 4, 128, 128
 
-# The first product's values, the entries of `down`, its bias, and the weight of each of a token's two slots.
+# The preactivation's values, the entries of `down`, its bias, and the weight of each of a token's two slots.
 SIZES = {
     "the result": (32, 1, 0, 1 / 8),
     "the bias": (1, 1, 2**17, 1 / 8),
@@ -24,14 +24,14 @@ SIZES = {
 }
 
 
-def unfused(product):
-    return _reference.activate(product, SWIGLU)
+def unfused(preactivation):
+    return _reference.activate(preactivation, SWIGLU)
 
 
 def large_case(name, tokens, device):
     """What `name` says is past 65504, and the layer's result is not. Every format holds the weights exactly."""
-    product, entry, bias, weight = SIZES[name]
-    x = torch.full((tokens, HIDDEN), product / HIDDEN, device=device).half()
+    preactivation, entry, bias, weight = SIZES[name]
+    x = torch.full((tokens, HIDDEN), preactivation / HIDDEN, device=device).half()
     ids = torch.randint(EXPERTS, (tokens, 2), device=device)
     gate_up = torch.ones(EXPERTS, 2 * INNER, HIDDEN, device=device).half()
     down = torch.full((EXPERTS, HIDDEN, INNER), entry, device=device).half()
@@ -62,7 +62,7 @@ FORMS = {
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("form", FORMS)
 def test_layer_is_right_if_its_weighted_result_fits(name, form, device):
-    # Without FP8 kernels, the first product is rounded to bfloat16, and the second widens its rows to float16.
+    # Without FP8 kernels, the preactivation is rounded to bfloat16, and the second GEMM widens its rows to float16.
     widened_fp8 = form == "fp8_block" and device == "cuda" and not has_fp8_kernels()
     if widened_fp8 and name == "the weighted activation":
         pytest.skip("these rows have had all of their weight")

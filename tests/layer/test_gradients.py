@@ -156,7 +156,7 @@ def test_route_serves_many_steps(device):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_derivative_of_every_activation(activation, device):
     case = Case([300], 3, device, activation=activation, biases=True)
-    # The first product is exact, so that rounding moves nothing across a kink.
+    # The preactivation is exact, so that rounding moves nothing across a kink.
     for name, steps in (("x", 1), ("gate_up", 8), ("gate_up_bias", 8)):
         case.values[name] = (case.values[name] * steps).round() / steps
     case.assert_right(alone(case))
@@ -206,14 +206,14 @@ def test_callable_activation_and_its_own_parameter_get_gradients(layer, pair, de
     scales = [torch.ones((), device=device, requires_grad=True) for _ in range(3)]
 
     def custom(ex, activation, gate_up, **rest):
-        def scaled(product):
-            return (_reference.activate(product.float(), activation) * scales[ex.rank]).bfloat16()
+        def scaled(preactivation):
+            return (_reference.activate(preactivation.float(), activation) * scales[ex.rank]).bfloat16()
 
         return layer(ex, activation=scaled, gate_up=gate_up.chunk(2, 1) if pair else gate_up, **rest)
 
     found = case.on_ranks(custom)
     case.assert_right(found)
-    # Scaling the middle is scaling `down`.
+    # Scaling the intermediate is scaling `down`.
     for rank, scale in enumerate(scales):
         terms = found[rank]["down"].float() * case.share("down", case.values["down"], rank)
         assert abs(scale.grad - terms.sum()) < 0.1 * terms.norm()
@@ -309,7 +309,7 @@ def test_rows_in_no_group_get_zeros_and_leak_no_nan(into, device):
         assert not found.grad[right.grad == 0].any()
 
 
-def test_layer_keeps_only_the_tokens_and_the_first_product(device):
+def test_layer_keeps_only_the_tokens_and_the_preactivation(device):
     case = Case([256], 8, device, hidden=512, inner=128, top_k=8)
     leaves, saved = case.leaves(0), {}
 
@@ -320,8 +320,8 @@ def test_layer_keeps_only_the_tokens_and_the_first_product(device):
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         whole_layer(None, ids=case.ids, **leaves)
     extra = sum(saved.values()) - sum(leaves[name].nbytes for name in ("x", "gate_up", "down"))
-    product = 256 * 8 * 256 * 2
-    assert product <= extra < 1.05 * product
+    preactivation = 256 * 8 * 256 * 2
+    assert preactivation <= extra < 1.05 * preactivation
 
 
 def test_gradient_of_a_gradient_is_refused(device):

@@ -115,7 +115,10 @@ def test_activation_fused_or_as_a_callable(activation, transposed, device):
     bias = torch.randn(4, n, device=device)
     batch = random_batch(170, 4, 2, 128, device, torch.float16)
     right = expected(batch, gate_up, down, activation, gate_up_bias=bias)
-    for given in (activation, lambda product: _reference.activate(product.float(), activation).half()):
+    for given in (
+        activation,
+        lambda preactivation: _reference.activate(preactivation.float(), activation).half(),
+    ):
         assert_rows_close(ty.moe(*batch, gate_up, down, activation=given, gate_up_bias=bias), right)
 
 

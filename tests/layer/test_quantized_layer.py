@@ -22,7 +22,7 @@ from tokenyard._reference import worst_row_error
 SWIGLU = ty.Activation("swiglu")
 FORMATS = ["fp8_block", "mxfp4", "nvfp4"]
 
-# For the worst row, by the format of the middle, which the reference does not round.
+# For the worst row, by the format of the intermediate, which the reference does not round.
 TOLERANCE = {None: 1e-2, "fp8": 6e-2, "mxfp8": 6e-2, "nvfp4": 0.16}
 
 
@@ -43,12 +43,14 @@ def expected_rows(
     rows = rounded(widened(rows), format) if isinstance(rows, torch.Tensor) else widened(rows)
     out = torch.full_like(rows, 7.0)
     for group, span in enumerate(spans(groups)):
-        product = rows[span] @ widened(gate_up[group]).T + (
+        preactivation = rows[span] @ widened(gate_up[group]).T + (
             0 if gate_up_bias is None else gate_up_bias[group]
         )
         weight = 1 if weights is None else weights[span, None]
-        middle = weight * _reference.activate(product, activation)
-        out[span] = middle @ widened(down[group]).T + (0 if down_bias is None else weight * down_bias[group])
+        intermediate = weight * _reference.activate(preactivation, activation)
+        out[span] = intermediate @ widened(down[group]).T + (
+            0 if down_bias is None else weight * down_bias[group]
+        )
     return out
 
 
@@ -119,7 +121,7 @@ def test_gate_and_up_may_be_apart(reverse, format, device):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("weights", [None, *FORMATS])
 @pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
-def test_format_is_that_of_the_rows_entering_each_product(format, weights, device):
+def test_format_is_that_of_the_rows_entering_each_gemm(format, weights, device):
     given = make_weights(weights, device)
     used = [ty.quantize(w, "fp8_block") for w in given] if format == "fp8" and weights is None else given
     check_experts(*used, device, format, given=given, format=format)
@@ -135,7 +137,9 @@ def test_plain_weights_in_any_layout_can_be_quantised_on_the_fly(device):
 def test_activation_may_be_a_callable(format, device):
     weights, groups = make_weights(format, device), make_groups([9, 60, 1], device)
     rows = torch.randn(70, 384, device=device).bfloat16()
-    out = ty.experts(rows, *weights, groups, activation=lambda product: _reference.activate(product, SWIGLU))
+    out = ty.experts(
+        rows, *weights, groups, activation=lambda preactivation: _reference.activate(preactivation, SWIGLU)
+    )
     assert (
         worst_row_error(out, expected_rows(rows, *weights, groups, by_default(format)))
         < TOLERANCE[by_default(format)]

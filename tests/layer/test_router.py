@@ -86,7 +86,7 @@ def cases(draw):
 @given(
     cases(), st.sampled_from(TYPES), st.sampled_from(TYPES), st.sampled_from([0, 0.3, 0.95]), st.booleans()
 )
-def test_any_router_agrees_with_the_reference(biased, device, case, dtype, bias_dtype, closed, turned):
+def test_any_router_agrees_with_the_reference(biased, device, case, dtype, bias_dtype, closed, transposed):
     tokens, experts, top_k, options = case
     torch.manual_seed(tokens * experts + top_k)
     # Quarters, so that ties are common and other scores lie well apart.
@@ -99,7 +99,7 @@ def test_any_router_agrees_with_the_reference(biased, device, case, dtype, bias_
     logits = logits.to(device, dtype)
     if biased:
         options = options | {"bias": (torch.randn(2 * experts) / 8).to(device, bias_dtype)[::2]}
-    check(logits.T.contiguous().T if turned else logits, top_k, **options)
+    check(logits.T.contiguous().T if transposed else logits, top_k, **options)
 
 
 @pytest.mark.memcheck

@@ -73,7 +73,9 @@ def test_gradients_reach_the_tokens_and_both_kinds_of_weights(how, device):
     x, ids, weights = random_batch(50, EXPERTS, 2, HIDDEN, device)
     leaves = [leaf.requires_grad_() for leaf in (x, weights, *make_weights(device))]
     exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
-    activation = (lambda product: _reference.activate(product, SWIGLU)) if how == "callable" else SWIGLU
+    activation = (
+        (lambda preactivation: _reference.activate(preactivation, SWIGLU)) if how == "callable" else SWIGLU
+    )
 
     def layer(x, weights, gate_up, down, *shared):
         return ty.moe(x, ids, weights, gate_up, down, shared=shared, activation=activation)

@@ -38,8 +38,8 @@ class World:
         self.sources = torch.cat([torch.full((len(t.x),), rank) for rank, t in enumerate(self.each)])
         self.numbers = torch.cat([torch.arange(len(t.x)) for t in self.each])
         here = self.all.ids // LOCAL == self.rank
-        self.visits = here.any(1)
-        self.local_ids = (self.all.ids % LOCAL).where(here, -1)[self.visits]
+        self.received = here.any(1)
+        self.local_ids = (self.all.ids % LOCAL).where(here, -1)[self.received]
         self.slots = [(self.all.ids == self.rank * LOCAL + g).nonzero(as_tuple=True) for g in range(LOCAL)]
         self.counts = [len(tokens) for tokens, _ in self.slots]
         self.in_rank = (self.mine.ids[:, :, None] // LOCAL == torch.arange(self.size)).any(1)
@@ -103,14 +103,14 @@ def check_layer(buffer, world, asynchronous, worst):
     count = len(world.local_ids)
     assert len(rows) == len(ids) == len(weights) == (worst or count)
     assert counts == ([] if worst else [-(-n // 4) * 4 for n in world.counts])
-    same(rows[:count], world.all.x[world.visits])
+    same(rows[:count], world.all.x[world.received])
     same(ids[:count], world.local_ids)
-    same(weights[:count], world.all.weights[world.visits] * (world.local_ids >= 0))
+    same(weights[:count], world.all.weights[world.received] * (world.local_ids >= 0))
     assert (ids[count:] == -1).all()
     if not worst:
         same(
             handle[0][:, world.rank].long(),
-            world.sources[world.visits].bincount(minlength=world.size).cumsum(0),
+            world.sources[world.received].bincount(minlength=world.size).cumsum(0),
         )
 
     y = world.experts_by_rank(rows, ids, weights)
@@ -122,7 +122,7 @@ def check_layer(buffer, world, asynchronous, worst):
     again, *nothing, event = buffer.dispatch(-world.own.x, handle, async_finish=asynchronous)
     event.current_stream_wait()
     assert nothing == [None] * 4
-    same(again[:count], -world.all.x[world.visits])
+    same(again[:count], -world.all.x[world.received])
 
 
 def check_replays(group, world, layer):
