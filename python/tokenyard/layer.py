@@ -208,5 +208,5 @@ def moe(
         call.shared, call.bias = None, _run_experts(Experts(Operand(x), of_shared, every_row, None, sms))
     if unfused:
         call.check_early()
-    result: Tensor = (call.in_steps(endpoint)[0] if unfused else call.apply())[0]
+    result: Tensor = (call.in_steps(endpoint) if unfused else call.apply())[0]
     return result

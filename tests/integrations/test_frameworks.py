@@ -147,6 +147,12 @@ def test_compiled_inference_with_quantized_values_and_out(mode, device):
         assert_same(found, expected)
 
 
+def test_inductor_compiles_inference_with_no_exchange(device):
+    case = Case([9], 3, device)
+    x, *rest = case.values.values()
+    assert_same(torch.compile(ty.moe, fullgraph=True)(x, case.ids, *rest), ty.moe(x, case.ids, *rest))
+
+
 def checkpointed(layer, saved=None):
     options = (
         {}

@@ -35,9 +35,11 @@ def _being_checkpointed() -> bool:
     return policy in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
-@register("moe")
+@register("moe", results=2)
 @dataclass
 class Moe(Collective):
+    """The second result is empty. Inductor fails on an operator that has one result and is given no `order`."""
+
     x: Tensor
     topk_ids: Tensor
     topk_weights: Tensor
@@ -79,16 +81,17 @@ class Moe(Collective):
             _bridge.view("topk_weights", self.topk_weights),
             _bridge.context(self.x.device, self.sms),
         )
-        return (out,)
+        return out, None
 
     def fake(self) -> Results:
-        return (self.x.new_empty(self.x.shape),)
+        return self.x.new_empty(self.x.shape), None
 
     def forward(self) -> Forward:
         self.exchange, self.out = self.exchange.voting_for(*self.inputs()[:-1]), None
-        return self.in_steps()
+        out, derivative = self.in_steps()
+        return (out, out.new_empty(0, dtype=torch.float32)), derivative
 
-    def in_steps(self, endpoint: Endpoint | None = None) -> Forward:
+    def in_steps(self, endpoint: Endpoint | None = None) -> tuple[Tensor, "MoeDerivative | None"]:
         """The layer as dispatch, experts and combine.
 
         Without `endpoint`, they are this operator's forward pass, and share its one derivative. With it, the
@@ -117,11 +120,11 @@ class Moe(Collective):
         if endpoint is not None:
             exchange = endpoint.arguments("combine", tracked(y, late, anchor), anchor)
         combine = Combine(y, plan, late, None, self.out, exchange, sms, self.bias)
-        results = (combine.through_dispatcher() if endpoint is None else combine.apply())[:1]
+        out = (combine.through_dispatcher() if endpoint is None else combine.apply())[0]
         if not wanted or weights is None:
-            return results, None
+            return out, None
         kept = preactivation if keep else None
-        return results, MoeDerivative(x, experts, plan, weights, kept, exchange.for_backward(), sms)
+        return out, MoeDerivative(x, experts, plan, weights, kept, exchange.for_backward(), sms)
 
 
 @dataclass
