@@ -50,7 +50,7 @@ NB_MODULE(_C, module) {
   bind_group(module);
   bind_graph(module);
   bind_exchange(module);
-  bind_products(module);
+  bind_layer(module);
   bind_layouts(module);
   bind_router(module);
   module.def("quantize", call_quantize);

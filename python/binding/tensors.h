@@ -64,7 +64,7 @@ auto without_gil(Body body) {
 void bind_group(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_exchange(nb::module_& module);
-void bind_products(nb::module_& module);
+void bind_layer(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_router(nb::module_& module);
 

@@ -42,9 +42,10 @@ Experts to_experts(const ExpertsTuple& tuple) {
   if (up) experts.up = take("gate_up[1]", *up, experts.up_scaling);
   if (!custom) return experts;
   // The library never copies it, so the function's references are counted only under the GIL.
-  experts.custom_activation = [function = *custom](const Tensor& product) {
+  experts.custom_activation = [function = *custom](const Tensor& preactivation) {
     const nb::gil_scoped_acquire gil;
-    auto [object, capsule] = nb::cast<std::tuple<nb::object, nb::capsule>>(function(to_python(product)));
+    auto [object, capsule] =
+        nb::cast<std::tuple<nb::object, nb::capsule>>(function(to_python(preactivation)));
     Tensor result = to_tensor("the activation's result", capsule);
     set_owner(result, std::move(object));
     return result;
@@ -96,12 +97,12 @@ class GemmCall {
 class ExpertsCall {
  public:
   ExpertsCall(const ValuesTuple& rows, const ExpertsTuple& experts, const GroupsTuple& groups,
-              const Capsule& weights, int format, const Capsule& out, const Capsule& product)
+              const Capsule& weights, int format, const Capsule& out, const Capsule& preactivation)
       : rows_(to_values("rows", rows)),
         experts_(to_experts(experts)),
         groups_(to_groups(groups)),
         options_{to_tensor("weights", weights), to_tensor("out", out), static_cast<Format>(format),
-                 to_tensor("product", product)} {}
+                 to_tensor("preactivation", preactivation)} {}
 
   void check(const ContextTuple& where) const {
     check_experts(rows_, experts_, groups_, options_, to_context(where));
@@ -155,11 +156,11 @@ class MoeCall {
 
   // `exchange` is the call's own, or a local one like that which made the route.
   nb::tuple backward(const nb::capsule& grad, const AnyExchange& exchange, const RouteTuple& route,
-                     std::int64_t top_k, const nb::capsule& weights, const Capsule& product,
+                     std::int64_t top_k, const nb::capsule& weights, const Capsule& preactivation,
                      const WantedTuple& wanted, const ContextTuple& where) const {
     const Tensor gradient = to_tensor("grad", grad);
     const MoeSaved saved{to_route(exchange, route), to_tensor("weights", weights),
-                         to_tensor("product", product), top_k};
+                         to_tensor("preactivation", preactivation), top_k};
     return convert(without_gil([&] {
       return moe_backward(gradient, x_, saved, experts_, options_, to_wanted(wanted), to_context(where));
     }));
@@ -190,7 +191,7 @@ void call_clear(const nb::capsule& rows, const GroupsTuple& groups, const Contex
 
 }  // namespace
 
-void bind_products(nb::module_& module) {
+void bind_layer(nb::module_& module) {
   using Count = std::optional<std::int64_t>;
   nb::class_<GemmCall>(module, "GemmCall")
       .def(nb::init<ValuesTuple, ValuesTuple, GroupsTuple, Capsule, int, Capsule, Capsule>())
