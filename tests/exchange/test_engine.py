@@ -277,11 +277,13 @@ def test_prepared_call_holds_its_inputs_and_runs_once(device):
 def test_check_covers_the_exchanges_of_an_owner(device):
     class Owner:
         def all(self):
-            return [ex]
+            return still_open
 
     batch, owner = exact_batch(9, 4, 2, 256, device, unused=0), Owner()
     with ty.Exchange(None, device=device, **SMALL) as ex:
+        still_open = [ex]
         engine.Dispatch(ex, batch.x, batch.ids).launch(DispatchOptions(capacity=1))
         engine.include_in_check(owner)
         with pytest.raises(ty.CapacityError):
             ty.check()
+        still_open.clear()

@@ -25,7 +25,7 @@ TESTS = [
         "exchange/test_pending.py",
         "exchange/test_wire_formats.py",
         "exchange/test_bias.py::test_biases_are_added_in_every_kind_of_combine",
-        "compat/test_deep_ep_native.py::test_dispatch_fills_its_outputs",
+        "exchange/test_engine.py::test_dispatch_fills_its_outputs",
         "exchange/test_replicas.py::test_groups_follow_the_order_of_the_placement",
         "exchange/test_replicas.py::test_rebalance_moves_every_bit_of_every_kind_of_weight",
         "exchange/test_replicas.py::test_replicas_sums_are_exact",

@@ -1,7 +1,8 @@
 """A *plan* is the int32 tensor in which a dispatch records where each slot went. C++ says where its parts lie.
 
 The sizes here may be a compiler's symbols, which the binding cannot take. So the two formulas that give a traced
-dispatch its capacity and its expected rows stand here as well as in src/exchange/api/arguments.cc.
+dispatch its capacity and its expected rows stand here as well as in src/exchange/api: `worst_case_rows`
+and `set_capacity`.
 """
 
 from dataclasses import dataclass
