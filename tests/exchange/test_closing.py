@@ -147,7 +147,7 @@ def test_deep_ep_buffer_raises_what_nobody_collected_and_still_closes(device):
         buffer.destroy()
     for handle in handles:
         with pytest.raises(ValueError, match="closed"):
-            handle.wide.check()
+            handle.exchange.check()
 
 
 @pytest.mark.gpu
