@@ -27,7 +27,7 @@ endif()
 include(cmake/dependencies.cmake)
 
 # What needs CUDA lies in folders with these names.
-set(gpu_folders "/(cuda|sm80|sm90|nvshmem)/")
+set(gpu_folders "/(cuda|tma|sm80|sm90|nvshmem)/")
 file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS src/*.cc src/*.cu)
 list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
 set(cpu_sources ${sources})

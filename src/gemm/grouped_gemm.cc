@@ -1,8 +1,8 @@
 #include "core/trace.h"
 #include "formats/values.h"
-#include "gemm/gradient_passes.h"
-#include "gemm/layout.h"
-#include "gemm/problem.h"
+#include "gemm/common/gradient_passes.h"
+#include "gemm/common/layout.h"
+#include "gemm/common/problem.h"
 #include "tokenyard/gemm.h"
 #include "tokenyard/limits.h"
 

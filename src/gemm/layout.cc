@@ -1,4 +1,4 @@
-#include "gemm/layout.h"
+#include "gemm/common/layout.h"
 
 #include "core/trace.h"
 #include "tokenyard/limits.h"

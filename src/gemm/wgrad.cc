@@ -1,10 +1,10 @@
-#include "gemm/wgrad.h"
+#include "gemm/common/wgrad.h"
 
 #include <utility>
 
 #include "core/trace.h"
-#include "gemm/gradient_passes.h"
-#include "gemm/rows.h"
+#include "gemm/common/gradient_passes.h"
+#include "gemm/common/rows.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {

@@ -2,9 +2,9 @@
 #include "tokenyard/backward.h"
 
 #include "core/trace.h"
-#include "gemm/gradient_passes.h"
-#include "gemm/problem.h"
-#include "gemm/wgrad.h"
+#include "gemm/common/gradient_passes.h"
+#include "gemm/common/problem.h"
+#include "gemm/common/wgrad.h"
 #include "layer/experts.h"
 
 namespace tokenyard {

@@ -5,7 +5,7 @@
 
 #include "core/trace.h"
 #include "formats/values.h"
-#include "gemm/problem.h"
+#include "gemm/common/problem.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {

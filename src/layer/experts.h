@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "gemm/problem.h"
+#include "gemm/common/problem.h"
 #include "tokenyard/layer.h"
 
 namespace tokenyard {

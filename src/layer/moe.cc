@@ -5,7 +5,7 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
-#include "gemm/gradient_passes.h"
+#include "gemm/common/gradient_passes.h"
 #include "layer/experts.h"
 #include "layer/few_tokens.h"
 #include "tokenyard/backward.h"

@@ -6,10 +6,10 @@
 
 #include "core/cpu.h"
 #include "formats/values.h"
-#include "gemm/activate.h"
+#include "gemm/common/activate.h"
+#include "gemm/common/layout.h"
+#include "gemm/common/problem.h"
 #include "gemm/cpu/blas.h"
-#include "gemm/layout.h"
-#include "gemm/problem.h"
 
 namespace tokenyard::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "gemm/gradient_passes.h"
+#include "gemm/common/gradient_passes.h"
 
 #include <algorithm>
 #include <numeric>

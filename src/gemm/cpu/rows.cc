@@ -1,4 +1,4 @@
-#include "gemm/rows.h"
+#include "gemm/common/rows.h"
 
 #include <vector>
 

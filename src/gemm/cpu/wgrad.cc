@@ -1,6 +1,6 @@
 // The weight gradient on the CPU. One thread sums a block of the result over all its group's rows, so the
 // bits do not depend on the number of threads.
-#include "gemm/wgrad.h"
+#include "gemm/common/wgrad.h"
 
 #include <algorithm>
 #include <vector>

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "gemm/cuda/args.h"
+#include "gemm/common/cuda/args.h"
 
 namespace tokenyard::sm80 {
 

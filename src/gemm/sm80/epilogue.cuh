@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/cuda/vec8.cuh"
-#include "gemm/activate.h"
+#include "gemm/common/activate.h"
 #include "gemm/sm80/args.h"
 
 namespace tokenyard::sm80 {

@@ -2,7 +2,7 @@
 // float32, so quantised weights are widened on their way to shared memory.
 #include <algorithm>
 
-#include "gemm/cuda/tile_queue.cuh"
+#include "gemm/common/cuda/tile_queue.cuh"
 #include "gemm/sm80/epilogue.cuh"
 #include "gemm/sm80/loader.cuh"
 #include "gemm/sm80/mma.cuh"

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "formats/cuda/decoding.cuh"
-#include "gemm/cuda/async_copy.cuh"
+#include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/sm80/args.h"
 
 namespace tokenyard::sm80 {

@@ -2,8 +2,8 @@
 //
 // A stage has 64 rows, in four panels of 64 columns: two of the left operand and two of the right. Both have
 // the summed dimension running down, so ldmatrix turns them round.
-#include "gemm/cuda/args.h"
-#include "gemm/cuda/async_copy.cuh"
+#include "gemm/common/cuda/args.h"
+#include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/sm80/mma.cuh"
 
 namespace tokenyard::sm80 {

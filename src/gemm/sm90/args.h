@@ -11,7 +11,7 @@
 
 #include <cstdint>
 
-#include "gemm/cuda/args.h"
+#include "gemm/common/cuda/args.h"
 
 namespace tokenyard::sm90 {
 

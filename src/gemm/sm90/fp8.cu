@@ -2,7 +2,7 @@
 // then scales that into its own float32 sums.
 #include "gemm/sm90/kernel.cuh"
 // After kernel.cuh, which configures CuTe.
-#include "gemm/sm90/fp8_epilogue.cuh"
+#include "gemm/sm90/epilogue/fp8.cuh"
 
 namespace tokenyard::sm90 {
 namespace {

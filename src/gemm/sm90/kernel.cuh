@@ -9,8 +9,8 @@
 // After wgmma.cuh, which configures CuTe.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "gemm/cuda/padding.cuh"
-#include "gemm/sm90/loader.cuh"
+#include "gemm/common/cuda/padding.cuh"
+#include "gemm/tma/producer.cuh"
 
 namespace tokenyard::sm90 {
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "gemm/problem.h"
-#include "gemm/sm90/tensor_map.h"
+#include "gemm/common/problem.h"
+#include "gemm/tma/tensor_map.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard::sm90 {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "gemm/cuda/args.h"
+#include "gemm/common/cuda/args.h"
 #include "layer/cuda/few_tokens.h"
 #include "layer/experts.h"
 #include "tokenyard/limits.h"

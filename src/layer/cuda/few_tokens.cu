@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "formats/minifloat.h"
-#include "gemm/activate.h"
-#include "gemm/cuda/args.h"
+#include "gemm/common/activate.h"
+#include "gemm/common/cuda/args.h"
 #include "layer/cuda/few_tokens.h"
-#include "layer/cuda/warp_product.cuh"
+#include "layer/cuda/warp_gemm.cuh"
 
 namespace tokenyard::gpu {
 namespace {

@@ -1,0 +1,88 @@
+#include "gemm/common/weights.h"
+
+#include "formats/values.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+
+Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows) {
+  Tensor stack = matrix;
+  stack.ndim = 3;
+  stack.shape = {groups, rows, matrix.shape[1]};
+  stack.strides = {rows * matrix.strides[0], matrix.strides[0], matrix.strides[1]};
+  return stack;
+}
+
+Weights Weights::rows(int first, int count, int step) const {
+  Weights some = *this;
+  some.data = data.slice(1, first, count, step);
+  if (format == Format::kFp8Block) {
+    some.first_row += first * row_step;
+    some.row_step *= step;
+  } else if (format != Format::kPlain) {
+    some.scales = scales.slice(1, first, count, step);
+    if (outer_scale.ndim != 0) some.outer_scale = outer_scale.slice(1, first, count, step);
+  }
+  return some;
+}
+
+WeightView::WeightView(const Weights& weights)
+    : format(weights.format), first_row(weights.first_row), row_step(weights.row_step) {
+  int plane = 0;
+  for (const Tensor* stack : {&weights.data, &weights.scales, &weights.outer_scale}) {
+    if (stack->ndim != 0) planes.of[plane] = matrix_of(*stack, 0);
+    group_steps[plane++] = stack->strides[0] * size_of(stack->dtype);
+  }
+}
+
+void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
+                   Dim k) {
+  const Device device = rows.data.device;
+  if (weights.format == Format::kPlain) {
+    require_tensor(name, weights.data, device, {groups, n, k});
+    if (rows.format == Format::kPlain) return require_dtype(name, weights.data, {rows.data.dtype});
+    return require_values(name, weights.data);
+  }
+  if (weights.format >= Format::kLogfmt)
+    throw ValueError(text(name, " is ", to_string(weights.format), ", but that is no format for weights."));
+  Tensor values = weights.data;
+  if (has_4_bits(weights.format)) values.shape[2] *= 2;
+  require_tensor(name, values, device, {groups, n, k});
+  require_dtype(text(name, ".data"), values, {DType::kUInt8});
+  require_range(text("the last dimension of ", name), values.shape[2], 1, kMaxWidth);
+  groups.size = values.shape[0];
+  n.size = values.shape[1];
+  const RowShape shape(weights.format, DType::kUInt8, static_cast<int>(values.shape[2]));
+  const Dim scale_rows =
+      weights.format == Format::kFp8Block ? Dim{"blocks", ceil_div<std::int64_t>(values.shape[1], 128)} : n;
+  require_tensor(text(name, ".scales"), weights.scales, device,
+                 {groups, scale_rows, {"blocks", shape.count[kScales]}});
+  require_dtype(text(name, ".scales"), weights.scales, {shape.dtype[kScales]});
+  if (weights.outer_scale.ndim == 0) return;
+  if (weights.format != Format::kNvfp4)
+    throw ValueError(
+        text(name, " has an outer_scale, but is ", to_string(weights.format), ", and only 'nvfp4' has one."));
+  require_tensor(text(name, ".outer_scale"), weights.outer_scale, device, {groups, n});
+  require_dtype(text(name, ".outer_scale"), weights.outer_scale, {DType::kFloat32});
+}
+
+Tensor transposed(Tensor stack) {
+  std::swap(stack.shape[1], stack.shape[2]);
+  std::swap(stack.strides[1], stack.strides[2]);
+  return stack;
+}
+
+Weights weights_for(Format format, const Weights& weights, const Context& context) {
+  if (format != Format::kFp8 || weights.format != Format::kPlain) return weights;
+  const Tensor& stack = weights.data;
+  const Matrix first = matrix_of(stack, 0);
+  const Tiles128 tiles{stack.shape[0] * stack.shape[1], stack.shape[1], weights.k(),
+                       stack.strides[0] * size_of(stack.dtype) - stack.shape[1] * first.row_step};
+  const Values blocks = allocate_blocks(tiles, 16, stack.device, context);
+  run_quantize({Format::kFp8Block, false, tiles.width, first, {}, Planes(blocks)}, tiles, stack.device,
+               context);
+  return Weights({Format::kFp8Block, as_stack(blocks.data, stack.shape[0], stack.shape[1]),
+                  as_stack(blocks.scales, stack.shape[0], tiles.down())});
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,144 @@
+// How a consumer's sums for a turned tile leave, a batch of rows at a time, through shared memory.
+//
+// The sums have weight rows down and a group's rows across, and stmatrix turns them round. Whole units of 16
+// rows leave by TMA. The rest go by plain stores, so rows in no group stay untouched.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "gemm/tma/pipeline.cuh"
+
+namespace tokenyard::sm90 {
+
+template <DType kType, WeightLayout kLayout, class Loop>
+class TurnedBatches {
+ public:
+  static constexpr int kMostTileRows = Loop::kShape.most_rows;
+  using Sums = float[kMostTileRows / 2];
+
+  __device__ explicit TurnedBatches(int consumer) : consumer_(consumer) {}
+
+  static constexpr bool kGated = kLayout == WeightLayout::kGated;
+  static constexpr int kColumns = kGated ? kFixedRows / 2 : kFixedRows;
+  static constexpr int kRowBytes = kColumns * 2;
+  static constexpr int kBatchRows = Loop::kShape.batch_rows();
+  static constexpr int kBatches =
+      Loop::kShape.staging_bytes / Loop::kShape.consumers / (kBatchRows * kRowBytes);
+
+  __device__ static int thread() { return static_cast<int>(threadIdx.x) % kWarpgroup; }
+  __device__ static int warp() { return thread() / gpu::kWarp; }
+  __device__ void sync() const { gpu::sync_threads(1 + consumer_, kWarpgroup); }
+
+  // Where 8 columns of a row lie in a batch, under TMA's swizzle for rows of this width.
+  __device__ static int swizzled(int row, int chunk) {
+    return row * kRowBytes + (chunk ^ (kGated ? row / 2 % 4 : row % 8)) * 16;
+  }
+
+  __device__ int first_column(const Tile& tile) const {
+    return tile.column * Loop::kShape.columns(kGated) + consumer_ * kColumns;
+  }
+
+  __device__ std::byte* next_batch() {
+    return storage().buffers + (consumer_ * kBatches + batches_++ % kBatches) * kBatchRows * kRowBytes;
+  }
+
+  // A gated tile has two sets of sums, of which this takes those with that h.
+  __device__ __forceinline__ static void stage_batch(const Sums& sums, int first, int h, std::byte* batch) {
+#pragma unroll
+    for (int row = 0; row < kBatchRows && first + row < kMostTileRows; row += kRowUnit)
+      stage_unit(sums, (first + row) / 2 + 2 * h, batch + row * kRowBytes);
+  }
+
+  // The same for the batch that starts at a row known only at run time.
+  __device__ __forceinline__ static void stage_batch_at(const Sums& sums, int first, std::byte* batch) {
+#pragma unroll
+    for (int known = 0; known < kMostTileRows; known += kBatchRows) {
+      if (known == first) stage_batch(sums, known, 0, batch);
+    }
+  }
+
+  // For results that depend on other consumers' columns. Every consumer calls it, and the block's threads
+  // then share out the rows, kVectors threads to each. body(row, in_tile, vec8, read) takes that vec8 of the
+  // tile's row, and read(vec8) gives any of the row's. Whole warps call it, so not every row is in the tile.
+  template <int kVectors, class Body>
+  __device__ __forceinline__ void share(const Sums& sums, const Tile& tile, Body body) {
+    constexpr int kThreads = Loop::kShape.consumers * kWarpgroup;
+    const int own = consumer_ * kWarpgroup + thread();
+    const auto sync_all = [] { gpu::sync_threads(1 + Loop::kShape.consumers, kThreads); };
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += kBatchRows) {
+      std::byte* batch = next_batch();
+      if constexpr (kBatches == 1) sync_all();
+      stage_batch_at(sums, first, batch);
+      sync_all();
+      const int rows = min(kBatchRows, tile.rows - first);
+#pragma unroll 1
+      for (int top = 0; top < rows; top += kThreads / kVectors) {
+        const int row = top + own / kVectors;
+        body(tile.first_row + first + row, row < rows, own % kVectors, [&](int vec8) {
+          const int apart = (vec8 / (kColumns / 8) - consumer_) * kBatches * kBatchRows * kRowBytes;
+          return *reinterpret_cast<const uint4*>(batch + apart +
+                                                 swizzled(min(row, rows - 1), vec8 % (kColumns / 8)));
+        });
+      }
+    }
+  }
+
+  // `out` is `n` wide, and `maps` describe it as GemmArgs::out does.
+  __device__ __forceinline__ void store(const Sums& sums, int h, const Tile& tile, int column,
+                                        const Matrix& out, const CUtensorMap* maps, const int& n) {
+#pragma unroll
+    for (int first = 0; first < kMostTileRows; first += kBatchRows) {
+      if (first >= tile.rows) break;
+      std::byte* batch = next_batch();
+      if (thread() == 0) cute::tma_store_wait<kBatches - 1>();
+      sync();
+      stage_batch(sums, first, h, batch);
+      cute::tma_store_fence();
+      sync();
+      store_batch(batch, tile, first, column, out, maps, n);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static void stage_unit(const Sums& sums, int i, std::byte* unit) {
+    const int lane = gpu::lane_index();
+    const auto pair = [&](int offset) { return gpu::pack<kType>(sums[i + offset], sums[i + offset + 1]); };
+    if constexpr (kGated) {
+      auto& to = *reinterpret_cast<cute::uint128_t*>(unit + swizzled(lane % 16, warp()));
+      cute::SM90_U16x4_STSM_T::copy(pair(0), pair(4), to);
+    } else {
+      auto& to = *reinterpret_cast<cute::uint128_t*>(
+          unit + swizzled(lane / 16 * 8 + lane % 8, warp() * 2 + lane / 8 % 2));
+      cute::SM90_U16x8_STSM_T::copy(pair(0), pair(2), pair(4), pair(6), to);
+    }
+  }
+
+  __device__ __forceinline__ static void store_batch(std::byte* batch, const Tile& tile, int first,
+                                                     int column, const Matrix& out, const CUtensorMap* maps,
+                                                     const int& n) {
+    const int rows = min(kBatchRows, tile.rows - first);
+    const int whole = rows / kRowUnit * kRowUnit;
+    if (thread() == 0) {
+      const bool full = whole == kBatchRows;
+#pragma unroll 1
+      for (int row = 0; row < whole; row += full ? kBatchRows : kRowUnit)
+        cute::SM90_TMA_STORE_2D::copy(&maps[full ? 1 : 0], batch + row * kRowBytes, column,
+                                      tile.first_row + first + row);
+      cute::tma_store_arrive();
+    }
+    const int chunk = thread() % (kColumns / 8);
+    const int row = whole + thread() / (kColumns / 8);
+    if (row < rows && column + chunk * 8 < n) {
+      *reinterpret_cast<uint4*>(out.row(tile.first_row + first + row).data + (column + chunk * 8) * 2) =
+          *reinterpret_cast<const uint4*>(batch + swizzled(row, chunk));
+    }
+    __syncwarp();
+  }
+
+  int consumer_;
+  unsigned batches_ = 0;
+};
+
+}  // namespace tokenyard::sm90

@@ -1,0 +1,67 @@
+// The epilogue for transposed gated weights, where no thread has both a gate's sum and its up projection's.
+// They meet in shared memory, rounded to 16 bits.
+#pragma once
+
+#include "formats/cuda/vec8.cuh"
+#include "gemm/common/activate.h"
+#include "gemm/sm90/epilogue/row_weights.cuh"
+#include "gemm/sm90/epilogue/swap_ab_sink.cuh"
+
+namespace tokenyard::sm90 {
+
+template <DType kType, WeightLayout kLayout, class Loop>
+class GatingEpilogue {
+  using Batches = TurnedBatches<kType, kLayout, Loop>;
+  static constexpr int kVectors = Loop::kShape.columns(true) / 8;
+
+ public:
+  __device__ GatingEpilogue(const GemmArgs& args, int consumer)
+      : all_(args), args_(args.epilogue), batches_(consumer) {}
+
+  __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
+
+  __device__ __forceinline__ void store(const typename Batches::Sums& sums, const Tile& tile) {
+    const int column = (tile.column * kVectors + Batches::thread() % kVectors) * 8;
+    weights_.after_loop(args_, tile);
+    gpu::Vec8 bias[2] = {};
+    if (args_.bias[0]) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        bias[i / 8][i % 8] = args_.bias[i / 8].real(tile.group, min(column + i % 8, args_.n - 1));
+    }
+    batches_.template share<kVectors>(sums, tile, [&](int row, bool in_tile, int vec8, auto read) {
+      const float weight =
+          args_.weighs_results() ? args_.early_part<kType>(weights_.of_row(row - tile.first_row)) : 1.0F;
+      if (!in_tile || column >= args_.n) return;
+      gpu::Vec8 gate, up;
+      if (all_.alternating) {
+        const uint4 low = read(2 * vec8);
+        const uint4 high = read(2 * vec8 + 1);
+        gpu::unpack_vec8<kType>(halves(low, high, 0x5410), gate);
+        gpu::unpack_vec8<kType>(halves(low, high, 0x7632), up);
+      } else {
+        gpu::unpack_vec8<kType>(read(vec8), gate);
+        gpu::unpack_vec8<kType>(read(kVectors + vec8), up);
+      }
+      with_activation<true>(args_.activation, [&](auto activate) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) gate[i] = weight * activate(gate[i] + bias[0][i], up[i] + bias[1][i]);
+      });
+      *reinterpret_cast<uint4*>(args_.out.row(row).from(column).data) = gpu::pack_vec8<kType>(gate);
+    });
+  }
+
+ private:
+  // Every other element of 16: `bytes` picks the even ones or the odd ones.
+  __device__ static uint4 halves(uint4 low, uint4 high, unsigned bytes) {
+    return {__byte_perm(low.x, low.y, bytes), __byte_perm(low.z, low.w, bytes),
+            __byte_perm(high.x, high.y, bytes), __byte_perm(high.z, high.w, bytes)};
+  }
+
+  const GemmArgs& all_;
+  const gpu::EpilogueArgs& args_;
+  Batches batches_;
+  RowWeights<kType, Loop> weights_;
+};
+
+}  // namespace tokenyard::sm90

@@ -1,0 +1,55 @@
+// The main loop for 16-bit weights: both operands go from shared memory straight to the tensor cores.
+#pragma once
+
+#include "gemm/sm90/mainloop/swap_ab.cuh"
+
+namespace tokenyard::sm90 {
+
+template <DType kType, WeightLayout kLayout>
+class Loop16Bit {
+ public:
+  static constexpr Blocking kShape = k16Bit;
+  static constexpr int kUnit = kRowUnit;
+
+  using Scales = void;
+
+  __device__ Loop16Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
+
+  __device__ void begin(const Tile& /*tile*/) const {}
+
+  template <int kRows, class Sums>
+  __device__ __forceinline__ void multiply(Pipeline& pipeline, Sums& sums) const {
+    constexpr bool kTransposed =
+        kLayout == WeightLayout::kTransposed || kLayout == WeightLayout::kTransposedGated;
+    constexpr int kWeightsStep = kTransposed ? kLineBytes : kDescriptorStep;
+    using Mma = Wgmma<Element<kType>, kRows, kTransposed ? gmma::Major::MN : gmma::Major::K>;
+    int previous = 0;
+    int step = 0;
+    Mma::pin(sums);
+#pragma unroll 1
+    do {
+      pipeline.await_full();
+      const std::uint64_t weights = descriptor(pipeline.operands() + consumer_ * kFixedRows * kLineBytes);
+      const std::uint64_t rows = descriptor(pipeline.operands() + kShape.weight_bytes());
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int k = 0; k < kShape.depth / 16; ++k)
+        Mma::from_shared(sums, weights + k * kWeightsStep, rows + k * kDescriptorStep, step == 0 && k == 0);
+      cute::warpgroup_commit_batch();
+      // This stage's products are queued before the last one's finish, so the tensor cores never run dry.
+      cute::warpgroup_wait<1>();
+      if (step > 0) pipeline.release(previous);
+      previous = pipeline.stage();
+      pipeline.advance();
+    } while (++step < args_.depth_steps);
+    cute::warpgroup_wait<0>();
+    Mma::pin(sums);
+    pipeline.release(previous);
+  }
+
+ private:
+  const GemmArgs& args_;
+  int consumer_;
+};
+
+}  // namespace tokenyard::sm90

@@ -1,0 +1,120 @@
+// The weight gradient of 16-bit operands. A stage has 64 rows, in panels of 64 columns: two of the left
+// operand, then four of the right. wgmma reads both as they lie.
+#include "gemm/sm90/wgrad/kernel.cuh"
+
+namespace tokenyard::sm90 {
+namespace wgrad {
+namespace {
+
+constexpr int kDepth = 64;
+constexpr int kPanel = 64;
+constexpr int kPanelBytes = kDepth * kLineBytes;
+constexpr int kRightPanels = kTileColumns / kPanel;
+
+struct PlainArgs : WgradArgs {
+  static constexpr int stages = 4;
+  static constexpr int stage_bytes = (kConsumers + kRightPanels) * kPanelBytes;
+  CUtensorMap left, right;
+};
+
+// The first step has the odd rows, with zeros before them. An empty group has one step, all zeros.
+template <DType kType>
+struct PlainOperands {
+  using Args = PlainArgs;
+
+  __device__ static int steps(const Args& /*args*/, const Work& work) {
+    return max(ceil_div(work.rows.count, kDepth), 1);
+  }
+  __device__ static int zeros(const Work& work) {
+    return work.rows.count == 0 ? kDepth : -work.rows.count & (kDepth - 1);
+  }
+
+  // See window_map for the coordinates.
+  __device__ static void load_stage(const Args& args, const Work& work, int step, const Ring<Args>& ring) {
+    const int skipped = step == 0 ? -zeros(work) : 0;
+    const int row =
+        work.rows.count == 0 ? 0 : work.rows.start + (step == 0 ? 0 : step * kDepth - zeros(work));
+    std::byte* to = &gpu::in_shared<std::byte>(ring.operands());
+    ring.full().arrive_and_expect_tx(Args::stage_bytes);
+#pragma unroll
+    for (int panel = 0; panel < kConsumers; ++panel, to += kPanelBytes)
+      cute::SM90_TMA_LOAD_3D::copy(&args.left, ring.barrier(), kKeep, to, work.line + panel * kPanel, skipped,
+                                   row);
+#pragma unroll
+    for (int panel = 0; panel < kRightPanels; ++panel, to += kPanelBytes) {
+      const int column = work.column + panel * kPanel;
+      if (args.tiling.cluster == 1) {
+        cute::SM90_TMA_LOAD_3D::copy(&args.right, ring.barrier(), kKeep, to, column, skipped, row);
+      } else if (panel % 2 == member_of(args)) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.right, ring.barrier(), kBothBlocks, kKeep, to, column,
+                                               skipped, row);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void multiply(const Args& args, Ring<Args>& ring, const Work& work,
+                                                  int warp, Sums& sums) {
+    const int consumer = warp * gpu::kWarp / kWarpgroup;
+    using Mma = Wgmma<Element<kType>, kTileColumns, gmma::Major::MN, gmma::Major::MN>;
+    const auto issue = [&](int k, bool fresh) {
+      const std::uint32_t lines = ring.operands() + k * kLineBytes;
+      Mma::from_shared(sums, descriptor(lines + consumer * kPanelBytes),
+                       descriptor(lines + kConsumers * kPanelBytes, kPanelBytes), fresh);
+    };
+    Mma::pin(sums);
+    ring.await_full();
+    const int first = min(zeros(work) / 16 * 16, kDepth - 16);
+#pragma unroll 1
+    for (int k = first; k < kDepth; k += 16) {
+      cute::warpgroup_arrive();
+      issue(k, k == first);
+      cute::warpgroup_commit_batch();
+    }
+#pragma unroll 1
+    for (int step = 1; step < steps(args, work); ++step) {
+      const int previous = ring.stage();
+      ring.advance();
+      ring.await_full();
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int k = 0; k < kDepth; k += 16) issue(k, false);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      ring.release(previous);
+    }
+    cute::warpgroup_wait<0>();
+    Mma::pin(sums);
+    ring.release(ring.stage());
+    ring.advance();
+  }
+};
+
+const gpu::Kernel kForBFloat16(weight_gradient<PlainOperands<DType::kBFloat16>, DType::kBFloat16>);
+const gpu::Kernel kForFloat16(weight_gradient<PlainOperands<DType::kFloat16>, DType::kFloat16>);
+
+// Rows have two coordinates, i and j, and row i + j is meant. A negative i lies outside the map, so a box
+// that starts at (-z, j) has z rows of zeros and then the rows from j on. So no row of another group is ever
+// read.
+CUtensorMap window_map(const Tensor& rows) {
+  return tensor_map(
+      rows, Fetch::kWide,
+      {{rows.shape[1], 1, kPanel}, {kDepth, rows.strides[0], kDepth}, {rows.shape[0], rows.strides[0], 1}});
+}
+
+}  // namespace
+}  // namespace wgrad
+
+bool takes(const WgradProblem& problem) {
+  // The stride of a single row may be anything. Adding in 16 bits would round twice.
+  return problem.left.shape[0] > 1 && gpu::has_lines(problem.out, 2) &&
+         (!problem.accumulate || problem.out.dtype == DType::kFloat32);
+}
+
+void run(const WgradProblem& problem, const gpu::Queue& queue) {
+  using namespace wgrad;
+  const PlainArgs args{common_args(problem, queue), window_map(problem.left), window_map(problem.right)};
+  (problem.left.dtype == DType::kBFloat16 ? kForBFloat16 : kForFloat16)
+      .launch(queue, grid_for(args, queue), args);
+}
+
+}  // namespace tokenyard::sm90
