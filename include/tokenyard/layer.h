@@ -46,7 +46,7 @@ struct ExpertsOptions {
 
   // [capacity, 2 × inner], or `inner` wide if there is no gate, of the type of the result. It receives the
   // first product, so that experts_backward need not work it out again. The result's bits do not change.
-  std::optional<Tensor> product;
+  std::optional<Tensor> preactivation;
 };
 
 // `rows` and the result are [capacity, hidden]. Quantised rows give bfloat16, or the type of `out`.
@@ -56,8 +56,9 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
 // What moe leaves for moe_backward.
 struct MoeSaved {
   Route route;
-  Tensor weights;                 // float32 [capacity]
-  std::optional<Tensor> product;  // As in ExpertsOptions. Drop it to save memory, at the cost of a product.
+  Tensor weights;  // float32 [capacity]
+  std::optional<Tensor>
+      preactivation;  // As in ExpertsOptions. Drop it to save memory, at the cost of a product.
   std::int64_t top_k = 0;
 };
 

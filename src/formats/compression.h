@@ -41,11 +41,11 @@ struct alignas(8) LogRange {
 
   // From magnitude_bits. One tiny value would coarsen every step, so the range is at most 2²⁴, and smaller
   // magnitudes become zeros.
-  TY_HD static LogRange of(std::uint32_t bottom, std::uint32_t top) {
-    if (top >= kInfinityBits) return {quiet_nan(), 0};
-    if (top == 0) return {0, 0};
-    const float most = log2f(same_bits<float>(top));
-    const float least = fmaxf(log2f(same_bits<float>(bottom)), most - 24);
+  TY_HD static LogRange of(std::uint32_t amin, std::uint32_t amax) {
+    if (amax >= kInfinityBits) return {quiet_nan(), 0};
+    if (amax == 0) return {0, 0};
+    const float most = log2f(same_bits<float>(amax));
+    const float least = fmaxf(log2f(same_bits<float>(amin)), most - 24);
     return {least, (most - least) / 510};
   }
 
@@ -70,7 +70,7 @@ struct alignas(8) LogRange {
 };
 
 // A zero wraps round to the top, so the minimum of these, plus one, is the smallest magnitude above zero.
-TY_HD std::uint32_t bottom_key(float value) { return magnitude_bits(value) - 1; }
+TY_HD std::uint32_t amin_key(float value) { return magnitude_bits(value) - 1; }
 
 namespace cpu {
 void compress(Format format, const float* row, int width, std::byte* to);

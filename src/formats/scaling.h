@@ -60,17 +60,17 @@ struct BlockScale {
 // Scales never go below the least normal float, so that a block of zeros divides safely.
 TY_HD float least_scale(float wanted) { return wanted < 0x1p-126F ? 0x1p-126F : wanted; }
 
-// For a row whose largest magnitude_bits are `top`.
-TY_HD float outer_scale_for(std::uint32_t top) {
-  if (top >= kInfinityBits) return quiet_nan();
-  const float wanted = same_bits<float>(top) / (kLargestE4m3 * kLargestE2m1);
+// For a row whose largest magnitude_bits are `amax`.
+TY_HD float outer_scale_for(std::uint32_t amax) {
+  if (amax >= kInfinityBits) return quiet_nan();
+  const float wanted = same_bits<float>(amax) / (kLargestE4m3 * kLargestE2m1);
   return wanted < 0x1p-116F ? 0x1p-116F : wanted;  // Normal even when multiplied by the least block scale.
 }
 
-// For a block whose largest magnitude_bits are `top`. Powers of two round up, so that no value is clipped.
-TY_HD BlockScale block_scale(Format format, std::uint32_t top, bool round_scale, float outer) {
-  if (top >= kInfinityBits) return {quiet_nan(), format == Format::kNvfp4 ? 0x7fU : 0xffffffffU};
-  const float wanted = same_bits<float>(top) / (has_4_bits(format) ? kLargestE2m1 : kLargestE4m3);
+// For a block whose largest magnitude_bits are `amax`. Powers of two round up, so that no value is clipped.
+TY_HD BlockScale block_scale(Format format, std::uint32_t amax, bool round_scale, float outer) {
+  if (amax >= kInfinityBits) return {quiet_nan(), format == Format::kNvfp4 ? 0x7fU : 0xffffffffU};
+  const float wanted = same_bits<float>(amax) / (has_4_bits(format) ? kLargestE2m1 : kLargestE4m3);
   if (format == Format::kNvfp4) {
     const std::uint32_t rounded = E4m3::encode(wanted / outer) & 0x7fU;
     const std::uint32_t bits = rounded == 0 ? 1 : rounded;

@@ -57,16 +57,17 @@ void run(const GemmProblem& problem, const Context& context) {
   cpu::run(problem, context);
 }
 
-bool keeps_product([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const Context& context) {
+bool saves_preactivation([[maybe_unused]] const GemmProblem& problem,
+                         [[maybe_unused]] const Context& context) {
 #ifdef TOKENYARD_CUDA
-  if (problem.rows.data.device.is_cuda()) return gpu::keeps_product(problem, context);
+  if (problem.rows.data.device.is_cuda()) return gpu::saves_preactivation(problem, context);
 #endif
   return true;
 }
 
-bool rounds_result([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const Context& context) {
+bool rounds_to_fp8([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const Context& context) {
 #ifdef TOKENYARD_CUDA
-  if (problem.rows.data.device.is_cuda()) return gpu::rounds_result(problem, context);
+  if (problem.rows.data.device.is_cuda()) return gpu::rounds_to_fp8(problem, context);
 #endif
   return false;
 }
@@ -84,7 +85,7 @@ void run_derivative(GemmProblem problem, const Derivative& derivative, const Con
   make_passes(problem.groups, rows.shape[0], context)->differentiate(Matrix(problem.out.data), derivative);
 }
 
-void run_through(DType dtype, const GemmProblem& problem, const Context& context) {
+void run_via_scratch(DType dtype, const GemmProblem& problem, const Context& context) {
   const Tensor& out = problem.out.data;
   GemmProblem plain = problem;
   plain.out = scratch_rows(Format::kPlain, dtype, out.shape[0], problem.w.n(), out.device, context);
@@ -102,9 +103,9 @@ Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& op
   return out;
 }
 
-GemmProblem bare_product(const Values& rows, const Values& w, const Spans& groups, const GemmOptions& options,
-                         const Tensor& out, const Context& context) {
-  GemmProblem problem{.rows = rows_in(entering_format(options.format, w), rows, groups, context),
+GemmProblem make_gemm_problem(const Values& rows, const Values& w, const Spans& groups,
+                              const GemmOptions& options, const Tensor& out, const Context& context) {
+  GemmProblem problem{.rows = rows_in(gemm_row_format(options.format, w), rows, groups, context),
                       .w = weights_for(options.format, Weights(w), context),
                       .bias = options.bias,
                       .row_weights = options.weights,
@@ -119,7 +120,7 @@ Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups, c
   const Traced range("tokenyard grouped_gemm");
   check_gemm(rows, w, groups, options, context);
   Tensor out = checked_output(rows, w, options, context);
-  run(bare_product(rows, w, groups, options, out, context), context);
+  run(make_gemm_problem(rows, w, groups, options, out, context), context);
   return out;
 }
 

@@ -78,17 +78,17 @@ Groups list_groups(const Spans& spans, bool packed, std::int64_t capacity, const
     return context.allocate({spans.counts.shape[0]}, DType::kInt32, spans.counts.device);
   };
   Groups groups{make(), make(), spans.expected_rows};
-  const Listing listing{{spans, capacity}, packed, groups.starts.as<int>(), groups.counts.as<int>()};
+  const GroupWriter writer{{spans, capacity}, packed, groups.starts.as<int>(), groups.counts.as<int>()};
 #ifdef TOKENYARD_CUDA
   if (spans.counts.device.is_cuda()) {
-    gpu::list_groups(listing, spans.counts.device, context);
+    gpu::list_groups(writer, spans.counts.device, context);
     return groups;
   }
 #endif
   unsigned before = 0;
-  for (int entry = 0; entry < listing.list.groups; ++entry) {
-    const RowSpan span = listing.read(entry);
-    listing.write(entry, span, before);
+  for (int entry = 0; entry < writer.list.groups; ++entry) {
+    const RowSpan span = writer.read(entry);
+    writer.write(entry, span, before);
     before += span.count;
   }
   return groups;
@@ -131,7 +131,7 @@ Tensor grouped_gemm_by_layout(const Values& rows, const Values& w, const RowLayo
 
   if (spans.expected_rows <= 0) spans.expected_rows = guess_rows(layout, capacity, groups);
   if (layout.kind == Kind::kIndices) find_runs(spans, static_cast<int>(groups), context);
-  GemmProblem problem = bare_product(flat, w, spans, options, out, context);
+  GemmProblem problem = make_gemm_problem(flat, w, spans, options, out, context);
   problem.zero_padding = layout.zero_padding;
   run(problem, context);
   return out;

@@ -17,9 +17,9 @@ void check_grad(const Tensor& grad, const Values& rows, Dim width) {
 }
 
 // The gradients of one call's products. They share its groups, its format and the type of its `grad`.
-class Products {
+class GemmGradients {
  public:
-  Products(const Tensor& grad, const Groups& groups, Format format, const Context& context)
+  GemmGradients(const Tensor& grad, const Groups& groups, Format format, const Context& context)
       : groups_(groups),
         context_(context),
         capacity_(grad.shape[0]),
@@ -47,7 +47,7 @@ class Products {
   }
 
   // The product that takes `grad` back through `w`. It has no `out` yet.
-  GemmProblem back_through(const Tensor& grad, const Weights& w) const {
+  GemmProblem input_gradient_problem(const Tensor& grad, const Weights& w) const {
     const Weights plain(transposed(w.format == Format::kPlain ? w.data : widened(w)));
     const Format format = format_for(w);
     return {.rows = rows_in(format, grad, groups_, context_),
@@ -56,16 +56,16 @@ class Products {
   }
 
   Tensor of_rows(const Tensor& grad, const Weights& w) const {
-    GemmProblem problem = back_through(grad, w);
+    GemmProblem problem = input_gradient_problem(grad, w);
     problem.out = context_.allocate({capacity_, w.k()}, dtype_, device_);
     run(problem, context_);
     return problem.out.data;
   }
 
   Tensor of_weights(const Tensor& grad, const Tensor& rows, const Weights& w) const {
-    const bool turned = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
-    Tensor out = turned ? transposed(context_.allocate({w.groups(), w.k(), w.n()}, dtype_, device_))
-                        : context_.allocate({w.groups(), w.n(), w.k()}, dtype_, device_);
+    const bool is_transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
+    Tensor out = is_transposed ? transposed(context_.allocate({w.groups(), w.k(), w.n()}, dtype_, device_))
+                               : context_.allocate({w.groups(), w.n(), w.k()}, dtype_, device_);
     run({grad, rows, groups_, out}, format_for(w), context_);
     return out;
   }
@@ -110,79 +110,79 @@ class ExpertsBackward {
         wanted_(wanted),
         context_(context),
         stacks_(weights),
-        products_(grad, groups, options.format, context) {
-    products_.check(stacks_.gate_up);
-    products_.check(stacks_.down);
+        gemms_(grad, groups, options.format, context) {
+    gemms_.check(stacks_.gate_up);
+    gemms_.check(stacks_.down);
   }
 
   Gradients run() {
-    through_first(through_second());
+    backward_gate_up(backward_down());
     return found_;
   }
 
  private:
-  Tensor product() const {
-    if (options_.product) return *options_.product;
+  Tensor preactivation() const {
+    if (options_.preactivation) return *options_.preactivation;
     const Stacks stacks = stacks_.first_for(options_.format, context_);
-    Tensor again = products_.scratch(stacks.product_width());
-    first_product(rows_in(first_format(weights_, options_.format), rows_, groups_, context_), stacks,
-                  weights_.gate_up_bias, groups_, again, context_);
+    Tensor again = gemms_.scratch(stacks.preactivation_width());
+    compute_preactivation(rows_in(first_format(weights_, options_.format), rows_, groups_, context_), stacks,
+                          weights_.gate_up_bias, groups_, again, context_);
     return again;
   }
 
   // Returns the gradient of the first product.
-  Tensor through_second() {
+  Tensor backward_down() {
     const std::int64_t capacity = grad_.shape[0];
     const int inner = stacks_.down.k();
     const int part_count = ceil_div(inner, kDotColumns);
     const Activation& activation = weights_.activation;
-    const Tensor first = product();
-    Tensor d_first = products_.intermediate(stacks_.product_width());
-    std::optional<Tensor> middle, parts;
-    if (wanted_.down) middle = products_.intermediate(inner);
+    const Tensor first = preactivation();
+    Tensor d_first = gemms_.intermediate(stacks_.preactivation_width());
+    std::optional<Tensor> intermediate, parts;
+    if (wanted_.down) intermediate = gemms_.intermediate(inner);
     if (wanted_.weights && options_.weights)
       parts = context_.allocate({capacity, part_count}, DType::kFloat32, grad_.device);
 
     const auto part = [&](const Tensor& whole, int index) {
       return index == 0 || activation.gated() ? Matrix(columns_of(whole, index, activation)) : Matrix();
     };
-    run_derivative(products_.back_through(grad_, stacks_.down),
+    run_derivative(gemms_.input_gradient_problem(grad_, stacks_.down),
                    {activation, inner, part(first, 0), part(first, 1), Matrix(options_.weights),
-                    part(d_first, 0), part(d_first, 1), Matrix(middle), Matrix(parts)},
+                    part(d_first, 0), part(d_first, 1), Matrix(intermediate), Matrix(parts)},
                    context_);
 
-    if (middle) found_.down = products_.of_weights(grad_, *middle, stacks_.down);
+    if (intermediate) found_.down = gemms_.of_weights(grad_, *intermediate, stacks_.down);
     if (wanted_.biases && weights_.down_bias)
-      found_.down_bias = products_.of_bias(grad_, options_.weights, *weights_.down_bias);
+      found_.down_bias = gemms_.of_bias(grad_, options_.weights, *weights_.down_bias);
     if (parts) {
       // A row's result is never needed: grad · (down · a + bias) is (downᵀ · grad) · a + grad · bias.
       found_.weights = context_.allocate({capacity}, DType::kFloat32, grad_.device);
-      products_.passes().dot_rows({.width = static_cast<int>(grad_.shape[1]),
-                                   .part_count = part_count,
-                                   .b_by_group = true,
-                                   .a = weights_.down_bias ? Matrix(grad_) : Matrix(),
-                                   .b = Matrix(weights_.down_bias),
-                                   .parts = Matrix(parts),
-                                   .dots = Matrix(found_.weights)});
+      gemms_.passes().dot_rows({.width = static_cast<int>(grad_.shape[1]),
+                                .part_count = part_count,
+                                .b_by_group = true,
+                                .a = weights_.down_bias ? Matrix(grad_) : Matrix(),
+                                .b = Matrix(weights_.down_bias),
+                                .parts = Matrix(parts),
+                                .dots = Matrix(found_.weights)});
     }
     return d_first;
   }
 
-  void through_first(const Tensor& d_first) {
+  void backward_gate_up(const Tensor& d_first) {
     if (wanted_.biases && weights_.gate_up_bias)
-      found_.gate_up_bias = products_.of_bias(d_first, std::nullopt, *weights_.gate_up_bias);
+      found_.gate_up_bias = gemms_.of_bias(d_first, std::nullopt, *weights_.gate_up_bias);
     const Tensor d_gate = stacks_.up ? columns_of(d_first, 0, weights_.activation) : d_first;
     if (wanted_.gate_up) {
       const Tensor rows = plain_rows(rows_, grad_.dtype, groups_, context_);
-      found_.gate_up = products_.of_weights(d_gate, rows, stacks_.gate_up);
+      found_.gate_up = gemms_.of_weights(d_gate, rows, stacks_.gate_up);
       if (stacks_.up)
-        found_.up = products_.of_weights(columns_of(d_first, 1, weights_.activation), rows, *stacks_.up);
+        found_.up = gemms_.of_weights(columns_of(d_first, 1, weights_.activation), rows, *stacks_.up);
     }
     if (!wanted_.rows) return;
-    found_.rows = products_.of_rows(d_gate, stacks_.gate_up);
+    found_.rows = gemms_.of_rows(d_gate, stacks_.gate_up);
     if (!stacks_.up) return;
-    const Tensor by_up = products_.of_rows(columns_of(d_first, 1, weights_.activation), *stacks_.up);
-    products_.passes().add_rows(Matrix(by_up), stacks_.up->k(), Matrix(found_.rows));
+    const Tensor by_up = gemms_.of_rows(columns_of(d_first, 1, weights_.activation), *stacks_.up);
+    gemms_.passes().add_rows(Matrix(by_up), stacks_.up->k(), Matrix(found_.rows));
   }
 
   const Tensor& grad_;
@@ -193,7 +193,7 @@ class ExpertsBackward {
   const Wanted& wanted_;
   const Context& context_;
   Stacks stacks_;
-  Products products_;
+  GemmGradients gemms_;
   Gradients found_;
 };
 
@@ -207,13 +207,13 @@ Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Va
   if (options.weights)
     throw ValueError("weights is set, but a backward pass takes none. Scale grad by them.");
   const Weights weights(w);
-  const Products products(grad, groups, options.format, context);
-  products.check(weights);
+  const GemmGradients gemms(grad, groups, options.format, context);
+  gemms.check(weights);
   Gradients found;
-  if (wanted.rows) found.rows = products.of_rows(grad, weights);
+  if (wanted.rows) found.rows = gemms.of_rows(grad, weights);
   if (wanted.gate_up)
-    found.gate_up = products.of_weights(grad, plain_rows(rows, grad.dtype, groups, context), weights);
-  if (wanted.biases && options.bias) found.gate_up_bias = products.of_bias(grad, std::nullopt, *options.bias);
+    found.gate_up = gemms.of_weights(grad, plain_rows(rows, grad.dtype, groups, context), weights);
+  if (wanted.biases && options.bias) found.gate_up_bias = gemms.of_bias(grad, std::nullopt, *options.bias);
   return found;
 }
 

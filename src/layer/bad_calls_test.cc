@@ -223,7 +223,7 @@ TEST(BadCalls, AreRefusedAndSendNothing) {
   on_threads(2, [&](const RankGroup& member) {
     Exchange exchange(member, good_config());
     std::mt19937 random(member.rank);
-    for (int turn = 0; turn < 10; ++turn) {
+    for (int transpose = 0; transpose < 10; ++transpose) {
       Batch batch(good_config(), kTokens, random);
       const Dispatched got = exchange.dispatch(batch.x(), batch.topk_ids(), batch.topk_weights());
       const std::vector<Call> calls = calls_on(exchange, batch, got);
@@ -235,7 +235,7 @@ TEST(BadCalls, AreRefusedAndSendNothing) {
         call(none);
         arguments.push_back(none.arguments());
       }
-      for (int bad = 0; bad < 1000 && turn % 2 == member.rank; ++bad) {
+      for (int bad = 0; bad < 1000 && transpose % 2 == member.rank; ++bad) {
         const std::size_t which = random() % calls.size();
         expect_refusal(calls[which], Spoiler(random, static_cast<int>(random() % arguments[which])));
       }

@@ -29,38 +29,40 @@ Weights weights_of(const Tensor& data, const Scaling& scaling) {
 }
 
 // The type of the plain rows that meet `weights`, or that they give.
-DType type_beside(const Weights& weights, DType result) {
+DType plain_type_for(const Weights& weights, DType result) {
   return weights.format == Format::kPlain ? weights.data.dtype : result;
 }
 
 // Whether a GPU's first product both multiplies and stores in float16.
 bool runs_in_float16(const GemmProblem& first) {
   return first.out.data.dtype == DType::kFloat16 && first.w.format != Format::kFp8Block &&
-         type_beside(first.w, DType::kFloat16) == DType::kFloat16;
+         plain_type_for(first.w, DType::kFloat16) == DType::kFloat16;
 }
 
-// Has the first product fill `product` on its way. Returns false, and leaves it as it was, if it cannot.
-bool keep_product(GemmProblem& first, const Tensor& product, const Activation& activation,
-                  const Context& context) {
-  first.kept = columns_of(product, 0, activation);
-  if (first.up) first.kept_up = columns_of(product, 1, activation);
-  if (keeps_product(first, context)) return true;
-  first.kept.reset();
-  first.kept_up.reset();
+// Has the first product fill `preactivation` on its way. Returns false, and leaves it as it was, if it
+// cannot.
+bool save_preactivation(GemmProblem& first, const Tensor& preactivation, const Activation& activation,
+                        const Context& context) {
+  first.saved_gate = columns_of(preactivation, 0, activation);
+  if (first.up) first.saved_up = columns_of(preactivation, 1, activation);
+  if (saves_preactivation(first, context)) return true;
+  first.saved_gate.reset();
+  first.saved_up.reset();
   return false;
 }
 
 // The whole first product, through the caller's own activation.
 Tensor activate_custom(const GemmProblem& first, const Stacks& stacks, const Experts& experts,
-                       DType product_type, DType middle_type, const Context& context) {
+                       DType preactivation_type, DType intermediate_dtype, const Context& context) {
   const Tensor& rows = first.rows.data;
-  const Tensor product = context.allocate({rows.shape[0], stacks.product_width()}, product_type, rows.device);
-  first_product(first.rows, stacks, first.bias, first.groups, product, context);
-  Tensor middle = experts.custom_activation(product);
-  require_tensor("the activation's result", middle, rows.device,
+  const Tensor preactivation =
+      context.allocate({rows.shape[0], stacks.preactivation_width()}, preactivation_type, rows.device);
+  compute_preactivation(first.rows, stacks, first.bias, first.groups, preactivation, context);
+  Tensor intermediate = experts.custom_activation(preactivation);
+  require_tensor("the activation's result", intermediate, rows.device,
                  {{"capacity", rows.shape[0]}, {"inner", stacks.down.k()}});
-  require_dtype("the activation's result", middle, {middle_type});
-  return middle;
+  require_dtype("the activation's result", intermediate, {intermediate_dtype});
+  return intermediate;
 }
 
 }  // namespace
@@ -95,11 +97,11 @@ void split_gate(GemmProblem& problem, int inner, const Activation& activation) {
   problem.bias = columns_of(*problem.bias, 0, activation);
 }
 
-void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
-                   const Spans& groups, const Tensor& product, const Context& context) {
+void compute_preactivation(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
+                           const Spans& groups, const Tensor& preactivation, const Context& context) {
   const std::int64_t width = stacks.gate_up.n();
   const auto multiply = [&](const Weights& w, std::int64_t column) {
-    GemmProblem part{.rows = rows, .w = w, .groups = groups, .out = product.slice(1, column, width)};
+    GemmProblem part{.rows = rows, .w = w, .groups = groups, .out = preactivation.slice(1, column, width)};
     if (bias) part.bias = bias->slice(1, column, width);
     run(part, context);
   };
@@ -146,11 +148,11 @@ void require_named_activation(const Experts& weights) {
 void check_row_options(const Experts& weights, const ExpertsOptions& options, std::int64_t capacity,
                        DType dtype, Device device) {
   check_row_weights(options.weights, capacity, device);
-  if (!options.product) return;
+  if (!options.preactivation) return;
   require_named_activation(weights);
-  require_tensor("product", *options.product, device,
-                 {{"capacity", capacity}, {"width", Stacks(weights).product_width()}});
-  require_dtype("product", *options.product, {dtype});
+  require_tensor("preactivation", *options.preactivation, device,
+                 {{"capacity", capacity}, {"width", Stacks(weights).preactivation_width()}});
+  require_dtype("preactivation", *options.preactivation, {dtype});
 }
 
 void check_inputs(const Values& rows, const Experts& weights, const Groups& groups,
@@ -168,7 +170,7 @@ void check_experts(const Values& rows, const Experts& weights, const Groups& gro
 }
 
 Format first_format(const Experts& weights, Format format) {
-  return entering_format(format, Stacks(weights).gate_up);
+  return gemm_row_format(format, Stacks(weights).gate_up);
 }
 
 Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
@@ -185,7 +187,7 @@ void run_experts(const Values& rows, const Experts& weights, const Spans& groups
                  const ExpertsOptions& options, const Tensor& out, const Context& context) {
   const Stacks given(weights);
   const Stacks stacks = given.first_for(options.format, context);
-  const DType middle_type = type_beside(given.down, out.dtype);
+  const DType intermediate_dtype = plain_type_for(given.down, out.dtype);
 
   GemmProblem first{.rows = rows_in(first_format(weights, options.format), rows, groups, context),
                     .w = stacks.gate_up,
@@ -198,28 +200,33 @@ void run_experts(const Values& rows, const Experts& weights, const Spans& groups
                      .groups = groups,
                      .out = out};
   const int inner = stacks.down.k();
-  const Format middle = entering_format(options.format, second.w);
-  Tensor link_scratch;
+  const Format intermediate = gemm_row_format(options.format, second.w);
+  Tensor shared_counters;
   if (weights.custom_activation) {
-    const DType product_type = type_beside(given.gate_up, out.dtype);
-    second.rows = rows_in(middle, activate_custom(first, stacks, weights, product_type, middle_type, context),
-                          groups, context);
+    const DType preactivation_type = plain_type_for(given.gate_up, out.dtype);
+    second.rows =
+        rows_in(intermediate,
+                activate_custom(first, stacks, weights, preactivation_type, intermediate_dtype, context),
+                groups, context);
   } else {
     if (weights.activation.gated()) split_gate(first, inner, weights.activation);
     first.activation = weights.activation;
     first.row_weights = options.weights;
     // 4-bit weights meet FP8 rows in 16 bits, so that is how the rows are best left for them.
-    first.rounded = middle == Format::kFp8 && has_4_bits(second.w.format) && rounds_result(first, context);
-    first.out = second.rows =
-        scratch_rows(first.rounded ? Format::kPlain : middle, intermediate_type(middle_type, out.device),
-                     out.shape[0], inner, out.device, context);
+    first.round_to_fp8 =
+        intermediate == Format::kFp8 && has_4_bits(second.w.format) && rounds_to_fp8(first, context);
+    first.out = second.rows = scratch_rows(first.round_to_fp8 ? Format::kPlain : intermediate,
+                                           intermediate_type(intermediate_dtype, out.device), out.shape[0],
+                                           inner, out.device, context);
     first.large_weights_last = second.large_weights_last = options.weights && runs_in_float16(first);
-    first.padded_out = second.weigh_bias_alone = true;
-    first.link = Link::kFirst;
-    second.link = Link::kSecond;
-    first.link_scratch = second.link_scratch = &link_scratch;
-    if (options.product && !keep_product(first, *options.product, weights.activation, context))
-      first_product(first.rows, stacks, weights.gate_up_bias, groups, *options.product, context);
+    first.padded_out = second.weigh_bias_only = true;
+    first.pdl_role = PdlRole::kPrimary;
+    second.pdl_role = PdlRole::kSecondary;
+    first.shared_counters = second.shared_counters = &shared_counters;
+    if (options.preactivation &&
+        !save_preactivation(first, *options.preactivation, weights.activation, context))
+      compute_preactivation(first.rows, stacks, weights.gate_up_bias, groups, *options.preactivation,
+                            context);
     run(first, context);
   }
   run(second, context);

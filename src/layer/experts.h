@@ -21,7 +21,7 @@ struct Stacks {
   Stacks first_for(Format format, const Context& context) const;
 
   // Of the whole first product.
-  int product_width() const { return gate_up.n() * (up ? 2 : 1); }
+  int preactivation_width() const { return gate_up.n() * (up ? 2 : 1); }
 };
 
 // Checks the weights and `format` against `rows`, or the tokens that they will be made from.
@@ -49,8 +49,8 @@ inline bool weighs_in_experts(DType dtype) { return dtype == DType::kFloat16; }
 Format first_format(const Experts& weights, Format format);
 
 // The whole first product with its bias, for rows and stacks that are already in their formats.
-void first_product(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
-                   const Spans& groups, const Tensor& product, const Context& context);
+void compute_preactivation(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
+                           const Spans& groups, const Tensor& preactivation, const Context& context);
 
 // Parts a first product's weights and bias into the gate's and the up projection's.
 void split_gate(GemmProblem& problem, int inner, const Activation& activation);

@@ -28,7 +28,7 @@ class Layer {
       exchange_ = local_.get();
     }
     if (context.sms || options.exchange == nullptr) return;
-    // Products wait for no peer, so they need not keep to this rank's share of a GPU. They are faster in
+    // GemmGradients wait for no peer, so they need not keep to this rank's share of a GPU. They are faster in
     // turn.
     context.sms = x.device.is_cuda() ? options.exchange->config().sms : exchange_->default_sms();
   }
@@ -122,8 +122,8 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   CombineOptions summing{.out = options.out, .bias = terms};
   (weighs_in_experts(x.dtype) ? steps.weights : summing.weights) = got.weights;
   if (options.saved != nullptr) {
-    if (plain) steps.product = allocate(Stacks(weights).product_width());
-    *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.product, topk_ids.shape[1]};
+    if (plain) steps.preactivation = allocate(Stacks(weights).preactivation_width());
+    *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.preactivation, topk_ids.shape[1]};
   }
   return layer.exchange().combine(experts(got.rows, weights, got.route.groups, steps, layer.context),
                                   got.route, summing, layer.context);
@@ -137,7 +137,8 @@ Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& save
   require_named_activation(weights);
   require_tensor("grad", grad, x.device, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
   require_dtype("grad", grad, {x.dtype});
-  const ExpertsOptions steps{.weights = saved.weights, .format = options.format, .product = saved.product};
+  const ExpertsOptions steps{
+      .weights = saved.weights, .format = options.format, .preactivation = saved.preactivation};
   check_row_options(weights, steps, saved.route.capacity, x.dtype, x.device);
 
   const Layer layer(x, saved.top_k, weights, options, context);

@@ -18,8 +18,8 @@ struct OneThread {
 
   static int lane() { return 0; }
   static void sync() {}
-  static Standing max(Standing own) { return own; }
-  static Standing max_among(int /*lanes*/, Standing own) { return own; }
+  static IndexedKey max(IndexedKey own) { return own; }
+  static IndexedKey max_among(int /*lanes*/, IndexedKey own) { return own; }
   static float sum(float own) { return own; }
 };
 

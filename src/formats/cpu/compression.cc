@@ -28,20 +28,20 @@ void compress(Format format, const float* row, int width, std::byte* to) {
   for (int first = 0; first < width; first += kBlockValues) {
     const float* values = row + first;
     const Block block(format, first, width);
-    std::uint32_t top = 0;
-    std::uint32_t bottom = ~0U;
+    std::uint32_t amax = 0;
+    std::uint32_t amin = ~0U;
     for (int i = 0; i < block.count; ++i) {
-      top = std::max(top, magnitude_bits(values[i]));
-      bottom = std::min(bottom, bottom_key(values[i]));
+      amax = std::max(amax, magnitude_bits(values[i]));
+      amin = std::min(amin, amin_key(values[i]));
     }
     if (format == Format::kFp8) {
-      const float scale = block_scale(format, top, false, 1.0F).divisor;
+      const float scale = block_scale(format, amax, false, 1.0F).divisor;
       std::memcpy(to + block.header, &scale, sizeof(scale));
       for (int i = 0; i < block.count; ++i)
         to[block.bytes + i] = static_cast<std::byte>(E4m3::encode(values[i] / scale));
       continue;
     }
-    const LogRange range = LogRange::of(bottom + 1, top);
+    const LogRange range = LogRange::of(amin + 1, amax);
     std::memcpy(to + block.header, &range, sizeof(range));
     std::fill_n(to + block.pairs, kBlockValues / 4, std::byte{});
     for (int i = 0; i < block.count; ++i) {

@@ -16,10 +16,10 @@ std::span<const float> read(const QuantizeJob& job, std::int64_t row, int first,
   return values;
 }
 
-std::uint32_t top_of(std::span<const float> values) {
-  std::uint32_t top = 0;
-  for (const float value : values) top = std::max(top, magnitude_bits(value));
-  return top;
+std::uint32_t amax_of(std::span<const float> values) {
+  std::uint32_t amax = 0;
+  for (const float value : values) amax = std::max(amax, magnitude_bits(value));
+  return amax;
 }
 
 void encode(const QuantizeJob& job, std::span<const float> values, float divisor, std::int64_t row,
@@ -38,10 +38,10 @@ void quantize_tile(QuantizeJob job, const Tiles128::Span& span) {
   job.x.data += span.skipped;
   const int first = span.block * 128;
   const int count = std::min(128, job.width - first);
-  std::uint32_t top = 0;
+  std::uint32_t amax = 0;
   for (std::int64_t row = span.first_row; row < span.end_row; ++row)
-    top = std::max(top, top_of(read(job, row, first, count)));
-  const BlockScale scale = block_scale(job.format, top, job.round_scale, 1.0F);
+    amax = std::max(amax, amax_of(read(job, row, first, count)));
+  const BlockScale scale = block_scale(job.format, amax, job.round_scale, 1.0F);
   job.store_scale(span.scale_row, span.block, scale);
   for (std::int64_t row = span.first_row; row < span.end_row; ++row)
     encode(job, read(job, row, first, count), scale.divisor, row, first);
@@ -53,13 +53,13 @@ void quantize_row(const QuantizeJob& job, std::int64_t from_row, std::int64_t ro
   const auto values = read(job, from_row, 0, job.width);
   float outer = 1.0F;
   if (job.format == Format::kNvfp4) {
-    outer = job.given_outer ? job.given_outer.real(from_row) : outer_scale_for(top_of(values));
+    outer = job.given_outer ? job.given_outer.real(from_row) : outer_scale_for(amax_of(values));
     job.to.of[kOuter].row(row).at<float>(0) = outer;
   }
   const int width = block_width(job.format);
   for (int first = 0; first < job.width; first += width) {
     const auto block = values.subspan(first, std::min(width, job.width - first));
-    const BlockScale scale = block_scale(job.format, top_of(block), job.round_scale, outer);
+    const BlockScale scale = block_scale(job.format, amax_of(block), job.round_scale, outer);
     job.store_scale(row, first / width, scale);
     encode(job, block, scale.divisor, row, first);
   }

@@ -15,19 +15,19 @@ __device__ void compress_vec8(Vec8& values, std::byte* piece, int column, int co
   const PieceLayout layout(kFormat, count);
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] = column + i < count ? values[i] : 0.0F;
-  const std::uint32_t top = max_across(top_of(values), kBlockLanes);
+  const std::uint32_t amax = max_across(amax_of(values), kBlockLanes);
   const bool leads = column % kBlockValues == 0 && column < count;
   uint2 bytes{};
   if constexpr (kFormat == Format::kFp8) {
-    const float scale = block_scale(kFormat, top, false, 1.0F).divisor;
+    const float scale = block_scale(kFormat, amax, false, 1.0F).divisor;
     if (leads) reinterpret_cast<float*>(piece)[column / kBlockValues] = scale;
     divide(values, scale);
     bytes = encode_e4m3(values);
   } else {
-    std::uint32_t bottom = ~0U;
+    std::uint32_t amin = ~0U;
 #pragma unroll
-    for (const float value : values) bottom = min(bottom, bottom_key(value));
-    const LogRange range = LogRange::of(~max_across(~bottom, kBlockLanes) + 1, top);
+    for (const float value : values) amin = min(amin, amin_key(value));
+    const LogRange range = LogRange::of(~max_across(~amin, kBlockLanes) + 1, amax);
     if (leads) reinterpret_cast<LogRange*>(piece)[column / kBlockValues] = range;
     const float per_step = range.per_step();
     std::uint32_t pairs = 0;

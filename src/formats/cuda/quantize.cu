@@ -30,38 +30,38 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
 }
 
 constexpr int kStrips = 128 / kStripColumns;
-constexpr int kTeams = 4;
+constexpr int kWarpgroups = 4;
 
 // kFp8Block at the speed of memory, as training needs it on every step. A team of warps holds a whole block.
 // With kTurned, x is contiguous down its columns, so the strips lie across the block.
-template <DType kType, bool kTurned>
-__global__ void __launch_bounds__(kTeams * kStrips * kWarp, 1)
+template <DType kType, bool kTransposed>
+__global__ void __launch_bounds__(kWarpgroups * kStrips * kWarp, 1)
     quantize_blocks(const __grid_constant__ QuantizeArgs args) {
   await_previous_kernel();
   const QuantizeJob& job = args.job;
-  const int team = warp_index() / kStrips;
+  const int warpgroup = warp_index() / kStrips;
   const int offset = warp_index() % kStrips * kStripColumns;
-  auto* tops = reinterpret_cast<uint4*>(shared_memory()) + 2 * team;
-  const WarpShare share(team, kTeams);
-  int turn = 0;
-  for (std::int64_t index = share.first; index < args.tiles.count(); index += share.stride, turn ^= 1) {
+  auto* amaxes = reinterpret_cast<uint4*>(shared_memory()) + 2 * warpgroup;
+  const WarpShare share(warpgroup, kWarpgroups);
+  int buffer = 0;
+  for (std::int64_t index = share.first; index < args.tiles.count(); index += share.stride, buffer ^= 1) {
     const Tiles128::Span span = args.tiles.span(index);
     const auto rows = static_cast<int>(span.end_row - span.first_row);
     const int first = span.block * 128;
     Matrix from = job.x;
     from.data = from.row(span.first_row).from(first).data + span.skipped;
-    if constexpr (kTurned) cuda::std::swap(from.row_step, from.column_step);
+    if constexpr (kTransposed) cuda::std::swap(from.row_step, from.column_step);
     from.data += offset * from.column_step;
-    const int lines = kTurned ? job.width - first : rows;
-    const int columns = (kTurned ? rows : job.width - first) - offset;
+    const int lines = kTransposed ? job.width - first : rows;
+    const int columns = (kTransposed ? rows : job.width - first) - offset;
     const Strip<kType> strip(from, lines, columns);
 
-    Vec8 column_tops;
-    strip.column_tops(column_tops);
-    reinterpret_cast<std::uint32_t*>(&tops[turn])[offset / kStripColumns] =
-        max_across(top_of(column_tops), 4);
-    sync_threads(1 + team, kStrips * kWarp);
-    const uint4 all = tops[turn];
+    Vec8 column_amaxes;
+    strip.column_amaxes(column_amaxes);
+    reinterpret_cast<std::uint32_t*>(&amaxes[buffer])[offset / kStripColumns] =
+        max_across(amax_of(column_amaxes), 4);
+    sync_threads(1 + warpgroup, kStrips * kWarp);
+    const uint4 all = amaxes[buffer];
     const BlockScale scale =
         block_scale(Format::kFp8Block, max(max(all.x, all.y), max(all.z, all.w)), job.round_scale, 1.0F);
     if (offset == 0 && lane_index() == 0) job.store_scale(span.scale_row, span.block, scale);
@@ -70,11 +70,11 @@ __global__ void __launch_bounds__(kTeams * kStrips * kWarp, 1)
     const int column = strip.first_column();
     if (line >= lines || column >= columns) continue;
     const Matrix& to = job.to.of[kData];
-    std::byte* own = to.row(span.first_row + (kTurned ? offset + column : line)).data + first +
-                     (kTurned ? line : offset + column);
+    std::byte* own = to.row(span.first_row + (kTransposed ? offset + column : line)).data + first +
+                     (kTransposed ? line : offset + column);
 #pragma unroll
-    for (int i = 0; i < (kTurned ? 8 : strip.kOwnRows); ++i, own += to.row_step) {
-      if constexpr (kTurned) {
+    for (int i = 0; i < (kTransposed ? 8 : strip.kOwnRows); ++i, own += to.row_step) {
+      if constexpr (kTransposed) {
         if (column + i < columns) *reinterpret_cast<uint4*>(own) = strip.encode_column(i, scale.divisor);
       } else if (line + i < lines) {
         *reinterpret_cast<uint2*>(own) = strip.encode_row(i, scale.divisor);
@@ -97,7 +97,7 @@ void quantize(const QuantizeJob& job, const Tiles128& tiles, Device device, cons
   // Rows that start on 16 bytes have room for whole vectors.
   if (job.format == Format::kFp8Block && job.x.dtype != DType::kFloat32 && job.to.of[kData].aligned()) {
     return kQuantizeBlocks[job.x.dtype == DType::kFloat16][job.x.row_step < job.x.column_step].launch(
-        queue, {queue.sms, kTeams * kStrips * kWarp, kTeams * 2 * sizeof(uint4)}, {job, tiles});
+        queue, {queue.sms, kWarpgroups * kStrips * kWarp, kWarpgroups * 2 * sizeof(uint4)}, {job, tiles});
   }
   kQuantize.launch(queue, {queue.sms, kWarps * kWarp}, {job, tiles});
 }

@@ -26,7 +26,7 @@ class RowQuantizer {
     const int bits = lowest_bit(block_width(job_.format));
     for_each_vec8(row, first, [&](Vec8& values, int column) {
       const BlockScale scale =
-          block_scale(job_.format, max_across(top_of(values), 1 << (bits - 3)), job_.round_scale, outer);
+          block_scale(job_.format, max_across(amax_of(values), 1 << (bits - 3)), job_.round_scale, outer);
       if (column >> bits << bits == column && column < job_.width)
         job_.store_scale(shift_ + row, column >> bits, scale);
       store(values, scale, row, column);
@@ -36,7 +36,7 @@ class RowQuantizer {
   __device__ void quantize_row(std::int64_t row) const {
     float outer = 1.0F;
     if (job_.format == Format::kNvfp4) {
-      outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(top_of_row(row));
+      outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(amax_of_row(row));
       if (lane_index() == 0) job_.to.of[kOuter].row(shift_ + row).at<float>(0) = outer;
     }
     for (int first = 0; first < job_.width; first += kSpan) quantize_span(row, first, outer);
@@ -62,13 +62,13 @@ class RowQuantizer {
     const int column = span.block * 128 + lane_index() % 16 * 8;
     const std::int64_t first = span.first_row + lane_index() / 16;
     Vec8 values;
-    std::uint32_t top = 0;
+    std::uint32_t amax = 0;
 #pragma unroll 4
     for (std::int64_t row = first; row < span.end_row; row += 2) {
       widen(fetch(row, column), row, column, values);
-      top = max(top, top_of(values));
+      amax = max(amax, amax_of(values));
     }
-    const BlockScale scale = block_scale(job_.format, max_across(top, kWarp), job_.round_scale, 1.0F);
+    const BlockScale scale = block_scale(job_.format, max_across(amax, kWarp), job_.round_scale, 1.0F);
     if (lane_index() == 0) job_.store_scale(span.scale_row, span.block, scale);
     for (std::int64_t row = first; row < span.end_row; row += 2) {
       widen(fetch(row, column), row, column, values);
@@ -85,14 +85,14 @@ class RowQuantizer {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) fetched[i] = fetch(row, own + i * kLanes * 8);
     // The magnitudes of 16-bit floats are in the order of their bits.
-    std::uint32_t tops = 0;
+    std::uint32_t amaxes = 0;
 #pragma unroll
     for (const uint4& vec8 : fetched) {
       for (const std::uint32_t pair : {vec8.x, vec8.y, vec8.z, vec8.w})
-        tops = __vmaxu2(tops, pair & 0x7fff7fffU);
+        amaxes = __vmaxu2(amaxes, pair & 0x7fff7fffU);
     }
     Vec8 values;
-    widen({max(tops >> 16, tops & 0xffffU), 0, 0, 0}, values);
+    widen({max(amaxes >> 16, amaxes & 0xffffU), 0, 0, 0}, values);
     const BlockScale scale =
         block_scale(Format::kFp8, max_across(magnitude_bits(values[0]), kLanes), job_.round_scale, 1.0F);
     if (lane_index() % kLanes == 0 && own < job_.width)
@@ -147,12 +147,13 @@ class RowQuantizer {
     }
   }
 
-  __device__ std::uint32_t top_of_row(std::int64_t row) const {
-    std::uint32_t top = 0;
+  __device__ std::uint32_t amax_of_row(std::int64_t row) const {
+    std::uint32_t amax = 0;
     for (int first = 0; first < job_.width; first += kSpan) {
-      for_each_vec8(row, first, [&](const Vec8& values, int /*column*/) { top = max(top, top_of(values)); });
+      for_each_vec8(row, first,
+                    [&](const Vec8& values, int /*column*/) { amax = max(amax, amax_of(values)); });
     }
-    return max_across(top, kWarp);
+    return max_across(amax, kWarp);
   }
 
   __device__ void store(Vec8& values, const BlockScale& scale, std::int64_t row, int column) const {

@@ -38,7 +38,7 @@ class Strip {
 
   // The value of largest magnitude in each of this lane's columns, over all the rows. A NaN counts as
   // largest.
-  __device__ void column_tops(Vec8& tops) const {
+  __device__ void column_amaxes(Vec8& amaxes) const {
     std::uint32_t pairs[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -48,7 +48,7 @@ class Strip {
       for (int distance = 4; distance < kWarp; distance *= 2)
         pairs[i] = __vmaxu2(pairs[i], __shfl_xor_sync(kAllLanes, pairs[i], distance));
     }
-    unpack_vec8<kType>({pairs[0], pairs[1], pairs[2], pairs[3]}, tops);
+    unpack_vec8<kType>({pairs[0], pairs[1], pairs[2], pairs[3]}, amaxes);
   }
 
   // The codes of one of this lane's rows, or of its part of one of its columns.

@@ -58,11 +58,11 @@ __device__ inline void store_vec8(uint4 packed, const Matrix& matrix, int row, i
   *reinterpret_cast<uint4*>(to.data) = packed;
 }
 
-__device__ inline std::uint32_t top_of(const Vec8& values) {
-  std::uint32_t top = 0;
+__device__ inline std::uint32_t amax_of(const Vec8& values) {
+  std::uint32_t amax = 0;
 #pragma unroll
-  for (const float value : values) top = max(top, magnitude_bits(value));
-  return top;
+  for (const float value : values) amax = max(amax, magnitude_bits(value));
+  return amax;
 }
 
 // The largest `value` among each run of `lanes` lanes.

@@ -8,11 +8,11 @@
 
 namespace tokenyard {
 
-// kRough takes the GPU's own tanh, which is good to 2^-11: enough for a result that is about to become FP8.
-template <bool kRough>
+// kApprox takes the GPU's own tanh, which is good to 2^-11: enough for a result that is about to become FP8.
+template <bool kApprox>
 TY_HD float tanh_of(float x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (kRough) {
+  if constexpr (kApprox) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
   }
@@ -21,9 +21,9 @@ TY_HD float tanh_of(float x) {
 }
 
 // value × sigmoid(slope × of)
-template <bool kRough>
+template <bool kApprox>
 TY_HD float times_sigmoid(float value, float slope, float of) {
-  if constexpr (kRough) return fmaf(0.5F * value, tanh_of<true>(0.5F * slope * of), 0.5F * value);
+  if constexpr (kApprox) return fmaf(0.5F * value, tanh_of<true>(0.5F * slope * of), 0.5F * value);
 #ifdef __CUDA_ARCH__
   return __fdividef(value, 1.0F + __expf(-slope * of));
 #else
@@ -40,7 +40,7 @@ TY_HD bool is_plain_swiglu(const Activation& activation) {
 
 // Calls body(function), where function(gate, up) is the activation. So the choice is made once, outside the
 // body's loops. Kinds with no gate ignore `up`.
-template <bool kGated, bool kRough = false, class Body>
+template <bool kGated, bool kApprox = false, class Body>
 TY_HD void with_activation(const Activation& activation, Body body) {
   using Kind = Activation::Kind;
   const Kind kind = activation.kind;
@@ -49,7 +49,7 @@ TY_HD void with_activation(const Activation& activation, Body body) {
     const float limit = activation.limit;
     const float offset = activation.up_offset;
     if (is_plain_swiglu(activation))
-      return body([](float gate, float up) { return times_sigmoid<kRough>(gate, 1.0F, gate) * up; });
+      return body([](float gate, float up) { return times_sigmoid<kApprox>(gate, 1.0F, gate) * up; });
     const auto clamped = [&](auto function) {
       body([&](float gate, float up) {
         return function(gate > limit ? limit : gate,
@@ -57,16 +57,16 @@ TY_HD void with_activation(const Activation& activation, Body body) {
       });
     };
     if (kind == Kind::kSwiglu)
-      return clamped([&](float g, float u) { return times_sigmoid<kRough>(g, alpha, g) * u; });
+      return clamped([&](float g, float u) { return times_sigmoid<kApprox>(g, alpha, g) * u; });
     if (kind == Kind::kGeglu) return clamped([](float g, float u) { return gelu(g) * u; });
     // (1 + tanh(z)) / 2 is sigmoid(2z).
     if (kind == Kind::kGegluTanh)
       return clamped([](float g, float u) {
-        return times_sigmoid<kRough>(g, 1.59576912F, g + 0.044715F * g * g * g) * u;
+        return times_sigmoid<kApprox>(g, 1.59576912F, g + 0.044715F * g * g * g) * u;
       });
     clamped([&](float g, float u) {
-      return times_sigmoid<kRough>(4.0F * tanh_of<kRough>(0.25F * g), alpha, g) * 25.0F *
-             tanh_of<kRough>(0.04F * u);
+      return times_sigmoid<kApprox>(4.0F * tanh_of<kApprox>(0.25F * g), alpha, g) * 25.0F *
+             tanh_of<kApprox>(0.04F * u);
     });
   } else {
     if (kind == Kind::kGelu) return body([](float x, float /*up*/) { return gelu(x); });

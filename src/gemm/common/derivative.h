@@ -9,66 +9,66 @@
 namespace tokenyard {
 
 // A function's value and its derivative.
-struct Slope {
+struct Dual {
   float value;
-  float slope;
+  float derivative;
 };
 
-TY_HD Slope operator*(const Slope& a, const Slope& b) {
-  return {a.value * b.value, a.slope * b.value + a.value * b.slope};
+TY_HD Dual operator*(const Dual& a, const Dual& b) {
+  return {a.value * b.value, a.derivative * b.value + a.value * b.derivative};
 }
 
-TY_HD Slope sigmoid_of(float scale, const Slope& x) {
+TY_HD Dual sigmoid_of(float scale, const Dual& x) {
   const float value = times_sigmoid<false>(1.0F, scale, x.value);
-  return {value, scale * value * (1.0F - value) * x.slope};
+  return {value, scale * value * (1.0F - value) * x.derivative};
 }
 
 // size × tanh(x / size)
-TY_HD Slope soft_limit(float size, float x) {
+TY_HD Dual soft_limit(float size, float x) {
   const float value = tanhf(x / size);
   return {size * value, 1.0F - value * value};
 }
 
 // What multiplies the up projection, or with no gate the whole activation.
-TY_HD Slope gate_slope(Activation::Kind kind, float alpha, float g) {
+TY_HD Dual gate_dual(Activation::Kind kind, float alpha, float g) {
   using Kind = Activation::Kind;
-  const Slope same{g, 1.0F};
+  const Dual same{g, 1.0F};
   if (kind == Kind::kSwiglu) return same * sigmoid_of(alpha, same);
   if (kind == Kind::kSitu) return soft_limit(4.0F, g) * sigmoid_of(alpha, same);
   if (kind == Kind::kGegluTanh)
     return same * sigmoid_of(1.59576912F, {g + 0.044715F * g * g * g, 1.0F + 3 * 0.044715F * g * g});
   if (kind == Kind::kGeglu || kind == Kind::kGelu)
-    return same * Slope{0.5F * (1.0F + erff(g * 0.70710678F)), 0.39894228F * expf(-0.5F * g * g)};
+    return same * Dual{0.5F * (1.0F + erff(g * 0.70710678F)), 0.39894228F * expf(-0.5F * g * g)};
   if (g <= 0.0F) return {0.0F, 0.0F};
   return kind == Kind::kRelu2 ? same * same : same;
 }
 
-struct Slopes {
+struct Partials {
   float value;
   float by_gate;
   float by_up;
 };
 
-TY_HD Slopes slopes_of(const Activation& activation, float gate, float up) {
+TY_HD Partials partials_of(const Activation& activation, float gate, float up) {
   const Activation::Kind kind = activation.kind;
   if (!activation.gated()) {
-    const Slope whole = gate_slope(kind, 1.0F, gate);
-    return {whole.value, whole.slope, 0.0F};
+    const Dual whole = gate_dual(kind, 1.0F, gate);
+    return {whole.value, whole.derivative, 0.0F};
   }
   const bool gate_cut = gate > activation.limit;
   const bool up_cut = fabsf(up) > activation.limit;
   const float u = (up_cut ? copysignf(activation.limit, up) : up) + activation.up_offset;
-  const Slope first = gate_slope(kind, activation.alpha, gate_cut ? activation.limit : gate);
-  const Slope second = kind == Activation::Kind::kSitu ? soft_limit(25.0F, u) : Slope{u, 1.0F};
-  return {first.value * second.value, gate_cut ? 0.0F : first.slope * second.value,
-          up_cut ? 0.0F : first.value * second.slope};
+  const Dual first = gate_dual(kind, activation.alpha, gate_cut ? activation.limit : gate);
+  const Dual second = kind == Activation::Kind::kSitu ? soft_limit(25.0F, u) : Dual{u, 1.0F};
+  return {first.value * second.value, gate_cut ? 0.0F : first.derivative * second.value,
+          up_cut ? 0.0F : first.value * second.derivative};
 }
 
 // Columns that share an entry of Derivative::dots.
 inline constexpr int kDotColumns = 64;
 
 // The step from the gradient of an activation's result to those of its arguments. With a = activation(gate,
-// up) and `grad` the gradient of a row of `middle`:
+// up) and `grad` the gradient of a row of `intermediate`:
 //
 //   middle = weight × a      d_gate = weight × grad × ∂a/∂gate      d_up likewise      dots = Σ grad × a
 //
@@ -79,8 +79,8 @@ struct Derivative {
   Matrix gate, up;
   Matrix weights;  // float32. Without them, 1.
   Matrix d_gate, d_up;
-  Matrix middle;  // Optional.
-  Matrix dots;    // Optional: float32 [capacity, ⌈width / kDotColumns⌉].
+  Matrix intermediate;  // Optional.
+  Matrix dots;          // Optional: float32 [capacity, ⌈width / kDotColumns⌉].
 
   TY_HD float weight_of(std::int64_t row) const { return weights ? weights.row(row).at<float>(0) : 1.0F; }
 };

@@ -35,7 +35,7 @@ struct RunSearch {
 };
 
 // Writes spans out as Groups.
-struct Listing {
+struct GroupWriter {
   SpanList list;
   bool packed;  // The list has only counts, and each group starts where the last one ends.
   int* starts;
@@ -55,7 +55,7 @@ void zero_padding(const GemmProblem& problem, const Context& context);
 
 namespace gpu {
 void find_runs(const RunSearch& search, Device device, const Context& context);
-void list_groups(const Listing& listing, Device device, const Context& context);
+void list_groups(const GroupWriter& writer, Device device, const Context& context);
 void zero_padding(const GemmProblem& problem, const Context& context);
 }  // namespace gpu
 

@@ -17,7 +17,7 @@
 namespace tokenyard {
 
 // A product's place among two that are queued one straight after the other, on the same groups.
-enum class Link : std::uint8_t { kAlone, kFirst, kSecond };
+enum class PdlRole : std::uint8_t { kNone, kPrimary, kSecondary };
 
 struct GemmProblem {
   Values rows;                // [capacity, k]
@@ -26,7 +26,7 @@ struct GemmProblem {
   std::optional<Tensor> bias, up_bias;
   std::optional<Activation> activation;
   std::optional<Tensor> row_weights;
-  bool weigh_bias_alone = false;  // The rows have had their weights already.
+  bool weigh_bias_only = false;  // The rows have had their weights already.
 
   // For two GPU products with float16 rows between them, which a weight above 1 could overflow. The first
   // leaves such a weight out, and the second applies it to its result.
@@ -35,12 +35,14 @@ struct GemmProblem {
   Spans groups;
   Values out;               // [capacity, n]
   bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.
-  bool rounded = false;  // It receives what quantising to kFp8 would leave. Only if rounds_result() agrees.
-  Link link = Link::kAlone;
-  Tensor* link_scratch = nullptr;  // For the first of the two to leave something for the second.
+  bool round_to_fp8 =
+      false;  // It receives what quantising to kFp8 would leave. Only if rounds_to_fp8() agrees.
+  PdlRole pdl_role = PdlRole::kNone;
+  Tensor* shared_counters = nullptr;  // For the first of the two to leave something for the second.
 
-  // [capacity, n] each. They receive the activation's two arguments. Set them only if keeps_product() agrees.
-  std::optional<Tensor> kept, kept_up;
+  // [capacity, n] each. They receive the activation's two arguments. Set them only if saves_preactivation()
+  // agrees.
+  std::optional<Tensor> saved_gate, saved_up;
 
   bool zero_padding = false;  // As in RowLayout. Only with no activation, and a plain `out`.
 };
@@ -64,35 +66,35 @@ void check_operands(const Values& rows, const Values& w, std::int64_t groups, co
 // The two steps of a grouped_gemm between its checks and run().
 Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& options,
                       const Context& context);
-GemmProblem bare_product(const Values& rows, const Values& w, const Spans& groups, const GemmOptions& options,
-                         const Tensor& out, const Context& context);
+GemmProblem make_gemm_problem(const Values& rows, const Values& w, const Spans& groups,
+                              const GemmOptions& options, const Tensor& out, const Context& context);
 
 // `out` once it is checked, or a new tensor.
 Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context);
 
 void run(const GemmProblem& problem, const Context& context);
 
-// Whether run() can fill the problem's `kept` on its way.
-bool keeps_product(const GemmProblem& problem, const Context& context);
+// Whether run() can fill the problem's `saved_gate` on its way.
+bool saves_preactivation(const GemmProblem& problem, const Context& context);
 
 // Whether run() can round its result to kFp8 while it stores it in 16 bits.
-bool rounds_result(const GemmProblem& problem, const Context& context);
+bool rounds_to_fp8(const GemmProblem& problem, const Context& context);
 
 // Takes the problem's result, which is not stored, as the gradient of an activation's result. `problem` has
 // no epilogue and no `out`.
 void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context);
 
 // For an `out` that the back end cannot write: the result goes to plain scratch rows first.
-void run_through(DType dtype, const GemmProblem& problem, const Context& context);
+void run_via_scratch(DType dtype, const GemmProblem& problem, const Context& context);
 
 namespace cpu {
 void run(const GemmProblem& problem, const Context& context);
 }
 namespace gpu {
 void run(const GemmProblem& problem, const Context& context);
-bool keeps_product(const GemmProblem& problem, const Context& context);
+bool saves_preactivation(const GemmProblem& problem, const Context& context);
 
-bool rounds_result(const GemmProblem& problem, const Context& context);
+bool rounds_to_fp8(const GemmProblem& problem, const Context& context);
 
 // Returns false, having done nothing, if it has no fused kernel for this.
 bool run_derivative(const GemmProblem& problem, const Derivative& derivative, const Context& context);

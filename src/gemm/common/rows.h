@@ -27,7 +27,7 @@ inline DType intermediate_type(DType dtype, Device device) {
 }
 
 // The format in which rows meet `weights`, if the caller asked for `asked`. kPlain takes them as they are.
-inline Format entering_format(Format asked, const Values& weights) {
+inline Format gemm_row_format(Format asked, const Values& weights) {
   return asked == Format::kPlain && weights.format == Format::kFp8Block ? Format::kFp8 : asked;
 }
 

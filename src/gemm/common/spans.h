@@ -32,7 +32,7 @@ struct alignas(16) Run {
 // The runs follow it in memory.
 struct alignas(16) RunTable {
   int size;
-  int claims;  // Zero, for a product that claims its tiles.
+  int tile_counter;  // Zero, for a product that tile_counter its tiles.
 
   TY_HD Run* runs() { return reinterpret_cast<Run*>(this + 1); }
 };

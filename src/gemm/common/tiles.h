@@ -23,7 +23,7 @@ struct alignas(16) Tile {
   int rows;
   int column;  // In tiles.
   std::int16_t group;
-  bool sole;            // It has all its group's rows, so no other tile reads its weights.
+  bool whole_group;     // It has all its group's rows, so no other tile reads its weights.
   bool shares_weights;  // With the other block of its cluster, rather than rows.
 };
 
@@ -44,9 +44,9 @@ struct Tiling {
 
   // A group's rows are split evenly: 585 become 208 + 192 + 185, so that no tile is mostly padding. A
   // cluster's blocks share their rows.
-  TY_HD Tile even_tile(const TilePlace& place, int member = 0) const {
+  TY_HD Tile even_tile(const TilePlace& place, int block = 0) const {
     const int tiles = row_tiles(place.count);
-    if (tiles == 1) return sole_tile(place, member);
+    if (tiles == 1) return whole_group_tile(place, block);
     const auto [row_tile, column] = cell(tiles, place.index);
     const int units = ceil_div(place.count, kRowUnit);
     const int larger = units % tiles;
@@ -54,7 +54,7 @@ struct Tiling {
     const int rows = (units / tiles + (row_tile < larger ? 1 : 0)) * kRowUnit;
     return {place.start + offset,
             least(rows, place.count - offset),
-            column * cluster + member,
+            column * cluster + block,
             group_of(place),
             false,
             false};
@@ -62,15 +62,15 @@ struct Tiling {
 
   // All tiles but a group's last are full. A cluster's blocks take two of them and share their weights,
   // or share the rows of an odd one out.
-  TY_HD Tile full_tile(const TilePlace& place, int member = 0) const {
+  TY_HD Tile full_tile(const TilePlace& place, int block = 0) const {
     const int tiles = row_tiles(place.count);
-    if (tiles == 1) return sole_tile(place, member);
+    if (tiles == 1) return whole_group_tile(place, block);
     const auto [entry, column] = cell(tiles, place.index);
     const bool paired = cluster == 2 && (entry | 1) < tiles;
-    const int offset = (paired ? entry / 2 * 2 + member : entry) * max_rows;
+    const int offset = (paired ? entry / 2 * 2 + block : entry) * max_rows;
     return {place.start + offset,
             least(max_rows, place.count - offset),
-            column * cluster + (paired ? entry % 2 : member),
+            column * cluster + (paired ? entry % 2 : block),
             group_of(place),
             false,
             paired};
@@ -88,8 +88,8 @@ struct Tiling {
     return static_cast<std::int16_t>(place.group);
   }
 
-  TY_HD Tile sole_tile(const TilePlace& place, int member) const {
-    return {place.start, place.count, place.index * cluster + member, group_of(place), true, false};
+  TY_HD Tile whole_group_tile(const TilePlace& place, int block) const {
+    return {place.start, place.count, place.index * cluster + block, group_of(place), true, false};
   }
 
   // Tiles are numbered down bands of a few rows, so that those running together share their operands in L2.

@@ -15,12 +15,12 @@ void check_cover(const Tiling& tiling, Tile (Tiling::*cut)(const TilePlace&, int
   std::vector<int> covered(static_cast<std::size_t>(count) * columns);
   for (int index = 0; index < tiling.row_tiles(count) * kColumns; ++index) {
     const Tile leader = (tiling.*cut)({0, kStart, count, index}, 0);
-    for (int member = 0; member < tiling.cluster; ++member) {
-      const Tile tile = (tiling.*cut)({0, kStart, count, index}, member);
+    for (int block = 0; block < tiling.cluster; ++block) {
+      const Tile tile = (tiling.*cut)({0, kStart, count, index}, block);
       const int first = tile.first_row - kStart;
       ASSERT_TRUE(tile.rows > 0 && tile.rows <= tiling.max_rows);
       ASSERT_TRUE(tile.rows % kRowUnit == 0 || first + tile.rows == count);
-      ASSERT_EQ(tile.sole, tile.rows == count);
+      ASSERT_EQ(tile.whole_group, tile.rows == count);
       ASSERT_EQ(tile.shares_weights, leader.shares_weights);
       ASSERT_TRUE(tile.shares_weights ? tile.column == leader.column : tile.first_row == leader.first_row);
       for (int row = first; row < first + tile.rows; ++row) ++covered.at(row * columns + tile.column);

@@ -22,23 +22,22 @@ void configure() {
 
 }  // namespace
 
-void multiply_add_columns(Panel left, Panel right, int m, int n, int k, float* sums, int sums_stride) {
+void multiply_add_columns(Panel left, Panel right, int m, int n, int k, float* acc, int acc_stride) {
   configure();
   TY_BLAS(cblas_sgemm)(CblasRowMajor, CblasTrans, CblasNoTrans, m, n, k, 1.0F, left.data, left.stride,
-                       right.data, right.stride, 1.0F, sums, sums_stride);
+                       right.data, right.stride, 1.0F, acc, acc_stride);
 }
 
-void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* sums, int sums_stride) {
+void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* acc, int acc_stride) {
   configure();
   if (m > kFewRows) {
     TY_BLAS(cblas_sgemm)(CblasRowMajor, CblasNoTrans, weights.transposed ? CblasNoTrans : CblasTrans, m, n, k,
-                         1.0F, rows.data, rows.stride, weights.data, weights.stride, 1.0F, sums, sums_stride);
+                         1.0F, rows.data, rows.stride, weights.data, weights.stride, 1.0F, acc, acc_stride);
   } else {
     for (std::int64_t row = 0; row < m; ++row) {
       TY_BLAS(cblas_sgemv)(CblasRowMajor, weights.transposed ? CblasTrans : CblasNoTrans,
                            weights.transposed ? k : n, weights.transposed ? n : k, 1.0F, weights.data,
-                           weights.stride, rows.data + row * rows.stride, 1, 1.0F, sums + row * sums_stride,
-                           1);
+                           weights.stride, rows.data + row * rows.stride, 1, 1.0F, acc + row * acc_stride, 1);
     }
   }
 }

@@ -13,13 +13,13 @@ struct Panel {
 };
 
 // sums[m, n] += rows[m, k] · weights[n, k]ᵀ
-void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* sums, int sums_stride);
+void multiply_add(Panel rows, Panel weights, int m, int n, int k, float* acc, int acc_stride);
 
 // sums[m, n] += left[k, m]ᵀ · right[k, n]
-void multiply_add_columns(Panel left, Panel right, int m, int n, int k, float* sums, int sums_stride);
+void multiply_add_columns(Panel left, Panel right, int m, int n, int k, float* acc, int acc_stride);
 
 // OpenBLAS keeps a fixed table of buffers, sized for the 64 threads that it is usually built for.
-inline constexpr int kMostThreads = 64;
+inline constexpr int kMaxThreads = 64;
 
 // Up to this many rows, one matrix-vector product each beats packing the weights for a matrix product.
 inline constexpr int kFewRows = 6;

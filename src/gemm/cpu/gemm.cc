@@ -14,8 +14,8 @@
 namespace tokenyard::cpu {
 namespace {
 
-constexpr int kMostRows = 1024;
-constexpr int kMostDepth = 8192;  // Of k, at a time. With kMostRows, it bounds a thread's scratch memory.
+constexpr int kMaxTaskRows = 1024;
+constexpr int kMaxTaskK = 8192;  // Of k, at a time. With kMaxTaskRows, it bounds a thread's scratch memory.
 
 struct Task {
   int group;
@@ -32,7 +32,7 @@ std::vector<Task> make_tasks(const GemmProblem& problem, const SpanList& list) {
     const RowSpan span = list.span(entry);
     const std::int64_t count = span.count;
     if (count == 0) continue;
-    const std::int64_t height = ceil_div(count, ceil_div<std::int64_t>(count, kMostRows));
+    const std::int64_t height = ceil_div(count, ceil_div<std::int64_t>(count, kMaxTaskRows));
     const int width = round_up(ceil_div(n, ceil_div(n, count <= 32 ? 256 : 1024)), 16);
     for (std::int64_t row = 0; row < count; row += height) {
       for (int column = 0; column < n; column += width) {
@@ -71,7 +71,7 @@ Panel panel(const Matrix& data, Source source, std::int64_t first_line, int line
 }
 
 // With few rows the weights are the traffic, and go in panels small enough to stay in cache between uses.
-void add_product(const Task& task, Panel rows, const Weights& w, int first_k, int depth, float* sums) {
+void accumulate_gemm(const Task& task, Panel rows, const Weights& w, int first_k, int depth, float* acc) {
   thread_local std::vector<float> scratch;
   const bool transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
   WeightView view(w);
@@ -91,20 +91,20 @@ void add_product(const Task& task, Panel rows, const Weights& w, int first_k, in
     if (transposed) {
       Panel part = panel(weights, source, first_k + first, taken, task.first_column, length, scratch);
       part.transposed = true;
-      multiply_add({rows.data + first, rows.stride}, part, task.rows, length, taken, sums, task.columns);
+      multiply_add({rows.data + first, rows.stride}, part, task.rows, length, taken, acc, task.columns);
     } else {
       const Panel part = panel(weights, source, task.first_column + first, taken, first_k, length, scratch);
-      multiply_add(rows, part, task.rows, taken, length, sums + first, task.columns);
+      multiply_add(rows, part, task.rows, taken, length, acc + first, task.columns);
     }
   }
 }
 
-void start_sums(const Task& task, const std::optional<Tensor>& bias, std::vector<float>& sums) {
-  sums.assign(static_cast<std::size_t>(task.rows) * task.columns, 0.0F);
+void start_acc(const Task& task, const std::optional<Tensor>& bias, std::vector<float>& acc) {
+  acc.assign(static_cast<std::size_t>(task.rows) * task.columns, 0.0F);
   if (!bias) return;
   for (std::int64_t row = 0; row < task.rows; ++row) {
     widen(Matrix(*bias).row(task.group).from(task.first_column), bias->dtype, task.columns,
-          &sums[row * task.columns]);
+          &acc[row * task.columns]);
   }
 }
 
@@ -113,52 +113,52 @@ void apply(const Activation& activation, std::vector<float>& gate, const std::ve
   activation.gated() ? with_activation<true>(activation, body) : with_activation<false>(activation, body);
 }
 
-void weigh_rows(const GemmProblem& problem, const Task& task, std::vector<float>& sums) {
+void weigh_rows(const GemmProblem& problem, const Task& task, std::vector<float>& acc) {
   const Matrix row_weights(problem.row_weights);
   for (std::int64_t row = 0; row < task.rows; ++row) {
-    float* values = &sums[row * task.columns];
+    float* values = &acc[row * task.columns];
     const float weight = row_weights.real(task.first_row + row);
     std::transform(values, values + task.columns, values, [=](float value) { return value * weight; });
   }
 }
 
-void store(const Task& task, const std::vector<float>& sums, const Matrix& out) {
+void store(const Task& task, const std::vector<float>& acc, const Matrix& out) {
   for (std::int64_t row = 0; row < task.rows; ++row)
-    narrow(&sums[row * task.columns], task.columns, out.dtype,
+    narrow(&acc[row * task.columns], task.columns, out.dtype,
            out.row(task.first_row + row).from(task.first_column));
 }
 
 void run_task(const GemmProblem& problem, const SpanList& list, const Task& task) {
-  thread_local std::vector<float> sums, up_sums, scratch;
-  start_sums(task, problem.bias, sums);
-  if (problem.row_weights && problem.weigh_bias_alone) weigh_rows(problem, task, sums);
-  if (problem.up) start_sums(task, problem.up_bias, up_sums);
+  thread_local std::vector<float> acc, up_acc, scratch;
+  start_acc(task, problem.bias, acc);
+  if (problem.row_weights && problem.weigh_bias_only) weigh_rows(problem, task, acc);
+  if (problem.up) start_acc(task, problem.up_bias, up_acc);
   const ValueMatrix all(problem.rows);
   const auto source = [&](std::int64_t row) {
     return std::pair(list.row_of(all, task.group, row), all.outer(row));
   };
   const int k = problem.w.k();
-  for (int first_k = 0; first_k < k; first_k += kMostDepth) {
-    const int depth = std::min(kMostDepth, k - first_k);
+  for (int first_k = 0; first_k < k; first_k += kMaxTaskK) {
+    const int depth = std::min(kMaxTaskK, k - first_k);
     const Panel rows =
         panel(all.planes.of[kData], source, task.first_row, task.rows, first_k, depth, scratch);
-    add_product(task, rows, problem.w, first_k, depth, sums.data());
-    if (problem.up) add_product(task, rows, *problem.up, first_k, depth, up_sums.data());
+    accumulate_gemm(task, rows, problem.w, first_k, depth, acc.data());
+    if (problem.up) accumulate_gemm(task, rows, *problem.up, first_k, depth, up_acc.data());
   }
-  if (problem.kept) store(task, sums, Matrix(problem.kept));
-  if (problem.kept_up) store(task, up_sums, Matrix(problem.kept_up));
-  if (problem.activation) apply(*problem.activation, sums, problem.up ? up_sums : sums);
-  if (problem.row_weights && !problem.weigh_bias_alone) weigh_rows(problem, task, sums);
-  store(task, sums, Matrix(problem.out.data));
+  if (problem.saved_gate) store(task, acc, Matrix(problem.saved_gate));
+  if (problem.saved_up) store(task, up_acc, Matrix(problem.saved_up));
+  if (problem.activation) apply(*problem.activation, acc, problem.up ? up_acc : acc);
+  if (problem.row_weights && !problem.weigh_bias_only) weigh_rows(problem, task, acc);
+  store(task, acc, Matrix(problem.out.data));
 }
 
 }  // namespace
 
 void run(const GemmProblem& problem, const Context& context) {
-  if (problem.out.format != Format::kPlain) return run_through(DType::kFloat32, problem, context);
+  if (problem.out.format != Format::kPlain) return run_via_scratch(DType::kFloat32, problem, context);
   const SpanList list(problem.groups, problem.rows.data.shape[0]);
   const std::vector<Task> tasks = make_tasks(problem, list);
-  parallel_for(std::ssize(tasks), std::min(threads(context), kMostThreads),
+  parallel_for(std::ssize(tasks), std::min(threads(context), kMaxThreads),
                [&](std::int64_t index) { run_task(problem, list, tasks[index]); });
   zero_padding(problem, context);
 }

@@ -30,17 +30,17 @@ void differentiate_row(const Matrix& grads, const Derivative& job, std::int64_t 
   for (int first = 0; first < job.width; first += kDotColumns) {
     float dot = 0;
     for (int i = first; i < std::min(first + kDotColumns, job.width); ++i) {
-      const Slopes slopes = slopes_of(job.activation, gate[i], up[i]);
-      dot += values[i] * slopes.value;
-      gate[i] = weight * values[i] * slopes.by_gate;
-      up[i] = weight * values[i] * slopes.by_up;
-      values[i] = weight * slopes.value;
+      const Partials partials = partials_of(job.activation, gate[i], up[i]);
+      dot += values[i] * partials.value;
+      gate[i] = weight * values[i] * partials.by_gate;
+      up[i] = weight * values[i] * partials.by_up;
+      values[i] = weight * partials.value;
     }
     if (job.dots) job.dots.row(row).at<float>(first / kDotColumns) = dot;
   }
   write(gate, job.d_gate, row);
   write(up, job.d_up, row);
-  write(values, job.middle, row);
+  write(values, job.intermediate, row);
 }
 
 void dot_row(const RowDots& job, int group, std::int64_t row) {
@@ -60,13 +60,13 @@ void dot_row(const RowDots& job, int group, std::int64_t row) {
 
 void round_block(const Matrix& from, int width, std::int64_t first, std::int64_t end, const Matrix& to) {
   Floats values;
-  std::vector<std::uint32_t> tops(width);
+  std::vector<std::uint32_t> amaxes(width);
   for (std::int64_t row = first; row < end; ++row) {
     read(from, row, width, values);
-    for (int i = 0; i < width; ++i) tops[i] = std::max(tops[i], magnitude_bits(values[i]));
+    for (int i = 0; i < width; ++i) amaxes[i] = std::max(amaxes[i], magnitude_bits(values[i]));
   }
   Floats scales(width);
-  for (int i = 0; i < width; ++i) scales[i] = block_scale(Format::kFp8, tops[i], true, 1.0F).divisor;
+  for (int i = 0; i < width; ++i) scales[i] = block_scale(Format::kFp8, amaxes[i], true, 1.0F).divisor;
   for (std::int64_t row = first; row < end; ++row) {
     read(from, row, width, values);
     for (int i = 0; i < width; ++i) values[i] = E4m3::decode(E4m3::encode(values[i] / scales[i])) * scales[i];

@@ -12,7 +12,7 @@ namespace tokenyard::cpu {
 namespace {
 
 constexpr int kSide = 512;   // Of a block.
-constexpr int kDepth = 256;  // Rows at a time.
+constexpr int kTileK = 256;  // Rows at a time.
 
 struct Columns {
   int first;
@@ -21,7 +21,7 @@ struct Columns {
 
 Panel widened(const Matrix& matrix, std::int64_t first_row, int rows, Columns columns,
               std::vector<float>& to) {
-  to.resize(std::size_t{kDepth} * kSide);
+  to.resize(std::size_t{kTileK} * kSide);
   for (std::int64_t row = 0; row < rows; ++row)
     widen(matrix.row(first_row + row).from(columns.first), matrix.dtype, columns.count,
           &to[row * columns.count]);
@@ -29,21 +29,21 @@ Panel widened(const Matrix& matrix, std::int64_t first_row, int rows, Columns co
 }
 
 void run_block(const WgradProblem& problem, std::int64_t group, Columns down, Columns across) {
-  thread_local std::vector<float> sums, left, right;
+  thread_local std::vector<float> acc, left, right;
   const std::int64_t start = Matrix(problem.groups.starts).integer(group);
   const std::int64_t count = Matrix(problem.groups.counts).integer(group);
   if (count == 0 && problem.accumulate) return;
-  sums.assign(static_cast<std::size_t>(down.count) * across.count, 0.0F);
-  for (std::int64_t done = 0; done < count; done += kDepth) {
-    const int rows = static_cast<int>(std::min<std::int64_t>(kDepth, count - done));
+  acc.assign(static_cast<std::size_t>(down.count) * across.count, 0.0F);
+  for (std::int64_t done = 0; done < count; done += kTileK) {
+    const int rows = static_cast<int>(std::min<std::int64_t>(kTileK, count - done));
     multiply_add_columns(widened(Matrix(problem.left), start + done, rows, down, left),
                          widened(Matrix(problem.right), start + done, rows, across, right), down.count,
-                         across.count, rows, sums.data(), across.count);
+                         across.count, rows, acc.data(), across.count);
   }
   const Matrix out = matrix_of(problem.out, group);
   for (std::int64_t line = 0; line < down.count; ++line) {
     const Row to = out.row(down.first + line).from(across.first);
-    float* values = &sums[line * across.count];
+    float* values = &acc[line * across.count];
     if (problem.accumulate) accumulate(to, out.dtype, across.count, 1.0F, values);
     narrow(values, across.count, out.dtype, to);
   }
@@ -59,7 +59,7 @@ void run(const WgradProblem& problem, const Context& context) {
     return Columns{static_cast<int>(block * kSide),
                    static_cast<int>(std::min<std::int64_t>(kSide, size - block * kSide))};
   };
-  parallel_for(shape[0] * down * across, std::min(threads(context), kMostThreads), [&](std::int64_t index) {
+  parallel_for(shape[0] * down * across, std::min(threads(context), kMaxThreads), [&](std::int64_t index) {
     run_block(problem, index / (down * across), columns(index / across % down, shape[1]),
               columns(index % across, shape[2]));
   });

@@ -19,12 +19,12 @@ enum class Source : std::uint8_t {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kTileWeights = 256;
-inline constexpr int kTileDepth = 64;
+inline constexpr int kTileK = 64;
 inline constexpr int kWarpSide = 64;
 inline constexpr int kThreads = 256;
-inline constexpr int kRowsBytes = kTileRows * kTileDepth * 2;
-inline constexpr int kStageBytes = kRowsBytes + kTileWeights * kTileDepth * 2;
-inline constexpr int kMostStages = 4;  // An A100 has room for 3, and an L40S for 2.
+inline constexpr int kRowsBytes = kTileRows * kTileK * 2;
+inline constexpr int kStageBytes = kRowsBytes + kTileWeights * kTileK * 2;
+inline constexpr int kMaxStages = 4;  // An A100 has room for 3, and an L40S for 2.
 
 struct GemmArgs {
   SpanList list;

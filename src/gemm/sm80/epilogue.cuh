@@ -9,13 +9,13 @@
 namespace tokenyard::sm80 {
 
 // Sum [m][n][2h + e] belongs to row 16m + 8h + lane / 4 and weight row 8n + 2 (lane % 4) + e.
-using Sums = float[kWarpSide / 16][kWarpSide / 8][4];
-using Patch = float[16][kWarpSide + 8];
+using Acc = float[kWarpSide / 16][kWarpSide / 8][4];
+using Staging = float[16][kWarpSide + 8];
 
 // The biased sums of one row and 8 columns, of the gate or the up projection.
 template <DType kType>
-__device__ void read_sums(const GemmArgs& args, const float* from, int part, int group, int row, int column,
-                          gpu::Vec8& values) {
+__device__ void read_acc(const GemmArgs& args, const float* from, int part, int group, int row, int column,
+                         gpu::Vec8& values) {
   const gpu::EpilogueArgs& epilogue = args.epilogue;
   const float bias_weight = epilogue.weighs_bias() ? epilogue.early_weight_of<kType>(row) : 1.0F;
 #pragma unroll
@@ -31,8 +31,8 @@ __device__ void read_sums(const GemmArgs& args, const float* from, int part, int
 }
 
 template <DType kType>
-__device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patch, int group, int first_row,
-                                         int rows, int first_column) {
+__device__ __noinline__ void store_staged(const GemmArgs& args, const Staging& staging, int group,
+                                          int first_row, int rows, int first_column) {
   const gpu::EpilogueArgs& epilogue = args.epilogue;
   const int vec8_bits = epilogue.gated ? 2 : 3;
   for (int index = gpu::lane_index(); index >> vec8_bits < rows; index += gpu::kWarp) {
@@ -40,16 +40,16 @@ __device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patc
     const int offset = (index & ((1 << vec8_bits) - 1)) * 8;
     const int column = first_column + offset;
     if (column >= epilogue.n) continue;
-    const float* from = &patch[index >> vec8_bits][offset];
+    const float* from = &staging[index >> vec8_bits][offset];
     gpu::Vec8 values;
     gpu::Vec8 up = {};
-    read_sums<kType>(args, from, 0, group, row, column, values);
+    read_acc<kType>(args, from, 0, group, row, column, values);
     const auto apply = [&](auto activate) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = activate(values[i], up[i]);
     };
     if (epilogue.gated) {
-      read_sums<kType>(args, from + kWarpSide / 2, 1, group, row, column, up);
+      read_acc<kType>(args, from + kWarpSide / 2, 1, group, row, column, up);
       with_activation<true>(epilogue.activation, apply);
     } else if (epilogue.activated) {
       with_activation<false>(epilogue.activation, apply);
@@ -65,21 +65,22 @@ __device__ __noinline__ void store_patch(const GemmArgs& args, const Patch& patc
 
 // `row` and `weight_row` are the warp's first in the tile.
 template <DType kType>
-__device__ __forceinline__ void store_sums(const GemmArgs& args, const Sums& sums, const Tile& tile, int row,
-                                           int weight_row) {
-  Patch& patch = reinterpret_cast<Patch*>(gpu::shared_memory())[gpu::warp_index()];
+__device__ __forceinline__ void store_acc(const GemmArgs& args, const Acc& acc, const Tile& tile, int row,
+                                          int weight_row) {
+  Staging& staging = reinterpret_cast<Staging*>(gpu::shared_memory())[gpu::warp_index()];
   const int lane = gpu::lane_index();
 #pragma unroll
   for (int m = 0; m < kWarpSide / 16; ++m, row += 16) {
     if (row >= tile.rows) break;
 #pragma unroll
     for (int i = 0; i < kWarpSide / 4; ++i) {
-      const float* pair = &sums[m][i / 2][i % 2 * 2];
-      *reinterpret_cast<float2*>(&patch[i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]) = {pair[0], pair[1]};
+      const float* pair = &acc[m][i / 2][i % 2 * 2];
+      *reinterpret_cast<float2*>(&staging[i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]) = {pair[0],
+                                                                                              pair[1]};
     }
     __syncwarp();
-    store_patch<kType>(args, patch, tile.group, tile.first_row + row, min(16, tile.rows - row),
-                       args.column_of(tile, weight_row));
+    store_staged<kType>(args, staging, tile.group, tile.first_row + row, min(16, tile.rows - row),
+                        args.column_of(tile, weight_row));
     __syncwarp();
   }
 }

@@ -12,12 +12,12 @@ namespace {
 
 // One stage, for the warp's first kUnits × 16 rows.
 template <DType kType, Source kSource, int kUnits>
-__device__ __forceinline__ void multiply_stage(Sums& sums, int stage, int row, int weight_row) {
+__device__ __forceinline__ void multiply_stage(Acc& acc, int stage, int row, int weight_row) {
   const int lane = gpu::lane_index();
   const std::uint32_t base = gpu::shared_address(gpu::shared_memory()) + stage * kStageBytes;
   const std::uint32_t weights = base + kRowsBytes + weight_row * 128;
 #pragma unroll
-  for (int k = 0; k < kTileDepth / 16; ++k) {
+  for (int k = 0; k < kTileK / 16; ++k) {
     std::uint32_t a[kUnits][4];
 #pragma unroll
     for (int m = 0; m < kUnits; ++m)
@@ -33,8 +33,8 @@ __device__ __forceinline__ void multiply_stage(Sums& sums, int stage, int row, i
       }
 #pragma unroll
       for (int m = 0; m < kUnits; ++m) {
-        mma<kType>(sums[m][n], a[m], b[0], b[1]);
-        mma<kType>(sums[m][n + 1], a[m], b[2], b[3]);
+        mma<kType>(acc[m][n], a[m], b[0], b[1]);
+        mma<kType>(acc[m][n + 1], a[m], b[2], b[3]);
       }
     }
   }
@@ -50,10 +50,10 @@ template <DType kType, Source kSource>
 __device__ __forceinline__ void run_tile(const GemmArgs& args, const Tile& tile) {
   const int row = gpu::warp_index() / 4 * kWarpSide;
   const int weight_row = gpu::warp_index() % 4 * kWarpSide;
-  const int steps = ceil_div(args.k, kTileDepth);
+  const int steps = ceil_div(args.k, kTileK);
   const int ahead = args.stages - 1;
   Loader<kType, kSource> loader(args, tile);
-  Sums sums = {};
+  Acc acc = {};
   // The first `ahead` rounds only load.
   int filling = 0;
 #pragma unroll 1
@@ -65,15 +65,15 @@ __device__ __forceinline__ void run_tile(const GemmArgs& args, const Tile& tile)
     if (next < steps) loader.begin(next, filling);
     gpu::commit_copies();
     if (step >= 0 && tile.rows > row + 32) {
-      multiply_stage<kType, kSource, 4>(sums, stage, row, weight_row);
+      multiply_stage<kType, kSource, 4>(acc, stage, row, weight_row);
     } else if (step >= 0 && tile.rows > row) {
-      multiply_stage<kType, kSource, 2>(sums, stage, row, weight_row);
+      multiply_stage<kType, kSource, 2>(acc, stage, row, weight_row);
     }
     if (next < steps) loader.end(next, filling);
     filling = stage;
   }
   __syncthreads();
-  store_sums<kType>(args, sums, tile, row, weight_row);
+  store_acc<kType>(args, acc, tile, row, weight_row);
 }
 
 template <DType kType, Source kSource>
@@ -97,7 +97,7 @@ const Kernels<DType::kFloat16> kForFloat16;
 
 Source choose_source(const Weights& first, const Weights& second) {
   const auto both_in_lines = [&](int dim) {
-    return gpu::has_lines(first.data, dim) && gpu::has_lines(second.data, dim);
+    return gpu::is_aligned_along(first.data, dim) && gpu::is_aligned_along(second.data, dim);
   };
   if (first.format != Format::kPlain) return Source::kRegisters;
   if (both_in_lines(2)) return Source::kLines;
@@ -111,7 +111,7 @@ void run(const GemmProblem& problem, const gpu::Queue& queue) {
   GemmArgs args{.list = {problem.groups, problem.rows.data.shape[0]},
                 .tiling = {kTileRows, ceil_div(problem.w.n(), problem.up ? kTileWeights / 2 : kTileWeights)},
                 .k = problem.w.k(),
-                .stages = std::min(queue.shared_bytes / kStageBytes, kMostStages),
+                .stages = std::min(queue.shared_bytes / kStageBytes, kMaxStages),
                 .vec8s = gpu::in_vec8s(WeightView(problem.w), problem.w.k()) &&
                          gpu::in_vec8s(WeightView(second), problem.w.k()),
                 .rows = Matrix(problem.rows.data),

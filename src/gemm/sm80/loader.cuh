@@ -20,7 +20,7 @@ class Loader {
   __device__ void begin(int step, int stage) {
     const std::uint32_t to =
         gpu::shared_address(gpu::shared_memory()) + stage * kStageBytes + gpu::swizzled(line(), chunk());
-    const int k = step * kTileDepth + chunk() * 8;
+    const int k = step * kTileK + chunk() * 8;
     const int valid = valid_bytes(k, args_.k);
     const std::byte* rows = args_.rows.row(tile_.first_row + line()).data + k * 2;
 #pragma unroll
@@ -32,7 +32,7 @@ class Loader {
       if constexpr (kSource == Source::kColumns) {
         const int row = i / 64 * 64 + chunk() * 8;
         const int column = args_.column_of(tile_, row);
-        const int depth = step * kTileDepth + i % 64 + line();
+        const int depth = step * kTileK + i % 64 + line();
         const Row from = args_.weights[GemmArgs::part_of(row)].line(kData, tile_.group, column).from(depth);
         gpu::copy_async<16>(to + kRowsBytes + i * 128, from.data,
                             depth < args_.k ? valid_bytes(column, args_.epilogue.n) : 0);
@@ -53,7 +53,7 @@ class Loader {
 #pragma unroll 1
         for (int i = 0; i < kTileWeights; i += kLines) {
           *reinterpret_cast<uint4*>(to + i * 128) =
-              gpu::gather_values<kType>(weight_row(i), 1.0F, step * kTileDepth + chunk() * 8, args_.k);
+              gpu::gather_values<kType>(weight_row(i), 1.0F, step * kTileK + chunk() * 8, args_.k);
         }
         return;
       }

@@ -10,10 +10,10 @@ namespace tokenyard::sm80 {
 namespace {
 
 constexpr int kSide = 128;  // Of a tile. Each of 8 warps takes 64 down and 32 across.
-constexpr int kDepth = 64;
+constexpr int kTileK = 64;
 constexpr int kWgradThreads = 256;
 constexpr int kWgradStages = 3;
-constexpr int kPanelBytes = kDepth * 128;
+constexpr int kPanelBytes = kTileK * 128;
 constexpr int kWgradStageBytes = 4 * kPanelBytes;
 
 struct WgradArgs {
@@ -26,7 +26,7 @@ struct WgradArgs {
 };
 
 // Sum [m][n][2h + e] belongs to line 16m + 8h + lane / 4 and column 8n + 2 (lane % 4) + e of the warp's.
-using WgradSums = float[4][4][4];
+using WgradAcc = float[4][4][4];
 
 __device__ std::uint32_t stage_at(int step) {
   return gpu::shared_address(gpu::shared_memory()) + step % kWgradStages * kWgradStageBytes;
@@ -40,7 +40,7 @@ __device__ void load_stage(const WgradArgs& args, RowSpan rows, const int (&corn
     const int panel = i / 2;
     const int line = i % 2 * 32 + static_cast<int>(threadIdx.x) / 8;
     const int column = corner[panel / 2] + panel % 2 * 64 + chunk * 8;
-    const std::int64_t row = std::int64_t{step} * kDepth + line;
+    const std::int64_t row = std::int64_t{step} * kTileK + line;
     const int valid = row < rows.count ? min(max(args.sizes[panel / 2] - column, 0), 8) * 2 : 0;
     const Matrix& from = args.operands[panel / 2];
     gpu::copy_async<16>(stage_at(step) + panel * kPanelBytes + gpu::swizzled(line, chunk),
@@ -49,12 +49,12 @@ __device__ void load_stage(const WgradArgs& args, RowSpan rows, const int (&corn
 }
 
 template <DType kType>
-__device__ __forceinline__ void multiply_stage(WgradSums& sums, int step, int warp) {
+__device__ __forceinline__ void multiply_stage(WgradAcc& acc, int step, int warp) {
   const int lane = gpu::lane_index();
   const std::uint32_t left = stage_at(step) + warp / 4 * kPanelBytes;
   const std::uint32_t right = stage_at(step) + (2 + warp / 2 % 2) * kPanelBytes;
 #pragma unroll
-  for (int k = 0; k < kDepth; k += 16) {
+  for (int k = 0; k < kTileK; k += 16) {
     std::uint32_t a[4][4];
 #pragma unroll
     for (int m = 0; m < 4; ++m)
@@ -66,17 +66,17 @@ __device__ __forceinline__ void multiply_stage(WgradSums& sums, int step, int wa
       gpu::load_matrices<true>(b, right + gpu::swizzled(k + lane % 16, warp % 2 * 4 + n + lane / 16));
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
-        mma<kType>(sums[m][n], a[m], b[0], b[1]);
-        mma<kType>(sums[m][n + 1], a[m], b[2], b[3]);
+        mma<kType>(acc[m][n], a[m], b[0], b[1]);
+        mma<kType>(acc[m][n + 1], a[m], b[2], b[3]);
       }
     }
   }
 }
 
 // Through shared memory, 16 lines at a time, so that a warp writes 32 neighbouring elements.
-__device__ __forceinline__ void store_sums(const WgradArgs& args, const WgradSums& sums, int group,
-                                           int first_line, int first_column) {
-  auto& patch = reinterpret_cast<float (*)[16][gpu::kWarp + 8]>(gpu::shared_memory())[gpu::warp_index()];
+__device__ __forceinline__ void store_acc(const WgradArgs& args, const WgradAcc& acc, int group,
+                                          int first_line, int first_column) {
+  auto& staging = reinterpret_cast<float (*)[16][gpu::kWarp + 8]>(gpu::shared_memory())[gpu::warp_index()];
   const int lane = gpu::lane_index();
   Matrix out = args.out;
   out.data += group * args.group_step;
@@ -84,12 +84,12 @@ __device__ __forceinline__ void store_sums(const WgradArgs& args, const WgradSum
   for (int m = 0; m < 4; ++m, first_line += 16) {
 #pragma unroll
     for (int i = 0; i < 16; ++i)
-      patch[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2] = sums[m][i / 4][i % 4];
+      staging[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2] = acc[m][i / 4][i % 4];
     __syncwarp();
     const int column = first_column + lane;
     for (int line = 0; column < args.sizes[1] && line < min(16, args.sizes[0] - first_line); ++line) {
       const float before = args.accumulate ? out.real(first_line + line, column) : 0.0F;
-      store_real(out.row(first_line + line), out.dtype, column, before + patch[line][lane]);
+      store_real(out.row(first_line + line), out.dtype, column, before + staging[line][lane]);
     }
     __syncwarp();
   }
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(kWgradThreads, 1) wgrad(const __grid_constant_
     const int corner[2] = {tile / across * kSide, tile % across * kSide};
     const RowSpan rows = args.list.span(group);
     if (rows.count == 0 && args.accumulate) continue;
-    const int steps = ceil_div(rows.count, kDepth);
-    WgradSums sums = {};
+    const int steps = ceil_div(rows.count, kTileK);
+    WgradAcc acc = {};
     // The first rounds only load.
 #pragma unroll 1
     for (int step = 1 - kWgradStages; step < steps; ++step) {
@@ -116,10 +116,10 @@ __global__ void __launch_bounds__(kWgradThreads, 1) wgrad(const __grid_constant_
       __syncthreads();
       if (step + kWgradStages - 1 < steps) load_stage(args, rows, corner, step + kWgradStages - 1);
       gpu::commit_copies();
-      if (step >= 0) multiply_stage<kType>(sums, step, warp);
+      if (step >= 0) multiply_stage<kType>(acc, step, warp);
     }
     __syncthreads();
-    store_sums(args, sums, group, corner[0] + warp / 4 * 64, corner[1] + warp % 4 * 32);
+    store_acc(args, acc, group, corner[0] + warp / 4 * 64, corner[1] + warp % 4 * 32);
   }
 }
 

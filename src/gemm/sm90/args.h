@@ -18,7 +18,7 @@ namespace tokenyard::sm90 {
 enum class WeightLayout : std::uint8_t {
   kPlain,       // Contiguous along k.
   kTransposed,  // Contiguous along n.
-  kGated,       // Two plain ones. A turned tile alternates 8 rows of each, so one thread holds gate and up.
+  kGated,       // Two plain ones. A swap_ab tile alternates 8 rows of each, so one thread holds gate and up.
   kTransposedGated,  // Two transposed ones. A tile has 64 rows of each, or 128 that alternate in memory.
 };
 
@@ -26,75 +26,75 @@ inline constexpr int kLineBytes = 128;  // Of a row in a stage, and the span of 
 inline constexpr int kWarpgroup = 128;
 
 // Of wgmma's fixed operand. Each consumer, a warpgroup, takes that many.
-inline constexpr int kFixedRows = 64;
+inline constexpr int kWgmmaM = 64;
 
 // Shared memory holds results on their way out, then stages, then scales, and last the barriers.
 inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kBufferBytes = kSharedBytes - 512;
-inline constexpr int kMostStages = 10;
+inline constexpr int kMaxStages = 10;
 
 // A box has a fixed size, so a tile's rows load as a sum of boxes of 8, 16, ... 256 rows.
 inline constexpr int kRowBoxes = 6;
 
 // The tiles and stages of one kind of product.
-struct Blocking {
+struct TileConfig {
   int consumers;
   int weights;  // Rows of them in a tile.
-  int most_rows;
+  int max_rows;
   int depth;  // Of k in a stage.
   int weight_line_bytes;
   int row_lines;      // For each of the tile's rows.
   int staging_bytes;  // For the results.
-  bool scaled;        // Scales come too, by a second loader unless it is `rearranged`.
-  bool rearranged;    // Two warps reorder the rows before the consumers see them.
+  bool scaled;        // Scales come too, by a second loader unless it is `permuted`.
+  bool permuted;      // Two warps reorder the rows before the consumers see them.
 
   TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
-  TY_HD constexpr int loaders() const { return scaled && !rearranged ? 2 : 1; }
+  TY_HD constexpr int producers() const { return scaled && !permuted ? 2 : 1; }
   TY_HD constexpr int pipeline_bytes() const { return kBufferBytes - staging_bytes; }
   TY_HD constexpr int weight_bytes() const { return weights * weight_line_bytes; }
-  TY_HD constexpr int batch_rows() const { return staging_bytes / 512; }  // Stored together, if turned.
+  TY_HD constexpr int subtile_rows() const { return staging_bytes / 512; }  // Stored together, if turned.
   TY_HD constexpr int columns(bool gated) const { return gated ? weights / 2 : weights; }  // Of the output.
 };
 
-inline constexpr int kScaleWindow = 16;  // Bytes of a 4-bit weight row's scales that are loaded together.
+inline constexpr int kScaleChunkBytes = 16;  // Bytes of a 4-bit weight row's scales that are loaded together.
 inline constexpr int kFp8ScaleBytes = (128 + 4) * 4;
 inline constexpr int kHalfWeights = 128;  // In each half of an FP8 tile.
 
-inline constexpr Blocking k16Bit{.consumers = 2,
-                                 .weights = 128,
-                                 .most_rows = 256,
-                                 .depth = 64,
+inline constexpr TileConfig k16Bit{.consumers = 2,
+                                   .weights = 128,
+                                   .max_rows = 256,
+                                   .depth = 64,
+                                   .weight_line_bytes = 128,
+                                   .row_lines = 1,
+                                   .staging_bytes = 32 * 1024,
+                                   .scaled = false,
+                                   .permuted = false};
+
+// Unpacking is most of the work, and needs more warps to hide its waits.
+inline constexpr TileConfig k4Bit{.consumers = 4,
+                                  .weights = 256,
+                                  .max_rows = 80,
+                                  .depth = 128,
+                                  .weight_line_bytes = 64,
+                                  .row_lines = 2,
+                                  .staging_bytes = 24 * 1024,
+                                  .scaled = true,
+                                  .permuted = true};
+
+inline constexpr TileConfig kFp8{.consumers = 2,
+                                 .weights = 2 * kHalfWeights,
+                                 .max_rows = 128,
+                                 .depth = 128,
                                  .weight_line_bytes = 128,
                                  .row_lines = 1,
                                  .staging_bytes = 32 * 1024,
-                                 .scaled = false,
-                                 .rearranged = false};
-
-// Unpacking is most of the work, and needs more warps to hide its waits.
-inline constexpr Blocking k4Bit{.consumers = 4,
-                                .weights = 256,
-                                .most_rows = 80,
-                                .depth = 128,
-                                .weight_line_bytes = 64,
-                                .row_lines = 2,
-                                .staging_bytes = 24 * 1024,
-                                .scaled = true,
-                                .rearranged = true};
-
-inline constexpr Blocking kFp8{.consumers = 2,
-                               .weights = 2 * kHalfWeights,
-                               .most_rows = 128,
-                               .depth = 128,
-                               .weight_line_bytes = 128,
-                               .row_lines = 1,
-                               .staging_bytes = 32 * 1024,
-                               .scaled = true,
-                               .rearranged = false};
+                                 .scaled = true,
+                                 .permuted = false};
 
 struct GemmArgs {
   SpanList list;
   Tiling tiling;
-  int depth_steps;
+  int k_steps;
   int stages;
   int stage_bytes;
   int first_stage;  // This and the next are offsets in shared memory.
@@ -103,32 +103,32 @@ struct GemmArgs {
   int scale_bytes;  // In a slot.
   int scale_count;  // In a row.
   int* counter;     // Starts at zero. If there is one, clusters claim their tiles as they come free.
-  Link link;
-  bool up_first;       // A tensor map's strides are positive, so the weight at the lower address is first.
-  bool alternating;    // As in kTransposedGated.
-  bool rounded;        // As in GemmProblem.
-  bool brief_weights;  // Whether L2 lets go of weights first, where only one tile reads them.
-  bool split;          // FP8: whether either half spans two blocks of scales, and
-  int splits[2];       // how many of a half's weight rows lie in its first block of scales.
+  PdlRole pdl_role;
+  bool up_first;  // A tensor map's strides are positive, so the weight at the lower address is first.
+  bool interleaved_columns;  // As in kTransposedGated.
+  bool round_to_fp8;         // As in GemmProblem.
+  bool evict_weights_first;  // Whether L2 lets go of weights first, where only one tile reads them.
+  bool split;                // FP8: whether either half spans two blocks of scales, and
+  int splits[2];             // how many of a half's weight rows lie in its first block of scales.
   gpu::EpilogueArgs epilogue;
   WeightView views[2];
   Matrix row_scales;
 
   CUtensorMap weights[2];  // Some tiles have a second half.
   CUtensorMap rows[kRowBoxes];
-  CUtensorMap out[2];  // For 16 rows, and for a turned tile's batch of them.
+  CUtensorMap out[2];  // For 16 rows, and for a swap_ab tile's batch of them.
 };
 
 // For the two epilogues that only training has. Each uses its own part.
 struct TrainingArgs : GemmArgs {
   Derivative derivative;
-  Matrix kept[2];  // In the order of `views`.
-  CUtensorMap kept_maps[2][2];
+  Matrix saved_gate[2];  // In the order of `views`.
+  CUtensorMap saved_maps[2][2];
 };
 
 // Each pair of rows' type and weights' format is compiled in a file of its own.
 template <DType kType, Format kFormat>
-const gpu::Kernel<GemmArgs>& turned_kernel(WeightLayout layout);
+const gpu::Kernel<GemmArgs>& swap_ab_kernel(WeightLayout layout);
 
 // Gated weights keep their products, and transposed ones take a derivative.
 template <DType kType>

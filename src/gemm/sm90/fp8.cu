@@ -10,7 +10,7 @@ namespace {
 constexpr int kHalfBytes = kHalfWeights * kLineBytes;
 
 struct StageScales {
-  float rows[kFp8.most_rows];
+  float rows[kFp8.max_rows];
   float weights[4];  // For each half, before its split and after.
 };
 static_assert(sizeof(StageScales) == kFp8ScaleBytes);
@@ -30,7 +30,7 @@ class ScaleLoader {
     const std::uint32_t to = pipeline.scales(pipeline.stage()) + gpu::lane_index() * 4;
     const std::byte* from = rows_ + step * args.row_scales.column_step;
 #pragma unroll
-    for (int row = 0; row < kFp8.most_rows; row += gpu::kWarp) {
+    for (int row = 0; row < kFp8.max_rows; row += gpu::kWarp) {
       if (row < left_) gpu::copy_async<4>(to + row * 4, from + row * args.row_scales.row_step);
     }
     if (gpu::lane_index() < 4)
@@ -50,20 +50,20 @@ class Fp8Consumer {
   __device__ Fp8Consumer(const GemmArgs& args, int index) : args_(args), index_(index), epilogue_(args) {}
 
   __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile) {
-    clear_sums();
+    clear_acc();
     own_row_ = gpu::held(Epilogue::warp_row(args_, tile) + gpu::lane_index() / 4);
     if (Epilogue::takes_one_half(args_, tile)) {
       multiply_stages<1, false>(pipeline, 0, index_);
-    } else if (tile.rows <= index_ * kFixedRows) {
+    } else if (tile.rows <= index_ * kWgmmaM) {
       skip_stages(pipeline);
     } else if (!args_.split) {
-      multiply_stages<2, false>(pipeline, index_ * kFixedRows, 0);
+      multiply_stages<2, false>(pipeline, index_ * kWgmmaM, 0);
     } else {
-      multiply_stages<2, true>(pipeline, index_ * kFixedRows, 0);
+      multiply_stages<2, true>(pipeline, index_ * kWgmmaM, 0);
     }
   }
 
-  __device__ __forceinline__ void store(const Tile& tile) { epilogue_.store(sums_, tile, index_); }
+  __device__ __forceinline__ void store(const Tile& tile) { epilogue_.store(acc_, tile, index_); }
 
  private:
   using Mma = Wgmma<cutlass::float_e4m3_t, kHalfWeights>;
@@ -88,10 +88,10 @@ class Fp8Consumer {
   // Registers are in two banks, even and odd. A vector load fixes each sum's register, and this order puts it
   // in the other bank from the block's element that is added to it. Left to ptxas, that costs up to a tenth
   // in speed.
-  __device__ __forceinline__ void clear_sums() {
+  __device__ __forceinline__ void clear_acc() {
 #pragma unroll
     for (int i = 0; i < kHalfWeights; i += 4) {
-      float* four = &sums_[i / (kHalfWeights / 2)][i % (kHalfWeights / 2)];
+      float* four = &acc_[i / (kHalfWeights / 2)][i % (kHalfWeights / 2)];
       asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                    : "=f"(four[1]), "=f"(four[0]), "=f"(four[3]), "=f"(four[2])
                    : "r"(gpu::shared_address(&storage().zeros)));
@@ -99,7 +99,7 @@ class Fp8Consumer {
   }
 
   __device__ void skip_stages(Pipeline& pipeline) const {
-    for (int step = 0; step < args_.depth_steps; ++step, pipeline.advance()) {
+    for (int step = 0; step < args_.k_steps; ++step, pipeline.advance()) {
       pipeline.await_full();
       pipeline.release(pipeline.stage());
     }
@@ -109,9 +109,9 @@ class Fp8Consumer {
   // So all else happens while its own products run.
   template <int kHalves, bool kSplit>
   __device__ __forceinline__ void multiply_stages(Pipeline& pipeline, int first_row, int first_half) {
-    HalfSums block = {};
+    HalfAcc block = {};
     Scales scales = read_scales(pipeline, first_half);
-    int left = args_.depth_steps;
+    int left = args_.k_steps;
     std::uint64_t weights = 0;
     std::uint64_t rows = 0;
     const auto describe = [&] {
@@ -151,8 +151,8 @@ class Fp8Consumer {
           const int j = i / 2 % (kHalfWeights / 8);
           const int own = 4 * j + 2 * h + i % 2;
           const float2 pair = kSplit && 8 * j >= args_.splits[half] ? after : before;
-          sums_[half][own] = fmaf(h == 0 ? pair.x : pair.y, block[own], sums_[half][own]);
-          cute::warpgroup_fence_operand(sums_[half][own]);
+          acc_[half][own] = fmaf(h == 0 ? pair.x : pair.y, block[own], acc_[half][own]);
+          cute::warpgroup_fence_operand(acc_[half][own]);
         }
       }
     } while (left > 0);
@@ -162,43 +162,43 @@ class Fp8Consumer {
   int index_;
   Epilogue epilogue_;
   std::uint32_t own_row_ = 0;
-  HalfSums sums_[2] = {};
+  HalfAcc acc_[2] = {};
 };
 
 template <class Epilogue>
-struct Fp8Product {
-  static constexpr Blocking kShape = kFp8;
+struct Fp8Gemm {
+  static constexpr TileConfig kTile = kFp8;
   static constexpr int kWeightMaps = 2;
   static constexpr int kConsumerRegisters = 232;
   static constexpr bool kMayZeroPadding = std::is_same_v<Epilogue, Fp8Epilogue<false, false>>;
   using Scales = ScaleLoader<Epilogue>;
   using Consumer = Fp8Consumer<Epilogue>;
 
-  __device__ static Tile tile(const Tiling& tiling, const TilePlace& place, int member) {
-    return tiling.full_tile(place, member);
+  __device__ static Tile tile(const Tiling& tiling, const TilePlace& place, int block) {
+    return tiling.full_tile(place, block);
   }
 
   // A cluster that shares its weights loads one half each, into both its blocks.
   __device__ static void load_weights(const GemmArgs& args, const Tile& tile, int step, std::byte* to,
                                       std::uint64_t* barrier) {
     if (tile.shares_weights) {
-      const int half = cluster_member(args);
-      return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.weights[half], barrier, kBothBlocks, kKeep,
-                                                    to + half * kHalfBytes, step * kShape.depth,
+      const int half = block_in_cluster(args);
+      return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.weights[half], barrier, kBothBlocks, kEvictNormal,
+                                                    to + half * kHalfBytes, step * kTile.depth,
                                                     Epilogue::first_column(tile, half), tile.group);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       cute::SM90_TMA_LOAD_3D::copy(&args.weights[half], barrier, weight_policy(args, tile),
-                                   to + half * kHalfBytes, step * kShape.depth,
+                                   to + half * kHalfBytes, step * kTile.depth,
                                    Epilogue::first_column(tile, half), tile.group);
     }
   }
 };
 
-const gpu::Kernel kBare(grouped_gemm<Fp8Product<Fp8Epilogue<false, false>>>);
-const gpu::Kernel kActivated(grouped_gemm<Fp8Product<Fp8Epilogue<true, false>>>);
-const gpu::Kernel kGated(grouped_gemm<Fp8Product<Fp8Epilogue<true, true>>>);
+const gpu::Kernel kBare(grouped_gemm<Fp8Gemm<Fp8Epilogue<false, false>>>);
+const gpu::Kernel kActivated(grouped_gemm<Fp8Gemm<Fp8Epilogue<true, false>>>);
+const gpu::Kernel kGated(grouped_gemm<Fp8Gemm<Fp8Epilogue<true, true>>>);
 
 }  // namespace
 

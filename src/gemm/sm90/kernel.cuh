@@ -1,8 +1,8 @@
 // The persistent, warp-specialised grouped GEMM. One warp schedules, one or two load, and the consumers,
 // which are warpgroups, multiply and store.
 //
-// A Product says what is particular to a format: its kShape, how it cuts a tile, how it loads weights, any
-// Scales, any way to rearrange rows, and its Consumer.
+// A Gemm says what is particular to a format: its kTile, how it cuts a tile, how it loads weights, any
+// Scales, any way to permute_rows rows, and its Consumer.
 #pragma once
 
 #include "gemm/sm90/wgmma.cuh"
@@ -14,12 +14,12 @@
 
 namespace tokenyard::sm90 {
 
-template <class Product>
+template <class Gemm>
 __device__ __forceinline__ void consume_tiles(const GemmArgs& args, int index) {
   gpu::await_previous_kernel();
-  if (args.link == Link::kFirst) gpu::let_next_kernel_start();
-  Pipeline pipeline(args, Product::kShape.rearranged);
-  typename Product::Consumer consumer(args, index);
+  if (args.pdl_role == PdlRole::kPrimary) gpu::let_next_kernel_start();
+  Pipeline pipeline(args, Gemm::kTile.permuted);
+  typename Gemm::Consumer consumer(args, index);
   for (;;) {
     pipeline.await_full();
     const Tile tile = uniform(pipeline.tile());
@@ -42,28 +42,27 @@ __device__ inline void prefetch_arguments(const GemmArgs& args, int weight_maps)
 
 // The scheduler's warp is free from the start of its cluster's last tile, when the zeros can stay in L2. If
 // tiles are claimed it is free too late for that to overlap, so a spare warp does it at once.
-template <class Product>
+template <class Gemm>
 __device__ __forceinline__ void zero_padding(const GemmArgs& args, int warp) {
-  const bool at_once = args.counter != nullptr && !Product::kShape.rearranged;
-  if (at_once ? warp != 3 : warp != 2 || cluster_member(args) != 0) return;
+  const bool at_once = args.counter != nullptr && !Gemm::kTile.permuted;
+  if (at_once ? warp != 3 : warp != 2 || block_in_cluster(args) != 0) return;
   gpu::await_previous_kernel();
   const int shift = at_once ? 0 : args.tiling.cluster - 1;
   gpu::zero_padding_rows(args.list, args.epilogue, static_cast<int>(blockIdx.x >> shift),
                          static_cast<int>(gridDim.x >> shift));
 }
 
-template <class Product, class Args = GemmArgs>
-__global__ void __launch_bounds__(Product::kShape.threads(), 1)
-    grouped_gemm(const __grid_constant__ Args args) {
-  constexpr int kConsumers = Product::kShape.consumers;
+template <class Gemm, class Args = GemmArgs>
+__global__ void __launch_bounds__(Gemm::kTile.threads(), 1) grouped_gemm(const __grid_constant__ Args args) {
+  constexpr int kConsumers = Gemm::kTile.consumers;
   constexpr int kLoaderRegisters =
-      512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers) - kConsumers * Product::kConsumerRegisters;
+      512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers) - kConsumers * Gemm::kConsumerRegisters;
   const int warp = gpu::warp_index();
-  if (warp == 0) init_barriers(args, Product::kShape.loaders(), kConsumers);
-  Scheduler<Product> scheduler(args);
-  const bool schedules = warp == 2 && cluster_member(args) == 0;
+  if (warp == 0) init_barriers(args, Gemm::kTile.producers(), kConsumers);
+  Scheduler<Gemm> scheduler(args);
+  const bool schedules = warp == 2 && block_in_cluster(args) == 0;
   if (schedules) scheduler.find_first();
-  if (warp == 3) prefetch_arguments(args, Product::kWeightMaps);
+  if (warp == 3) prefetch_arguments(args, Gemm::kWeightMaps);
   if (args.tiling.cluster > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
@@ -73,20 +72,20 @@ __global__ void __launch_bounds__(Product::kShape.threads(), 1)
   if (warp < kWarpgroup / gpu::kWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (schedules) scheduler.run();
-    if (warp == 0) load_operands<Product>(args);
-    if constexpr (Product::kShape.loaders() == 2) {
-      if (warp == 1) load_scales<Product>(args);
+    if (warp == 0) load_operands<Gemm>(args);
+    if constexpr (Gemm::kTile.producers() == 2) {
+      if (warp == 1) load_scales<Gemm>(args);
     }
-    if constexpr (Product::kShape.rearranged) {
-      if (warp % 2 == 1) rearrange_rows<Product>(args, warp / 2);
+    if constexpr (Gemm::kTile.permuted) {
+      if (warp % 2 == 1) run_permuter<Gemm>(args, warp / 2);
     }
     // Last, or ptxas would no longer know that the loaders' warps are converged, and slow their loops.
-    if constexpr (Product::kMayZeroPadding) {
-      if (args.epilogue.zero_padding) zero_padding<Product>(args, warp);
+    if constexpr (Gemm::kMayZeroPadding) {
+      if (args.epilogue.zero_padding) zero_padding<Gemm>(args, warp);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Product::kConsumerRegisters>();
-    consume_tiles<Product>(args, warp * gpu::kWarp / kWarpgroup - 1);
+    cutlass::arch::warpgroup_reg_alloc<Gemm::kConsumerRegisters>();
+    consume_tiles<Gemm>(args, warp * gpu::kWarp / kWarpgroup - 1);
   }
 }
 

@@ -32,8 +32,9 @@ inline bool has_few_weights(const GemmProblem& problem) {
   return in_use * w.shape[1] * w.shape[2] * size_of(w.dtype) <= std::int64_t{128} << 20;
 }
 
-inline Fetch fetch_for(const GemmProblem& problem) {
-  return has_few_weights(problem) && !has_many_rows(problem) ? Fetch::kNarrow : Fetch::kWide;
+inline L2Promotion promotion_for(const GemmProblem& problem) {
+  return has_few_weights(problem) && !has_many_rows(problem) ? L2Promotion::k128Bytes
+                                                             : L2Promotion::k256Bytes;
 }
 
 // Tiles of unlike heights would leave some blocks behind, and so no longer sharing their operands in L2.
@@ -41,8 +42,8 @@ inline Fetch fetch_for(const GemmProblem& problem) {
 inline bool worth_claiming(const GemmProblem& problem) {
   const double rows =
       static_cast<double>(std::min(expected_rows(problem) * problem.w.groups(), problem.rows.data.shape[0]));
-  const double products = rows * problem.w.n() * (problem.up ? 2 : 1) * problem.w.k();
-  return has_many_rows(problem) && products > (problem.w.format == Format::kFp8Block ? 2e11 : 6e10);
+  const double flops = rows * problem.w.n() * (problem.up ? 2 : 1) * problem.w.k();
+  return has_many_rows(problem) && flops > (problem.w.format == Format::kFp8Block ? 2e11 : 6e10);
 }
 
 }  // namespace tokenyard::sm90

@@ -38,36 +38,36 @@ __device__ inline std::uint64_t descriptor(std::uint32_t lines, int panel_bytes 
 template <class Element, int kN, gmma::Major kMajor = gmma::Major::K, gmma::Major kMajorOfB = gmma::Major::K>
 class Wgmma {
  public:
-  // `fresh` overwrites the sums.
-  template <int kSums>
-  __device__ static void from_shared(float (&sums)[kSums], std::uint64_t a, std::uint64_t b, bool fresh) {
+  // `zero_init` overwrites the sums.
+  template <int kAcc>
+  __device__ static void from_shared(float (&acc)[kAcc], std::uint64_t a, std::uint64_t b, bool zero_init) {
     using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kMajor, kMajorOfB>());
-    issue<Op>(Indices{}, sums, fresh, a, b);
+    issue<Op>(Indices{}, acc, zero_init, a, b);
   }
 
-  template <int kSums>
-  __device__ static void from_registers(float (&sums)[kSums], const std::uint32_t (&a)[4], std::uint64_t b,
-                                        bool fresh) {
+  template <int kAcc>
+  __device__ static void from_registers(float (&acc)[kAcc], const std::uint32_t (&a)[4], std::uint64_t b,
+                                        bool zero_init) {
     using Op =
         decltype(gmma::rs_op_selector<Element, Element, float, Shape, gmma::Major::K, gmma::Major::K>());
-    issue<Op>(Indices{}, sums, fresh, a[0], a[1], a[2], a[3], b);
+    issue<Op>(Indices{}, acc, zero_init, a[0], a[1], a[2], a[3], b);
   }
 
   // Keeps the compiler from moving any use of the sums across this point.
-  template <int kSums>
-  __device__ static void pin(float (&sums)[kSums]) {
+  template <int kAcc>
+  __device__ static void pin(float (&acc)[kAcc]) {
 #pragma unroll
-    for (int i = 0; i < kN / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
+    for (int i = 0; i < kN / 2; ++i) cute::warpgroup_fence_operand(acc[i]);
   }
 
  private:
   using Shape = cute::Shape<cute::_64, cute::Int<kN>, cute::Int<32 / sizeof(Element)>>;
   using Indices = std::make_integer_sequence<int, kN / 2>;
 
-  template <class Op, int... kIndex, int kSums, class... Operands>
-  __device__ static void issue(std::integer_sequence<int, kIndex...> /*indices*/, float (&sums)[kSums],
-                               bool fresh, Operands... operands) {
-    Op::fma(operands..., sums[kIndex]..., fresh ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
+  template <class Op, int... kIndex, int kAcc, class... Operands>
+  __device__ static void issue(std::integer_sequence<int, kIndex...> /*indices*/, float (&acc)[kAcc],
+                               bool zero_init, Operands... operands) {
+    Op::fma(operands..., acc[kIndex]..., zero_init ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
   }
 };
 

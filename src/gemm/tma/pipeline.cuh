@@ -15,17 +15,18 @@ namespace tokenyard::sm90 {
 
 struct SharedStorage {
   std::byte buffers[kBufferBytes];
-  cutlass::arch::ClusterTransactionBarrier full[kMostStages];  // Counts the loader warps.
-  cutlass::arch::ClusterTransactionBarrier rearranged[kMostStages];
-  cutlass::arch::ClusterBarrier empty[kMostStages];  // Counts the consumer warps of the whole cluster.
-  Tile tiles[kMostStages];  // A tile's first stage says which it is. No rows: the end.
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];  // Counts the loader warps.
+  cutlass::arch::ClusterTransactionBarrier permuted[kMaxStages];
+  cutlass::arch::ClusterBarrier empty[kMaxStages];  // Counts the consumer warps of the whole cluster.
+  Tile tiles[kMaxStages];  // A tile's first stage says which it is. No rows: the end.
 
   float4 zeros;
 
   // From the scheduler to the loaders.
   Tile next;
-  cutlass::arch::ClusterTransactionBarrier posted;
-  cutlass::arch::ClusterBarrier wanted;  // Counts the loader warps of the whole cluster, in its first block.
+  cutlass::arch::ClusterTransactionBarrier tile_ready;
+  cutlass::arch::ClusterBarrier
+      tile_requested;  // Counts the loader warps of the whole cluster, in its first block.
 };
 static_assert(sizeof(SharedStorage) <= kSharedBytes);
 
@@ -40,16 +41,16 @@ __device__ inline Tile uniform(const Tile& tile) {
 
 // A whole warp calls it.
 template <class Args>
-__device__ void init_barriers(const Args& args, int loaders, int consumers) {
+__device__ void init_barriers(const Args& args, int producers, int consumers) {
   if (const int stage = gpu::lane_index(); stage < args.stages) {
-    storage().full[stage].init(loaders);
-    storage().rearranged[stage].init(2);
+    storage().full[stage].init(producers);
+    storage().permuted[stage].init(2);
     storage().empty[stage].init(args.tiling.cluster * consumers * kWarpgroup / gpu::kWarp);
   }
   if (gpu::lane_index() == 0) {
     storage().zeros = {};
-    storage().posted.init(1);
-    storage().wanted.init(args.tiling.cluster * loaders);
+    storage().tile_ready.init(1);
+    storage().tile_requested.init(args.tiling.cluster * producers);
   }
   cutlass::arch::fence_barrier_init();
 }
@@ -62,9 +63,9 @@ class Ring {
   using Empty = cutlass::arch::ClusterBarrier;
 
  public:
-  __device__ explicit Ring(const Args& args, bool after_rearranging = false)
+  __device__ explicit Ring(const Args& args, bool after_permuting = false)
       : args_(args),
-        fulls_(after_rearranging ? offsetof(SharedStorage, rearranged) : offsetof(SharedStorage, full)) {
+        fulls_(after_permuting ? offsetof(SharedStorage, permuted) : offsetof(SharedStorage, full)) {
     if (gpu::lane_index() < args.tiling.cluster)
       empties_ = cute::set_block_rank(base_ + offsetof(SharedStorage, empty), gpu::lane_index());
     empties_ = gpu::held(empties_);

@@ -9,7 +9,7 @@
 
 namespace tokenyard::sm90 {
 
-__device__ inline int cluster_member(const GemmArgs& args) {
+__device__ inline int block_in_cluster(const GemmArgs& args) {
   return static_cast<int>(blockIdx.x) & (args.tiling.cluster - 1);
 }
 
@@ -18,20 +18,20 @@ __device__ inline void post_tile(const GemmArgs& args, const Tile& tile) {
   const int lane = gpu::lane_index();
   if (args.tiling.cluster == 1 && lane == 0) {
     storage().next = tile;
-    storage().posted.arrive_and_expect_tx(0);
+    storage().tile_ready.arrive_and_expect_tx(0);
   } else if (lane < args.tiling.cluster) {
-    storage().posted.arrive_and_expect_tx(sizeof(Tile), lane, 1);
+    storage().tile_ready.arrive_and_expect_tx(sizeof(Tile), lane, 1);
     const auto bits = same_bits<uint4>(tile);
     std::uint32_t to = gpu::shared_address(&storage().next);
     for (const std::uint32_t word : {bits.x, bits.y, bits.z, bits.w}) {
-      cute::store_shared_remote(word, to, gpu::shared_address(&storage().posted), lane);
+      cute::store_shared_remote(word, to, gpu::shared_address(&storage().tile_ready), lane);
       to += 4;
     }
   }
   __syncwarp();
 }
 
-template <class Product>
+template <class Gemm>
 class Scheduler {
  public:
   __device__ explicit Scheduler(const GemmArgs& args) : args_(args), queue_(args.list, args.tiling) {}
@@ -39,7 +39,7 @@ class Scheduler {
   // It needs no barrier, so it can run while they are set up.
   __device__ void find_first() {
     // The second of two linked products has had its groups since before the first began.
-    if (args_.link != Link::kSecond) gpu::await_previous_kernel();
+    if (args_.pdl_role != PdlRole::kSecondary) gpu::await_previous_kernel();
     find(static_cast<int>(first()));
   }
 
@@ -49,7 +49,7 @@ class Scheduler {
     for (std::uint32_t phase = 0;; phase ^= 1) {
       post_tile(args_, tile_);
       if (tile_.rows == 0) break;
-      storage().wanted.wait(phase);
+      storage().tile_requested.wait(phase);
       // Numbers may wrap around, since only their distance counts.
       unsigned number = last + clusters;
       if (args_.counter != nullptr) {
@@ -67,8 +67,7 @@ class Scheduler {
 
   __device__ void find(int distance) {
     TilePlace place{};
-    tile_ =
-        queue_.advance(distance, place) ? Product::tile(args_.tiling, place, gpu::lane_index() % 2) : Tile{};
+    tile_ = queue_.advance(distance, place) ? Gemm::tile(args_.tiling, place, gpu::lane_index() % 2) : Tile{};
   }
 
   const GemmArgs& args_;
@@ -77,26 +76,26 @@ class Scheduler {
 };
 
 // A loader warp's end of it.
-class TileFeed {
+class TileReceiver {
  public:
   // A tile is claimed late, so that tiles start in the order of their numbers, but in time to be ready.
-  __device__ explicit TileFeed(const GemmArgs& args)
-      : asking_step_(args.counter != nullptr ? max(args.depth_steps - 4, 0) : 0) {}
+  __device__ explicit TileReceiver(const GemmArgs& args)
+      : request_step_(args.counter != nullptr ? max(args.k_steps - 4, 0) : 0) {}
 
   // Returns false at the end.
   __device__ bool take(Tile& tile) {
-    storage().posted.wait(phase_);
+    storage().tile_ready.wait(phase_);
     phase_ ^= 1;
     tile = uniform(storage().next);
     return tile.rows != 0;
   }
 
   __device__ void at_step(int step) const {
-    storage().wanted.arrive(0, step == asking_step_ && gpu::lane_index() == 0);
+    storage().tile_requested.arrive(0, step == request_step_ && gpu::lane_index() == 0);
   }
 
  private:
-  int asking_step_;
+  int request_step_;
   std::uint32_t phase_ = 0;
 };
 

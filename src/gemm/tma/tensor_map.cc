@@ -6,11 +6,11 @@
 
 namespace tokenyard::sm90 {
 
-CUtensorMap tensor_map(const Tensor& first, Fetch fetch, std::initializer_list<Axis> axes) {
-  constexpr int kMostAxes = 5;
-  std::array<cuuint64_t, kMostAxes> sizes{}, steps{};
-  std::array<cuuint32_t, kMostAxes> box{};
-  constexpr std::array<cuuint32_t, kMostAxes> kEveryElement{1, 1, 1, 1, 1};
+CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initializer_list<Axis> axes) {
+  constexpr int kMaxAxes = 5;
+  std::array<cuuint64_t, kMaxAxes> sizes{}, steps{};
+  std::array<cuuint32_t, kMaxAxes> box{};
+  constexpr std::array<cuuint32_t, kMaxAxes> kEveryElement{1, 1, 1, 1, 1};
   const int bytes = size_of(first.dtype);
   int rank = 0;
   for (const Axis& axis : axes) {
@@ -21,19 +21,19 @@ CUtensorMap tensor_map(const Tensor& first, Fetch fetch, std::initializer_list<A
   const CUtensorMapDataType bits =
       bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map{};
-  gpu::check(
-      TY_DRIVER(cuTensorMapEncodeTiled)(
-          &map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : bits, rank, first.data, sizes.data(),
-          &steps[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-          box[0] * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-          fetch == Fetch::kWide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "cuTensorMapEncodeTiled");
+  gpu::check(TY_DRIVER(cuTensorMapEncodeTiled)(
+                 &map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : bits, rank, first.data, sizes.data(),
+                 &steps[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 box[0] * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                 promotion == L2Promotion::k256Bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+             "cuTensorMapEncodeTiled");
   return map;
 }
 
-CUtensorMap matrix_map(const Tensor& matrix, Fetch fetch, int box_rows, int box_bytes) {
-  return tensor_map(matrix, fetch,
+CUtensorMap matrix_map(const Tensor& matrix, L2Promotion promotion, int box_rows, int box_bytes) {
+  return tensor_map(matrix, promotion,
                     {{matrix.shape[1], 1, box_bytes / size_of(matrix.dtype)},
                      {matrix.shape[0], matrix.strides[0], box_rows}});
 }

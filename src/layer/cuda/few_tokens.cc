@@ -11,7 +11,7 @@ namespace tokenyard::gpu {
 namespace {
 
 // Past this, the grouped GEMM's faster reading makes up for the steps around it.
-constexpr std::int64_t kMostWeightBytes = std::int64_t{512} << 20;
+constexpr std::int64_t kMaxWeightBytes = std::int64_t{512} << 20;
 
 // Bad ids and weights are left for dispatch to refuse.
 bool takes_slots(const Tensor& x, const Tensor& ids, const Tensor& weights) {
@@ -23,11 +23,12 @@ bool takes_slots(const Tensor& x, const Tensor& ids, const Tensor& weights) {
 
 bool takes_weights(const Stacks& stacks, std::int64_t slots) {
   const auto in_lines = [](const Weights& w) {
-    return w.format == Format::kPlain && has_lines(w.data, 2) && w.k() % 8 == 0 && w.k() <= kMaxWidth;
+    return w.format == Format::kPlain && is_aligned_along(w.data, 2) && w.k() % 8 == 0 && w.k() <= kMaxWidth;
   };
   const std::int64_t experts = stacks.down.groups();
-  const std::int64_t each = std::int64_t{2} * stacks.down.n() * (stacks.product_width() + stacks.down.k());
-  return experts > 0 && experts <= kMaxExperts && std::min(experts, slots) * each <= kMostWeightBytes &&
+  const std::int64_t each =
+      std::int64_t{2} * stacks.down.n() * (stacks.preactivation_width() + stacks.down.k());
+  return experts > 0 && experts <= kMaxExperts && std::min(experts, slots) * each <= kMaxWeightBytes &&
          in_lines(stacks.gate_up) && in_lines(stacks.up.value_or(stacks.gate_up)) && in_lines(stacks.down);
 }
 
@@ -41,7 +42,7 @@ bool takes_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& top
                       const Experts& weights, const MoeOptions& options, const Context& context) {
   return options.exchange == nullptr && options.saved == nullptr && options.format == Format::kPlain &&
          !options.capacity && !weights.custom_activation && takes_slots(x, topk_ids, topk_weights) &&
-         has_lines(x, 1) && takes_weights(Stacks(weights), topk_ids.elements()) &&
+         is_aligned_along(x, 1) && takes_weights(Stacks(weights), topk_ids.elements()) &&
          (!context.sms || *context.sms >= sm_count(x.device));
 }
 
@@ -52,7 +53,7 @@ Tensor moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& 
   GemmProblem first{.w = stacks.gate_up, .up = stacks.up, .bias = weights.gate_up_bias};
   const int inner = stacks.down.k();
   if (weights.activation.gated()) split_gate(first, inner, weights.activation);
-  const Tensor middle = context.allocate({topk_ids.elements(), inner}, x.dtype, x.device);
+  const Tensor intermediate = context.allocate({topk_ids.elements(), inner}, x.dtype, x.device);
   Tensor out = given_out ? *given_out : context.allocate({x.shape[0], x.shape[1]}, x.dtype, x.device);
   const Projection gate = projection_of(first.w, first.bias);
   FewTokensArgs args{.tokens = static_cast<int>(x.shape[0]),
@@ -63,7 +64,7 @@ Tensor moe_of_few_tokens(const Tensor& x, const Tensor& topk_ids, const Tensor& 
                      .x = Matrix(x),
                      .ids = Matrix(topk_ids),
                      .weights = Matrix(topk_weights),
-                     .middle = Matrix(middle),
+                     .intermediate = Matrix(intermediate),
                      .out = Matrix(out),
                      .gate = gate,
                      .up = first.up ? projection_of(*first.up, first.up_bias) : gate,

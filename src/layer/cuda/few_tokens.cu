@@ -12,10 +12,10 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kMostWarps = 8;
+constexpr int kMaxWarps = 8;
 
 // Slots that have one expert, and so read its weights together.
-struct Party {
+struct ExpertBatch {
   int expert = -1;
   int size = 0;
   int slot = 0;  // Lane j has that of member j.
@@ -39,7 +39,7 @@ class Slots {
   }
 
   // An expert's slots form parties in order. Only the first slot of each gets it, and others an empty one.
-  __device__ Party led_by(int slot) const {
+  __device__ ExpertBatch batch_starting_at(int slot) const {
     const int expert = __shfl_sync(kAllLanes, slot < kWarp ? experts_[0] : experts_[1], slot % kWarp);
     const std::uint64_t same = std::uint64_t{__ballot_sync(kAllLanes, experts_[1] == expert)} << kWarp |
                                __ballot_sync(kAllLanes, experts_[0] == expert);
@@ -74,37 +74,37 @@ TY_HD int first_columns(const FewTokensArgs& args) { return args.activation.gate
 TY_HD int first_tiles(const FewTokensArgs& args) { return ceil_div(args.inner, first_columns(args)); }
 
 template <DType kType>
-__global__ void __launch_bounds__(kMostWarps* kWarp)
+__global__ void __launch_bounds__(kMaxWarps* kWarp)
     few_tokens_up(const __grid_constant__ FewTokensArgs args) {
   await_previous_kernel();
   let_next_kernel_start();
   const int tile = static_cast<int>(blockIdx.x * (blockDim.x / kWarp)) + warp_index();
   if (tile >= args.slots() * first_tiles(args)) return;
-  const Party party = Slots(args).led_by(tile / first_tiles(args));
-  if (party.size == 0) return;
+  const ExpertBatch batch = Slots(args).batch_starting_at(tile / first_tiles(args));
+  if (batch.size == 0) return;
   const bool gated = args.activation.gated();
   const int low = tile % first_tiles(args) * first_columns(args);
   const int high = gated ? low : low + 8;
-  const WarpProduct product(args.tokens, args.hidden, rows_of(args.gate, party.expert, low, args.inner),
-                            rows_of(args.up, party.expert, high, args.inner),
-                            args.x.row(party.slot / args.top_k).data, party.size);
-  product.begin();
-  const float biases[2] = {bias_of(args.gate, party.expert, low, args.inner),
-                           bias_of(args.up, party.expert, high, args.inner)};
-  float sums[4] = {};
-  product.finish<kType>(sums);
+  const WarpGemm gemm(args.tokens, args.hidden, rows_of(args.gate, batch.expert, low, args.inner),
+                      rows_of(args.up, batch.expert, high, args.inner),
+                      args.x.row(batch.slot / args.top_k).data, batch.size);
+  gemm.begin();
+  const float biases[2] = {bias_of(args.gate, batch.expert, low, args.inner),
+                           bias_of(args.up, batch.expert, high, args.inner)};
+  float acc[4] = {};
+  gemm.finish<kType>(acc);
 
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    const int slot = party.slot_of(j);
-    const Row to = args.middle.row(slot).from(lane_index() / 4);
+    const int slot = batch.slot_of(j);
+    const Row to = args.intermediate.row(slot).from(lane_index() / 4);
     const float weight = early_factor(weight_in_experts<kType>(args, slot));
     const auto store = [&](int column, float value) {
-      if (Party::member(j) < party.size && column < args.inner)
+      if (ExpertBatch::member(j) < batch.size && column < args.inner)
         to.at<std::uint16_t>(column) = static_cast<std::uint16_t>(pack<kType>(value * weight, 0.0F));
     };
-    const float first = sums[j] + biases[0];
-    const float second = sums[j + 2] + biases[1];
+    const float first = acc[j] + biases[0];
+    const float second = acc[j + 2] + biases[1];
     if (gated) {
       with_activation<true>(args.activation, [&](auto activate) { store(low, activate(first, second)); });
     } else {
@@ -117,41 +117,42 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 }
 
 // Each slot's result in the block's columns, rounded as `experts` would store it.
-using Results = float[kFewSlots][WarpProduct::kWeights];
+using Results = float[kFewSlots][WarpGemm::kWeights];
 
 template <DType kType>
-__device__ void multiply_down(const FewTokensArgs& args, const Party& party, int column, Results& results) {
-  const WarpProduct product(args.tokens, args.inner, rows_of(args.down, party.expert, column, args.hidden),
-                            rows_of(args.down, party.expert, column + 8, args.hidden),
-                            args.middle.row(party.slot).data, party.size);
-  product.begin();
-  const float biases[2] = {bias_of(args.down, party.expert, column, args.hidden),
-                           bias_of(args.down, party.expert, column + 8, args.hidden)};
+__device__ void multiply_down(const FewTokensArgs& args, const ExpertBatch& batch, int column,
+                              Results& results) {
+  const WarpGemm gemm(args.tokens, args.inner, rows_of(args.down, batch.expert, column, args.hidden),
+                      rows_of(args.down, batch.expert, column + 8, args.hidden),
+                      args.intermediate.row(batch.slot).data, batch.size);
+  gemm.begin();
+  const float biases[2] = {bias_of(args.down, batch.expert, column, args.hidden),
+                           bias_of(args.down, batch.expert, column + 8, args.hidden)};
   await_previous_kernel();
-  float sums[4] = {};
-  product.finish<kType>(sums);
+  float acc[4] = {};
+  gemm.finish<kType>(acc);
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    const int slot = party.slot_of(j);
+    const int slot = batch.slot_of(j);
     float* to = results[slot] + lane_index() / 4;
     const float weight = weight_in_experts<kType>(args, slot);
     const auto finish = [&](float sum, float bias) {
       return fmaf(early_factor(weight), bias, sum) * late_factor(weight);
     };
     const float2 rounded =
-        unpack<kType>(pack<kType>(finish(sums[j], biases[0]), finish(sums[j + 2], biases[1])));
-    if (Party::member(j) >= party.size) continue;
+        unpack<kType>(pack<kType>(finish(acc[j], biases[0]), finish(acc[j + 2], biases[1])));
+    if (ExpertBatch::member(j) >= batch.size) continue;
     to[0] = rounded.x;
     to[8] = rounded.y;
   }
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kMostWarps* kWarp)
+__global__ void __launch_bounds__(kMaxWarps* kWarp)
     few_tokens_down(const __grid_constant__ FewTokensArgs args) {
   __shared__ Results results;
   __shared__ float weights[kFewSlots];
-  const int first_column = static_cast<int>(blockIdx.x) * WarpProduct::kWeights;
+  const int first_column = static_cast<int>(blockIdx.x) * WarpGemm::kWeights;
   const int threads = static_cast<int>(blockDim.x);
   // The first kernel has waited for the ids and the weights already.
   const Slots slots(args);
@@ -165,16 +166,16 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
     for (float& result : results[slot]) result = id < 0 ? 0.0F : quiet_nan();
   }
   for (int slot = warp_index(); slot < args.slots(); slot += threads / kWarp) {
-    if (const Party party = slots.led_by(slot); party.size > 0)
-      multiply_down<kType>(args, party, first_column, results);
+    if (const ExpertBatch batch = slots.batch_starting_at(slot); batch.size > 0)
+      multiply_down<kType>(args, batch, first_column, results);
   }
   await_previous_kernel();
   __syncthreads();
 
-  for (int index = static_cast<int>(threadIdx.x); index < args.tokens * WarpProduct::kWeights;
+  for (int index = static_cast<int>(threadIdx.x); index < args.tokens * WarpGemm::kWeights;
        index += threads) {
-    const int token = index / WarpProduct::kWeights;
-    const int column = index % WarpProduct::kWeights;
+    const int token = index / WarpGemm::kWeights;
+    const int column = index % WarpGemm::kWeights;
     if (first_column + column >= args.hidden) continue;
     float sum = 0.0F;
     for (int slot = token * args.top_k; slot < (token + 1) * args.top_k; ++slot)
@@ -199,15 +200,14 @@ const Kernel<FewTokensArgs> kDown[]{Kernel(few_tokens_down<DType::kBFloat16>),
 
 void launch_few_tokens(const Queue& queue, const FewTokensArgs& args) {
   const int type = args.x.dtype == DType::kBFloat16 ? 0 : 1;
-  const int ring = WarpProduct::ring_bytes(args.tokens);
-  const int most = std::min(kMostWarps, (queue.shared_bytes - static_cast<int>(2 * sizeof(Results))) / ring);
+  const int ring = WarpGemm::ring_bytes(args.tokens);
+  const int most = std::min(kMaxWarps, (queue.shared_bytes - static_cast<int>(2 * sizeof(Results))) / ring);
   const int tiles = args.slots() * first_tiles(args);
   // Blocks that fill the SMs evenly leave each of them room for the second kernel.
   const int first = std::min(ceil_div(tiles, queue.sms), most);
   kUp[type].launch(queue, {ceil_div(tiles, first), first * kWarp, first * ring}, args);
   const int second = std::min(args.slots(), most);
-  kDown[type].launch(queue, {ceil_div(args.hidden, WarpProduct::kWeights), second * kWarp, second * ring},
-                     args);
+  kDown[type].launch(queue, {ceil_div(args.hidden, WarpGemm::kWeights), second * kWarp, second * ring}, args);
 }
 
 }  // namespace tokenyard::gpu

@@ -22,7 +22,7 @@ struct Projection {
 
 struct FewTokensArgs {
   int tokens, top_k, experts, hidden, inner;
-  Matrix x, ids, weights, middle, out;
+  Matrix x, ids, weights, intermediate, out;
   Projection gate, up, down;  // With no gate, `up` is `gate` again.
   Activation activation;
   Matrix bias[2];  // As in combine.

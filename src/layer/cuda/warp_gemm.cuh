@@ -16,17 +16,16 @@ struct WeightRows {
   std::int64_t step;
 };
 
-class WarpProduct {
+class WarpGemm {
  public:
   static constexpr int kWeights = 16;
 
-  TY_HD static int ring_bytes(int most_rows) { return kStages * (kWeights + most_rows) * kPitch; }
+  TY_HD static int ring_bytes(int max_rows) { return kStages * (kWeights + max_rows) * kPitch; }
 
   // Lane j gives the address of row j, of which there are `rows`.
-  __device__ WarpProduct(int most_rows, int k, WeightRows low, WeightRows high, const std::byte* row,
-                         int rows)
-      : ring_(shared_address(shared_memory()) + warp_index() * ring_bytes(most_rows)),
-        stage_bytes_(ring_bytes(most_rows) / kStages),
+  __device__ WarpGemm(int max_rows, int k, WeightRows low, WeightRows high, const std::byte* row, int rows)
+      : ring_(shared_address(shared_memory()) + warp_index() * ring_bytes(max_rows)),
+        stage_bytes_(ring_bytes(max_rows) / kStages),
         line_bytes_(2 * k),
         halves_{low, high},
         row_(row),
@@ -42,7 +41,7 @@ class WarpProduct {
 
   // Sum 2h + j is of weight row 8h + lane / 4, and row 2 × (lane % 4) + j.
   template <DType kType>
-  __device__ void finish(float (&sums)[4]) const {
+  __device__ void finish(float (&acc)[4]) const {
     const int lane = lane_index();
     for (int step = 0; step < kStages; ++step) load_rows(step, step);
     commit_copies();
@@ -59,8 +58,8 @@ class WarpProduct {
         load_matrices(a[0], at(stage) + weights + offset);
         load_matrices(a[1], at(stage) + weights + offset + 32);
         load_matrices(b, at(stage) + rows + offset);
-        sm80::mma<kType>(sums, a[0], b[0], b[1]);
-        sm80::mma<kType>(sums, a[1], b[2], b[3]);
+        sm80::mma<kType>(acc, a[0], b[0], b[1]);
+        sm80::mma<kType>(acc, a[1], b[2], b[3]);
       }
       __syncwarp();
       load_weights(step + kStages, stage);

@@ -7,7 +7,7 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kMostRouterWarps = 32;
+constexpr int kMaxRouterWarps = 32;
 
 struct Warp {
   static constexpr int kSize = kWarp;
@@ -15,13 +15,13 @@ struct Warp {
   __device__ static int lane() { return lane_index(); }
   __device__ static void sync() { __syncwarp(); }
 
-  __device__ static Standing max(Standing own) {
+  __device__ static IndexedKey max(IndexedKey own) {
     const SortKey key = __reduce_max_sync(kAllLanes, key_of(own));
-    return Standing{key} << 32 |
+    return IndexedKey{key} << 32 |
            __reduce_max_sync(kAllLanes, key == key_of(own) ? static_cast<unsigned>(own) : 0U);
   }
 
-  __device__ static Standing max_among(int lanes, Standing own) {
+  __device__ static IndexedKey max_among(int lanes, IndexedKey own) {
 #pragma unroll 1
     for (int distance = 1; distance < lanes; distance *= 2)
       own = std::max(own, __shfl_xor_sync(kAllLanes, own, distance));
@@ -36,7 +36,7 @@ struct Warp {
 };
 
 template <Scoring kScoring>
-__global__ void __launch_bounds__(kMostRouterWarps* kWarp, 1)
+__global__ void __launch_bounds__(kMaxRouterWarps* kWarp, 1)
     route_tokens(const __grid_constant__ RouterJob job) {
   auto* scratch = reinterpret_cast<std::uint32_t*>(shared_memory()) + warp_index() * job.scratch_words();
   const WarpShare share(warp_index(), static_cast<int>(blockDim.x) / kWarp);
@@ -57,7 +57,7 @@ void route(const RouterJob& job, Device device, const Context& context) {
   const int bytes = job.scratch_words() * 4;
   const int blocks = static_cast<int>(std::min<std::int64_t>(job.tokens, queue.sms));
   const int warps = static_cast<int>(std::min<std::int64_t>(
-      {ceil_div<std::int64_t>(job.tokens, blocks), kMostRouterWarps, queue.shared_bytes / bytes}));
+      {ceil_div<std::int64_t>(job.tokens, blocks), kMaxRouterWarps, queue.shared_bytes / bytes}));
   kKernels[static_cast<int>(job.scoring)].launch(queue, {blocks, warps * kWarp, warps * bytes}, job);
 }
 

@@ -18,7 +18,7 @@ struct EpilogueArgs {
   int n = 0;
   bool activated = false;
   bool gated = false;
-  bool weigh_bias_alone = false;
+  bool weigh_bias_only = false;
   bool zero_padding = false;
   bool large_weights_last = false;
   Activation activation;
@@ -32,7 +32,7 @@ struct EpilogueArgs {
       : n(problem.w.n()),
         activated(problem.activation.has_value()),
         gated(problem.up.has_value()),
-        weigh_bias_alone(problem.weigh_bias_alone),
+        weigh_bias_only(problem.weigh_bias_only),
         zero_padding(problem.zero_padding),
         large_weights_last(problem.large_weights_last),
         activation(problem.activation.value_or(Activation{})),
@@ -41,8 +41,8 @@ struct EpilogueArgs {
         row_weights(problem.row_weights),
         bias{Matrix(problem.bias), Matrix(problem.up_bias)} {}
 
-  TY_HD bool weighs_results() const { return row_weights && !weigh_bias_alone; }
-  TY_HD bool weighs_bias() const { return row_weights && weigh_bias_alone; }
+  TY_HD bool weighs_results() const { return row_weights && !weigh_bias_only; }
+  TY_HD bool weighs_bias() const { return row_weights && weigh_bias_only; }
   TY_HD float weight_of(int row) const { return row_weights.row(row).at<float>(0); }
 
   // The weight's two factors, for a kernel of type kType: see GemmProblem::large_weights_last.
@@ -58,12 +58,12 @@ struct EpilogueArgs {
 
   template <DType kType>
   TY_HD bool weighs_late() const {
-    return kType == DType::kFloat16 && large_weights_last && weigh_bias_alone;
+    return kType == DType::kFloat16 && large_weights_last && weigh_bias_only;
   }
 };
 
 // Whether `tensor` lies in contiguous lines along dimension `dim`, each starting on 16 bytes.
-bool has_lines(const Tensor& tensor, int dim);
+bool is_aligned_along(const Tensor& tensor, int dim);
 
 // Whether quantised weights can be read 8 at a time.
 inline bool in_vec8s(const WeightView& view, int k) {
@@ -75,7 +75,7 @@ inline bool in_vec8s(const WeightView& view, int k) {
 std::optional<Weights> interleaved_columns(const Weights& gate, const Weights& up);
 
 // Whether TMA can step by this many bytes.
-bool valid_step(std::int64_t bytes);
+bool is_tma_stride(std::int64_t bytes);
 
 // The problem's epilogue alone, on the gate's and the up projection's products.
 void apply_gate(const Queue& queue, const GemmProblem& problem, const Tensor& gate, const Tensor& up);
@@ -91,8 +91,8 @@ void run_fp8(const GemmProblem& problem, const gpu::Queue& queue, const Context&
 bool takes(const GemmProblem& problem);
 void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& context);
 
-// Of the problems that `takes` takes, those whose `kept` that `run` fills.
-bool keeps_product(const GemmProblem& problem);
+// Of the problems that `takes` takes, those whose `saved_gate` that `run` fills.
+bool saves_preactivation(const GemmProblem& problem);
 
 bool takes(const GemmProblem& problem, const Derivative& derivative);
 void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Queue& queue,

@@ -14,14 +14,14 @@ struct DerivativeInputs {
 };
 
 struct DerivativeOutputs {
-  uint4 d_gate, d_up, middle;
+  uint4 d_gate, d_up, intermediate;
   float dot;
 };
 
 // The whole warp calls it, and eight neighbouring lanes take the kDotColumns columns of one row. Only the
-// first `count` columns add to the dot. `slopes_at` comes from with_slopes.
-template <DType kType, class SlopesAt>
-__device__ __forceinline__ DerivativeOutputs derive(SlopesAt slopes_at, uint4 grad,
+// first `count` columns add to the dot. `partials_at` comes from with_partials.
+template <DType kType, class PartialsAt>
+__device__ __forceinline__ DerivativeOutputs derive(PartialsAt partials_at, uint4 grad,
                                                     const DerivativeInputs& inputs, int count) {
   Vec8 values, gate, up;
   unpack_vec8<kType>(grad, values);
@@ -30,12 +30,12 @@ __device__ __forceinline__ DerivativeOutputs derive(SlopesAt slopes_at, uint4 gr
   float dot = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const Slopes slopes = slopes_at(gate[i], up[i]);
-    if (i < count) dot = fmaf(values[i], slopes.value, dot);
+    const Partials partials = partials_at(gate[i], up[i]);
+    if (i < count) dot = fmaf(values[i], partials.value, dot);
     const float weighted = inputs.weight * values[i];
-    gate[i] = weighted * slopes.by_gate;
-    up[i] = weighted * slopes.by_up;
-    values[i] = inputs.weight * slopes.value;
+    gate[i] = weighted * partials.by_gate;
+    up[i] = weighted * partials.by_up;
+    values[i] = inputs.weight * partials.value;
   }
 #pragma unroll
   for (int distance = 1; distance < kDotColumns / 8; distance *= 2)
@@ -43,19 +43,20 @@ __device__ __forceinline__ DerivativeOutputs derive(SlopesAt slopes_at, uint4 gr
   return {pack_vec8<kType>(gate), pack_vec8<kType>(up), pack_vec8<kType>(values), dot};
 }
 
-// slopes_of for plain SwiGLU, in half the instructions. Subnormal numbers count as zero.
-__device__ inline Slopes swiglu_slopes(float gate, float up) {
+// partials_of for plain SwiGLU, in half the instructions. Subnormal numbers count as zero.
+__device__ inline Partials swiglu_partials(float gate, float up) {
   float sigmoid = gate * -1.44269504F;
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
   const float silu = gate * sigmoid;
   return {silu * up, fmaf(silu, 1.0F - sigmoid, sigmoid) * up, silu};
 }
 
-// Calls body(function), where function(gate, up) gives the Slopes.
+// Calls body(function), where function(gate, up) gives the Partials.
 template <class Body>
-__device__ __forceinline__ void with_slopes(const Activation& activation, Body body) {
-  if (is_plain_swiglu(activation)) return body([](float gate, float up) { return swiglu_slopes(gate, up); });
-  body([&](float gate, float up) { return slopes_of(activation, gate, up); });
+__device__ __forceinline__ void with_partials(const Activation& activation, Body body) {
+  if (is_plain_swiglu(activation))
+    return body([](float gate, float up) { return swiglu_partials(gate, up); });
+  body([&](float gate, float up) { return partials_of(activation, gate, up); });
 }
 
 }  // namespace tokenyard::gpu

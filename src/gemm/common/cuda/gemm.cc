@@ -9,7 +9,7 @@ namespace tokenyard::gpu {
 namespace {
 
 bool writable(const GemmProblem& problem) {
-  return problem.padded_out || (has_lines(problem.out.data, 1) && problem.w.n() % 8 == 0);
+  return problem.padded_out || (is_aligned_along(problem.out.data, 1) && problem.w.n() % 8 == 0);
 }
 
 // The 16-bit type in which to multiply.
@@ -25,7 +25,9 @@ bool run_unfused(const GemmProblem& problem, const Weights& up_weights, const Qu
                  const Context& context) {
   if (problem.w.format != Format::kPlain) return false;
   const std::optional<Weights> whole = interleaved_columns(problem.w, up_weights);
-  const auto in_lines = [](const Weights& w) { return has_lines(w.data, 2) || has_lines(w.data, 1); };
+  const auto in_lines = [](const Weights& w) {
+    return is_aligned_along(w.data, 2) || is_aligned_along(w.data, 1);
+  };
   if (whole ? !in_lines(*whole) : !queue.wgmma || !in_lines(problem.w) || !in_lines(up_weights)) return false;
 
   const Tensor& rows = problem.rows.data;
@@ -48,13 +50,15 @@ bool run_unfused(const GemmProblem& problem, const Weights& up_weights, const Qu
 
 }  // namespace
 
-bool valid_step(std::int64_t bytes) { return bytes > 0 && bytes % 16 == 0 && bytes < std::int64_t{1} << 40; }
+bool is_tma_stride(std::int64_t bytes) {
+  return bytes > 0 && bytes % 16 == 0 && bytes < std::int64_t{1} << 40;
+}
 
-bool has_lines(const Tensor& tensor, int dim) {
+bool is_aligned_along(const Tensor& tensor, int dim) {
   for (int other = 0; other < tensor.ndim; ++other) {
     if (tensor.shape[other] == 1) continue;
     const std::int64_t stride = tensor.strides[other];
-    if (other == dim ? stride != 1 : !valid_step(stride * size_of(tensor.dtype))) return false;
+    if (other == dim ? stride != 1 : !is_tma_stride(stride * size_of(tensor.dtype))) return false;
   }
   return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
 }
@@ -69,15 +73,15 @@ std::optional<Weights> interleaved_columns(const Weights& gate, const Weights& u
   return whole;
 }
 
-bool rounds_result(const GemmProblem& problem, const Context& context) {
+bool rounds_to_fp8(const GemmProblem& problem, const Context& context) {
   return Queue(problem.rows.data.device, context).wgmma && has_4_bits(problem.w.format) &&
          sm90::takes(problem);
 }
 
-bool keeps_product(const GemmProblem& problem, const Context& context) {
+bool saves_preactivation(const GemmProblem& problem, const Context& context) {
   return Queue(problem.rows.data.device, context).wgmma && problem.out.format == Format::kPlain &&
          problem.out.data.dtype == working_type(problem) && sm90::takes(problem) &&
-         sm90::keeps_product(problem);
+         sm90::saves_preactivation(problem);
 }
 
 bool run_derivative(const GemmProblem& problem, const Derivative& derivative, const Context& context) {
@@ -93,14 +97,14 @@ void run(const GemmProblem& given, const Context& context) {
   const OnDevice on(rows.device);
   const Queue queue(rows.device, context);
   const DType type = working_type(given);
-  if (!writable(given)) return run_through(type, given, context);
-  if (queue.wgmma && has_lines(rows, 1) && sm90::takes_fp8(given))
+  if (!writable(given)) return run_via_scratch(type, given, context);
+  if (queue.wgmma && is_aligned_along(rows, 1) && sm90::takes_fp8(given))
     return sm90::run_fp8(given, queue, context);
   if (given.out.format != Format::kPlain || given.out.data.dtype != type)
-    return run_through(type, given, context);
+    return run_via_scratch(type, given, context);
 
   GemmProblem problem = given;
-  if (given.rows.format != Format::kPlain || !has_lines(rows, 1)) {
+  if (given.rows.format != Format::kPlain || !is_aligned_along(rows, 1)) {
     problem.rows = scratch_rows(Format::kPlain, type, rows.shape[0], given.w.k(), rows.device, context);
     gpu::convert_rows(given.rows, problem.rows, given.groups, context);
   }

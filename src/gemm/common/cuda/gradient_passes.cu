@@ -47,14 +47,15 @@ __global__ void __launch_bounds__(kThreads, 1)
           inputs[i] = {load_vec8(job.gate, row, column, job.width),
                        load_vec8(job.up, row, column, job.up ? job.width : 0), job.weight_of(row)};
         }
-        with_slopes(job.activation, [&](auto slopes_at) {
+        with_partials(job.activation, [&](auto partials_at) {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             const int column = first + i * kStride;
-            const DerivativeOutputs found = derive<kType>(slopes_at, grads[i], inputs[i], job.width - column);
+            const DerivativeOutputs found =
+                derive<kType>(partials_at, grads[i], inputs[i], job.width - column);
             store_vec8(found.d_gate, job.d_gate, row, column, job.width);
             if (job.d_up) store_vec8(found.d_up, job.d_up, row, column, job.width);
-            if (job.middle) store_vec8(found.middle, job.middle, row, column, job.width);
+            if (job.intermediate) store_vec8(found.intermediate, job.intermediate, row, column, job.width);
             if (job.dots && column < job.width && column % kDotColumns == 0)
               job.dots.row(row).at<float>(column / kDotColumns) = found.dot;
           }
@@ -169,15 +170,15 @@ __global__ void __launch_bounds__(kThreads, 1) round_columns(const __grid_consta
         body(row, values);
       }
     };
-    std::uint32_t tops[8] = {};
+    std::uint32_t amaxes[8] = {};
     for_each_row([&](int /*row*/, const Vec8& values) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) tops[i] = max(tops[i], magnitude_bits(values[i]));
+      for (int i = 0; i < 8; ++i) amaxes[i] = max(amaxes[i], magnitude_bits(values[i]));
     });
     Vec8 scales, inverses;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      scales[i] = block_scale(Format::kFp8, tops[i], true, 1.0F).divisor;
+      scales[i] = block_scale(Format::kFp8, amaxes[i], true, 1.0F).divisor;
       inverses[i] = 1.0F / scales[i];
     }
     for_each_row([&](int row, Vec8& values) {

@@ -7,7 +7,7 @@
 namespace tokenyard::gpu {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr int kRunLanes = 8;  // They search a run's last block together.
 constexpr int kPaddingWarps = 8;
 
@@ -37,9 +37,9 @@ __device__ void find_ends(const RunSearch& search, const int* last_blocks, int c
 }
 
 // One block of threads, each with a block of rows at a time. A run's number is that of the runs ended before.
-__global__ void __launch_bounds__(kMostThreads, 1) search_runs(const __grid_constant__ SearchArgs args) {
-  __shared__ int warp_ends[kMostThreads / kWarp];
-  __shared__ int last_blocks[kMostThreads];
+__global__ void __launch_bounds__(kMaxThreads, 1) search_runs(const __grid_constant__ SearchArgs args) {
+  __shared__ int warp_ends[kMaxThreads / kWarp];
+  __shared__ int last_blocks[kMaxThreads];
   const RunSearch& search = args.search;
   const int lane = lane_index();
   const int warp = warp_index();
@@ -54,13 +54,13 @@ __global__ void __launch_bounds__(kMostThreads, 1) search_runs(const __grid_cons
     const int previous = search.group_of(block - 1);
     const int next = search.group_of(block + 1);
     const bool ends = group >= 0 && group != next;
-    const unsigned enders = __ballot_sync(kAllLanes, ends);
-    if (lane == 0) warp_ends[warp] = __popc(enders);
+    const unsigned last_lanes = __ballot_sync(kAllLanes, ends);
+    if (lane == 0) warp_ends[warp] = __popc(last_lanes);
     __syncthreads();
     const int of_warp = lane < threads / kWarp ? warp_ends[lane] : 0;
     const int ended = static_cast<int>(__reduce_add_sync(kAllLanes, of_warp));
     const int run = static_cast<int>(__reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0)) +
-                    __popc(enders & ((1U << lane) - 1));
+                    __popc(last_lanes & ((1U << lane) - 1));
     Run* runs = search.table->runs() + found;
     if (group >= 0 && group != previous) {
       runs[run].start = block * search.block;
@@ -74,14 +74,14 @@ __global__ void __launch_bounds__(kMostThreads, 1) search_runs(const __grid_cons
   if (threadIdx.x == 0) *search.table = {found, 0};
 }
 
-__global__ void __launch_bounds__(kWarp, 1) write_groups(const __grid_constant__ Listing listing) {
+__global__ void __launch_bounds__(kWarp, 1) write_groups(const __grid_constant__ GroupWriter writer) {
   await_previous_kernel();
   unsigned before = 0;
-  for (int first = 0; first < listing.list.groups; first += kWarp) {
+  for (int first = 0; first < writer.list.groups; first += kWarp) {
     const int entry = first + lane_index();
-    const RowSpan span = entry < listing.list.groups ? listing.read(entry) : RowSpan{};
+    const RowSpan span = entry < writer.list.groups ? writer.read(entry) : RowSpan{};
     const unsigned through = before + inclusive_warp_sum<unsigned>(span.count);
-    if (entry < listing.list.groups) listing.write(entry, span, through - span.count);
+    if (entry < writer.list.groups) writer.write(entry, span, through - span.count);
     before = __shfl_sync(kAllLanes, through, kWarp - 1);
   }
 }
@@ -107,11 +107,11 @@ const Kernel kZero(zero_rows);
 void find_runs(const RunSearch& search, Device device, const Context& context) {
   const Queue queue(device, context);
   const int threads = std::max(search.blocks, std::min(search.blocks, search.groups) * kRunLanes);
-  kSearch.launch(queue, {1, round_up(std::min(threads, kMostThreads), kWarp)}, {search, queue.whole_device});
+  kSearch.launch(queue, {1, round_up(std::min(threads, kMaxThreads), kWarp)}, {search, queue.whole_device});
 }
 
-void list_groups(const Listing& listing, Device device, const Context& context) {
-  kList.launch(Queue(device, context), {}, listing);
+void list_groups(const GroupWriter& writer, Device device, const Context& context) {
+  kList.launch(Queue(device, context), {}, writer);
 }
 
 void zero_padding(const GemmProblem& problem, const Context& context) {

@@ -8,7 +8,7 @@ void run(const WgradProblem& given, const Context& context) {
   const Queue queue(given.out.device, context);
   WgradProblem problem = given;
   for (Tensor* rows : {&problem.left, &problem.right}) {
-    if (rows->shape[0] == 0 || has_lines(*rows, 1)) continue;
+    if (rows->shape[0] == 0 || is_aligned_along(*rows, 1)) continue;
     const Values copy =
         scratch_rows(Format::kPlain, rows->dtype, rows->shape[0], rows->shape[1], rows->device, context);
     gpu::convert_rows(*rows, copy, problem.groups, context);

@@ -1,4 +1,4 @@
-// The epilogue that takes a turned tile as the gradient of an activation's result. The sums are turned round
+// The epilogue that takes a swap_ab tile as the gradient of an activation's result. The sums are turned round
 // in shared memory, as if to be stored, and each thread then finishes whole vec8s from there.
 //
 // The tensor cores stand idle meanwhile, so it has no branches and works out no address twice.
@@ -50,27 +50,27 @@ class Cursor {
 };
 
 template <DType kType, WeightLayout kLayout, class Loop>
-class DerivativeEpilogue : TurnedBatches<kType, kLayout, Loop> {
-  using Base = TurnedBatches<kType, kLayout, Loop>;
-  using Base::kBatchRows;
+class DerivativeEpilogue : SwapAbSink<kType, kLayout, Loop> {
+  using Base = SwapAbSink<kType, kLayout, Loop>;
+  using Base::kSubtileRows;
   static_assert(Base::kColumns == kDotColumns);
 
  public:
   __device__ DerivativeEpilogue(const GemmArgs& args, int consumer)
       : Base(consumer), job_(static_cast<const TrainingArgs&>(args).derivative) {}
 
-  __device__ __forceinline__ void store(const typename Base::Sums& sums, const Tile& tile) {
+  __device__ __forceinline__ void store(const typename Base::Acc& acc, const Tile& tile) {
     if (this->first_column(tile) >= job_.width) return;
-    gpu::with_slopes(job_.activation, [&](auto slopes_at) { finish(sums, tile, slopes_at); });
+    gpu::with_partials(job_.activation, [&](auto partials_at) { finish(acc, tile, partials_at); });
   }
 
  private:
-  template <class SlopesAt>
-  __device__ __forceinline__ void finish(const typename Base::Sums& sums, const Tile& tile,
-                                         SlopesAt slopes_at) {
+  template <class PartialsAt>
+  __device__ __forceinline__ void finish(const typename Base::Acc& acc, const Tile& tile,
+                                         PartialsAt partials_at) {
     // In hand at a time, while as many are on their way. Only plain SwiGLU, which has no constants, has room
     // for two.
-    constexpr int kUnits = std::is_empty_v<SlopesAt> ? 2 : 1;
+    constexpr int kUnits = std::is_empty_v<PartialsAt> ? 2 : 1;
     const int chunk = Base::thread() % 8;
     const int column = this->first_column(tile) + chunk * 8;
     const int own_row = Base::thread() / 8;  // Of a unit.
@@ -79,7 +79,8 @@ class DerivativeEpilogue : TurnedBatches<kType, kLayout, Loop> {
     // zeros.
     const int end = column < job_.width ? tile.rows - own_row : 0;
     Cursor gate(job_.gate, row, column), up(job_.up, row, column), weight(job_.weights, row, 0);
-    Cursor d_gate(job_.d_gate, row, column), d_up(job_.d_up, row, column), middle(job_.middle, row, column);
+    Cursor d_gate(job_.d_gate, row, column), d_up(job_.d_up, row, column),
+        intermediate(job_.intermediate, row, column);
     Cursor dot(job_.dots, row, column / kDotColumns);
     cuda::std::array<gpu::DerivativeInputs, kUnits> next;
     const auto fetch = [&](int first) {
@@ -91,27 +92,28 @@ class DerivativeEpilogue : TurnedBatches<kType, kLayout, Loop> {
       }
     };
     fetch(0);
-    std::byte* batch = nullptr;
+    std::byte* subtile = nullptr;
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += kUnits * kRowUnit) {
-      if (first % kBatchRows == 0) {
+      if (first % kSubtileRows == 0) {
         // Every thread passed the last barrier after its reads of the batch before last, which this one
         // replaces.
-        batch = this->next_batch();
-        Base::stage_batch_at(sums, first, batch);
+        subtile = this->next_subtile();
+        Base::stage_subtile_at(acc, first, subtile);
         this->sync();
       }
       const auto inputs = next;
       fetch(first + kUnits * kRowUnit);
-      const std::byte* grads = batch + Base::swizzled(own_row, chunk) + first % kBatchRows * Base::kRowBytes;
+      const std::byte* grads =
+          subtile + Base::swizzled(own_row, chunk) + first % kSubtileRows * Base::kRowBytes;
 #pragma unroll
       for (int i = 0; i < kUnits; ++i) {
         const auto grad = *reinterpret_cast<const uint4*>(grads + i * kRowUnit * Base::kRowBytes);
-        const gpu::DerivativeOutputs found = gpu::derive<kType>(slopes_at, grad, inputs[i], 8);
+        const gpu::DerivativeOutputs found = gpu::derive<kType>(partials_at, grad, inputs[i], 8);
         const bool wanted = first + i * kRowUnit < end;
         d_gate.store(wanted, found.d_gate);
         d_up.store(wanted, found.d_up);
-        middle.store(wanted, found.middle);
+        intermediate.store(wanted, found.intermediate);
         dot.store(wanted && chunk == 0, found.dot);
       }
     }

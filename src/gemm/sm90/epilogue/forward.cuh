@@ -1,4 +1,4 @@
-// A consumer's epilogue for a turned tile: bias, activation and row weights, in registers.
+// A consumer's epilogue for a swap_ab tile: bias, activation and row weights, in registers.
 #pragma once
 
 #include "formats/cuda/vec8.cuh"
@@ -9,12 +9,12 @@
 
 namespace tokenyard::sm90 {
 
-// With kKeeps it takes TrainingArgs, and also stores the activation's arguments.
-template <DType kType, WeightLayout kLayout, class Loop, bool kKeeps>
+// With kSaves it takes TrainingArgs, and also stores the activation's arguments.
+template <DType kType, WeightLayout kLayout, class Loop, bool kSaves>
 class ForwardEpilogue {
-  using Batches = TurnedBatches<kType, kLayout, Loop>;
-  using Sums = typename Batches::Sums;
-  static constexpr int kMostTileRows = Batches::kMostTileRows;
+  using Batches = SwapAbSink<kType, kLayout, Loop>;
+  using Acc = typename Batches::Acc;
+  static constexpr int kMaxTileRows = Batches::kMaxTileRows;
   static constexpr bool kGated = Batches::kGated;
 
  public:
@@ -23,23 +23,23 @@ class ForwardEpilogue {
 
   __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
 
-  __device__ __forceinline__ void store(Sums& sums, const Tile& tile) {
+  __device__ __forceinline__ void store(Acc& acc, const Tile& tile) {
     const int column = batches_.first_column(tile);
-    const bool rounded = Loop::kShape.scaled && all_.rounded;
-    if (column >= args_.n && !rounded) return;
+    const bool round_to_fp8 = Loop::kTile.scaled && all_.round_to_fp8;
+    if (column >= args_.n && !round_to_fp8) return;
     weights_.after_loop(args_, tile);
-    if constexpr (Loop::kShape.scaled) apply_outer_scale(sums, tile, column);
-    if (args_.bias[0]) add_bias(sums, tile, column);
-    if constexpr (kKeeps) {
+    if constexpr (Loop::kTile.scaled) apply_outer_scale(acc, tile, column);
+    if (args_.bias[0]) add_bias(acc, tile, column);
+    if constexpr (kSaves) {
       const auto& training = static_cast<const TrainingArgs&>(all_);
 #pragma unroll
       for (int h = 0; h < 2; ++h)
-        batches_.store(sums, h, tile, column, training.kept[h], training.kept_maps[h], args_.n);
+        batches_.store(acc, h, tile, column, training.saved_gate[h], training.saved_maps[h], args_.n);
     }
-    if (kGated || args_.activated) apply_activation(sums, tile);
-    if (args_.weighs_results() || (weighs_late() && weights_.any_late())) weigh_rows(sums, tile);
-    if (rounded) return store_rounded(sums, tile);
-    batches_.store(sums, 0, tile, column, args_.out, all_.out, args_.n);
+    if (kGated || args_.activated) apply_activation(acc, tile);
+    if (args_.weighs_results() || (weighs_late() && weights_.any_late())) weigh_rows(acc, tile);
+    if (round_to_fp8) return store_rounded(acc, tile);
+    batches_.store(acc, 0, tile, column, args_.out, all_.out, args_.n);
   }
 
  private:
@@ -47,11 +47,11 @@ class ForwardEpilogue {
   template <class Body>
   __device__ __forceinline__ static void for_each_pair(const Tile& tile, Body body) {
 #pragma unroll
-    for (int first = 0; first < kMostTileRows; first += 2 * kRowUnit) {
+    for (int first = 0; first < kMaxTileRows; first += 2 * kRowUnit) {
       if (first >= tile.rows) break;
 #pragma unroll
       for (int i = 0; i < kRowUnit / 2; ++i) {
-        if (first + i / 2 * 8 < kMostTileRows) body(first / 2 + i / 2 * 4 + i % 2);
+        if (first + i / 2 * 8 < kMaxTileRows) body(first / 2 + i / 2 * 4 + i % 2);
       }
     }
   }
@@ -62,65 +62,65 @@ class ForwardEpilogue {
                args_.n - 1);
   }
 
-  __device__ __forceinline__ void apply_outer_scale(Sums& sums, const Tile& tile, int column) const {
+  __device__ __forceinline__ void apply_outer_scale(Acc& acc, const Tile& tile, int column) const {
     float scales[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h)
       scales[h] = all_.views[kGated ? h : 0].outer(tile.group, own_column(column, h)) * Loop::kResultScale;
     for_each_pair(tile, [&](int i) {
-      sums[i] *= scales[0];
-      sums[i + 2] *= scales[1];
+      acc[i] *= scales[0];
+      acc[i + 2] *= scales[1];
     });
   }
 
-  __device__ __forceinline__ void add_bias(Sums& sums, const Tile& tile, int column) const {
+  __device__ __forceinline__ void add_bias(Acc& acc, const Tile& tile, int column) const {
     float bias[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) bias[h] = args_.bias[kGated ? h : 0].real(tile.group, own_column(column, h));
     const bool weighted = !kGated && args_.weighs_bias();
     const auto early = [&](float weight) { return args_.early_part<kType>(weight); };
     for_each_pair(tile, [&](int i) {
-      const float weight = weighted ? weights_.of_sum(i, early) : 1.0F;
-      sums[i] = fmaf(weight, bias[0], sums[i]);
-      sums[i + 2] = fmaf(weight, bias[1], sums[i + 2]);
+      const float weight = weighted ? weights_.of_acc(i, early) : 1.0F;
+      acc[i] = fmaf(weight, bias[0], acc[i]);
+      acc[i + 2] = fmaf(weight, bias[1], acc[i + 2]);
     });
   }
 
   // A gated result replaces the sum with h = 0.
-  __device__ __forceinline__ void apply_activation(Sums& sums, const Tile& tile) const {
+  __device__ __forceinline__ void apply_activation(Acc& acc, const Tile& tile) const {
     const bool swap = kGated && all_.up_first;
     with_activation<kGated>(args_.activation, [&](auto activate) {
       for_each_pair(tile, [&](int i) {
-        sums[i] = activate(swap ? sums[i + 2] : sums[i], swap ? sums[i] : sums[i + 2]);
-        if constexpr (!kGated) sums[i + 2] = activate(sums[i + 2], 0.0F);
+        acc[i] = activate(swap ? acc[i + 2] : acc[i], swap ? acc[i] : acc[i + 2]);
+        if constexpr (!kGated) acc[i + 2] = activate(acc[i + 2], 0.0F);
       });
     });
   }
 
   __device__ bool weighs_late() const { return !kGated && args_.weighs_late<kType>(); }
 
-  __device__ __forceinline__ void weigh_rows(Sums& sums, const Tile& tile) const {
+  __device__ __forceinline__ void weigh_rows(Acc& acc, const Tile& tile) const {
     const auto part = [&](float weight) {
       return weighs_late() ? gpu::late_factor(weight) : args_.early_part<kType>(weight);
     };
     for_each_pair(tile, [&](int i) {
-      const float weight = weights_.of_sum(i, part);
-      sums[i] *= weight;
-      if constexpr (!kGated) sums[i + 2] *= weight;
+      const float weight = weights_.of_acc(i, part);
+      acc[i] *= weight;
+      if constexpr (!kGated) acc[i + 2] *= weight;
     });
   }
 
   // Half a warp takes one block of a row, which several consumers have worked out.
-  __device__ __forceinline__ void store_rounded(const Sums& sums, const Tile& tile) {
-    constexpr int kColumns = Loop::kShape.columns(kGated);
-    batches_.template share<kColumns / 8>(sums, tile, [&](int row, bool in_tile, int vec8, auto read) {
+  __device__ __forceinline__ void store_rounded(const Acc& acc, const Tile& tile) {
+    constexpr int kColumns = Loop::kTile.columns(kGated);
+    batches_.template share<kColumns / 8>(acc, tile, [&](int row, bool in_tile, int vec8, auto read) {
       const int column = tile.column * kColumns + vec8 * 8;
       gpu::Vec8 values;
       gpu::unpack_vec8<kType>(read(vec8), values);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = column + i < args_.n ? values[i] : 0.0F;
-      const std::uint32_t top = gpu::max_across(gpu::top_of(values), block_width(Format::kFp8) / 8);
-      const float scale = block_scale(Format::kFp8, top, false, 1.0F).divisor;
+      const std::uint32_t amax = gpu::max_across(gpu::amax_of(values), block_width(Format::kFp8) / 8);
+      const float scale = block_scale(Format::kFp8, amax, false, 1.0F).divisor;
       gpu::divide(values, scale);
       gpu::decode_e4m3(gpu::encode_e4m3(values), values);
 #pragma unroll
@@ -137,9 +137,9 @@ class ForwardEpilogue {
 };
 
 template <DType kType, WeightLayout kLayout, class Loop>
-using TurnedEpilogue = ForwardEpilogue<kType, kLayout, Loop, false>;
+using SwapAbEpilogue = ForwardEpilogue<kType, kLayout, Loop, false>;
 
 template <DType kType, WeightLayout kLayout, class Loop>
-using KeepingEpilogue = ForwardEpilogue<kType, kLayout, Loop, true>;
+using SavingEpilogue = ForwardEpilogue<kType, kLayout, Loop, true>;
 
 }  // namespace tokenyard::sm90

@@ -1,5 +1,6 @@
-// The weights of a turned tile's rows. A thread needs a quarter of them, and loading those as it came to them
-// would cost it a cache miss for every 32 rows. So each lane loads one row in 32, and the warp shares them.
+// The weights of a swap_ab tile's rows. A thread needs a quarter of them, and loading those as it came to
+// them would cost it a cache miss for every 32 rows. So each lane loads one row in 32, and the warp shares
+// them.
 #pragma once
 
 #include "gemm/tma/pipeline.cuh"
@@ -9,11 +10,11 @@ namespace tokenyard::sm90 {
 // Whole warps call each of these. Rows past the tile's last repeat it.
 template <DType kType, class Loop>
 class RowWeights {
-  static constexpr int kPerLane = ceil_div(Loop::kShape.most_rows, gpu::kWarp);
+  static constexpr int kPerLane = ceil_div(Loop::kTile.max_rows, gpu::kWarp);
 
   // The main loop then hides the loads. Only float16 always has weights, and only two consumers have the
   // registers.
-  static constexpr bool kLoadsEarly = kType == DType::kFloat16 && Loop::kShape.consumers == 2;
+  static constexpr bool kLoadsEarly = kType == DType::kFloat16 && Loop::kTile.consumers == 2;
 
  public:
   __device__ __forceinline__ void before_loop(const gpu::EpilogueArgs& args, const Tile& tile) {
@@ -33,7 +34,7 @@ class RowWeights {
 
   // factor(weight) for the row of this thread's sum i.
   template <class Factor>
-  __device__ __forceinline__ float of_sum(int i, Factor factor) const {
+  __device__ __forceinline__ float of_acc(int i, Factor factor) const {
     const int first = i / 4 * 8;
     return __shfl_sync(gpu::kAllLanes, factor(own_[first / gpu::kWarp]),
                        first % gpu::kWarp + gpu::lane_index() % 4 * 2 + i % 2);

@@ -1,4 +1,4 @@
-// How a consumer's sums for a turned tile leave, a batch of rows at a time, through shared memory.
+// How a consumer's sums for a swap_ab tile leave, a batch of rows at a time, through shared memory.
 //
 // The sums have weight rows down and a group's rows across, and stmatrix turns them round. Whole units of 16
 // rows leave by TMA. The rest go by plain stores, so rows in no group stay untouched.
@@ -12,19 +12,19 @@
 namespace tokenyard::sm90 {
 
 template <DType kType, WeightLayout kLayout, class Loop>
-class TurnedBatches {
+class SwapAbSink {
  public:
-  static constexpr int kMostTileRows = Loop::kShape.most_rows;
-  using Sums = float[kMostTileRows / 2];
+  static constexpr int kMaxTileRows = Loop::kTile.max_rows;
+  using Acc = float[kMaxTileRows / 2];
 
-  __device__ explicit TurnedBatches(int consumer) : consumer_(consumer) {}
+  __device__ explicit SwapAbSink(int consumer) : consumer_(consumer) {}
 
   static constexpr bool kGated = kLayout == WeightLayout::kGated;
-  static constexpr int kColumns = kGated ? kFixedRows / 2 : kFixedRows;
+  static constexpr int kColumns = kGated ? kWgmmaM / 2 : kWgmmaM;
   static constexpr int kRowBytes = kColumns * 2;
-  static constexpr int kBatchRows = Loop::kShape.batch_rows();
-  static constexpr int kBatches =
-      Loop::kShape.staging_bytes / Loop::kShape.consumers / (kBatchRows * kRowBytes);
+  static constexpr int kSubtileRows = Loop::kTile.subtile_rows();
+  static constexpr int kSubtiles =
+      Loop::kTile.staging_bytes / Loop::kTile.consumers / (kSubtileRows * kRowBytes);
 
   __device__ static int thread() { return static_cast<int>(threadIdx.x) % kWarpgroup; }
   __device__ static int warp() { return thread() / gpu::kWarp; }
@@ -36,25 +36,25 @@ class TurnedBatches {
   }
 
   __device__ int first_column(const Tile& tile) const {
-    return tile.column * Loop::kShape.columns(kGated) + consumer_ * kColumns;
+    return tile.column * Loop::kTile.columns(kGated) + consumer_ * kColumns;
   }
 
-  __device__ std::byte* next_batch() {
-    return storage().buffers + (consumer_ * kBatches + batches_++ % kBatches) * kBatchRows * kRowBytes;
+  __device__ std::byte* next_subtile() {
+    return storage().buffers + (consumer_ * kSubtiles + batches_++ % kSubtiles) * kSubtileRows * kRowBytes;
   }
 
   // A gated tile has two sets of sums, of which this takes those with that h.
-  __device__ __forceinline__ static void stage_batch(const Sums& sums, int first, int h, std::byte* batch) {
+  __device__ __forceinline__ static void stage_subtile(const Acc& acc, int first, int h, std::byte* subtile) {
 #pragma unroll
-    for (int row = 0; row < kBatchRows && first + row < kMostTileRows; row += kRowUnit)
-      stage_unit(sums, (first + row) / 2 + 2 * h, batch + row * kRowBytes);
+    for (int row = 0; row < kSubtileRows && first + row < kMaxTileRows; row += kRowUnit)
+      stage_unit(acc, (first + row) / 2 + 2 * h, subtile + row * kRowBytes);
   }
 
   // The same for the batch that starts at a row known only at run time.
-  __device__ __forceinline__ static void stage_batch_at(const Sums& sums, int first, std::byte* batch) {
+  __device__ __forceinline__ static void stage_subtile_at(const Acc& acc, int first, std::byte* subtile) {
 #pragma unroll
-    for (int known = 0; known < kMostTileRows; known += kBatchRows) {
-      if (known == first) stage_batch(sums, known, 0, batch);
+    for (int known = 0; known < kMaxTileRows; known += kSubtileRows) {
+      if (known == first) stage_subtile(acc, known, 0, subtile);
     }
   }
 
@@ -62,23 +62,23 @@ class TurnedBatches {
   // then share out the rows, kVectors threads to each. body(row, in_tile, vec8, read) takes that vec8 of the
   // tile's row, and read(vec8) gives any of the row's. Whole warps call it, so not every row is in the tile.
   template <int kVectors, class Body>
-  __device__ __forceinline__ void share(const Sums& sums, const Tile& tile, Body body) {
-    constexpr int kThreads = Loop::kShape.consumers * kWarpgroup;
+  __device__ __forceinline__ void share(const Acc& acc, const Tile& tile, Body body) {
+    constexpr int kThreads = Loop::kTile.consumers * kWarpgroup;
     const int own = consumer_ * kWarpgroup + thread();
-    const auto sync_all = [] { gpu::sync_threads(1 + Loop::kShape.consumers, kThreads); };
+    const auto sync_all = [] { gpu::sync_threads(1 + Loop::kTile.consumers, kThreads); };
 #pragma unroll 1
-    for (int first = 0; first < tile.rows; first += kBatchRows) {
-      std::byte* batch = next_batch();
-      if constexpr (kBatches == 1) sync_all();
-      stage_batch_at(sums, first, batch);
+    for (int first = 0; first < tile.rows; first += kSubtileRows) {
+      std::byte* subtile = next_subtile();
+      if constexpr (kSubtiles == 1) sync_all();
+      stage_subtile_at(acc, first, subtile);
       sync_all();
-      const int rows = min(kBatchRows, tile.rows - first);
+      const int rows = min(kSubtileRows, tile.rows - first);
 #pragma unroll 1
       for (int top = 0; top < rows; top += kThreads / kVectors) {
         const int row = top + own / kVectors;
         body(tile.first_row + first + row, row < rows, own % kVectors, [&](int vec8) {
-          const int apart = (vec8 / (kColumns / 8) - consumer_) * kBatches * kBatchRows * kRowBytes;
-          return *reinterpret_cast<const uint4*>(batch + apart +
+          const int apart = (vec8 / (kColumns / 8) - consumer_) * kSubtiles * kSubtileRows * kRowBytes;
+          return *reinterpret_cast<const uint4*>(subtile + apart +
                                                  swizzled(min(row, rows - 1), vec8 % (kColumns / 8)));
         });
       }
@@ -86,25 +86,25 @@ class TurnedBatches {
   }
 
   // `out` is `n` wide, and `maps` describe it as GemmArgs::out does.
-  __device__ __forceinline__ void store(const Sums& sums, int h, const Tile& tile, int column,
+  __device__ __forceinline__ void store(const Acc& acc, int h, const Tile& tile, int column,
                                         const Matrix& out, const CUtensorMap* maps, const int& n) {
 #pragma unroll
-    for (int first = 0; first < kMostTileRows; first += kBatchRows) {
+    for (int first = 0; first < kMaxTileRows; first += kSubtileRows) {
       if (first >= tile.rows) break;
-      std::byte* batch = next_batch();
-      if (thread() == 0) cute::tma_store_wait<kBatches - 1>();
+      std::byte* subtile = next_subtile();
+      if (thread() == 0) cute::tma_store_wait<kSubtiles - 1>();
       sync();
-      stage_batch(sums, first, h, batch);
+      stage_subtile(acc, first, h, subtile);
       cute::tma_store_fence();
       sync();
-      store_batch(batch, tile, first, column, out, maps, n);
+      store_subtile(subtile, tile, first, column, out, maps, n);
     }
   }
 
  private:
-  __device__ __forceinline__ static void stage_unit(const Sums& sums, int i, std::byte* unit) {
+  __device__ __forceinline__ static void stage_unit(const Acc& acc, int i, std::byte* unit) {
     const int lane = gpu::lane_index();
-    const auto pair = [&](int offset) { return gpu::pack<kType>(sums[i + offset], sums[i + offset + 1]); };
+    const auto pair = [&](int offset) { return gpu::pack<kType>(acc[i + offset], acc[i + offset + 1]); };
     if constexpr (kGated) {
       auto& to = *reinterpret_cast<cute::uint128_t*>(unit + swizzled(lane % 16, warp()));
       cute::SM90_U16x4_STSM_T::copy(pair(0), pair(4), to);
@@ -115,16 +115,16 @@ class TurnedBatches {
     }
   }
 
-  __device__ __forceinline__ static void store_batch(std::byte* batch, const Tile& tile, int first,
-                                                     int column, const Matrix& out, const CUtensorMap* maps,
-                                                     const int& n) {
-    const int rows = min(kBatchRows, tile.rows - first);
+  __device__ __forceinline__ static void store_subtile(std::byte* subtile, const Tile& tile, int first,
+                                                       int column, const Matrix& out, const CUtensorMap* maps,
+                                                       const int& n) {
+    const int rows = min(kSubtileRows, tile.rows - first);
     const int whole = rows / kRowUnit * kRowUnit;
     if (thread() == 0) {
-      const bool full = whole == kBatchRows;
+      const bool full = whole == kSubtileRows;
 #pragma unroll 1
-      for (int row = 0; row < whole; row += full ? kBatchRows : kRowUnit)
-        cute::SM90_TMA_STORE_2D::copy(&maps[full ? 1 : 0], batch + row * kRowBytes, column,
+      for (int row = 0; row < whole; row += full ? kSubtileRows : kRowUnit)
+        cute::SM90_TMA_STORE_2D::copy(&maps[full ? 1 : 0], subtile + row * kRowBytes, column,
                                       tile.first_row + first + row);
       cute::tma_store_arrive();
     }
@@ -132,7 +132,7 @@ class TurnedBatches {
     const int row = whole + thread() / (kColumns / 8);
     if (row < rows && column + chunk * 8 < n) {
       *reinterpret_cast<uint4*>(out.row(tile.first_row + first + row).data + (column + chunk * 8) * 2) =
-          *reinterpret_cast<const uint4*>(batch + swizzled(row, chunk));
+          *reinterpret_cast<const uint4*>(subtile + swizzled(row, chunk));
     }
     __syncwarp();
   }

@@ -10,17 +10,17 @@
 namespace tokenyard::sm90 {
 
 template <DType kType, WeightLayout kLayout, class Loop>
-class GatingEpilogue {
-  using Batches = TurnedBatches<kType, kLayout, Loop>;
-  static constexpr int kVectors = Loop::kShape.columns(true) / 8;
+class TransposedGateEpilogue {
+  using Batches = SwapAbSink<kType, kLayout, Loop>;
+  static constexpr int kVectors = Loop::kTile.columns(true) / 8;
 
  public:
-  __device__ GatingEpilogue(const GemmArgs& args, int consumer)
+  __device__ TransposedGateEpilogue(const GemmArgs& args, int consumer)
       : all_(args), args_(args.epilogue), batches_(consumer) {}
 
   __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
 
-  __device__ __forceinline__ void store(const typename Batches::Sums& sums, const Tile& tile) {
+  __device__ __forceinline__ void store(const typename Batches::Acc& acc, const Tile& tile) {
     const int column = (tile.column * kVectors + Batches::thread() % kVectors) * 8;
     weights_.after_loop(args_, tile);
     gpu::Vec8 bias[2] = {};
@@ -29,12 +29,12 @@ class GatingEpilogue {
       for (int i = 0; i < 16; ++i)
         bias[i / 8][i % 8] = args_.bias[i / 8].real(tile.group, min(column + i % 8, args_.n - 1));
     }
-    batches_.template share<kVectors>(sums, tile, [&](int row, bool in_tile, int vec8, auto read) {
+    batches_.template share<kVectors>(acc, tile, [&](int row, bool in_tile, int vec8, auto read) {
       const float weight =
           args_.weighs_results() ? args_.early_part<kType>(weights_.of_row(row - tile.first_row)) : 1.0F;
       if (!in_tile || column >= args_.n) return;
       gpu::Vec8 gate, up;
-      if (all_.alternating) {
+      if (all_.interleaved_columns) {
         const uint4 low = read(2 * vec8);
         const uint4 high = read(2 * vec8 + 1);
         gpu::unpack_vec8<kType>(halves(low, high, 0x5410), gate);

@@ -8,7 +8,7 @@ namespace tokenyard::sm90 {
 template <DType kType, WeightLayout kLayout>
 class Loop16Bit {
  public:
-  static constexpr Blocking kShape = k16Bit;
+  static constexpr TileConfig kTile = k16Bit;
   static constexpr int kUnit = kRowUnit;
 
   using Scales = void;
@@ -17,33 +17,33 @@ class Loop16Bit {
 
   __device__ void begin(const Tile& /*tile*/) const {}
 
-  template <int kRows, class Sums>
-  __device__ __forceinline__ void multiply(Pipeline& pipeline, Sums& sums) const {
+  template <int kRows, class Acc>
+  __device__ __forceinline__ void multiply(Pipeline& pipeline, Acc& acc) const {
     constexpr bool kTransposed =
         kLayout == WeightLayout::kTransposed || kLayout == WeightLayout::kTransposedGated;
     constexpr int kWeightsStep = kTransposed ? kLineBytes : kDescriptorStep;
     using Mma = Wgmma<Element<kType>, kRows, kTransposed ? gmma::Major::MN : gmma::Major::K>;
     int previous = 0;
     int step = 0;
-    Mma::pin(sums);
+    Mma::pin(acc);
 #pragma unroll 1
     do {
       pipeline.await_full();
-      const std::uint64_t weights = descriptor(pipeline.operands() + consumer_ * kFixedRows * kLineBytes);
-      const std::uint64_t rows = descriptor(pipeline.operands() + kShape.weight_bytes());
+      const std::uint64_t weights = descriptor(pipeline.operands() + consumer_ * kWgmmaM * kLineBytes);
+      const std::uint64_t rows = descriptor(pipeline.operands() + kTile.weight_bytes());
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kShape.depth / 16; ++k)
-        Mma::from_shared(sums, weights + k * kWeightsStep, rows + k * kDescriptorStep, step == 0 && k == 0);
+      for (int k = 0; k < kTile.depth / 16; ++k)
+        Mma::from_shared(acc, weights + k * kWeightsStep, rows + k * kDescriptorStep, step == 0 && k == 0);
       cute::warpgroup_commit_batch();
       // This stage's products are queued before the last one's finish, so the tensor cores never run dry.
       cute::warpgroup_wait<1>();
       if (step > 0) pipeline.release(previous);
       previous = pipeline.stage();
       pipeline.advance();
-    } while (++step < args_.depth_steps);
+    } while (++step < args_.k_steps);
     cute::warpgroup_wait<0>();
-    Mma::pin(sums);
+    Mma::pin(acc);
     pipeline.release(previous);
   }
 

@@ -3,7 +3,7 @@
 //
 // wgmma gives a thread every fourth pair along k, but 32 neighbouring weights are far cheaper to unpack: they
 // are one load and have one scale. A sum does not care about the order of k, so instead of the many weights,
-// two warps rearrange the few rows to match.
+// two warps permute_rows the few rows to match.
 #pragma once
 
 #include "gemm/sm90/mainloop/swap_ab.cuh"
@@ -16,18 +16,18 @@ namespace tokenyard::sm90 {
 template <DType kType, Format kFormat, WeightLayout kLayout>
 class Loop4Bit {
   using Unpack = Unpacker<kType, kFormat>;
-  using Reader = WindowReader<kFormat, kLayout>;
+  using Reader = ScaleChunkReader<kFormat, kLayout>;
 
  public:
-  static constexpr Blocking kShape = k4Bit;
+  static constexpr TileConfig kTile = k4Bit;
   static constexpr int kUnit = 8;  // With so few rows, padding would be much of the tensor cores' work.
   static constexpr float kResultScale = static_cast<float>(std::uint64_t{1} << Unpack::kShrinkBits);
-  using Scales = WindowLoader<kFormat, kLayout>;
+  using Scales = ScaleChunkLoader<kFormat, kLayout>;
 
   // In `rows` of a stage's rows from `first`, a multiple of 8, pair j of chunk 4t + q becomes word t of chunk
   // 4q + j. A chunk is 8 values, and its pair j is values j and j + 4, as in the unpacking. A whole warp
   // calls it.
-  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
+  __device__ static void permute_rows(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
     const int row = gpu::lane_index() % 8;
     const int q = gpu::lane_index() / 8;
     const std::uint32_t second_line = args.tiling.max_rows * kLineBytes;
@@ -64,16 +64,16 @@ class Loop4Bit {
   __device__ Loop4Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
 
   __device__ void begin(const Tile& tile) {
-    const int row = consumer_ * kFixedRows + static_cast<int>(threadIdx.x) % kWarpgroup / gpu::kWarp * 16 +
+    const int row = consumer_ * kWgmmaM + static_cast<int>(threadIdx.x) % kWarpgroup / gpu::kWarp * 16 +
                     gpu::lane_index() / 4;
     reader_.begin(args_, tile, row);
     // Lines of 64 bytes, under TMA's swizzle for that width.
-    codes_offset_ = gpu::held(row * kShape.weight_line_bytes + (gpu::lane_index() % 4 ^ row / 2 % 4) * 16);
+    codes_offset_ = gpu::held(row * kTile.weight_line_bytes + (gpu::lane_index() % 4 ^ row / 2 % 4) * 16);
   }
 
   // Where there are registers for it, the second line is unpacked while the first is multiplied.
-  template <int kRows, class Sums>
-  __device__ __forceinline__ void multiply(Pipeline& pipeline, Sums& sums) {
+  template <int kRows, class Acc>
+  __device__ __forceinline__ void multiply(Pipeline& pipeline, Acc& acc) {
     using Mma = Wgmma<Element<kType>, kRows>;
     constexpr int kAhead = kRows <= 48 ? 1 : 0;
     int step = 0;
@@ -83,26 +83,26 @@ class Loop4Bit {
       pipeline.await_full();
       const Packed packed = read(pipeline, step);
       Fragments fragments[1 + kAhead];
-      Mma::pin(sums);
+      Mma::pin(acc);
 #pragma unroll
-      for (int line = 0; line < kShape.row_lines; ++line) {
+      for (int line = 0; line < kTile.row_lines; ++line) {
         unpack_line(packed, line, fragments[line * kAhead]);
         const std::uint64_t rows = descriptor(line_of(args_, pipeline, line));
         cute::warpgroup_arrive();
 #pragma unroll
         for (int k = 0; k < 4; ++k)
-          Mma::from_registers(sums, fragments[line * kAhead][k], rows + k * kDescriptorStep,
+          Mma::from_registers(acc, fragments[line * kAhead][k], rows + k * kDescriptorStep,
                               step == 0 && line == 0 && k == 0);
         cute::warpgroup_commit_batch();
         if (line >= kAhead) cute::warpgroup_wait<0>();
       }
-      Mma::pin(sums);
+      Mma::pin(acc);
       pipeline.release(pipeline.stage());
       pipeline.advance();
-    } while (++step < args_.depth_steps);
+    } while (++step < args_.k_steps);
     // So that the loop above need not keep them.
 #pragma unroll
-    for (int i = kRows / 2; i < kShape.most_rows / 2; ++i) sums[i] = 0.0F;
+    for (int i = kRows / 2; i < kTile.max_rows / 2; ++i) acc[i] = 0.0F;
   }
 
  private:
@@ -115,7 +115,7 @@ class Loop4Bit {
   };
 
   __device__ static std::uint32_t line_of(const GemmArgs& args, const Pipeline& pipeline, int line) {
-    return pipeline.operands() + kShape.weight_bytes() + line * args.tiling.max_rows * kLineBytes;
+    return pipeline.operands() + kTile.weight_bytes() + line * args.tiling.max_rows * kLineBytes;
   }
 
   __device__ __forceinline__ Packed read(const Pipeline& pipeline, int step) const {
@@ -123,7 +123,7 @@ class Loop4Bit {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       packed.codes[h] =
-          gpu::in_shared<uint4>(pipeline.operands() + codes_offset_ + 8 * h * kShape.weight_line_bytes);
+          gpu::in_shared<uint4>(pipeline.operands() + codes_offset_ + 8 * h * kTile.weight_line_bytes);
 #pragma unroll
       for (int i = 0; i < Reader::kOwn; ++i)
         packed.multipliers[h][i] = Unpack::multiplier(reader_.read(pipeline, step, h, i));

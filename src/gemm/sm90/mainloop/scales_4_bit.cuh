@@ -1,6 +1,6 @@
 // Brings the scales of 4-bit weights to the threads that unpack them.
 //
-// Every few stages, each weight row's next 16 bytes of scales are loaded: a window. Windows outlive their
+// Every few stages, each weight row's next 16 bytes of scales are loaded: a window. ScaleChunks outlive their
 // stage, so they have a ring of their own, long enough that the stages' barriers guard it too. Checkpoints'
 // rows of scales may start on any byte, and then the five words that cover a window are loaded.
 #pragma once
@@ -15,10 +15,10 @@ namespace tokenyard::sm90 {
 
 // One warp's position in the ring.
 template <Format kFormat, WeightLayout kLayout>
-class Windows {
+class ScaleChunks {
  protected:
   static constexpr int kScalesPerStage = k4Bit.depth / block_width(kFormat);
-  static constexpr int kStages = kScaleWindow / kScalesPerStage;
+  static constexpr int kStages = kScaleChunkBytes / kScalesPerStage;
 
   // The scales of a tile's weight row, and of those a multiple of 16 further on. Rows past the last repeat
   // it.
@@ -56,7 +56,7 @@ class Windows {
     return true;
   }
 
-  __device__ std::uint32_t window(const Pipeline& pipeline) const { return pipeline.scales(slot_); }
+  __device__ std::uint32_t chunk(const Pipeline& pipeline) const { return pipeline.scales(slot_); }
 
  private:
   int slot_ = 0;
@@ -64,7 +64,7 @@ class Windows {
 
 // What lies past a row's last scale becomes zeros.
 template <Format kFormat, WeightLayout kLayout>
-class WindowLoader : Windows<kFormat, kLayout> {
+class ScaleChunkLoader : ScaleChunks<kFormat, kLayout> {
  public:
   __device__ void begin(const GemmArgs& args, const Tile& tile) { rows_ = {args, tile, gpu::lane_index()}; }
 
@@ -72,12 +72,12 @@ class WindowLoader : Windows<kFormat, kLayout> {
   __device__ bool load(const GemmArgs& args, const Pipeline& pipeline, int step) {
     if (!this->advance(args, step)) return false;
     const int first = step * this->kScalesPerStage;
-    const int left = min(args.scale_count - first, kScaleWindow);
-    const std::uint32_t own = this->window(pipeline) + gpu::lane_index() * this->row_bytes(args);
-    if (this->row_bytes(args) == kScaleWindow) {
+    const int left = min(args.scale_count - first, kScaleChunkBytes);
+    const std::uint32_t own = this->chunk(pipeline) + gpu::lane_index() * this->row_bytes(args);
+    if (this->row_bytes(args) == kScaleChunkBytes) {
 #pragma unroll
       for (int row = 0; row < k4Bit.weights; row += gpu::kWarp)
-        gpu::copy_async<kScaleWindow>(own + row * kScaleWindow, rows_.at(args, row) + first, left);
+        gpu::copy_async<kScaleChunkBytes>(own + row * kScaleChunkBytes, rows_.at(args, row) + first, left);
       return true;
     }
 #pragma unroll 2
@@ -85,7 +85,7 @@ class WindowLoader : Windows<kFormat, kLayout> {
       const std::byte* from = rows_.at(args, row) + first;
       const int early = this->past_word(from);
 #pragma unroll
-      for (int byte = 0; byte <= kScaleWindow; byte += 4) {
+      for (int byte = 0; byte <= kScaleChunkBytes; byte += 4) {
         gpu::copy_async<4>(own + row * this->row_bytes(args) + byte, from - early + byte,
                            min(max(early + left - byte, 0), 4));
       }
@@ -94,12 +94,12 @@ class WindowLoader : Windows<kFormat, kLayout> {
   }
 
  private:
-  typename WindowLoader::ScaleRows rows_;
+  typename ScaleChunkLoader::ScaleRows rows_;
 };
 
 // For weight rows `row` and `row` + 8. Each of the four threads that share them has 32 of a stage's k.
 template <Format kFormat, WeightLayout kLayout>
-class WindowReader : Windows<kFormat, kLayout> {
+class ScaleChunkReader : ScaleChunks<kFormat, kLayout> {
  public:
   static constexpr int kOwn = 32 / block_width(kFormat);
 
@@ -107,9 +107,9 @@ class WindowReader : Windows<kFormat, kLayout> {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int early =
-          this->row_bytes(args) == kScaleWindow
+          this->row_bytes(args) == kScaleChunkBytes
               ? 0
-              : this->past_word(typename WindowReader::ScaleRows(args, tile, row + 8 * h).at(args, 0));
+              : this->past_word(typename ScaleChunkReader::ScaleRows(args, tile, row + 8 * h).at(args, 0));
       offsets_[h] = gpu::held((row + 8 * h) * this->row_bytes(args) + early + gpu::lane_index() % 4 * kOwn);
     }
   }
@@ -117,8 +117,8 @@ class WindowReader : Windows<kFormat, kLayout> {
   __device__ void enter(const GemmArgs& args, int step) { this->advance(args, step); }
 
   __device__ std::uint32_t read(const Pipeline& pipeline, int step, int h, int index) const {
-    const std::uint32_t in_window = static_cast<unsigned>(step) % this->kStages * this->kScalesPerStage;
-    return gpu::in_shared<std::uint8_t>(this->window(pipeline) + in_window + offsets_[h] + index);
+    const std::uint32_t in_chunk = static_cast<unsigned>(step) % this->kStages * this->kScalesPerStage;
+    return gpu::in_shared<std::uint8_t>(this->chunk(pipeline) + in_chunk + offsets_[h] + index);
   }
 
  private:

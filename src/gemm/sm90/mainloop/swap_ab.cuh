@@ -1,4 +1,4 @@
-// What the products with turned tiles share: all but the main loop and the scales.
+// What the products with swap_ab tiles share: all but the main loop and the scales.
 #pragma once
 
 // wgmma for every multiple of 8 rows, rather than only the common sizes.
@@ -9,14 +9,14 @@
 
 namespace tokenyard::sm90 {
 
-// A Loop has a kShape, its Scales, begin(tile) and multiply<kRows>(pipeline, sums) for each multiple of its
+// A Loop has a kTile, its Scales, begin(tile) and multiply<kRows>(pipeline, sums) for each multiple of its
 // kUnit.
 template <DType kType, WeightLayout kLayout, class Loop,
-          template <DType, WeightLayout, class> class Epilogue = TurnedEpilogue>
-struct TurnedProduct {
-  static constexpr Blocking kShape = Loop::kShape;
+          template <DType, WeightLayout, class> class Epilogue = SwapAbEpilogue>
+struct SwapAbGemm {
+  static constexpr TileConfig kTile = Loop::kTile;
   static constexpr int kWeightMaps = kLayout == WeightLayout::kTransposedGated ? 2 : 1;
-  static constexpr int kConsumerRegisters = kShape.consumers == 2 ? 224 : 104;
+  static constexpr int kConsumerRegisters = kTile.consumers == 2 ? 224 : 104;
   static constexpr bool kMayZeroPadding =
       kLayout == WeightLayout::kPlain || kLayout == WeightLayout::kTransposed;
   using Scales = typename Loop::Scales;
@@ -28,7 +28,7 @@ struct TurnedProduct {
   __device__ static void load_weights(const GemmArgs& args, const Tile& tile, int step, std::byte* to,
                                       std::uint64_t* barrier) {
     const int k = step * 64;
-    const int column = tile.column * kShape.columns(kLayout == WeightLayout::kGated);
+    const int column = tile.column * kTile.columns(kLayout == WeightLayout::kGated);
     const std::uint64_t policy = weight_policy(args, tile);
     if constexpr (kLayout == WeightLayout::kGated) {
       cute::SM90_TMA_LOAD_5D::copy(args.weights, barrier, policy, to, k, 0, 0, column / 8, tile.group);
@@ -37,19 +37,19 @@ struct TurnedProduct {
     } else if constexpr (kLayout == WeightLayout::kTransposedGated) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        cute::SM90_TMA_LOAD_3D::copy(
-            &args.weights[half], barrier, policy, to + half * kFixedRows * kLineBytes,
-            args.alternating ? column + half * kFixedRows : column / 2, k, tile.group);
+        cute::SM90_TMA_LOAD_3D::copy(&args.weights[half], barrier, policy, to + half * kWgmmaM * kLineBytes,
+                                     args.interleaved_columns ? column + half * kWgmmaM : column / 2, k,
+                                     tile.group);
     } else {
 #pragma unroll
-      for (int first = 0; first < kShape.weights; first += kFixedRows)
+      for (int first = 0; first < kTile.weights; first += kWgmmaM)
         cute::SM90_TMA_LOAD_3D::copy(args.weights, barrier, policy, to + first * kLineBytes, column + first,
                                      k, tile.group);
     }
   }
 
-  __device__ static void rearrange(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
-    Loop::rearrange(args, pipeline, first, rows);
+  __device__ static void permute_rows(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
+    Loop::permute_rows(args, pipeline, first, rows);
   }
 
   class Consumer {
@@ -63,14 +63,14 @@ struct TurnedProduct {
       multiply_units(pipeline, ceil_div(tile.rows, Loop::kUnit));
     }
 
-    __device__ __forceinline__ void store(const Tile& tile) { epilogue_.store(sums_, tile); }
+    __device__ __forceinline__ void store(const Tile& tile) { epilogue_.store(acc_, tile); }
 
    private:
     // wgmma's size is part of the instruction, so each size has its own loop. This finds it by bisection.
-    template <int kLeast = 1, int kMost = kShape.most_rows / Loop::kUnit>
+    template <int kLeast = 1, int kMost = kTile.max_rows / Loop::kUnit>
     __device__ __forceinline__ void multiply_units(Pipeline& pipeline, int units) {
       if constexpr (kLeast == kMost) {
-        loop_.template multiply<kLeast * Loop::kUnit>(pipeline, sums_);
+        loop_.template multiply<kLeast * Loop::kUnit>(pipeline, acc_);
       } else if (constexpr int kMiddle = (kLeast + kMost) / 2; units <= kMiddle) {
         multiply_units<kLeast, kMiddle>(pipeline, units);
       } else {
@@ -80,7 +80,7 @@ struct TurnedProduct {
 
     Loop loop_;
     Epilogue<kType, kLayout, Loop> epilogue_;
-    float sums_[kShape.most_rows / 2] = {};
+    float acc_[kTile.max_rows / 2] = {};
   };
 };
 

@@ -6,9 +6,9 @@ namespace tokenyard::sm90 {
 namespace wgrad {
 namespace {
 
-constexpr int kDepth = 64;
+constexpr int kTileK = 64;
 constexpr int kPanel = 64;
-constexpr int kPanelBytes = kDepth * kLineBytes;
+constexpr int kPanelBytes = kTileK * kLineBytes;
 constexpr int kRightPanels = kTileColumns / kPanel;
 
 struct PlainArgs : WgradArgs {
@@ -22,68 +22,69 @@ template <DType kType>
 struct PlainOperands {
   using Args = PlainArgs;
 
-  __device__ static int steps(const Args& /*args*/, const Work& work) {
-    return max(ceil_div(work.rows.count, kDepth), 1);
+  __device__ static int steps(const Args& /*args*/, const WgradTile& tile) {
+    return max(ceil_div(tile.rows.count, kTileK), 1);
   }
-  __device__ static int zeros(const Work& work) {
-    return work.rows.count == 0 ? kDepth : -work.rows.count & (kDepth - 1);
+  __device__ static int zeros(const WgradTile& tile) {
+    return tile.rows.count == 0 ? kTileK : -tile.rows.count & (kTileK - 1);
   }
 
-  // See window_map for the coordinates.
-  __device__ static void load_stage(const Args& args, const Work& work, int step, const Ring<Args>& ring) {
-    const int skipped = step == 0 ? -zeros(work) : 0;
+  // See zero_filling_map for the coordinates.
+  __device__ static void load_stage(const Args& args, const WgradTile& tile, int step,
+                                    const Ring<Args>& ring) {
+    const int skipped = step == 0 ? -zeros(tile) : 0;
     const int row =
-        work.rows.count == 0 ? 0 : work.rows.start + (step == 0 ? 0 : step * kDepth - zeros(work));
+        tile.rows.count == 0 ? 0 : tile.rows.start + (step == 0 ? 0 : step * kTileK - zeros(tile));
     std::byte* to = &gpu::in_shared<std::byte>(ring.operands());
     ring.full().arrive_and_expect_tx(Args::stage_bytes);
 #pragma unroll
     for (int panel = 0; panel < kConsumers; ++panel, to += kPanelBytes)
-      cute::SM90_TMA_LOAD_3D::copy(&args.left, ring.barrier(), kKeep, to, work.line + panel * kPanel, skipped,
-                                   row);
+      cute::SM90_TMA_LOAD_3D::copy(&args.left, ring.barrier(), kEvictNormal, to, tile.line + panel * kPanel,
+                                   skipped, row);
 #pragma unroll
     for (int panel = 0; panel < kRightPanels; ++panel, to += kPanelBytes) {
-      const int column = work.column + panel * kPanel;
+      const int column = tile.column + panel * kPanel;
       if (args.tiling.cluster == 1) {
-        cute::SM90_TMA_LOAD_3D::copy(&args.right, ring.barrier(), kKeep, to, column, skipped, row);
-      } else if (panel % 2 == member_of(args)) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.right, ring.barrier(), kBothBlocks, kKeep, to, column,
-                                               skipped, row);
+        cute::SM90_TMA_LOAD_3D::copy(&args.right, ring.barrier(), kEvictNormal, to, column, skipped, row);
+      } else if (panel % 2 == block_in_cluster(args)) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&args.right, ring.barrier(), kBothBlocks, kEvictNormal, to,
+                                               column, skipped, row);
       }
     }
   }
 
-  __device__ __forceinline__ static void multiply(const Args& args, Ring<Args>& ring, const Work& work,
-                                                  int warp, Sums& sums) {
+  __device__ __forceinline__ static void multiply(const Args& args, Ring<Args>& ring, const WgradTile& tile,
+                                                  int warp, Acc& acc) {
     const int consumer = warp * gpu::kWarp / kWarpgroup;
     using Mma = Wgmma<Element<kType>, kTileColumns, gmma::Major::MN, gmma::Major::MN>;
-    const auto issue = [&](int k, bool fresh) {
+    const auto issue = [&](int k, bool zero_init) {
       const std::uint32_t lines = ring.operands() + k * kLineBytes;
-      Mma::from_shared(sums, descriptor(lines + consumer * kPanelBytes),
-                       descriptor(lines + kConsumers * kPanelBytes, kPanelBytes), fresh);
+      Mma::from_shared(acc, descriptor(lines + consumer * kPanelBytes),
+                       descriptor(lines + kConsumers * kPanelBytes, kPanelBytes), zero_init);
     };
-    Mma::pin(sums);
+    Mma::pin(acc);
     ring.await_full();
-    const int first = min(zeros(work) / 16 * 16, kDepth - 16);
+    const int first = min(zeros(tile) / 16 * 16, kTileK - 16);
 #pragma unroll 1
-    for (int k = first; k < kDepth; k += 16) {
+    for (int k = first; k < kTileK; k += 16) {
       cute::warpgroup_arrive();
       issue(k, k == first);
       cute::warpgroup_commit_batch();
     }
 #pragma unroll 1
-    for (int step = 1; step < steps(args, work); ++step) {
+    for (int step = 1; step < steps(args, tile); ++step) {
       const int previous = ring.stage();
       ring.advance();
       ring.await_full();
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kDepth; k += 16) issue(k, false);
+      for (int k = 0; k < kTileK; k += 16) issue(k, false);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       ring.release(previous);
     }
     cute::warpgroup_wait<0>();
-    Mma::pin(sums);
+    Mma::pin(acc);
     ring.release(ring.stage());
     ring.advance();
   }
@@ -95,10 +96,10 @@ const gpu::Kernel kForFloat16(weight_gradient<PlainOperands<DType::kFloat16>, DT
 // Rows have two coordinates, i and j, and row i + j is meant. A negative i lies outside the map, so a box
 // that starts at (-z, j) has z rows of zeros and then the rows from j on. So no row of another group is ever
 // read.
-CUtensorMap window_map(const Tensor& rows) {
+CUtensorMap zero_filling_map(const Tensor& rows) {
   return tensor_map(
-      rows, Fetch::kWide,
-      {{rows.shape[1], 1, kPanel}, {kDepth, rows.strides[0], kDepth}, {rows.shape[0], rows.strides[0], 1}});
+      rows, L2Promotion::k256Bytes,
+      {{rows.shape[1], 1, kPanel}, {kTileK, rows.strides[0], kTileK}, {rows.shape[0], rows.strides[0], 1}});
 }
 
 }  // namespace
@@ -106,13 +107,14 @@ CUtensorMap window_map(const Tensor& rows) {
 
 bool takes(const WgradProblem& problem) {
   // The stride of a single row may be anything. Adding in 16 bits would round twice.
-  return problem.left.shape[0] > 1 && gpu::has_lines(problem.out, 2) &&
+  return problem.left.shape[0] > 1 && gpu::is_aligned_along(problem.out, 2) &&
          (!problem.accumulate || problem.out.dtype == DType::kFloat32);
 }
 
 void run(const WgradProblem& problem, const gpu::Queue& queue) {
   using namespace wgrad;
-  const PlainArgs args{common_args(problem, queue), window_map(problem.left), window_map(problem.right)};
+  const PlainArgs args{common_args(problem, queue), zero_filling_map(problem.left),
+                       zero_filling_map(problem.right)};
   (problem.left.dtype == DType::kBFloat16 ? kForBFloat16 : kForFloat16)
       .launch(queue, grid_for(args, queue), args);
 }

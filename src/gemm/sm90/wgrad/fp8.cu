@@ -30,27 +30,27 @@ struct Panels {
   }
 };
 
-struct TurnArgs {
+struct TransposeArgs {
   GroupList list;
   Matrix from;
   int width;
   Panels to;
 };
 
-constexpr int kTurningWarps = 16;
+constexpr int kTransposeWarps = 16;
 constexpr int kStrips = kPanelColumns / gpu::kStripColumns;
 
 template <DType kType>
-__device__ void turn_strip(const TurnArgs& args, RowSpan rows, int first_column, Panel& panel) {
+__device__ void transpose_strip(const TransposeArgs& args, RowSpan rows, int first_column, Panel& panel) {
   Matrix from = args.from;
   from.data = from.row(rows.start).from(first_column).data;
   const gpu::Strip<kType> strip(from, rows.count, args.width - first_column);
-  gpu::Vec8 tops;
-  strip.column_tops(tops);
+  gpu::Vec8 amaxes;
+  strip.column_amaxes(amaxes);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int line = first_column % kPanelColumns + strip.first_column() + i;
-    const float scale = block_scale(Format::kFp8, magnitude_bits(tops[i]), true, 1.0F).divisor;
+    const float scale = block_scale(Format::kFp8, magnitude_bits(amaxes[i]), true, 1.0F).divisor;
     *reinterpret_cast<uint4*>(panel.lines + gpu::swizzled(line, strip.first_row() / 16)) =
         strip.encode_column(i, scale);
     if (strip.first_row() == 0) panel.scales[line] = scale;
@@ -59,19 +59,19 @@ __device__ void turn_strip(const TurnArgs& args, RowSpan rows, int first_column,
 
 // Neighbouring warps of a block take neighbouring strips.
 template <DType kType>
-__global__ void __launch_bounds__(kTurningWarps* gpu::kWarp, 1)
-    turn_rows(const __grid_constant__ TurnArgs args) {
+__global__ void __launch_bounds__(kTransposeWarps* gpu::kWarp, 1)
+    transpose_rows(const __grid_constant__ TransposeArgs args) {
   gpu::await_previous_kernel();
   const int across = args.to.across * kStrips;
-  std::int64_t index = blockIdx.x * kTurningWarps + gpu::warp_index();
+  std::int64_t index = blockIdx.x * kTransposeWarps + gpu::warp_index();
   for (int group = 0, first_block = 0; group < args.list.groups; ++group) {
     const auto [start, count] = args.list.span(group);
     const int blocks = args.to.blocks_of(count, first_block);
-    for (; index < std::int64_t{blocks} * across; index += gridDim.x * kTurningWarps) {
+    for (; index < std::int64_t{blocks} * across; index += gridDim.x * kTransposeWarps) {
       const auto block = static_cast<int>(index / across);
       const auto strip = static_cast<int>(index % across);
-      turn_strip<kType>(args, {start + block * kColumnBlock, count - block * kColumnBlock},
-                        strip * gpu::kStripColumns, args.to.at(first_block + block, strip / kStrips));
+      transpose_strip<kType>(args, {start + block * kColumnBlock, count - block * kColumnBlock},
+                             strip * gpu::kStripColumns, args.to.at(first_block + block, strip / kStrips));
     }
     index -= std::int64_t{blocks} * across;
     first_block += blocks;
@@ -89,49 +89,50 @@ struct Fp8Args : WgradArgs {
 struct Fp8Operands {
   using Args = Fp8Args;
 
-  __device__ static int steps(const Args& args, const Work& work) {
-    return args.left.blocks_of(work.rows.count, work.first_block);
+  __device__ static int steps(const Args& args, const WgradTile& tile) {
+    return args.left.blocks_of(tile.rows.count, tile.first_block);
   }
 
   // A tile past the result's edge repeats the last panel.
-  __device__ static void load_stage(const Args& args, const Work& work, int step, const Ring<Args>& ring) {
+  __device__ static void load_stage(const Args& args, const WgradTile& tile, int step,
+                                    const Ring<Args>& ring) {
     const auto source = [&](const Panels& panels, int column) {
-      return &panels.at(work.first_block + step, min(column / kPanelColumns, panels.across - 1));
+      return &panels.at(tile.first_block + step, min(column / kPanelColumns, panels.across - 1));
     };
     const auto load = [&](const Panel* from, int place) {
       cute::SM90_BULK_COPY_G2S::copy(
           from, ring.barrier(), &gpu::in_shared<Panel>(ring.operands() + place * kPanelStep), sizeof(Panel));
     };
     ring.full().arrive_and_expect_tx(3 * sizeof(Panel));
-    load(source(args.left, work.line), 0);
+    load(source(args.left, tile.line), 0);
     if (args.tiling.cluster == 1) {
-      load(source(args.right, work.column), 1);
-      return load(source(args.right, work.column + kPanelColumns), 2);
+      load(source(args.right, tile.column), 1);
+      return load(source(args.right, tile.column + kPanelColumns), 2);
     }
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], "
-        "%2, [%3], %4;" ::"r"(ring.operands() + (1 + member_of(args)) * kPanelStep),
-        "l"(source(args.right, work.column + member_of(args) * kPanelColumns)), "n"(sizeof(Panel)),
+        "%2, [%3], %4;" ::"r"(ring.operands() + (1 + block_in_cluster(args)) * kPanelStep),
+        "l"(source(args.right, tile.column + block_in_cluster(args) * kPanelColumns)), "n"(sizeof(Panel)),
         "r"(gpu::shared_address(ring.barrier())), "h"(kBothBlocks)
         : "memory");
   }
 
   // The tensor cores sum one block, and each thread then scales that into its own sums.
-  __device__ __forceinline__ static void multiply(const Args& args, Ring<Args>& ring, const Work& work,
-                                                  int warp, Sums& sums) {
+  __device__ __forceinline__ static void multiply(const Args& args, Ring<Args>& ring, const WgradTile& tile,
+                                                  int warp, Acc& acc) {
     using Mma = Wgmma<cutlass::float_e4m3_t, kPanelColumns>;
     const int lane = gpu::lane_index();
 #pragma unroll
-    for (float& sum : sums) sum = 0;
+    for (float& sum : acc) sum = 0;
     float block[kPanelColumns / 2] = {};
 #pragma unroll 1
-    for (int left = steps(args, work); left > 0; --left, ring.advance()) {
+    for (int left = steps(args, tile); left > 0; --left, ring.advance()) {
       ring.await_full();
       const float* line_scales =
-          gpu::in_shared<Panel>(ring.operands()).scales + warp * kPatchLines + lane / 4;
+          gpu::in_shared<Panel>(ring.operands()).scales + warp * kStagingLines + lane / 4;
       const float own[2] = {line_scales[0], line_scales[8]};
       const std::uint64_t lines =
-          descriptor(ring.operands() + warp * gpu::kWarp / kWarpgroup * kFixedRows * kLineBytes);
+          descriptor(ring.operands() + warp * gpu::kWarp / kWarpgroup * kWgmmaM * kLineBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const std::uint32_t right = ring.operands() + (1 + half) * kPanelStep;
@@ -148,7 +149,7 @@ struct Fp8Operands {
 #pragma unroll
         for (int i = 0; i < kPanelColumns / 2; ++i) {
           const float2 pair = scales[i / 4 * 4];
-          float& sum = sums[half * kPanelColumns / 2 + i];
+          float& sum = acc[half * kPanelColumns / 2 + i];
           sum = fmaf(block[i] * own[i / 2 % 2], i % 2 == 0 ? pair.x : pair.y, sum);
           cute::warpgroup_fence_operand(sum);
         }
@@ -159,8 +160,8 @@ struct Fp8Operands {
   }
 };
 
-const gpu::Kernel kTurnBFloat16(turn_rows<DType::kBFloat16>);
-const gpu::Kernel kTurnFloat16(turn_rows<DType::kFloat16>);
+const gpu::Kernel kTransposeBFloat16(transpose_rows<DType::kBFloat16>);
+const gpu::Kernel kTransposeFloat16(transpose_rows<DType::kFloat16>);
 const gpu::Kernel kFp8ToBFloat16(weight_gradient<Fp8Operands, DType::kBFloat16>);
 const gpu::Kernel kFp8ToFloat16(weight_gradient<Fp8Operands, DType::kFloat16>);
 
@@ -172,17 +173,17 @@ void run_fp8(const WgradProblem& problem, const gpu::Queue& queue, const Context
   const bool bfloat16 = problem.left.dtype == DType::kBFloat16;
   Fp8Args args{common_args(problem, queue)};
   const int blocks = args.list.capacity / kColumnBlock + std::min(args.list.groups, args.list.capacity);
-  const auto turn = [&](const Tensor& rows, Panels& panels) {
+  const auto transpose = [&](const Tensor& rows, Panels& panels) {
     const auto width = static_cast<int>(rows.shape[1]);
     const int across = ceil_div(width, kPanelColumns);
     Tensor memory = context.allocate({blocks, across, sizeof(Panel)}, DType::kUInt8, queue.device);
     panels = {memory.as<Panel>(), blocks, across};
-    (bfloat16 ? kTurnBFloat16 : kTurnFloat16)
-        .launch(queue, {queue.sms, kTurningWarps * gpu::kWarp}, {args.list, Matrix(rows), width, panels});
+    (bfloat16 ? kTransposeBFloat16 : kTransposeFloat16)
+        .launch(queue, {queue.sms, kTransposeWarps * gpu::kWarp}, {args.list, Matrix(rows), width, panels});
     return memory;
   };
-  const Tensor left = turn(problem.left, args.left);
-  const Tensor right = turn(problem.right, args.right);
+  const Tensor left = transpose(problem.left, args.left);
+  const Tensor right = transpose(problem.right, args.right);
   (bfloat16 ? kFp8ToBFloat16 : kFp8ToFloat16).launch(queue, grid_for(args, queue), args);
 }
 

@@ -2,7 +2,8 @@
 // reduced between blocks. One warp loads, and two warpgroups take 64 lines of the tile each. A cluster's
 // blocks take tiles one below the other, and share the right operand.
 //
-// An Operands says what is particular to a format: its Args, a Work's steps(), load_stage() and multiply().
+// An Operands says what is particular to a format: its Args, a WgradTile's steps(), load_stage() and
+// multiply().
 #pragma once
 
 #include "gemm/sm90/wgmma.cuh"
@@ -18,16 +19,16 @@
 namespace tokenyard::sm90::wgrad {
 
 inline constexpr int kConsumers = 2;
-inline constexpr int kTileLines = kConsumers * kFixedRows;
+inline constexpr int kTileLines = kConsumers * kWgmmaM;
 inline constexpr int kTileColumns = 256;
 
 // A warp's results leave in patches of 16 lines, and it has room for two.
-inline constexpr int kPatchLines = 16;
-inline constexpr int kPatchBytes = kPatchLines * kLineBytes;
+inline constexpr int kStagingLines = 16;
+inline constexpr int kStagingBytes = kStagingLines * kLineBytes;
 
 // An Operands::Args adds the stages and stage_bytes that Ring takes.
 struct WgradArgs {
-  static constexpr int first_stage = kConsumers * kWarpgroup / gpu::kWarp * 2 * kPatchBytes;
+  static constexpr int first_stage = kConsumers * kWarpgroup / gpu::kWarp * 2 * kStagingBytes;
   Tiling tiling;
   GroupList list;
   int tiles;  // Of a group, in clusters.
@@ -38,9 +39,9 @@ struct WgradArgs {
   CUtensorMap out;
 };
 
-using Sums = float[kTileColumns / 2];
+using Acc = float[kTileColumns / 2];
 
-struct Work {
+struct WgradTile {
   int group;
   int line;
   int column;
@@ -48,25 +49,25 @@ struct Work {
   int first_block;  // How many blocks of kColumnBlock rows the groups before it have.
 };
 
-__device__ inline int member_of(const WgradArgs& args) {
+__device__ inline int block_in_cluster(const WgradArgs& args) {
   return static_cast<int>(blockIdx.x) & (args.tiling.cluster - 1);
 }
 
 // A group's tiles all take the same time, so dealing them in turn keeps the blocks together.
 template <class Body>
-__device__ __forceinline__ void for_each_work(const WgradArgs& args, Body body) {
+__device__ __forceinline__ void for_each_wgrad_tile(const WgradArgs& args, Body body) {
   const int cluster = args.tiling.cluster;
   const int clusters = static_cast<int>(gridDim.x) >> (cluster - 1);
-  int tile = static_cast<int>(blockIdx.x) >> (cluster - 1);
+  int number = static_cast<int>(blockIdx.x) >> (cluster - 1);
   for (int group = 0, blocks = 0; group < args.list.groups; ++group) {
     RowSpan rows = args.list.span(group);
     rows.count = __shfl_sync(gpu::kAllLanes, rows.count, 0);
     if (rows.count == 0 && args.accumulate) continue;
-    for (; tile < args.tiles; tile += clusters) {
-      body(Work{group, (tile / args.tiling.columns * cluster + member_of(args)) * kTileLines,
-                tile % args.tiling.columns * kTileColumns, rows, blocks});
+    for (; number < args.tiles; number += clusters) {
+      body(WgradTile{group, (number / args.tiling.columns * cluster + block_in_cluster(args)) * kTileLines,
+                     number % args.tiling.columns * kTileColumns, rows, blocks});
     }
-    tile -= args.tiles;
+    number -= args.tiles;
     blocks += ceil_div(rows.count, kColumnBlock);
   }
 }
@@ -74,11 +75,11 @@ __device__ __forceinline__ void for_each_work(const WgradArgs& args, Body body) 
 template <class Operands>
 __device__ void load(const typename Operands::Args& args) {
   Ring ring(args);
-  for_each_work(args, [&](const Work& work) {
-    const int steps = Operands::steps(args, work);
+  for_each_wgrad_tile(args, [&](const WgradTile& tile) {
+    const int steps = Operands::steps(args, tile);
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.await_empty();
-      if (cute::elect_one_sync()) Operands::load_stage(args, work, step, ring);
+      if (cute::elect_one_sync()) Operands::load_stage(args, tile, step, ring);
       __syncwarp();
     }
   });
@@ -89,27 +90,28 @@ __device__ void load(const typename Operands::Args& args) {
 // Sends a warp's sums, kColumns at a time. stage(sums, patch) writes them. TMA cuts them at the result's
 // edges.
 template <int kColumns, class Stage>
-__device__ __forceinline__ void store_patches(const WgradArgs& args, const Work& work, int warp,
-                                              const Sums& sums, Stage stage) {
+__device__ __forceinline__ void store_staged(const WgradArgs& args, const WgradTile& tile, int warp,
+                                             const Acc& acc, Stage stage) {
 #pragma unroll
   for (int first = 0; first < kTileColumns; first += kColumns) {
-    std::byte* patch = storage().buffers + (warp * 2 + first / kColumns % 2) * kPatchBytes;
+    std::byte* staging = storage().buffers + (warp * 2 + first / kColumns % 2) * kStagingBytes;
     if (gpu::lane_index() == 0) cute::tma_store_wait<1>();
     __syncwarp();
-    stage(&sums[first / 2], patch);
+    stage(&acc[first / 2], staging);
     cute::tma_store_fence();
     __syncwarp();
     if (gpu::lane_index() != 0) continue;
-    const int line = work.line + warp * kPatchLines;
+    const int line = tile.line + warp * kStagingLines;
     // Each element is added to once, so the sum's order is fixed.
     if (args.accumulate) {
-      cute::SM90_TMA_REDUCE_ADD_3D::copy(&args.out, patch, work.column + first, line, work.group);
+      cute::SM90_TMA_REDUCE_ADD_3D::copy(&args.out, staging, tile.column + first, line, tile.group);
     } else {
       // The result would otherwise push the operands out of L2.
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], "
           "%5;" ::"l"(&args.out),
-          "r"(gpu::shared_address(patch)), "r"(work.column + first), "r"(line), "r"(work.group), "l"(kBrief)
+          "r"(gpu::shared_address(staging)), "r"(tile.column + first), "r"(line), "r"(tile.group),
+          "l"(kEvictFirst)
           : "memory");
     }
     cute::tma_store_arrive();
@@ -117,24 +119,26 @@ __device__ __forceinline__ void store_patches(const WgradArgs& args, const Work&
 }
 
 template <DType kType>
-__device__ __forceinline__ void store(const WgradArgs& args, const Work& work, int warp, const Sums& sums) {
+__device__ __forceinline__ void store(const WgradArgs& args, const WgradTile& tile, int warp,
+                                      const Acc& acc) {
   const int lane = gpu::lane_index();
   if (args.float_out) {
-    return store_patches<32>(args, work, warp, sums, [&](const float* from, std::byte* patch) {
+    return store_staged<32>(args, tile, warp, acc, [&](const float* from, std::byte* staging) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        std::byte* to = patch + gpu::swizzled(i % 2 * 8 + lane / 4, i / 2 * 2 + lane / 2 % 2) + lane % 2 * 8;
+        std::byte* to =
+            staging + gpu::swizzled(i % 2 * 8 + lane / 4, i / 2 * 2 + lane / 2 % 2) + lane % 2 * 8;
         *reinterpret_cast<float2*>(to) = {from[2 * i], from[2 * i + 1]};
       }
     });
   }
-  store_patches<64>(args, work, warp, sums, [&](const float* from, std::byte* patch) {
+  store_staged<64>(args, tile, warp, acc, [&](const float* from, std::byte* staging) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto pair = [&](int offset) {
         return gpu::pack<kType>(from[8 * i + offset], from[8 * i + offset + 1]);
       };
-      auto& to = *reinterpret_cast<cute::uint128_t*>(patch + gpu::swizzled(lane % 16, 2 * i + lane / 16));
+      auto& to = *reinterpret_cast<cute::uint128_t*>(staging + gpu::swizzled(lane % 16, 2 * i + lane / 16));
       cute::SM90_U32x4_STSM_N::copy(pair(0), pair(2), pair(4), pair(6), to);
     }
   });
@@ -162,10 +166,10 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
   }
   cutlass::arch::warpgroup_reg_alloc<232>();
   Ring ring(args);
-  Sums sums = {};
-  for_each_work(args, [&](const Work& work) {
-    Operands::multiply(args, ring, work, warp, sums);
-    store<kType>(args, work, warp, sums);
+  Acc acc = {};
+  for_each_wgrad_tile(args, [&](const WgradTile& tile) {
+    Operands::multiply(args, ring, tile, warp, acc);
+    store<kType>(args, tile, warp, acc);
   });
   // Shared memory must outlive the stores that read it.
   if (gpu::lane_index() == 0) cute::tma_store_wait<0>();
@@ -183,9 +187,9 @@ inline WgradArgs common_args(const WgradProblem& problem, const gpu::Queue& queu
           .tiles = ceil_div(down, cluster) * across,
           .float_out = out.dtype == DType::kFloat32,
           .accumulate = problem.accumulate,
-          .out = tensor_map(out, Fetch::kWide,
+          .out = tensor_map(out, L2Promotion::k256Bytes,
                             {{out.shape[2], 1, kLineBytes / size_of(out.dtype)},
-                             {out.shape[1], out.strides[1], kPatchLines},
+                             {out.shape[1], out.strides[1], kStagingLines},
                              {out.shape[0], out.strides[0], 1}})};
 }
 
