@@ -1,4 +1,4 @@
-// What an expert does between its two products.
+// What an expert does between its two GEMMs.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 // arguments. Dispatch's is AnyExchange::dispatch_backward.
 //
 // `grad` has the type of any plain weights. Gradients pass straight through quantisation, and with kFp8 all
-// products of plain weights are in FP8. In a gradient of rows, those in no group hold anything.
+// GEMMs of plain weights are in FP8. In a gradient of rows, those in no group hold anything.
 #pragma once
 
 #include <optional>
@@ -36,7 +36,7 @@ Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Va
                                 const GemmOptions& options = {}, const Wanted& wanted = {},
                                 const Context& context = {});
 
-// It reads options.product, or without that works it out again. It takes no custom_activation.
+// It reads options.preactivation, or without that works it out again. It takes no custom_activation.
 Gradients experts_backward(const Tensor& grad, const Values& rows, const Experts& weights,
                            const Groups& groups, const ExpertsOptions& options = {},
                            const Wanted& wanted = {}, const Context& context = {});

@@ -1,4 +1,4 @@
-// One matrix product per group of rows, in one call.
+// The grouped GEMM: one matrix multiplication for each group of rows, in one call.
 #pragma once
 
 #include <cstdint>
@@ -21,12 +21,12 @@ struct GemmOptions {
 
 // out[r] = w[g] · rows[r] + bias[g] for each row r of group g.
 // `rows` is [capacity, k], `w` is [groups, n, k] and the result is [capacity, n].
-// Either may be quantised, with a leading dimension of groups on each of w's tensors. Rows meet kFp8Block
-// weights as kFp8. Quantised rows give bfloat16, or the type of `out`.
+// Either may be quantised, with a leading dimension of groups on each of w's tensors. Rows are quantised to
+// kFp8 for kFp8Block weights. Quantised rows give bfloat16, or the type of `out`.
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups,
                     const GemmOptions& options = {}, const Context& context = {});
 
-// Other libraries' ways to say which rows meet which weights. A group is cut to the rows that exist, which
+// Other libraries' ways to say which rows belong to which group. A group is cut to the rows that exist, which
 // a GPU leaves for check() to throw, and an index that names no group counts as -1.
 struct RowLayout {
   enum class Kind : std::uint8_t {
@@ -43,7 +43,7 @@ struct RowLayout {
   std::int64_t expected_rows = 0;  // As in Groups.
 };
 
-// grouped_gemm, with the same bits. The product reads the layout itself, and only kIndices takes a small
+// grouped_gemm, with the same bits. The GEMM reads the layout itself, and only kIndices takes a small
 // kernel first. With kMask, the scales of `rows` may also be [groups, block, blocks], with any strides.
 Tensor grouped_gemm_by_layout(const Values& rows, const Values& w, const RowLayout& layout,
                               const GemmOptions& options = {}, const Context& context = {});

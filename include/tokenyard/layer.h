@@ -28,8 +28,8 @@ struct Experts {
   std::optional<Tensor> down_bias;     // [experts, hidden]
   Activation activation;
 
-  // Runs unfused in place of `activation`. It takes the whole first product, gate then up if they are
-  // separate, and returns [capacity, inner].
+  // Runs unfused in place of `activation`. It takes the preactivation, which is the first GEMM's result, gate
+  // then up if they are separate. It returns the intermediate, [capacity, inner].
   std::function<Tensor(const Tensor&)> custom_activation;
 
   // If one has a format, its weight above holds the elements.
@@ -40,12 +40,13 @@ struct ExpertsOptions {
   std::optional<Tensor> weights;  // float32 [capacity]: scales each row's result.
   std::optional<Tensor> out;      // Its rows in no group stay untouched.
 
-  // Of the rows that enter each product. By default that is kFp8 for kFp8Block weights, and other weights
+  // Of the rows that enter each GEMM. By default that is kFp8 for kFp8Block weights, and other weights
   // take their rows as they come. kFp8 quantises plain weights too, on every call.
   Format format = Format::kPlain;
 
   // [capacity, 2 × inner], or `inner` wide if there is no gate, of the type of the result. It receives the
-  // first product, so that experts_backward need not work it out again. The result's bits do not change.
+  // first GEMM's result, so that experts_backward need not work it out again. The result's bits do not
+  // change.
   std::optional<Tensor> preactivation;
 };
 
@@ -56,9 +57,8 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
 // What moe leaves for moe_backward.
 struct MoeSaved {
   Route route;
-  Tensor weights;  // float32 [capacity]
-  std::optional<Tensor>
-      preactivation;  // As in ExpertsOptions. Drop it to save memory, at the cost of a product.
+  Tensor weights;                       // float32 [capacity]
+  std::optional<Tensor> preactivation;  // As in ExpertsOptions. Drop it to save memory, for one more GEMM.
   std::int64_t top_k = 0;
 };
 
@@ -67,7 +67,7 @@ struct MoeOptions {
   std::optional<std::int64_t> max_tokens;
   std::optional<std::int64_t> capacity;
   std::optional<Tensor> out;
-  Format format = Format::kPlain;  // As in ExpertsOptions. Tokens travel as the first product takes them.
+  Format format = Format::kPlain;  // As in ExpertsOptions. Tokens travel as the first GEMM takes them.
   MoeSaved* saved = nullptr;
 
   // The result's float32 sum starts from these two, as from combine's biases. moe_backward ignores them.

@@ -18,8 +18,8 @@ struct RouterOptions {
   Scoring scoring = Scoring::kSoftmax;
   std::optional<Tensor> bias;  // [experts]. Added to the scores for the choice, but not for the weights.
 
-  // Set both or neither. The experts form `groups` equal runs, and only the best `top_groups` of those are
-  // open to a token. A group counts as the sum of its `group_top` best scores, with their bias.
+  // Set both or neither. The experts form `groups` equal runs, and a token chooses only among the best
+  // `top_groups` of those. A group counts as the sum of its `group_top` best scores, with their bias.
   std::optional<std::int64_t> groups, top_groups;
   std::int64_t group_top = 2;
 

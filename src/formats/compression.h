@@ -69,7 +69,8 @@ struct alignas(8) LogRange {
   }
 };
 
-// A zero wraps round to the top, so the minimum of these, plus one, is the smallest magnitude above zero.
+// A zero wraps round to the largest integer, so the minimum of these, plus one, is the smallest magnitude
+// above zero.
 TY_HD std::uint32_t amin_key(float value) { return magnitude_bits(value) - 1; }
 
 namespace cpu {

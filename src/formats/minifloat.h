@@ -20,8 +20,8 @@ template <int kExponentBits, int kMantissaBits, std::uint32_t kLargest>
 struct Minifloat {
   // Rounds to nearest, ties to even, and saturates. A NaN gives the largest value.
   TY_HD static std::uint32_t encode(float value) {
-    constexpr std::uint32_t kTop = (kLargest << kDropped) + kRebias;
-    const std::uint32_t size = magnitude_bits(value) < kTop ? magnitude_bits(value) : kTop;
+    constexpr std::uint32_t kMax = (kLargest << kDropped) + kRebias;
+    const std::uint32_t size = magnitude_bits(value) < kMax ? magnitude_bits(value) : kMax;
     const std::uint32_t normal =
         (size - kRebias + (1U << (kDropped - 1)) - 1 + (size >> kDropped & 1U)) >> kDropped;
     // Adding a number whose last place is the subnormals' spacing rounds to that spacing.

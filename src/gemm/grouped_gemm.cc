@@ -1,7 +1,6 @@
+// grouped_gemm: its checks, and the GemmProblem that it makes of its arguments.
 #include "core/trace.h"
 #include "formats/values.h"
-#include "gemm/common/gradient_passes.h"
-#include "gemm/common/layout.h"
 #include "gemm/common/problem.h"
 #include "tokenyard/gemm.h"
 #include "tokenyard/limits.h"
@@ -49,53 +48,6 @@ Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& o
   return *out;
 }
 
-void run(const GemmProblem& problem, const Context& context) {
-  if (problem.out.data.elements() == 0 || problem.groups.counts.elements() == 0) return;
-#ifdef TOKENYARD_CUDA
-  if (problem.rows.data.device.is_cuda()) return gpu::run(problem, context);
-#endif
-  cpu::run(problem, context);
-}
-
-bool saves_preactivation([[maybe_unused]] const GemmProblem& problem,
-                         [[maybe_unused]] const Context& context) {
-#ifdef TOKENYARD_CUDA
-  if (problem.rows.data.device.is_cuda()) return gpu::saves_preactivation(problem, context);
-#endif
-  return true;
-}
-
-bool rounds_to_fp8([[maybe_unused]] const GemmProblem& problem, [[maybe_unused]] const Context& context) {
-#ifdef TOKENYARD_CUDA
-  if (problem.rows.data.device.is_cuda()) return gpu::rounds_to_fp8(problem, context);
-#endif
-  return false;
-}
-
-void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context) {
-  const Tensor& rows = problem.rows.data;
-  if (rows.shape[0] == 0 || problem.groups.counts.elements() == 0) return;
-#ifdef TOKENYARD_CUDA
-  if (rows.device.is_cuda() && gpu::run_derivative(problem, derivative, context)) return;
-#endif
-  const DType type = intermediate_type(derivative.gate.dtype, rows.device);
-  problem.out = scratch_rows(Format::kPlain, type, rows.shape[0], problem.w.n(), rows.device, context);
-  problem.padded_out = true;
-  run(problem, context);
-  make_passes(problem.groups, rows.shape[0], context)->differentiate(Matrix(problem.out.data), derivative);
-}
-
-void run_via_scratch(DType dtype, const GemmProblem& problem, const Context& context) {
-  const Tensor& out = problem.out.data;
-  GemmProblem plain = problem;
-  plain.out = scratch_rows(Format::kPlain, dtype, out.shape[0], problem.w.n(), out.device, context);
-  plain.padded_out = true;
-  plain.zero_padding = false;
-  run(plain, context);
-  convert_rows(plain.out, problem.out, problem.groups, context);
-  zero_padding(problem, context);
-}
-
 Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& options,
                       const Context& context) {
   Tensor out = gemm_output(rows, {"n", w.data.shape[1]}, options.out, context);
@@ -104,9 +56,9 @@ Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& op
 }
 
 GemmProblem make_gemm_problem(const Values& rows, const Values& w, const Spans& groups,
-                              const GemmOptions& options, const Tensor& out, const Context& context) {
-  GemmProblem problem{.rows = rows_in(gemm_row_format(options.format, w), rows, groups, context),
-                      .w = weights_for(options.format, Weights(w), context),
+                              const GemmOptions& options, const Tensor& out, const Launcher& launcher) {
+  GemmProblem problem{.rows = rows_in(gemm_row_format(options.format, w), rows, groups, launcher),
+                      .w = weights_for(options.format, Weights(w), launcher),
                       .bias = options.bias,
                       .row_weights = options.weights,
                       .groups = groups,

@@ -8,7 +8,7 @@ namespace {
 
 using Kind = RowLayout::Kind;
 
-// Checks all that does not depend on a product, and leaves any runs to be found.
+// Checks all that does not depend on a GEMM, and leaves any runs to be found.
 Spans spans_of(const RowLayout& layout, std::int64_t capacity, Dim groups, Device device) {
   require_range("layout.kind", static_cast<int>(layout.kind), 0, static_cast<int>(Kind::kWhole));
   require_range("layout.block", layout.block, 1, kMaxRows);

@@ -16,7 +16,7 @@ void check_grad(const Tensor& grad, const Values& rows, Dim width) {
                                 : require_values("grad", grad);
 }
 
-// The gradients of one call's products. They share its groups, its format and the type of its `grad`.
+// The gradients of one call's GEMMs. They share its groups, its format and the type of its `grad`.
 class GemmGradients {
  public:
   GemmGradients(const Tensor& grad, const Groups& groups, Format format, const Context& context)
@@ -40,13 +40,13 @@ class GemmGradients {
     return scratch_rows(Format::kPlain, dtype_, capacity_, width, device_, context_).data;
   }
 
-  // The same, for values that only another product will read.
+  // The same, for values that only another GEMM will read.
   Tensor intermediate(std::int64_t width) const {
     const DType type = intermediate_type(dtype_, device_);
     return scratch_rows(Format::kPlain, type, capacity_, width, device_, context_).data;
   }
 
-  // The product that takes `grad` back through `w`. It has no `out` yet.
+  // The GEMM that takes `grad` back through `w`. It has no `out` yet.
   GemmProblem input_gradient_problem(const Tensor& grad, const Weights& w) const {
     const Weights plain(transposed(w.format == Format::kPlain ? w.data : widened(w)));
     const Format format = format_for(w);
@@ -66,7 +66,8 @@ class GemmGradients {
     const bool is_transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
     Tensor out = is_transposed ? transposed(context_.allocate({w.groups(), w.k(), w.n()}, dtype_, device_))
                                : context_.allocate({w.groups(), w.n(), w.k()}, dtype_, device_);
-    run({grad, rows, groups_, out}, format_for(w), context_);
+    run(WgradProblem{.left = grad, .right = rows, .groups = groups_, .out = out, .format = format_for(w)},
+        context_);
     return out;
   }
 
@@ -81,7 +82,7 @@ class GemmGradients {
     return fp8_ && w.format == Format::kPlain ? Format::kFp8 : Format::kPlain;
   }
 
-  // Blocks that run along k are of no use to a product along n.
+  // Quantised weights have their scales along k, but the input gradient sums along n. So they are widened.
   Tensor widened(const Weights& w) const {
     const std::int64_t rows = std::int64_t{w.groups()} * w.n();
     const Tensor lines = scratch_rows(Format::kPlain, dtype_, rows, w.k(), device_, context_).data;
@@ -130,14 +131,14 @@ class ExpertsBackward {
     return again;
   }
 
-  // Returns the gradient of the first product.
+  // Returns the gradient of the preactivation.
   Tensor backward_down() {
     const std::int64_t capacity = grad_.shape[0];
     const int inner = stacks_.down.k();
     const int part_count = ceil_div(inner, kDotColumns);
     const Activation& activation = weights_.activation;
-    const Tensor first = preactivation();
-    Tensor d_first = gemms_.intermediate(stacks_.preactivation_width());
+    const Tensor saved = preactivation();
+    Tensor d_preactivation = gemms_.intermediate(stacks_.preactivation_width());
     std::optional<Tensor> intermediate, parts;
     if (wanted_.down) intermediate = gemms_.intermediate(inner);
     if (wanted_.weights && options_.weights)
@@ -147,8 +148,8 @@ class ExpertsBackward {
       return index == 0 || activation.gated() ? Matrix(columns_of(whole, index, activation)) : Matrix();
     };
     run_derivative(gemms_.input_gradient_problem(grad_, stacks_.down),
-                   {activation, inner, part(first, 0), part(first, 1), Matrix(options_.weights),
-                    part(d_first, 0), part(d_first, 1), Matrix(intermediate), Matrix(parts)},
+                   {activation, inner, part(saved, 0), part(saved, 1), Matrix(options_.weights),
+                    part(d_preactivation, 0), part(d_preactivation, 1), Matrix(intermediate), Matrix(parts)},
                    context_);
 
     if (intermediate) found_.down = gemms_.of_weights(grad_, *intermediate, stacks_.down);
@@ -165,23 +166,23 @@ class ExpertsBackward {
                                 .parts = Matrix(parts),
                                 .dots = Matrix(found_.weights)});
     }
-    return d_first;
+    return d_preactivation;
   }
 
-  void backward_gate_up(const Tensor& d_first) {
+  void backward_gate_up(const Tensor& d_preactivation) {
     if (wanted_.biases && weights_.gate_up_bias)
-      found_.gate_up_bias = gemms_.of_bias(d_first, std::nullopt, *weights_.gate_up_bias);
-    const Tensor d_gate = stacks_.up ? columns_of(d_first, 0, weights_.activation) : d_first;
+      found_.gate_up_bias = gemms_.of_bias(d_preactivation, std::nullopt, *weights_.gate_up_bias);
+    const Tensor d_gate = stacks_.up ? columns_of(d_preactivation, 0, weights_.activation) : d_preactivation;
     if (wanted_.gate_up) {
       const Tensor rows = plain_rows(rows_, grad_.dtype, groups_, context_);
       found_.gate_up = gemms_.of_weights(d_gate, rows, stacks_.gate_up);
       if (stacks_.up)
-        found_.up = gemms_.of_weights(columns_of(d_first, 1, weights_.activation), rows, *stacks_.up);
+        found_.up = gemms_.of_weights(columns_of(d_preactivation, 1, weights_.activation), rows, *stacks_.up);
     }
     if (!wanted_.rows) return;
     found_.rows = gemms_.of_rows(d_gate, stacks_.gate_up);
     if (!stacks_.up) return;
-    const Tensor by_up = gemms_.of_rows(columns_of(d_first, 1, weights_.activation), *stacks_.up);
+    const Tensor by_up = gemms_.of_rows(columns_of(d_preactivation, 1, weights_.activation), *stacks_.up);
     gemms_.passes().add_rows(Matrix(by_up), stacks_.up->k(), Matrix(found_.rows));
   }
 

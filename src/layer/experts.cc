@@ -5,7 +5,7 @@
 
 #include "core/trace.h"
 #include "formats/values.h"
-#include "gemm/common/problem.h"
+#include "gemm/plan.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -28,36 +28,34 @@ Weights weights_of(const Tensor& data, const Scaling& scaling) {
   return Weights({scaling.format, data, scaling.scales, scaling.outer_scale});
 }
 
-// The type of the plain rows that meet `weights`, or that they give.
+// The type of the plain rows that `weights` take or give.
 DType plain_type_for(const Weights& weights, DType result) {
   return weights.format == Format::kPlain ? weights.data.dtype : result;
 }
 
-// Whether a GPU's first product both multiplies and stores in float16.
+// Whether a GPU's first GEMM both multiplies and stores in float16.
 bool runs_in_float16(const GemmProblem& first) {
   return first.out.data.dtype == DType::kFloat16 && first.w.format != Format::kFp8Block &&
          plain_type_for(first.w, DType::kFloat16) == DType::kFloat16;
 }
 
-// Has the first product fill `preactivation` on its way. Returns false, and leaves it as it was, if it
-// cannot.
+// Has the first GEMM fill `preactivation` as it runs. Returns false, and leaves it as it was, if it cannot.
 bool save_preactivation(GemmProblem& first, const Tensor& preactivation, const Activation& activation,
-                        const Context& context) {
-  first.saved_gate = columns_of(preactivation, 0, activation);
-  if (first.up) first.saved_up = columns_of(preactivation, 1, activation);
-  if (saves_preactivation(first, context)) return true;
+                        const Launcher& launcher) {
+  set_saved_preactivation(first, preactivation, activation);
+  if (launcher.plan(first).can_save_preactivation) return true;
   first.saved_gate.reset();
   first.saved_up.reset();
   return false;
 }
 
-// The whole first product, through the caller's own activation.
+// The intermediate, from the whole preactivation and the caller's own activation.
 Tensor activate_custom(const GemmProblem& first, const Stacks& stacks, const Experts& experts,
-                       DType preactivation_type, DType intermediate_dtype, const Context& context) {
+                       DType preactivation_type, DType intermediate_dtype, const Launcher& launcher) {
   const Tensor& rows = first.rows.data;
-  const Tensor preactivation =
-      context.allocate({rows.shape[0], stacks.preactivation_width()}, preactivation_type, rows.device);
-  compute_preactivation(first.rows, stacks, first.bias, first.groups, preactivation, context);
+  const Tensor preactivation = launcher.context().allocate({rows.shape[0], stacks.preactivation_width()},
+                                                           preactivation_type, rows.device);
+  compute_preactivation(first.rows, stacks, first.bias, first.groups, preactivation, launcher);
   Tensor intermediate = experts.custom_activation(preactivation);
   require_tensor("the activation's result", intermediate, rows.device,
                  {{"capacity", rows.shape[0]}, {"inner", stacks.down.k()}});
@@ -73,10 +71,10 @@ Stacks::Stacks(const Experts& experts)
   if (experts.up) up = weights_of(*experts.up, experts.up_scaling);
 }
 
-Stacks Stacks::first_for(Format format, const Context& context) const {
+Stacks Stacks::first_for(Format format, const Launcher& launcher) const {
   Stacks stacks = *this;
-  stacks.gate_up = weights_for(format, gate_up, context);
-  if (up) stacks.up = weights_for(format, *up, context);
+  stacks.gate_up = weights_for(format, gate_up, launcher);
+  if (up) stacks.up = weights_for(format, *up, launcher);
   return stacks;
 }
 
@@ -97,16 +95,21 @@ void split_gate(GemmProblem& problem, int inner, const Activation& activation) {
   problem.bias = columns_of(*problem.bias, 0, activation);
 }
 
+void set_saved_preactivation(GemmProblem& first, const Tensor& preactivation, const Activation& activation) {
+  first.saved_gate = columns_of(preactivation, 0, activation);
+  if (first.up) first.saved_up = columns_of(preactivation, 1, activation);
+}
+
 void compute_preactivation(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
-                           const Spans& groups, const Tensor& preactivation, const Context& context) {
+                           const Spans& groups, const Tensor& preactivation, const Launcher& launcher) {
   const std::int64_t width = stacks.gate_up.n();
-  const auto multiply = [&](const Weights& w, std::int64_t column) {
+  const auto multiply = [&](std::string_view name, const Weights& w, std::int64_t column) {
     GemmProblem part{.rows = rows, .w = w, .groups = groups, .out = preactivation.slice(1, column, width)};
     if (bias) part.bias = bias->slice(1, column, width);
-    run(part, context);
+    launcher.gemm(name, part);
   };
-  multiply(stacks.gate_up, 0);
-  if (stacks.up) multiply(*stacks.up, width);
+  multiply(stacks.up ? "gate" : "gate_up", stacks.gate_up, 0);
+  if (stacks.up) multiply("up", *stacks.up, width);
 }
 
 void check_stacks(const Experts& weights, std::int64_t count, const Values& rows, Format format) {
@@ -137,6 +140,17 @@ void check_stacks(const Experts& weights, std::int64_t count, const Values& rows
   }
   check_bias("gate_up_bias", weights.gate_up_bias, rows, {experts, both});
   check_bias("down_bias", weights.down_bias, rows, {experts, hidden});
+}
+
+void check_shared_expert(const Experts* shared, const Tensor& x, Format format) {
+  if (shared == nullptr) return;
+  try {
+    check_stacks(*shared, 1, x, format);
+  } catch (const ValueError& error) {
+    throw ValueError(text("In the shared expert, ", error.what()));
+  } catch (const TypeError& error) {
+    throw TypeError(text("In the shared expert, ", error.what()));
+  }
 }
 
 void require_named_activation(const Experts& weights) {
@@ -182,19 +196,19 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
   return out;
 }
 
-// `out` may be `rows`: the first product has finished with them before the second writes.
+// `out` may be `rows`: the first GEMM has finished with them before the second writes.
 void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
-                 const ExpertsOptions& options, const Tensor& out, const Context& context) {
+                 const ExpertsOptions& options, const Tensor& out, const Launcher& launcher) {
   const Stacks given(weights);
-  const Stacks stacks = given.first_for(options.format, context);
+  const Stacks stacks = given.first_for(options.format, launcher);
   const DType intermediate_dtype = plain_type_for(given.down, out.dtype);
 
-  GemmProblem first{.rows = rows_in(first_format(weights, options.format), rows, groups, context),
+  GemmProblem first{.rows = rows_in(first_format(weights, options.format), rows, groups, launcher),
                     .w = stacks.gate_up,
                     .up = stacks.up,
                     .bias = weights.gate_up_bias,
                     .groups = groups};
-  GemmProblem second{.w = weights_for(options.format, stacks.down, context),
+  GemmProblem second{.w = weights_for(options.format, stacks.down, launcher),
                      .bias = weights.down_bias,
                      .row_weights = options.weights,
                      .groups = groups,
@@ -206,30 +220,31 @@ void run_experts(const Values& rows, const Experts& weights, const Spans& groups
     const DType preactivation_type = plain_type_for(given.gate_up, out.dtype);
     second.rows =
         rows_in(intermediate,
-                activate_custom(first, stacks, weights, preactivation_type, intermediate_dtype, context),
-                groups, context);
+                activate_custom(first, stacks, weights, preactivation_type, intermediate_dtype, launcher),
+                groups, launcher);
   } else {
     if (weights.activation.gated()) split_gate(first, inner, weights.activation);
     first.activation = weights.activation;
     first.row_weights = options.weights;
-    // 4-bit weights meet FP8 rows in 16 bits, so that is how the rows are best left for them.
+    // The kernel for 4-bit weights takes FP8 rows widened to 16 bits. Storing them like that saves two
+    // passes.
     first.round_to_fp8 =
-        intermediate == Format::kFp8 && has_4_bits(second.w.format) && rounds_to_fp8(first, context);
+        intermediate == Format::kFp8 && has_4_bits(second.w.format) && launcher.plan(first).can_round_to_fp8;
     first.out = second.rows = scratch_rows(first.round_to_fp8 ? Format::kPlain : intermediate,
                                            intermediate_type(intermediate_dtype, out.device), out.shape[0],
-                                           inner, out.device, context);
+                                           inner, out.device, launcher.context());
     first.large_weights_last = second.large_weights_last = options.weights && runs_in_float16(first);
     first.padded_out = second.weigh_bias_only = true;
     first.pdl_role = PdlRole::kPrimary;
     second.pdl_role = PdlRole::kSecondary;
     first.shared_counters = second.shared_counters = &shared_counters;
     if (options.preactivation &&
-        !save_preactivation(first, *options.preactivation, weights.activation, context))
+        !save_preactivation(first, *options.preactivation, weights.activation, launcher))
       compute_preactivation(first.rows, stacks, weights.gate_up_bias, groups, *options.preactivation,
-                            context);
-    run(first, context);
+                            launcher);
+    launcher.gemm("gate_up", first);
   }
-  run(second, context);
+  launcher.gemm("down", second);
 }
 
 }  // namespace tokenyard

@@ -9,7 +9,7 @@
 
 namespace tokenyard {
 
-// One call's weights, as the products take them.
+// One call's weights, as the GEMMs take them.
 struct Stacks {
   Weights gate_up;
   std::optional<Weights> up;
@@ -17,19 +17,22 @@ struct Stacks {
 
   explicit Stacks(const Experts& experts);
 
-  // With the first product's weights as they meet rows of `format`.
-  Stacks first_for(Format format, const Context& context) const;
+  // With the first GEMM's weights as weights_for() gives them.
+  Stacks first_for(Format format, const Launcher& launcher) const;
 
-  // Of the whole first product.
+  // Gate and up together.
   int preactivation_width() const { return gate_up.n() * (up ? 2 : 1); }
 };
 
 // Checks the weights and `format` against `rows`, or the tokens that they will be made from.
 void check_stacks(const Experts& weights, std::int64_t count, const Values& rows, Format format);
 
+// The same for a layer's shared expert, if it has one.
+void check_shared_expert(const Experts* shared, const Tensor& x, Format format);
+
 void require_named_activation(const Experts& weights);
 
-// options.weights and options.product, which must have type `dtype`.
+// options.weights and options.preactivation, which must have type `dtype`.
 void check_row_options(const Experts& weights, const ExpertsOptions& options, std::int64_t capacity,
                        DType dtype, Device device);
 
@@ -39,23 +42,26 @@ void check_inputs(const Values& rows, const Experts& weights, const Groups& grou
 
 // `experts`, once its arguments have been checked.
 void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
-                 const ExpertsOptions& options, const Tensor& out, const Context& context);
+                 const ExpertsOptions& options, const Tensor& out, const Launcher& launcher);
 
 // Whether the layer gives the top-k weights to the experts, rather than to combine. In float16, an expert's
 // result may fit only once it is weighted.
 inline bool weighs_in_experts(DType dtype) { return dtype == DType::kFloat16; }
 
-// The format in which rows enter the first product, or kPlain if it takes them as they are.
+// The format in which rows enter the first GEMM, or kPlain if it takes them as they are.
 Format first_format(const Experts& weights, Format format);
 
-// The whole first product with its bias, for rows and stacks that are already in their formats.
+// The first GEMM with its bias but no activation, for rows and stacks that are already in their formats.
 void compute_preactivation(const Values& rows, const Stacks& stacks, const std::optional<Tensor>& bias,
-                           const Spans& groups, const Tensor& preactivation, const Context& context);
+                           const Spans& groups, const Tensor& preactivation, const Launcher& launcher);
 
-// Parts a first product's weights and bias into the gate's and the up projection's.
+// Splits a first GEMM's weights and bias into the gate's and the up projection's.
 void split_gate(GemmProblem& problem, int inner, const Activation& activation);
 
-// The gate's (part 0) or the up projection's columns of a first product or its bias.
+// Points a first GEMM's saved_gate and saved_up at their columns of `preactivation`.
+void set_saved_preactivation(GemmProblem& first, const Tensor& preactivation, const Activation& activation);
+
+// The gate's (part 0) or the up projection's columns of a preactivation or its bias.
 Tensor columns_of(const Tensor& whole, int part, const Activation& activation);
 
 }  // namespace tokenyard

@@ -5,7 +5,9 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
+#include "gemm/common/device_info.h"
 #include "gemm/common/gradient_passes.h"
+#include "gemm/select.h"
 #include "layer/experts.h"
 #include "layer/few_tokens.h"
 #include "tokenyard/backward.h"
@@ -28,8 +30,8 @@ class Layer {
       exchange_ = local_.get();
     }
     if (context.sms || options.exchange == nullptr) return;
-    // GemmGradients wait for no peer, so they need not keep to this rank's share of a GPU. They are faster in
-    // turn.
+    // GEMMs wait for no peer, so they need not keep to this rank's share of a GPU that several ranks use. It
+    // is faster for each rank's to take the whole GPU in turn.
     context.sms = x.device.is_cuda() ? options.exchange->config().sms : exchange_->default_sms();
   }
 
@@ -53,17 +55,6 @@ void check_tokens(const Tensor& x, const Experts& weights, const MoeOptions& opt
                x, options.format);
 }
 
-void check_shared(const Tensor& x, const MoeOptions& options) {
-  if (options.shared == nullptr) return;
-  try {
-    check_stacks(*options.shared, 1, x, options.format);
-  } catch (const ValueError& error) {
-    throw ValueError(text("In the shared expert, ", error.what()));
-  } catch (const TypeError& error) {
-    throw TypeError(text("In the shared expert, ", error.what()));
-  }
-}
-
 // What the result's sum starts from.
 std::vector<Tensor> first_terms(const Tensor& x, const MoeOptions& options, const Context& context) {
   std::vector<Tensor> terms;
@@ -84,7 +75,7 @@ void check_moe(const Tensor& x, const Tensor& topk_ids, const Experts& weights, 
     require_dtype("bias", *options.bias, {x.dtype});
     if (options.out) require_separate(*options.out, "bias", *options.bias);
   }
-  check_shared(x, options);
+  check_shared_expert(options.shared, x, options.format);
   if (options.saved != nullptr) require_named_activation(weights);
   if (options.exchange != nullptr) return;
   require_tensor("topk_ids", topk_ids, x.device, {{"tokens", x.shape[0]}, {"top_k"}});
@@ -97,7 +88,15 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   const Traced range("tokenyard moe");
   check_moe(x, topk_ids, weights, options);
 #ifdef TOKENYARD_CUDA
-  if (x.device.is_cuda() && gpu::takes_few_tokens(x, topk_ids, topk_weights, weights, options, context)) {
+  const LayerProblem problem{.x = x,
+                             .topk_ids = topk_ids,
+                             .topk_weights = topk_weights,
+                             .experts = weights,
+                             .format = options.format,
+                             .has_exchange = options.exchange != nullptr,
+                             .has_capacity = options.capacity.has_value(),
+                             .saves_for_backward = options.saved != nullptr};
+  if (select_kernel(problem, supported_device_info(x.device, context.sms)).kernel == KernelKind::kFewTokens) {
     return gpu::moe_of_few_tokens(x, topk_ids, topk_weights, weights, first_terms(x, options, context),
                                   options.out, context);
   }

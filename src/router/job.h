@@ -16,7 +16,7 @@ struct RouterJob {
   std::int64_t tokens;
   int experts;
   int top_k;
-  int groups;  // 0 if all are open.
+  int groups;  // 0 if a token may choose any expert.
   int group_size;
   int top_groups;
   int group_top;

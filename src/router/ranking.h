@@ -1,7 +1,7 @@
-// Ranks values as integers, so that a tie, -inf and NaN fare the same on every back end.
+// Ranks values as integers, so that a tie, -inf and NaN are treated alike on every back end.
 //
 // A ThreadGroup is the threads that work together: a warp, or one thread on the CPU. Each has a lane() below
-// kSize. max(value) and sum(value) give each the result over the team, max_among(lanes, value) over its
+// kSize. max(value) and sum(value) give each the result over all of them, max_among(lanes, value) over its
 // neighbours, and sync() shows each what the others have written.
 #pragma once
 
@@ -57,8 +57,8 @@ TY_HD IndexedKey best_below(IndexedKey limit, const SortKey* keys, int first, in
   return best;
 }
 
-// Gives a whole team the keys in falling order. Each lane holds the best that is left of every kSize-th key,
-// so a step searches only those of the lane that has just won.
+// Gives all the threads the keys in falling order. Each lane holds the best that is left of every kSize-th
+// key, so a step searches only those of the lane that has just won.
 template <class ThreadGroup>
 class TopKSelector {
  public:

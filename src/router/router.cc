@@ -42,7 +42,7 @@ void require_among(std::string_view name, std::int64_t value, std::int64_t most,
         text(name, " is ", value, ", but must be from 1 to ", most, ", the number of ", what, "."));
 }
 
-// Returns the number of groups, or 0 if all experts are open to every token.
+// Returns the number of groups, or 0 if a token may choose any expert.
 int check_expert_groups(const RouterOptions& options, std::int64_t experts, std::int64_t top_k) {
   if (!options.groups && !options.top_groups) return 0;
   if (!options.groups || !options.top_groups)

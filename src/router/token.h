@@ -64,7 +64,7 @@ class TokenRouter {
     }
   }
 
-  // Whole batches, in which experts that do not exist are closed. So nothing branches on a lane's own values.
+  // Whole batches, in which experts that do not exist are masked. So nothing branches on a lane's own values.
   template <bool kBiased>
   TY_HD void set_keys() {
     TY_NO_UNROLL
@@ -106,7 +106,7 @@ class TokenRouter {
     return sqrtf(fmaxf(logit, 0.0F) + log1pf(expf(-fabsf(logit))));
   }
 
-  // Each of `lanes` neighbours calls it. Closed experts add nothing, and a group of them alone is closed.
+  // Each of `lanes` neighbours calls it. Masked experts add nothing, and a group of only them is masked.
   TY_HD SortKey group_key(int first, int end, int lanes) const {
     float sum = -INFINITY;
     IndexedKey entry = kAboveAll;
@@ -121,7 +121,8 @@ class TokenRouter {
     return to_key(sum);
   }
 
-  // The team splits into as many parts as there are groups, or lanes.
+  // Masks the experts of all but the best groups. The threads split into as many parts as there are expert
+  // groups, or lanes.
   TY_HD void mask_groups() {
     const int size = job_.group_size;
     int parts = 1;
@@ -161,7 +162,7 @@ class TokenRouter {
     ThreadGroup::sync();
   }
 
-  // Each slot's id gives way to its score.
+  // Stores the ids, and then works out the weights in their place in `slots_`.
   TY_HD void weigh() {
     int* ids = job_.ids + token_ * job_.top_k;
     float sum = 0.0F;

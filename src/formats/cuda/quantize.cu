@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
 constexpr int kStrips = 128 / kStripColumns;
 constexpr int kWarpgroups = 4;
 
-// kFp8Block at the speed of memory, as training needs it on every step. A team of warps holds a whole block.
-// With kTurned, x is contiguous down its columns, so the strips lie across the block.
+// kFp8Block at the speed of memory, as training needs it on every step. A warpgroup holds a whole block.
+// With kTransposed, x is contiguous down its columns, so the strips lie across the block.
 template <DType kType, bool kTransposed>
 __global__ void __launch_bounds__(kWarpgroups * kStrips * kWarp, 1)
     quantize_blocks(const __grid_constant__ QuantizeArgs args) {
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kWarpgroups * kStrips * kWarp, 1)
 
 const Kernel kQuantize(quantize_matrix);
 
-// By whether x is float16, and whether it is turned.
+// By whether x is float16, and whether it is transposed.
 const Kernel<QuantizeArgs> kQuantizeBlocks[2][2]{
     {Kernel(quantize_blocks<DType::kBFloat16, false>), Kernel(quantize_blocks<DType::kBFloat16, true>)},
     {Kernel(quantize_blocks<DType::kFloat16, false>), Kernel(quantize_blocks<DType::kFloat16, true>)}};

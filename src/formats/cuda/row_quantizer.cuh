@@ -131,7 +131,7 @@ class RowQuantizer {
     for (int i = 0; i < 8; ++i) values[i] = column + i < job_.width ? source().real(row, column + i) : 0.0F;
   }
 
-  // Calls body(values, column) for this lane's vec8s of a span.
+  // Calls body(values, column) for each vec8 that this lane has of a span.
   template <class Body>
   __device__ void for_each_vec8(std::int64_t row, int first, Body body) const {
     const int own = first + lane_index() * 8;

@@ -1,5 +1,5 @@
-// A warp holds 128 rows by 32 columns of 16-bit values in registers, and encodes them as FP8 either way
-// round. Four neighbouring lanes share 16 rows, and each has one vec8 of those.
+// A warp holds 128 rows by 32 columns of 16-bit values in registers, and encodes them as FP8, transposed or
+// not. Four neighbouring lanes share 16 rows, and each has one vec8 of those.
 #pragma once
 
 #include <cstdint>

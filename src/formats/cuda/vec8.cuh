@@ -1,4 +1,5 @@
-// A lane works on 8 neighbouring values at a time, a vec8, and neighbouring lanes together hold a block.
+// A vec8 is 8 neighbouring values of a row: what one lane loads or stores in one access of 16 bytes, if they
+// have 16 bits. Neighbouring lanes together hold a block of values that share a scale.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -58,6 +59,7 @@ __device__ inline void store_vec8(uint4 packed, const Matrix& matrix, int row, i
   *reinterpret_cast<uint4*>(to.data) = packed;
 }
 
+// The largest magnitude, as magnitude_bits gives it.
 __device__ inline std::uint32_t amax_of(const Vec8& values) {
   std::uint32_t amax = 0;
 #pragma unroll

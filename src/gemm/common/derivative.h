@@ -8,7 +8,7 @@
 
 namespace tokenyard {
 
-// A function's value and its derivative.
+// A dual number: a function's value and its derivative.
 struct Dual {
   float value;
   float derivative;
@@ -43,6 +43,7 @@ TY_HD Dual gate_dual(Activation::Kind kind, float alpha, float g) {
   return kind == Kind::kRelu2 ? same * same : same;
 }
 
+// An activation's value, and its partial derivatives.
 struct Partials {
   float value;
   float by_gate;
@@ -70,7 +71,8 @@ inline constexpr int kDotColumns = 64;
 // The step from the gradient of an activation's result to those of its arguments. With a = activation(gate,
 // up) and `grad` the gradient of a row of `intermediate`:
 //
-//   middle = weight × a      d_gate = weight × grad × ∂a/∂gate      d_up likewise      dots = Σ grad × a
+//   intermediate = weight × a      d_gate = weight × grad × ∂a/∂gate      d_up likewise
+//   dots = Σ grad × a
 //
 // All but the weights and the dots are [capacity, width], and of one type. With no gate there is no `up`.
 struct Derivative {

@@ -1,4 +1,4 @@
-// What a backward pass does between its products. Each pass touches only the groups' rows, and sums in a
+// What a backward pass does between its GEMMs. Each pass touches only the groups' rows, and sums in a
 // fixed order.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The passes that some RowLayouts need around a product.
+// The passes that some RowLayouts need around a GEMM.
 #pragma once
 
 #include "gemm/common/problem.h"
@@ -50,7 +50,8 @@ struct GroupWriter {
   }
 };
 
-// For a back end that has not done so on its way: zeroes the padding of `out`, if the problem asks for that.
+// For a back end that has not done so in its kernel: zeroes the padding of `out`, if the problem asks for
+// that.
 void zero_padding(const GemmProblem& problem, const Context& context);
 
 namespace gpu {

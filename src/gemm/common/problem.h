@@ -16,7 +16,8 @@
 
 namespace tokenyard {
 
-// A product's place among two that are queued one straight after the other, on the same groups.
+// Programmatic dependent launch, for two GEMMs that are queued one straight after the other on the same
+// groups. The secondary starts while the primary ends, and loads its first weights meanwhile.
 enum class PdlRole : std::uint8_t { kNone, kPrimary, kSecondary };
 
 struct GemmProblem {
@@ -26,26 +27,43 @@ struct GemmProblem {
   std::optional<Tensor> bias, up_bias;
   std::optional<Activation> activation;
   std::optional<Tensor> row_weights;
-  bool weigh_bias_only = false;  // The rows have had their weights already.
+  bool weigh_bias_only = false;  // An earlier GEMM has applied the row weights to these rows.
 
-  // For two GPU products with float16 rows between them, which a weight above 1 could overflow. The first
+  // For two GPU GEMMs with float16 rows between them, which a row weight above 1 could overflow. The first
   // leaves such a weight out, and the second applies it to its result.
   bool large_weights_last = false;
 
   Spans groups;
   Values out;               // [capacity, n]
   bool padded_out = false;  // It comes from scratch_rows, so its padding may be written.
-  bool round_to_fp8 =
-      false;  // It receives what quantising to kFp8 would leave. Only if rounds_to_fp8() agrees.
-  PdlRole pdl_role = PdlRole::kNone;
-  Tensor* shared_counters = nullptr;  // For the first of the two to leave something for the second.
 
-  // [capacity, n] each. They receive the activation's two arguments. Set them only if saves_preactivation()
-  // agrees.
+  // `out` is 16-bit, but receives what quantising to kFp8 would leave. Only if KernelPlan::can_round_to_fp8.
+  bool round_to_fp8 = false;
+
+  PdlRole pdl_role = PdlRole::kNone;
+  Tensor* shared_counters = nullptr;  // The primary clears both GEMMs' tile counters, and leaves them here.
+
+  // [capacity, n] each. They receive the preactivation. Only if KernelPlan::can_save_preactivation.
   std::optional<Tensor> saved_gate, saved_up;
 
   bool zero_padding = false;  // As in RowLayout. Only with no activation, and a plain `out`.
+
+  // For code that takes two halves of weights whether or not there is a gate.
+  const Weights& up_or_w() const { return up ? *up : w; }
 };
+
+inline bool is_empty(const GemmProblem& problem) {
+  return problem.out.data.elements() == 0 || problem.groups.counts.elements() == 0;
+}
+
+// A gated problem as one or two GEMMs with no epilogue, which leave `gate` and `up` in scratch memory.
+struct UnfusedGate {
+  GemmProblem first;
+  std::optional<GemmProblem> second;
+  Tensor gate, up;
+};
+
+UnfusedGate unfuse_gate(const GemmProblem& problem, const Context& context);
 
 // A bias, on the device of `rows`. It has the type of plain rows, or is float32.
 void check_bias(std::string_view name, const std::optional<Tensor>& bias, const Values& rows,
@@ -67,37 +85,24 @@ void check_operands(const Values& rows, const Values& w, std::int64_t groups, co
 Tensor checked_output(const Values& rows, const Values& w, const GemmOptions& options,
                       const Context& context);
 GemmProblem make_gemm_problem(const Values& rows, const Values& w, const Spans& groups,
-                              const GemmOptions& options, const Tensor& out, const Context& context);
+                              const GemmOptions& options, const Tensor& out, const Launcher& launcher);
 
 // `out` once it is checked, or a new tensor.
 Tensor gemm_output(const Values& rows, Dim width, const std::optional<Tensor>& out, const Context& context);
 
 void run(const GemmProblem& problem, const Context& context);
 
-// Whether run() can fill the problem's `saved_gate` on its way.
-bool saves_preactivation(const GemmProblem& problem, const Context& context);
-
-// Whether run() can round its result to kFp8 while it stores it in 16 bits.
-bool rounds_to_fp8(const GemmProblem& problem, const Context& context);
-
 // Takes the problem's result, which is not stored, as the gradient of an activation's result. `problem` has
 // no epilogue and no `out`.
 void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context);
-
-// For an `out` that the back end cannot write: the result goes to plain scratch rows first.
-void run_via_scratch(DType dtype, const GemmProblem& problem, const Context& context);
 
 namespace cpu {
 void run(const GemmProblem& problem, const Context& context);
 }
 namespace gpu {
-void run(const GemmProblem& problem, const Context& context);
-bool saves_preactivation(const GemmProblem& problem, const Context& context);
-
-bool rounds_to_fp8(const GemmProblem& problem, const Context& context);
-
-// Returns false, having done nothing, if it has no fused kernel for this.
-bool run_derivative(const GemmProblem& problem, const Derivative& derivative, const Context& context);
+void run(const GemmProblem& problem, const KernelPlan& plan, const Context& context);
+void run(const GemmProblem& problem, const Derivative& derivative, const KernelPlan& plan,
+         const Context& context);
 }  // namespace gpu
 
 }  // namespace tokenyard

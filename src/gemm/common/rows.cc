@@ -9,9 +9,13 @@
 namespace tokenyard {
 
 void check_rows(const Values& rows, const Context& context) {
-  const Device device = rows.data.device;
   require_sms(context.sms);
-  require_supported(device);
+  require_supported(rows.data.device);
+  check_row_shapes(rows);
+}
+
+void check_row_shapes(const Values& rows) {
+  const Device device = rows.data.device;
   require_tensor("rows", rows.data, device, {{"capacity"}, {"width"}});
   const std::int64_t capacity = rows.data.shape[0];
   require_range("the number of rows", capacity, 0, kMaxRows);
@@ -29,12 +33,16 @@ void check_rows(const Values& rows, const Groups& groups, const Context& context
   check_groups(groups, rows.data.device, rows.data.shape[0]);
 }
 
-void check_groups(const Groups& groups, Device device, std::int64_t capacity) {
+void check_group_shapes(const Groups& groups, Device device) {
   require_tensor("groups.starts", groups.starts, device, {{"groups"}});
   require_tensor("groups.counts", groups.counts, device, {{"groups", groups.starts.shape[0]}});
   require_dtype("groups.starts", groups.starts, {DType::kInt32});
   require_dtype("groups.counts", groups.counts, {DType::kInt32});
   require_range("the number of groups", groups.starts.shape[0], 0, kMaxExperts);
+}
+
+void check_groups(const Groups& groups, Device device, std::int64_t capacity) {
+  check_group_shapes(groups, device);
   if (device.is_cuda()) return;
   for (int group = 0; group < groups.starts.shape[0]; ++group) {
     const std::int64_t start = Matrix(groups.starts).integer(group);
@@ -87,19 +95,19 @@ void convert_rows(const Values& from, const Values& to, const Spans& groups, con
   cpu::convert_rows(from, to, groups, context);
 }
 
-Tensor plain_rows(const Values& rows, DType dtype, const Spans& groups, const Context& context) {
+Tensor plain_rows(const Values& rows, DType dtype, const Spans& groups, const Launcher& launcher) {
   if (rows.format == Format::kPlain) return rows.data;
-  const Values made =
-      scratch_rows(Format::kPlain, dtype, rows.data.shape[0], width_of(rows), rows.data.device, context);
-  convert_rows(rows, made, groups, context);
+  const Values made = scratch_rows(Format::kPlain, dtype, rows.data.shape[0], width_of(rows),
+                                   rows.data.device, launcher.context());
+  launcher.convert_rows(rows, made, groups);
   return made.data;
 }
 
-Values rows_in(Format format, const Values& rows, const Spans& groups, const Context& context) {
+Values rows_in(Format format, const Values& rows, const Spans& groups, const Launcher& launcher) {
   if (format == Format::kPlain || format == rows.format) return rows;
-  Values made =
-      scratch_rows(format, DType::kBFloat16, rows.data.shape[0], width_of(rows), rows.data.device, context);
-  convert_rows(plain_rows(rows, DType::kBFloat16, groups, context), made, groups, context);
+  Values made = scratch_rows(format, DType::kBFloat16, rows.data.shape[0], width_of(rows), rows.data.device,
+                             launcher.context());
+  launcher.convert_rows(plain_rows(rows, DType::kBFloat16, groups, launcher), made, groups);
   return made;
 }
 

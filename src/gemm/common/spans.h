@@ -1,5 +1,5 @@
-// Which rows meet which weights. A product walks a list of spans, and works each out from the caller's own
-// layout, so that nothing need run before it.
+// Which rows are multiplied by which weights. A span is a run of rows that have one group's weights. A GEMM
+// kernel works each span out from the caller's own layout, so that no other kernel need run before it.
 #pragma once
 
 #include <algorithm>
@@ -32,7 +32,7 @@ struct alignas(16) Run {
 // The runs follow it in memory.
 struct alignas(16) RunTable {
   int size;
-  int tile_counter;  // Zero, for a product that tile_counter its tiles.
+  int tile_counter;  // Zero, for a GEMM that takes its tiles from a counter.
 
   TY_HD Run* runs() { return reinterpret_cast<Run*>(this + 1); }
 };
@@ -76,7 +76,7 @@ struct GroupList {
   TY_HD int value(int entry) const { return counts.row(entry).at<int>(0); }
 
  protected:
-  // To the rows that exist, so that bad input cannot reach other memory.
+  // Cuts a span to the rows that exist, so that bad input cannot reach other memory.
   TY_HD RowSpan cut(int start, int count) const {
     const int kept = start < 0 ? 0 : std::max(0, std::min(count, capacity - start));
     if (kept < count && errors != nullptr) store_unfenced(errors->group_outside_rows, 1U);

@@ -1,4 +1,5 @@
-// How the GPU kernels cut groups into tiles. None of this changes the order of any sum, and so the bits.
+// How the GPU kernels cut groups into tiles. None of this changes the order of any sum, so it changes no
+// bits.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,7 @@ namespace tokenyard {
 // Tiles are whole multiples of this many rows, but for a group's last.
 inline constexpr int kRowUnit = 16;
 
-// One of a group's tiles, or in a cluster one for each of its blocks.
+// The index-th tile of a group. For a cluster, it stands for one tile in each of its blocks.
 struct TilePlace {
   int group;
   int start;
@@ -26,14 +27,6 @@ struct alignas(16) Tile {
   bool whole_group;     // It has all its group's rows, so no other tile reads its weights.
   bool shares_weights;  // With the other block of its cluster, rather than rows.
 };
-
-// The most rows in a tile. Smaller tiles leave room for more weights in flight, which is what few rows need.
-inline int choose_tile_rows(std::int64_t expected_rows) {
-  if (expected_rows <= 20) return 32;
-  if (expected_rows <= 34) return 48;
-  if (expected_rows <= 48) return 64;
-  return expected_rows <= 96 ? 128 : 256;
-}
 
 struct Tiling {
   int max_rows;

@@ -72,15 +72,15 @@ Tensor transposed(Tensor stack) {
   return stack;
 }
 
-Weights weights_for(Format format, const Weights& weights, const Context& context) {
+Weights weights_for(Format format, const Weights& weights, const Launcher& launcher) {
   if (format != Format::kFp8 || weights.format != Format::kPlain) return weights;
   const Tensor& stack = weights.data;
   const Matrix first = matrix_of(stack, 0);
   const Tiles128 tiles{stack.shape[0] * stack.shape[1], stack.shape[1], weights.k(),
                        stack.strides[0] * size_of(stack.dtype) - stack.shape[1] * first.row_step};
-  const Values blocks = allocate_blocks(tiles, 16, stack.device, context);
-  run_quantize({Format::kFp8Block, false, tiles.width, first, {}, Planes(blocks)}, tiles, stack.device,
-               context);
+  const Values blocks = allocate_blocks(tiles, 16, stack.device, launcher.context());
+  launcher.quantize_weights({Format::kFp8Block, false, tiles.width, first, {}, Planes(blocks)}, tiles,
+                            stack.device);
   return Weights({Format::kFp8Block, as_stack(blocks.data, stack.shape[0], stack.shape[1]),
                   as_stack(blocks.scales, stack.shape[0], tiles.down())});
 }

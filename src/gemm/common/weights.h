@@ -7,6 +7,7 @@
 
 #include "core/checks.h"
 #include "formats/decoding.h"
+#include "gemm/common/launcher.h"
 
 namespace tokenyard {
 
@@ -22,6 +23,9 @@ struct Weights : Values {
   int groups() const { return static_cast<int>(data.shape[0]); }
   int n() const { return static_cast<int>(data.shape[1]); }
   int k() const { return static_cast<int>(width_of(*this)); }
+
+  // For kFp8Block: how many rows come before the second block of scales.
+  int rows_in_first_block() const { return ceil_div(128 - first_row % 128, row_step); }
 
   // `count` rows of each matrix: first, first + step, and so on.
   Weights rows(int first, int count, int step = 1) const;
@@ -53,12 +57,12 @@ struct WeightView {
   }
 };
 
-// Checks `weights` for a product with `rows`. Plain ones have the type of plain rows.
+// Checks `weights` for a GEMM with `rows`. Plain ones have the type of plain rows.
 void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
                    Dim k);
 
-// The weights that meet rows of `format`: kFp8 turns plain ones into 128 × 128 blocks of FP8.
-Weights weights_for(Format format, const Weights& weights, const Context& context);
+// The weights by which rows of `format` are multiplied: kFp8 quantises plain ones to 128 × 128 blocks of FP8.
+Weights weights_for(Format format, const Weights& weights, const Launcher& launcher);
 
 // A view of a matrix as `groups` matrices of `rows` rows.
 Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows);

@@ -1,6 +1,7 @@
 // The weight gradient, after its arguments have been checked: out[g] (+)= Σ left[r] ⊗ right[r] over group g.
 #pragma once
 
+#include "gemm/common/launcher.h"
 #include "tokenyard/gemm.h"
 
 namespace tokenyard {
@@ -11,19 +12,26 @@ struct WgradProblem {
   Groups groups;
   Tensor out;  // [groups, m, n], of that type or float32.
   bool accumulate = false;
+  Format format = Format::kPlain;  // As in WgradOptions.
 };
 
-// `format` is as in WgradOptions.
-void run(WgradProblem problem, Format format, const Context& context);
+// All of grouped_gemm_wgrad's checks but those of the rows and the groups.
+void check_wgrad_operands(const Tensor& grad, const Values& rows, const Groups& groups,
+                          const WgradOptions& options);
+
+WgradProblem make_wgrad_problem(const Tensor& grad, const Values& rows, const Groups& groups,
+                                const WgradOptions& options, const Launcher& launcher);
+
+// The same problem, with its operands swapped if that makes the rows of `out` contiguous.
+WgradProblem oriented(WgradProblem problem);
+
+void run(WgradProblem problem, const Context& context);
 
 namespace cpu {
 void run(const WgradProblem& problem, const Context& context);
 }
 namespace gpu {
-void run(const WgradProblem& problem, const Context& context);
-
-// Returns false, having done nothing, if the tensor cores cannot do this in FP8.
-bool run_fp8(const WgradProblem& problem, const Context& context);
-}  // namespace gpu
+void run(WgradProblem problem, const KernelPlan& plan, const Context& context);
+}
 
 }  // namespace tokenyard

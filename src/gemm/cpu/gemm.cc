@@ -44,7 +44,7 @@ std::vector<Task> make_tasks(const GemmProblem& problem, const SpanList& list) {
   return tasks;
 }
 
-// Lines of `matrix`, if they already lie as floats.
+// Lines of `matrix`, if they are contiguous float32 already.
 std::optional<Panel> in_place(const Matrix& matrix, std::int64_t first_line, int first_column, int columns) {
   const std::int64_t stride = matrix.row_step / 4;
   if (matrix.dtype != DType::kFloat32 || matrix.column_step != 4 || stride < columns || stride > INT_MAX)
@@ -71,7 +71,7 @@ Panel panel(const Matrix& data, Source source, std::int64_t first_line, int line
 }
 
 // With few rows the weights are the traffic, and go in panels small enough to stay in cache between uses.
-void accumulate_gemm(const Task& task, Panel rows, const Weights& w, int first_k, int depth, float* acc) {
+void accumulate_gemm(const Task& task, Panel rows, const Weights& w, int first_k, int k_count, float* acc) {
   thread_local std::vector<float> scratch;
   const bool transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
   WeightView view(w);
@@ -83,8 +83,8 @@ void accumulate_gemm(const Task& task, Panel rows, const Weights& w, int first_k
     return std::pair(view.row(task.group, static_cast<int>(line)),
                      view.outer(task.group, static_cast<int>(line)));
   };
-  const int lines = transposed ? depth : task.columns;
-  const int length = transposed ? task.columns : depth;
+  const int lines = transposed ? k_count : task.columns;
+  const int length = transposed ? task.columns : k_count;
   const int step = task.rows > kFewRows ? std::max(64, 2 * task.rows) : round_up(ceil_div(8192, length), 4);
   for (int first = 0; first < lines; first += step) {
     const int taken = std::min(step, lines - first);
@@ -139,11 +139,11 @@ void run_task(const GemmProblem& problem, const SpanList& list, const Task& task
   };
   const int k = problem.w.k();
   for (int first_k = 0; first_k < k; first_k += kMaxTaskK) {
-    const int depth = std::min(kMaxTaskK, k - first_k);
+    const int k_count = std::min(kMaxTaskK, k - first_k);
     const Panel rows =
-        panel(all.planes.of[kData], source, task.first_row, task.rows, first_k, depth, scratch);
-    accumulate_gemm(task, rows, problem.w, first_k, depth, acc.data());
-    if (problem.up) accumulate_gemm(task, rows, *problem.up, first_k, depth, up_acc.data());
+        panel(all.planes.of[kData], source, task.first_row, task.rows, first_k, k_count, scratch);
+    accumulate_gemm(task, rows, problem.w, first_k, k_count, acc.data());
+    if (problem.up) accumulate_gemm(task, rows, *problem.up, first_k, k_count, up_acc.data());
   }
   if (problem.saved_gate) store(task, acc, Matrix(problem.saved_gate));
   if (problem.saved_up) store(task, up_acc, Matrix(problem.saved_up));
@@ -155,7 +155,6 @@ void run_task(const GemmProblem& problem, const SpanList& list, const Task& task
 }  // namespace
 
 void run(const GemmProblem& problem, const Context& context) {
-  if (problem.out.format != Format::kPlain) return run_via_scratch(DType::kFloat32, problem, context);
   const SpanList list(problem.groups, problem.rows.data.shape[0]);
   const std::vector<Task> tasks = make_tasks(problem, list);
   parallel_for(std::ssize(tasks), std::min(threads(context), kMaxThreads),

@@ -1,18 +1,16 @@
-// A warp's epilogue. Its sums pass through shared memory 16 rows at a time, so that a lane finishes whole
-// vec8s.
+// The portable GEMM's Epilogue. A warp's accumulators pass through shared memory 16 rows at a time, so that a
+// lane finishes 8 neighbouring values at a time.
 #pragma once
 
 #include "formats/cuda/vec8.cuh"
 #include "gemm/common/activate.h"
-#include "gemm/sm80/args.h"
+#include "gemm/sm80/concepts.cuh"
 
 namespace tokenyard::sm80 {
 
-// Sum [m][n][2h + e] belongs to row 16m + 8h + lane / 4 and weight row 8n + 2 (lane % 4) + e.
-using Acc = float[kWarpSide / 16][kWarpSide / 8][4];
 using Staging = float[16][kWarpSide + 8];
 
-// The biased sums of one row and 8 columns, of the gate or the up projection.
+// The biased accumulators of one row and 8 columns, of the gate or the up projection.
 template <DType kType>
 __device__ void read_acc(const GemmArgs& args, const float* from, int part, int group, int row, int column,
                          gpu::Vec8& values) {
@@ -30,7 +28,7 @@ __device__ void read_acc(const GemmArgs& args, const float* from, int part, int 
   }
 }
 
-template <DType kType>
+template <DType kType, class Sink>
 __device__ __noinline__ void store_staged(const GemmArgs& args, const Staging& staging, int group,
                                           int first_row, int rows, int first_column) {
   const gpu::EpilogueArgs& epilogue = args.epilogue;
@@ -59,30 +57,33 @@ __device__ __noinline__ void store_staged(const GemmArgs& args, const Staging& s
 #pragma unroll
       for (float& value : values) value *= weight;
     }
-    *reinterpret_cast<uint4*>(epilogue.out.row(row).data + column * 2) = gpu::pack_vec8<kType>(values);
+    Sink(args).store(values, {row, column});
   }
 }
 
-// `row` and `weight_row` are the warp's first in the tile.
+// `kType` is the kernel's narrower_type().
 template <DType kType>
-__device__ __forceinline__ void store_acc(const GemmArgs& args, const Acc& acc, const Tile& tile, int row,
-                                          int weight_row) {
-  Staging& staging = reinterpret_cast<Staging*>(gpu::shared_memory())[gpu::warp_index()];
-  const int lane = gpu::lane_index();
+struct ForwardEpilogue {
+  template <Vec8Sink Sink>
+  __device__ __forceinline__ static void finish(const GemmArgs& args, const Tile& tile, int row,
+                                                int weight_row, const Acc& acc) {
+    Staging& staging = reinterpret_cast<Staging*>(gpu::shared_memory())[gpu::warp_index()];
+    const int lane = gpu::lane_index();
 #pragma unroll
-  for (int m = 0; m < kWarpSide / 16; ++m, row += 16) {
-    if (row >= tile.rows) break;
+    for (int m = 0; m < kWarpSide / 16; ++m, row += 16) {
+      if (row >= tile.rows) break;
 #pragma unroll
-    for (int i = 0; i < kWarpSide / 4; ++i) {
-      const float* pair = &acc[m][i / 2][i % 2 * 2];
-      *reinterpret_cast<float2*>(&staging[i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]) = {pair[0],
-                                                                                              pair[1]};
+      for (int i = 0; i < kWarpSide / 4; ++i) {
+        const float* pair = &acc[m][i / 2][i % 2 * 2];
+        *reinterpret_cast<float2*>(&staging[i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]) = {pair[0],
+                                                                                                pair[1]};
+      }
+      __syncwarp();
+      store_staged<kType, Sink>(args, staging, tile.group, tile.first_row + row, min(16, tile.rows - row),
+                                args.column_of(tile, weight_row));
+      __syncwarp();
     }
-    __syncwarp();
-    store_staged<kType>(args, staging, tile.group, tile.first_row + row, min(16, tile.rows - row),
-                        args.column_of(tile, weight_row));
-    __syncwarp();
   }
-}
+};
 
 }  // namespace tokenyard::sm80

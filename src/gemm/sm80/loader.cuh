@@ -6,82 +6,75 @@
 
 #include "formats/cuda/decoding.cuh"
 #include "gemm/common/cuda/async_copy.cuh"
-#include "gemm/sm80/args.h"
+#include "gemm/sm80/concepts.cuh"
 
 namespace tokenyard::sm80 {
 
-// With Source::kColumns a stage has, for each warp's 64 weight rows, a line for each k.
-template <DType kType, Source kSource>
+// With WeightLoad::kAlongN a stage has, for each warp's 64 weight rows, a line for each k.
+template <RowSource Source, DType kType, WeightLoad kLoad>
 class Loader {
  public:
   __device__ Loader(const GemmArgs& args, const Tile& tile) : args_(args), tile_(tile) {}
 
   // Starts the loads.
   __device__ void begin(int step, int stage) {
-    const std::uint32_t to =
-        gpu::shared_address(gpu::shared_memory()) + stage * kStageBytes + gpu::swizzled(line(), chunk());
-    const int k = step * kTileK + chunk() * 8;
+    const std::uint32_t to = gpu::shared_address(gpu::shared_memory()) + stage * kStageBytes +
+                             gpu::swizzled(own_line(), own_chunk());
+    const int k = step * kTileK + own_chunk() * 8;
     const int valid = valid_bytes(k, args_.k);
-    const std::byte* rows = args_.rows.row(tile_.first_row + line()).data + k * 2;
+    Source::load(args_, tile_, to, k, valid);
 #pragma unroll
-    for (int i = 0; i < kTileRows; i += kLines) {
-      if (line() + i < tile_.rows) gpu::copy_async<16>(to + i * 128, rows + i * args_.rows.row_step, valid);
-    }
-#pragma unroll
-    for (int i = 0; i < kTileWeights; i += kLines) {
-      if constexpr (kSource == Source::kColumns) {
-        const int row = i / 64 * 64 + chunk() * 8;
+    for (int i = 0; i < kTileWeights; i += kLinesAtOnce) {
+      if constexpr (kLoad == WeightLoad::kAlongN) {
+        const int row = i / 64 * 64 + own_chunk() * 8;
         const int column = args_.column_of(tile_, row);
-        const int depth = step * kTileK + i % 64 + line();
-        const Row from = args_.weights[GemmArgs::part_of(row)].line(kData, tile_.group, column).from(depth);
+        const int own_k = step * kTileK + i % 64 + own_line();
+        const Row from = args_.weights[GemmArgs::part_of(row)].line(kData, tile_.group, column).from(own_k);
         gpu::copy_async<16>(to + kRowsBytes + i * 128, from.data,
-                            depth < args_.k ? valid_bytes(column, args_.epilogue.n) : 0);
-      } else if constexpr (kSource == Source::kLines) {
+                            own_k < args_.k ? valid_bytes(column, args_.epilogue.n) : 0);
+      } else if constexpr (kLoad == WeightLoad::kAlongK) {
         gpu::copy_async<16>(to + kRowsBytes + i * 128, weight_row(i).data.data + k * 2, valid);
       } else {
-        coded_[i / kLines] = args_.vec8s && valid > 0 ? gpu::fetch_vec8(weight_row(i), k) : gpu::CodedVec8{};
+        coded_[i / kLinesAtOnce] =
+            args_.loads_vec8 && valid > 0 ? gpu::fetch_vec8(weight_row(i), k) : gpu::CodedVec8{};
       }
     }
   }
 
   // Writes what `begin` has loaded into registers.
   __device__ void end(int step, int stage) const {
-    if constexpr (kSource == Source::kRegisters) {
+    if constexpr (kLoad == WeightLoad::kRegisters) {
       std::byte* to =
-          gpu::shared_memory() + stage * kStageBytes + kRowsBytes + gpu::swizzled(line(), chunk());
-      if (!args_.vec8s) {
+          gpu::shared_memory() + stage * kStageBytes + kRowsBytes + gpu::swizzled(own_line(), own_chunk());
+      if (!args_.loads_vec8) {
 #pragma unroll 1
-        for (int i = 0; i < kTileWeights; i += kLines) {
+        for (int i = 0; i < kTileWeights; i += kLinesAtOnce) {
           *reinterpret_cast<uint4*>(to + i * 128) =
-              gpu::gather_values<kType>(weight_row(i), 1.0F, step * kTileK + chunk() * 8, args_.k);
+              gpu::gather_values<kType>(weight_row(i), 1.0F, step * kTileK + own_chunk() * 8, args_.k);
         }
         return;
       }
 #pragma unroll
-      for (int i = 0; i < kTileWeights; i += kLines) {
+      for (int i = 0; i < kTileWeights; i += kLinesAtOnce) {
         gpu::Vec8 values;
-        gpu::decode_vec8(args_.weights[0].format, coded_[i / kLines], 1.0F, values);
+        gpu::decode_vec8(args_.weights[0].format, coded_[i / kLinesAtOnce], 1.0F, values);
         *reinterpret_cast<uint4*>(to + i * 128) = gpu::pack_vec8<kType>(values);
       }
     }
   }
 
  private:
-  static constexpr int kLines = kThreads / 8;  // At a time, 16 bytes a thread.
-
-  __device__ static int line() { return static_cast<int>(threadIdx.x) / 8; }
-  __device__ static int chunk() { return static_cast<int>(threadIdx.x) % 8; }
   __device__ static int valid_bytes(int first, int end) { return min(max(end - first, 0), 8) * 2; }
 
   // Rows past the last repeat it. Their results are not stored.
   __device__ ValueRow weight_row(int first) const {
-    const int column = args_.column_of(tile_, first) + line();
+    const int column = args_.column_of(tile_, first) + own_line();
     return args_.weights[GemmArgs::part_of(first)].row(tile_.group, min(column, args_.epilogue.n - 1));
   }
 
   const GemmArgs& args_;
   Tile tile_;
-  gpu::CodedVec8 coded_[kTileWeights / kLines];
+  gpu::CodedVec8 coded_[kTileWeights / kLinesAtOnce];
 };
 
 }  // namespace tokenyard::sm80

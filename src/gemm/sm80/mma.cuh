@@ -1,4 +1,4 @@
-// mma.sync: 16 by 8 sums, by 16 of k.
+// mma.sync: the m16n8k16 shape, with float32 accumulators.
 #pragma once
 
 #include <cstdint>

@@ -1,18 +1,15 @@
 // The portable weight gradient, on mma.sync. A block sums one tile of the result over all its group's rows.
 //
 // A stage has 64 rows, in four panels of 64 columns: two of the left operand and two of the right. Both have
-// the summed dimension running down, so ldmatrix turns them round.
+// the summed dimension running down, so ldmatrix transposes them.
 #include "gemm/common/cuda/args.h"
 #include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/sm80/mma.cuh"
+#include "gemm/sm80/tile_configs.h"
 
 namespace tokenyard::sm80 {
 namespace {
 
-constexpr int kSide = 128;  // Of a tile. Each of 8 warps takes 64 down and 32 across.
-constexpr int kTileK = 64;
-constexpr int kWgradThreads = 256;
-constexpr int kWgradStages = 3;
 constexpr int kPanelBytes = kTileK * 128;
 constexpr int kWgradStageBytes = 4 * kPanelBytes;
 
@@ -25,7 +22,7 @@ struct WgradArgs {
   bool accumulate;
 };
 
-// Sum [m][n][2h + e] belongs to line 16m + 8h + lane / 4 and column 8n + 2 (lane % 4) + e of the warp's.
+// Entry [m][n][2h + e] belongs to line 16m + 8h + lane / 4 and column 8n + 2 (lane % 4) + e of the warp's.
 using WgradAcc = float[4][4][4];
 
 __device__ std::uint32_t stage_at(int step) {
@@ -96,15 +93,15 @@ __device__ __forceinline__ void store_acc(const WgradArgs& args, const WgradAcc&
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kWgradThreads, 1) wgrad(const __grid_constant__ WgradArgs args) {
+__global__ void __launch_bounds__(kThreads, 1) wgrad(const __grid_constant__ WgradArgs args) {
   gpu::await_previous_kernel();
   const int warp = gpu::warp_index();
-  const int across = ceil_div(args.sizes[1], kSide);
-  const std::int64_t tiles = std::int64_t{ceil_div(args.sizes[0], kSide)} * across;
+  const int across = ceil_div(args.sizes[1], kWgradSide);
+  const std::int64_t tiles = std::int64_t{ceil_div(args.sizes[0], kWgradSide)} * across;
   for (std::int64_t index = blockIdx.x; index < tiles * args.list.groups; index += gridDim.x) {
     const auto group = static_cast<int>(index / tiles);
     const auto tile = static_cast<int>(index % tiles);
-    const int corner[2] = {tile / across * kSide, tile % across * kSide};
+    const int corner[2] = {tile / across * kWgradSide, tile % across * kWgradSide};
     const RowSpan rows = args.list.span(group);
     if (rows.count == 0 && args.accumulate) continue;
     const int steps = ceil_div(rows.count, kTileK);
@@ -128,10 +125,10 @@ const gpu::Kernel kWgradFloat16(wgrad<DType::kFloat16>);
 
 }  // namespace
 
-void run(const WgradProblem& problem, const gpu::Queue& queue) {
+void launch(const WgradProblem& problem, const gpu::Queue& queue) {
   const Tensor& out = problem.out;
   (problem.left.dtype == DType::kBFloat16 ? kWgradBFloat16 : kWgradFloat16)
-      .launch(queue, {queue.sms, kWgradThreads, kWgradStages * kWgradStageBytes},
+      .launch(queue, {queue.sms, kThreads, kWgradStages * kWgradStageBytes},
               {.list = {problem.groups, problem.left.shape[0]},
                .sizes = {static_cast<int>(out.shape[1]), static_cast<int>(out.shape[2])},
                .operands = {Matrix(problem.left), Matrix(problem.right)},

@@ -33,12 +33,12 @@ __device__ inline std::uint64_t descriptor(std::uint32_t lines, int panel_bytes 
   return result.desc_ | lines % (1U << 18) / 16;
 }
 
-// A product of 64 by kN, by 32 bytes of k, into the first kN / 2 of a thread's sums. Sum 4j + 2h + e belongs
-// to row 8h + lane / 4 of the warp's 16, and to column 8j + 2 (lane % 4) + e.
+// An M of 64, an N of kN and 32 bytes of k, into the first kN / 2 of a thread's accumulators. Accumulator
+// 4j + 2h + e belongs to row 8h + lane / 4 of the warp's 16, and to column 8j + 2 (lane % 4) + e.
 template <class Element, int kN, gmma::Major kMajor = gmma::Major::K, gmma::Major kMajorOfB = gmma::Major::K>
 class Wgmma {
  public:
-  // `zero_init` overwrites the sums.
+  // `zero_init` overwrites the accumulators.
   template <int kAcc>
   __device__ static void from_shared(float (&acc)[kAcc], std::uint64_t a, std::uint64_t b, bool zero_init) {
     using Op = decltype(gmma::ss_op_selector<Element, Element, float, Shape, kMajor, kMajorOfB>());
@@ -53,7 +53,7 @@ class Wgmma {
     issue<Op>(Indices{}, acc, zero_init, a[0], a[1], a[2], a[3], b);
   }
 
-  // Keeps the compiler from moving any use of the sums across this point.
+  // Keeps the compiler from moving any use of the accumulators across this point.
   template <int kAcc>
   __device__ static void pin(float (&acc)[kAcc]) {
 #pragma unroll

@@ -1,36 +1,57 @@
-// The ring of stages between the loaders and the consumers. A stage holds one step along k of the weights,
-// the rows and their scales.
+// The ring of stages between the producers and the consumers. A stage holds one step along k of the weights,
+// the rows and their scales. Its `full` barrier says that it has been loaded, and `empty` that it has been
+// read.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "core/cuda/device.cuh"
-#include "gemm/sm90/args.h"
+#include "gemm/common/tiles.h"
+#include "gemm/tma/tile_config.h"
 
-namespace tokenyard::sm90 {
+namespace tokenyard::tma {
 
+// What a pipeline reads from a kernel's argument. Any of them may be a constant.
+template <class Args>
+concept PipelineArgs = requires(const Args& args) {
+  { Args::kSharedBytes } -> std::convertible_to<int>;
+  { args.tiling } -> std::convertible_to<Tiling>;
+  { args.stages } -> std::convertible_to<int>;
+  { args.stage_bytes } -> std::convertible_to<int>;
+  { args.first_stage } -> std::convertible_to<int>;  // An offset in shared memory.
+};
+
+template <int kSharedBytes>
 struct SharedStorage {
-  std::byte buffers[kBufferBytes];
-  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];  // Counts the loader warps.
-  cutlass::arch::ClusterTransactionBarrier permuted[kMaxStages];
+  std::byte buffers[kSharedBytes - kBarrierBytes];
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];      // Counts the producer warps.
+  cutlass::arch::ClusterTransactionBarrier permuted[kMaxStages];  // Counts the two warps that permute rows.
   cutlass::arch::ClusterBarrier empty[kMaxStages];  // Counts the consumer warps of the whole cluster.
-  Tile tiles[kMaxStages];  // A tile's first stage says which it is. No rows: the end.
+  Tile tiles[kMaxStages];  // A tile's first stage says which tile it is. One with no rows ends the kernel.
 
   float4 zeros;
 
-  // From the scheduler to the loaders.
+  // From the scheduler to the producers.
   Tile next;
   cutlass::arch::ClusterTransactionBarrier tile_ready;
-  cutlass::arch::ClusterBarrier
-      tile_requested;  // Counts the loader warps of the whole cluster, in its first block.
+  cutlass::arch::ClusterBarrier tile_requested;  // In a cluster's first block. Counts all its producer warps.
 };
-static_assert(sizeof(SharedStorage) <= kSharedBytes);
 
-__device__ inline SharedStorage& storage() { return *reinterpret_cast<SharedStorage*>(gpu::shared_memory()); }
+template <PipelineArgs Args>
+__device__ SharedStorage<Args::kSharedBytes>& storage() {
+  static_assert(sizeof(SharedStorage<Args::kSharedBytes>) <= Args::kSharedBytes);
+  return *reinterpret_cast<SharedStorage<Args::kSharedBytes>*>(gpu::shared_memory());
+}
+
+template <PipelineArgs Args>
+__device__ int block_in_cluster(const Args& args) {
+  return static_cast<int>(blockIdx.x) & (args.tiling.cluster - 1);
+}
 
 // So that the compiler knows that the whole warp has the same tile.
 __device__ inline Tile uniform(const Tile& tile) {
@@ -39,51 +60,54 @@ __device__ inline Tile uniform(const Tile& tile) {
   return same_bits<Tile>(uint4{first(bits.x), first(bits.y), first(bits.z), first(bits.w)});
 }
 
-// A whole warp calls it.
-template <class Args>
+// A whole warp calls it. `producers` counts warps, and `consumers` warpgroups.
+template <PipelineArgs Args>
 __device__ void init_barriers(const Args& args, int producers, int consumers) {
   if (const int stage = gpu::lane_index(); stage < args.stages) {
-    storage().full[stage].init(producers);
-    storage().permuted[stage].init(2);
-    storage().empty[stage].init(args.tiling.cluster * consumers * kWarpgroup / gpu::kWarp);
+    storage<Args>().full[stage].init(producers);
+    storage<Args>().permuted[stage].init(2);
+    storage<Args>().empty[stage].init(args.tiling.cluster * consumers * kWarpgroup / gpu::kWarp);
   }
   if (gpu::lane_index() == 0) {
-    storage().zeros = {};
-    storage().tile_ready.init(1);
-    storage().tile_requested.init(args.tiling.cluster * producers);
+    storage<Args>().zeros = {};
+    storage<Args>().tile_ready.init(1);
+    storage<Args>().tile_requested.init(args.tiling.cluster * producers);
   }
   cutlass::arch::fence_barrier_init();
 }
 
-// One warp's position in the ring. Addresses are those of shared memory, since main loops have few cycles to
-// spare.
-template <class Args>
-class Ring {
+// One warp's position in the ring. Addresses are 32-bit ones of shared memory, since main loops have few
+// cycles to spare.
+template <PipelineArgs Args>
+class Pipeline {
+  using Storage = SharedStorage<Args::kSharedBytes>;
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
  public:
-  __device__ explicit Ring(const Args& args, bool after_permuting = false)
-      : args_(args),
-        fulls_(after_permuting ? offsetof(SharedStorage, permuted) : offsetof(SharedStorage, full)) {
+  // With `after_permuting`, a stage counts as full only once its rows have been permuted.
+  __device__ explicit Pipeline(const Args& args, bool after_permuting = false)
+      : args_(args), fulls_(after_permuting ? offsetof(Storage, permuted) : offsetof(Storage, full)) {
     if (gpu::lane_index() < args.tiling.cluster)
-      empties_ = cute::set_block_rank(base_ + offsetof(SharedStorage, empty), gpu::lane_index());
+      empties_ = cute::set_block_rank(base_ + offsetof(Storage, empty), gpu::lane_index());
     empties_ = gpu::held(empties_);
   }
 
   __device__ int stage() const { return stage_; }
   __device__ std::uint32_t operands() const { return stages_ + stage_ * args_.stage_bytes; }
+
+  // Only for Args that have scales.
   __device__ std::uint32_t scales(int slot) const {
     return base_ + args_.first_scales + slot * args_.scale_bytes;
   }
   __device__ Tile& tile() const {
-    return gpu::in_shared<Tile>(base_ + offsetof(SharedStorage, tiles) + stage_ * sizeof(Tile));
+    return gpu::in_shared<Tile>(base_ + offsetof(Storage, tiles) + stage_ * sizeof(Tile));
   }
   __device__ Full& full() const { return gpu::in_shared<Full>(base_ + fulls_ + stage_ * sizeof(Full)); }
   __device__ std::uint64_t* barrier() const { return reinterpret_cast<std::uint64_t*>(&full()); }
 
   __device__ void await_empty() const {
-    gpu::in_shared<Empty>(base_ + offsetof(SharedStorage, empty) + stage_ * sizeof(Empty)).wait(phase_ ^ 1);
+    gpu::in_shared<Empty>(base_ + offsetof(Storage, empty) + stage_ * sizeof(Empty)).wait(phase_ ^ 1);
   }
   __device__ void await_full() const { full().wait(phase_); }
 
@@ -102,13 +126,11 @@ class Ring {
  private:
   const Args& args_;
   std::uint32_t fulls_;
-  std::uint32_t base_ = __shfl_sync(gpu::kAllLanes, gpu::shared_address(&storage()), 0);
+  std::uint32_t base_ = __shfl_sync(gpu::kAllLanes, gpu::shared_address(&storage<Args>()), 0);
   std::uint32_t stages_ = base_ + args_.first_stage;
   std::uint32_t empties_ = 0;  // Lane m has those of block m.
   int stage_ = 0;
   std::uint32_t phase_ = 0;
 };
 
-using Pipeline = Ring<GemmArgs>;
-
-}  // namespace tokenyard::sm90
+}  // namespace tokenyard::tma

@@ -4,7 +4,7 @@
 
 #include "core/cuda/runtime.h"
 
-namespace tokenyard::sm90 {
+namespace tokenyard::tma {
 
 CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initializer_list<Axis> axes) {
   constexpr int kMaxAxes = 5;
@@ -38,4 +38,4 @@ CUtensorMap matrix_map(const Tensor& matrix, L2Promotion promotion, int box_rows
                      {matrix.shape[0], matrix.strides[0], box_rows}});
 }
 
-}  // namespace tokenyard::sm90
+}  // namespace tokenyard::tma

@@ -6,9 +6,10 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "gemm/plan.h"
 #include "tokenyard/tensor.h"
 
-namespace tokenyard::sm90 {
+namespace tokenyard::tma {
 
 // One dimension, innermost first.
 struct Axis {
@@ -17,14 +18,10 @@ struct Axis {
   int box;
 };
 
-// L2 fetches 128 bytes of a line at a time, or 256. Wide suits memory better, but the first stage comes
-// later.
-enum class L2Promotion : std::uint8_t { k128Bytes, k256Bytes };
-
 // Over the memory that starts with `first`, whose elements have 1 or 2 bytes, or are float32. The swizzle
 // spans the box's innermost dimension, which is 64 or 128 bytes. What lies outside the axes reads as zero.
 CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initializer_list<Axis> axes);
 
 CUtensorMap matrix_map(const Tensor& matrix, L2Promotion promotion, int box_rows, int box_bytes);
 
-}  // namespace tokenyard::sm90
+}  // namespace tokenyard::tma

@@ -18,17 +18,17 @@ constexpr int kMaxWarps = 8;
 struct ExpertBatch {
   int expert = -1;
   int size = 0;
-  int slot = 0;  // Lane j has that of member j.
+  int slot = 0;  // Lane j has the batch's j-th slot.
 
-  // The member that this lane's sums j and j + 2 belong to.
-  __device__ static int member(int j) { return lane_index() % 4 * 2 + j; }
-  __device__ int slot_of(int j) const { return __shfl_sync(kAllLanes, slot, member(j)); }
+  // Which of the batch's slots this lane's accumulators j and j + 2 belong to.
+  __device__ static int position(int j) { return lane_index() % 4 * 2 + j; }
+  __device__ int slot_of(int j) const { return __shfl_sync(kAllLanes, slot, position(j)); }
 };
 
 // Every slot's expert, across a warp.
 class Slots {
  public:
-  __device__ explicit Slots(const FewTokensArgs& args) : most_(args.tokens) {
+  __device__ explicit Slots(const FewTokensArgs& args) : max_size_(args.tokens) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int slot = i * kWarp + lane_index();
@@ -38,20 +38,20 @@ class Slots {
     }
   }
 
-  // An expert's slots form parties in order. Only the first slot of each gets it, and others an empty one.
+  // An expert's slots are cut into batches in order. It is empty unless `slot` is the first of one.
   __device__ ExpertBatch batch_starting_at(int slot) const {
     const int expert = __shfl_sync(kAllLanes, slot < kWarp ? experts_[0] : experts_[1], slot % kWarp);
     const std::uint64_t same = std::uint64_t{__ballot_sync(kAllLanes, experts_[1] == expert)} << kWarp |
                                __ballot_sync(kAllLanes, experts_[0] == expert);
     std::uint64_t later = same >> slot;
-    if (expert < 0 || (__popcll(same) - __popcll(later)) % most_ != 0) return {};
-    const int size = min(__popcll(later), most_);
+    if (expert < 0 || (__popcll(same) - __popcll(later)) % max_size_ != 0) return {};
+    const int size = min(__popcll(later), max_size_);
     for (int skipped = 0; skipped < min(lane_index(), size - 1); ++skipped) later &= later - 1;
     return {expert, size, slot + __ffsll(static_cast<long long>(later)) - 1};
   }
 
  private:
-  int most_;
+  int max_size_;
   int experts_[2];
 };
 
@@ -64,7 +64,7 @@ __device__ float bias_of(const Projection& of, int expert, int column, int n) {
   return of.bias ? of.bias.real(expert, min(column, n - 8) + lane_index() / 4) : 0.0F;
 }
 
-// The part of a slot's weight that the experts apply. As in the three steps, only float16 has one.
+// The part of a slot's weight that the experts apply. As in moe's other path, only float16 has one.
 template <DType kType>
 __device__ float weight_in_experts(const FewTokensArgs& args, int slot) {
   return kType == DType::kFloat16 ? args.weights.real(slot / args.top_k, slot % args.top_k) : 1.0F;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
     const Row to = args.intermediate.row(slot).from(lane_index() / 4);
     const float weight = early_factor(weight_in_experts<kType>(args, slot));
     const auto store = [&](int column, float value) {
-      if (ExpertBatch::member(j) < batch.size && column < args.inner)
+      if (ExpertBatch::position(j) < batch.size && column < args.inner)
         to.at<std::uint16_t>(column) = static_cast<std::uint16_t>(pack<kType>(value * weight, 0.0F));
     };
     const float first = acc[j] + biases[0];
@@ -141,7 +141,7 @@ __device__ void multiply_down(const FewTokensArgs& args, const ExpertBatch& batc
     };
     const float2 rounded =
         unpack<kType>(pack<kType>(finish(acc[j], biases[0]), finish(acc[j + 2], biases[1])));
-    if (ExpertBatch::member(j) >= batch.size) continue;
+    if (ExpertBatch::position(j) >= batch.size) continue;
     to[0] = rounded.x;
     to[8] = rounded.y;
   }

@@ -1,4 +1,5 @@
-// What the host hands to the two kernels for a few tokens. Nothing is planned: slot s is row s of the middle.
+// What the host hands to the two kernels for a few tokens. Nothing is planned: slot s is row s of the
+// intermediate.
 #pragma once
 
 #include <cstdint>
@@ -6,12 +7,11 @@
 #include "core/cuda/runtime.h"
 #include "core/device_errors.h"
 #include "core/matrix.h"
-#include "tokenyard/activation.h"
+#include "gemm/common/few_tokens.h"
 
 namespace tokenyard::gpu {
 
-inline constexpr int kFewTokens = 8;  // The N of one mma.sync.
-inline constexpr int kFewSlots = 2 * kWarp;
+static_assert(kFewSlots == 2 * kWarp);
 
 // One projection of every expert.
 struct Projection {

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gemm/common/cuda/async_copy.cuh"
+#include "gemm/common/few_tokens.h"
 #include "gemm/sm80/mma.cuh"
 
 namespace tokenyard::gpu {
@@ -18,7 +19,7 @@ struct WeightRows {
 
 class WarpGemm {
  public:
-  static constexpr int kWeights = 16;
+  static constexpr int kWeights = kWarpTileWeights;
 
   TY_HD static int ring_bytes(int max_rows) { return kStages * (kWeights + max_rows) * kPitch; }
 
@@ -39,7 +40,7 @@ class WarpGemm {
     for (int step = 0; step < kStages; ++step) load_weights(step, step);
   }
 
-  // Sum 2h + j is of weight row 8h + lane / 4, and row 2 × (lane % 4) + j.
+  // Accumulator 2h + j is of weight row 8h + lane / 4, and row 2 × (lane % 4) + j.
   template <DType kType>
   __device__ void finish(float (&acc)[4]) const {
     const int lane = lane_index();
@@ -69,8 +70,8 @@ class WarpGemm {
   }
 
  private:
-  static constexpr int kStages = 3;
-  static constexpr int kStepBytes = 256;
+  static constexpr int kStages = kWarpStages;
+  static constexpr int kStepBytes = 2 * kWarpTileK;
   static constexpr int kPitch = kStepBytes + 16;  // So that 8 rows can be read at once.
 
   __device__ std::uint32_t at(int stage) const { return ring_ + stage * stage_bytes_; }

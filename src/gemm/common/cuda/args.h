@@ -1,4 +1,4 @@
-// What the GPU's matrix products, and the passes around them, have in common.
+// What the GPU's GEMM kernels, and the passes around them, have in common.
 #pragma once
 
 #include "core/cuda/runtime.h"
@@ -6,14 +6,18 @@
 #include "gemm/common/problem.h"
 #include "gemm/common/tiles.h"
 #include "gemm/common/wgrad.h"
+#include "gemm/plan.h"
 
 namespace tokenyard::gpu {
 
-// One of the two is the weight, and the other is 1.
+// A row's weight as two factors, for GemmProblem::large_weights_last. One is the weight, and the other is 1.
 TY_HD float early_factor(float weight) { return fabsf(weight) > 1.0F ? 1.0F : weight; }
 TY_HD float late_factor(float weight) { return fabsf(weight) > 1.0F ? weight : 1.0F; }
 
-// A product's kernel writes 16 bytes at a time, so `out` is aligned, and its rows are whole or padded.
+// Of a kernel's input and output types, the one with less range, which decides whether weights are so split.
+TY_HD constexpr DType narrower_type(DType in, DType out) { return in == DType::kFloat16 ? in : out; }
+
+// A GEMM kernel writes 16 bytes at a time, so `out` is aligned, and its rows are whole or padded.
 struct EpilogueArgs {
   int n = 0;
   bool activated = false;
@@ -45,7 +49,7 @@ struct EpilogueArgs {
   TY_HD bool weighs_bias() const { return row_weights && weigh_bias_only; }
   TY_HD float weight_of(int row) const { return row_weights.row(row).at<float>(0); }
 
-  // The weight's two factors, for a kernel of type kType: see GemmProblem::large_weights_last.
+  // The weight's two factors, for a kernel whose narrower_type() is kType.
   template <DType kType>
   TY_HD float early_part(float weight) const {
     return kType == DType::kFloat16 && large_weights_last ? early_factor(weight) : weight;
@@ -62,49 +66,27 @@ struct EpilogueArgs {
   }
 };
 
-// Whether `tensor` lies in contiguous lines along dimension `dim`, each starting on 16 bytes.
-bool is_aligned_along(const Tensor& tensor, int dim);
-
-// Whether quantised weights can be read 8 at a time.
-inline bool in_vec8s(const WeightView& view, int k) {
-  return has_vec8_rows(view.format, view.planes.of[kData], k) &&
-         view.group_steps[kData] % (has_4_bits(view.format) ? 4 : 8) == 0;
-}
-
-// If the gate's and the up projection's columns alternate in memory, the two as one.
-std::optional<Weights> interleaved_columns(const Weights& gate, const Weights& up);
-
-// Whether TMA can step by this many bytes.
-bool is_tma_stride(std::int64_t bytes);
-
-// The problem's epilogue alone, on the gate's and the up projection's products.
+// The problem's epilogue as a pass of its own, on the two halves of the preactivation.
 void apply_gate(const Queue& queue, const GemmProblem& problem, const Tensor& gate, const Tensor& up);
 
 }  // namespace tokenyard::gpu
 
-// Each `run` takes aligned rows and an `out` as above, and `takes` says whether all else suits it.
+// Each generation of GPU launches the plans that name its kernels. The plan's passes have run already, so the
+// rows and `out` are aligned.
 namespace tokenyard::sm90 {
-bool takes_fp8(const GemmProblem& problem);
-void run_fp8(const GemmProblem& problem, const gpu::Queue& queue, const Context& context);
+void launch(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
+            const Context& context);
+void launch(const GemmProblem& problem, const Derivative& derivative, const KernelPlan& plan,
+            const gpu::Queue& queue, const Context& context);
 
-// Rows and `out` of one 16-bit type, with weights of that type or of 4 bits.
-bool takes(const GemmProblem& problem);
-void run(const GemmProblem& problem, const gpu::Queue& queue, const Context& context);
-
-// Of the problems that `takes` takes, those whose `saved_gate` that `run` fills.
-bool saves_preactivation(const GemmProblem& problem);
-
-bool takes(const GemmProblem& problem, const Derivative& derivative);
-void run(const GemmProblem& problem, const Derivative& derivative, const gpu::Queue& queue,
-         const Context& context);
-
-bool takes(const WgradProblem& problem);
-void run(const WgradProblem& problem, const gpu::Queue& queue);
-void run_fp8(const WgradProblem& problem, const gpu::Queue& queue, const Context& context);
+namespace wgrad {
+void launch_16_bit(const WgradProblem& problem, const KernelPlan& plan, const gpu::Queue& queue);
+void launch_fp8(const WgradProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
+                const Context& context);
+}  // namespace wgrad
 }  // namespace tokenyard::sm90
 
-// The same, with any weights at all.
 namespace tokenyard::sm80 {
-void run(const GemmProblem& problem, const gpu::Queue& queue);
-void run(const WgradProblem& problem, const gpu::Queue& queue);
+void launch(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue);
+void launch(const WgradProblem& problem, const gpu::Queue& queue);
 }  // namespace tokenyard::sm80

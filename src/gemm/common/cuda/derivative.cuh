@@ -1,4 +1,5 @@
-// derivative.h, a vec8 at a time. A pass and a product's epilogue both run it, so they give the same bits.
+// The arithmetic of derivative.h, for 8 values at a time. A pass and a GEMM's epilogue both run it, so they
+// give the same bits.
 #pragma once
 
 #include "formats/cuda/vec8.cuh"

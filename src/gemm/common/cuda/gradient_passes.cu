@@ -1,5 +1,6 @@
 // The passes of gradient_passes.h. A lane takes a vec8 at a time.
 #include "formats/cuda/decoding.cuh"
+#include "gemm/common/alignment.h"
 #include "gemm/common/cuda/derivative.cuh"
 #include "gemm/common/cuda/tile_queue.cuh"
 #include "gemm/common/gradient_passes.h"
@@ -195,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, 1) round_columns(const __grid_consta
 struct Stack {
   WeightView view;
   int n;
-  bool vec8s;
+  bool loads_vec8;
 };
 
 template <DType kType>
@@ -211,9 +212,9 @@ __global__ void __launch_bounds__(kThreads, 1) widen_weights(const __grid_consta
     const float outer = stack.view.outer(group, static_cast<int>(line % stack.n));
     for (int column = lane_index() * 8; column < args.width; column += kStride) {
       Vec8 values;
-      if (stack.vec8s) decode_vec8(from.format, fetch_vec8(from, column), outer, values);
+      if (stack.loads_vec8) decode_vec8(from.format, fetch_vec8(from, column), outer, values);
       *reinterpret_cast<uint4*>(args.to.row(line).from(column).data) =
-          stack.vec8s ? pack_vec8<kType>(values) : gather_values<kType>(from, outer, column, args.width);
+          stack.loads_vec8 ? pack_vec8<kType>(values) : gather_values<kType>(from, outer, column, args.width);
     }
   }
 }
@@ -288,8 +289,7 @@ class KernelPasses final : public GradientPasses {
   }
 
   void widen_weights(const Weights& from, const Matrix& to) override {
-    const WeightView view(from);
-    const Stack stack{view, from.n(), in_vec8s(view, from.k())};
+    const Stack stack{WeightView(from), from.n(), has_vec8_rows(from)};
     for_type(to, [&](const auto& all) { launch(all.widening, {{list_, from.k(), {}, to}, stack}); });
   }
 

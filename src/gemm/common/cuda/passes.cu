@@ -1,4 +1,4 @@
-// The passes that some formats and layouts need around a product. They touch only the groups' rows.
+// The passes that some formats and layouts need around a GEMM. They touch only the groups' rows.
 #include "formats/cuda/decoding.cuh"
 #include "formats/cuda/row_quantizer.cuh"
 #include "gemm/common/activate.h"

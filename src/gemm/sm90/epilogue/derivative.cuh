@@ -1,8 +1,9 @@
-// The epilogue that takes a swap_ab tile as the gradient of an activation's result. The sums are turned round
-// in shared memory, as if to be stored, and each thread then finishes whole vec8s from there.
+// The Epilogue that takes a swap_ab tile as the gradient of an activation's result. The sink transposes the
+// accumulators into shared memory, as if to store them, and each thread then finishes 8 neighbouring values
+// at a time from there. It has four outputs, which it writes itself.
 //
 // The tensor cores stand idle meanwhile, so it has no branches and works out no address twice.
-// Prefetching the first product into L2 gains nothing.
+// Prefetching the preactivation into L2 gains nothing.
 #pragma once
 
 #include <cuda/std/array>
@@ -49,34 +50,37 @@ class Cursor {
   std::byte* at_;
 };
 
-template <DType kType, WeightLayout kLayout, class Loop>
-class DerivativeEpilogue : SwapAbSink<kType, kLayout, Loop> {
-  using Base = SwapAbSink<kType, kLayout, Loop>;
-  using Base::kSubtileRows;
-  static_assert(Base::kColumns == kDotColumns);
+template <class Loop, class Sink>
+class DerivativeEpilogue {
+  using Acc = typename Loop::Acc;
+  static constexpr int kSubtileRows = Sink::kSubtileRows;
+  static_assert(Sink::kColumns == kDotColumns);
 
  public:
-  __device__ DerivativeEpilogue(const GemmArgs& args, int consumer)
-      : Base(consumer), job_(static_cast<const TrainingArgs&>(args).derivative) {}
+  __device__ DerivativeEpilogue(const GemmArgs& args, int /*consumer*/)
+      : job_(static_cast<const TrainingArgs&>(args).derivative) {}
 
-  __device__ __forceinline__ void store(const typename Base::Acc& acc, const Tile& tile) {
-    if (this->first_column(tile) >= job_.width) return;
-    gpu::with_partials(job_.activation, [&](auto partials_at) { finish(acc, tile, partials_at); });
+  __device__ void begin(const Tile& /*tile*/) const {}
+
+  __device__ __forceinline__ void finish(const Acc& acc, const Tile& tile, Sink& sink) const {
+    if (sink.first_column(tile) >= job_.width) return;
+    gpu::with_partials(job_.activation,
+                       [&](auto partials_at) { differentiate(acc, tile, sink, partials_at); });
   }
 
  private:
   template <class PartialsAt>
-  __device__ __forceinline__ void finish(const typename Base::Acc& acc, const Tile& tile,
-                                         PartialsAt partials_at) {
-    // In hand at a time, while as many are on their way. Only plain SwiGLU, which has no constants, has room
-    // for two.
+  __device__ __forceinline__ void differentiate(const Acc& acc, const Tile& tile, Sink& sink,
+                                                PartialsAt partials_at) const {
+    // Units of 16 rows in registers at a time, while as many more are loading. Only plain SwiGLU, which has
+    // no constants, has registers for two.
     constexpr int kUnits = std::is_empty_v<PartialsAt> ? 2 : 1;
-    const int chunk = Base::thread() % 8;
-    const int column = this->first_column(tile) + chunk * 8;
-    const int own_row = Base::thread() / 8;  // Of a unit.
+    const int chunk = Sink::thread() % 8;
+    const int column = sink.first_column(tile) + chunk * 8;
+    const int own_row = Sink::thread() / 8;  // Of a unit.
     const int row = tile.first_row + own_row;
-    // This thread has a row in the units that start before this. Past the width, its sums and inputs are
-    // zeros.
+    // This thread has a row in the units that start before this. Past the width, its accumulators and inputs
+    // are zeros.
     const int end = column < job_.width ? tile.rows - own_row : 0;
     Cursor gate(job_.gate, row, column), up(job_.up, row, column), weight(job_.weights, row, 0);
     Cursor d_gate(job_.d_gate, row, column), d_up(job_.d_up, row, column),
@@ -96,20 +100,20 @@ class DerivativeEpilogue : SwapAbSink<kType, kLayout, Loop> {
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += kUnits * kRowUnit) {
       if (first % kSubtileRows == 0) {
-        // Every thread passed the last barrier after its reads of the batch before last, which this one
+        // Every thread passed the last barrier after its reads of the subtile before last, which this one
         // replaces.
-        subtile = this->next_subtile();
-        Base::stage_subtile_at(acc, first, subtile);
-        this->sync();
+        subtile = sink.next_subtile();
+        Sink::stage_subtile_at(acc, first, subtile);
+        sink.sync();
       }
       const auto inputs = next;
       fetch(first + kUnits * kRowUnit);
       const std::byte* grads =
-          subtile + Base::swizzled(own_row, chunk) + first % kSubtileRows * Base::kRowBytes;
+          subtile + Sink::swizzled(own_row, chunk) + first % kSubtileRows * Sink::kRowBytes;
 #pragma unroll
       for (int i = 0; i < kUnits; ++i) {
-        const auto grad = *reinterpret_cast<const uint4*>(grads + i * kRowUnit * Base::kRowBytes);
-        const gpu::DerivativeOutputs found = gpu::derive<kType>(partials_at, grad, inputs[i], 8);
+        const auto grad = *reinterpret_cast<const uint4*>(grads + i * kRowUnit * Sink::kRowBytes);
+        const gpu::DerivativeOutputs found = gpu::derive<Sink::kOut>(partials_at, grad, inputs[i], 8);
         const bool wanted = first + i * kRowUnit < end;
         d_gate.store(wanted, found.d_gate);
         d_up.store(wanted, found.d_up);

@@ -1,4 +1,4 @@
-// A consumer's epilogue for a swap_ab tile: bias, activation and row weights, in registers.
+// The Epilogue of a swap_ab tile: bias, activation and row weights, in registers.
 #pragma once
 
 #include "formats/cuda/vec8.cuh"
@@ -9,22 +9,21 @@
 
 namespace tokenyard::sm90 {
 
-// With kSaves it takes TrainingArgs, and also stores the activation's arguments.
-template <DType kType, WeightLayout kLayout, class Loop, bool kSaves>
-class ForwardEpilogue {
-  using Batches = SwapAbSink<kType, kLayout, Loop>;
-  using Acc = typename Batches::Acc;
-  static constexpr int kMaxTileRows = Batches::kMaxTileRows;
-  static constexpr bool kGated = Batches::kGated;
+// With kSaves it takes TrainingArgs, and also stores the preactivation.
+template <class Loop, class Sink, bool kSaves>
+class SwapAbEpilogue {
+  using Acc = typename Loop::Acc;
+  static constexpr DType kType = gpu::narrower_type(Loop::kIn, Sink::kOut);
+  static constexpr int kMaxTileRows = Loop::kTile.max_rows;
+  static constexpr bool kGated = Loop::kLayout == WeightLayout::kGated;
 
  public:
-  __device__ ForwardEpilogue(const GemmArgs& args, int consumer)
-      : all_(args), args_(args.epilogue), batches_(consumer) {}
+  __device__ SwapAbEpilogue(const GemmArgs& args, int /*consumer*/) : all_(args), args_(args.epilogue) {}
 
   __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
 
-  __device__ __forceinline__ void store(Acc& acc, const Tile& tile) {
-    const int column = batches_.first_column(tile);
+  __device__ __forceinline__ void finish(Acc& acc, const Tile& tile, Sink& sink) {
+    const int column = sink.first_column(tile);
     const bool round_to_fp8 = Loop::kTile.scaled && all_.round_to_fp8;
     if (column >= args_.n && !round_to_fp8) return;
     weights_.after_loop(args_, tile);
@@ -34,16 +33,16 @@ class ForwardEpilogue {
       const auto& training = static_cast<const TrainingArgs&>(all_);
 #pragma unroll
       for (int h = 0; h < 2; ++h)
-        batches_.store(acc, h, tile, column, training.saved_gate[h], training.saved_maps[h], args_.n);
+        sink.store_to(acc, h, tile, column, training.saved[h], training.saved_maps[h], args_.n);
     }
     if (kGated || args_.activated) apply_activation(acc, tile);
     if (args_.weighs_results() || (weighs_late() && weights_.any_late())) weigh_rows(acc, tile);
-    if (round_to_fp8) return store_rounded(acc, tile);
-    batches_.store(acc, 0, tile, column, args_.out, all_.out, args_.n);
+    if (round_to_fp8) return store_rounded(acc, tile, sink);
+    sink.store(acc, {tile, column});
   }
 
  private:
-  // Calls body(i) for the tile's sums with h = 0. Sum i + 2 is the same row's with h = 1.
+  // Calls body(i) for the tile's accumulators with h = 0. Accumulator i + 2 is the same row's with h = 1.
   template <class Body>
   __device__ __forceinline__ static void for_each_pair(const Tile& tile, Body body) {
 #pragma unroll
@@ -56,9 +55,9 @@ class ForwardEpilogue {
     }
   }
 
-  // The output column of this thread's sums with that h. Columns past the last repeat it.
+  // The output column of this thread's accumulators with that h. Columns past the last repeat it.
   __device__ int own_column(int first, int h) const {
-    return min(first + (kGated ? Batches::warp() * 8 : Batches::warp() * 16 + h * 8) + gpu::lane_index() / 4,
+    return min(first + (kGated ? Sink::warp() * 8 : Sink::warp() * 16 + h * 8) + gpu::lane_index() / 4,
                args_.n - 1);
   }
 
@@ -86,7 +85,7 @@ class ForwardEpilogue {
     });
   }
 
-  // A gated result replaces the sum with h = 0.
+  // A gated result replaces the accumulator with h = 0.
   __device__ __forceinline__ void apply_activation(Acc& acc, const Tile& tile) const {
     const bool swap = kGated && all_.up_first;
     with_activation<kGated>(args_.activation, [&](auto activate) {
@@ -111,12 +110,12 @@ class ForwardEpilogue {
   }
 
   // Half a warp takes one block of a row, which several consumers have worked out.
-  __device__ __forceinline__ void store_rounded(const Acc& acc, const Tile& tile) {
+  __device__ __forceinline__ void store_rounded(const Acc& acc, const Tile& tile, Sink& sink) const {
     constexpr int kColumns = Loop::kTile.columns(kGated);
-    batches_.template share<kColumns / 8>(acc, tile, [&](int row, bool in_tile, int vec8, auto read) {
+    sink.template for_each_vec8<kColumns / 8>(acc, tile, [&](int row, bool in_tile, int vec8, auto read) {
       const int column = tile.column * kColumns + vec8 * 8;
       gpu::Vec8 values;
-      gpu::unpack_vec8<kType>(read(vec8), values);
+      gpu::unpack_vec8<Sink::kOut>(read(vec8), values);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = column + i < args_.n ? values[i] : 0.0F;
       const std::uint32_t amax = gpu::max_across(gpu::amax_of(values), block_width(Format::kFp8) / 8);
@@ -126,20 +125,20 @@ class ForwardEpilogue {
 #pragma unroll
       for (float& value : values) value *= scale;
       if (in_tile && column < args_.n)
-        *reinterpret_cast<uint4*>(args_.out.row(row).data + column * 2) = gpu::pack_vec8<kType>(values);
+        *reinterpret_cast<uint4*>(sink.row(row).data + column * 2) = gpu::pack_vec8<Sink::kOut>(values);
     });
   }
 
   const GemmArgs& all_;
   const gpu::EpilogueArgs& args_;
-  Batches batches_;
+
   RowWeights<kType, Loop> weights_;
 };
 
-template <DType kType, WeightLayout kLayout, class Loop>
-using SwapAbEpilogue = ForwardEpilogue<kType, kLayout, Loop, false>;
+template <class Loop, class Sink>
+using ForwardEpilogue = SwapAbEpilogue<Loop, Sink, false>;
 
-template <DType kType, WeightLayout kLayout, class Loop>
-using SavingEpilogue = ForwardEpilogue<kType, kLayout, Loop, true>;
+template <class Loop, class Sink>
+using SavingEpilogue = SwapAbEpilogue<Loop, Sink, true>;
 
 }  // namespace tokenyard::sm90

@@ -3,7 +3,7 @@
 // them.
 #pragma once
 
-#include "gemm/tma/pipeline.cuh"
+#include "gemm/sm90/pipeline.cuh"
 
 namespace tokenyard::sm90 {
 
@@ -32,7 +32,7 @@ class RowWeights {
     return __any_sync(gpu::kAllLanes, late) != 0;
   }
 
-  // factor(weight) for the row of this thread's sum i.
+  // factor(weight) for the row of this thread's accumulator i.
   template <class Factor>
   __device__ __forceinline__ float of_acc(int i, Factor factor) const {
     const int first = i / 4 * 8;

@@ -1,25 +1,46 @@
-// How a consumer's sums for a swap_ab tile leave, a batch of rows at a time, through shared memory.
+// The RowSink of a swap_ab tile. Results leave through shared memory, a subtile of a few dozen rows at a
+// time.
 //
-// The sums have weight rows down and a group's rows across, and stmatrix turns them round. Whole units of 16
-// rows leave by TMA. The rest go by plain stores, so rows in no group stay untouched.
+// The accumulators have weight rows down and a group's rows across, and stmatrix transposes them. Whole units
+// of 16 rows leave by TMA. The rest go by plain stores, so rows in no group stay untouched.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "gemm/tma/pipeline.cuh"
+#include "gemm/sm90/pipeline.cuh"
 
 namespace tokenyard::sm90 {
 
-template <DType kType, WeightLayout kLayout, class Loop>
+// `kType` is that of the output, whatever the type in which `Loop` multiplies.
+template <DType kType, class Loop>
 class SwapAbSink {
  public:
+  using Acc = typename Loop::Acc;
+  using Values = Acc;
+  struct Place {
+    const Tile& tile;
+    int column;  // first_column(tile)
+  };
+
+  static constexpr DType kOut = kType;
+  static constexpr bool kCanZeroPadding =
+      Loop::kLayout == WeightLayout::kPlain || Loop::kLayout == WeightLayout::kTransposed;
+
+  __device__ SwapAbSink(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
+
+  // A gated tile's results are its accumulators with h = 0.
+  __device__ __forceinline__ void store(const Acc& acc, const Place& place) {
+    store_to(acc, 0, place.tile, place.column, args_.epilogue.out, args_.out, args_.epilogue.n);
+  }
+
+  // The rest is for epilogues that finish their work after the transposition.
+
+  // Where a row of the result goes.
+  __device__ Row row(int index) const { return args_.epilogue.out.row(index); }
+
   static constexpr int kMaxTileRows = Loop::kTile.max_rows;
-  using Acc = float[kMaxTileRows / 2];
-
-  __device__ explicit SwapAbSink(int consumer) : consumer_(consumer) {}
-
-  static constexpr bool kGated = kLayout == WeightLayout::kGated;
+  static constexpr bool kGated = Loop::kLayout == WeightLayout::kGated;
   static constexpr int kColumns = kGated ? kWgmmaM / 2 : kWgmmaM;
   static constexpr int kRowBytes = kColumns * 2;
   static constexpr int kSubtileRows = Loop::kTile.subtile_rows();
@@ -30,7 +51,7 @@ class SwapAbSink {
   __device__ static int warp() { return thread() / gpu::kWarp; }
   __device__ void sync() const { gpu::sync_threads(1 + consumer_, kWarpgroup); }
 
-  // Where 8 columns of a row lie in a batch, under TMA's swizzle for rows of this width.
+  // Where 8 columns of a row lie in a subtile, under TMA's swizzle for rows of this width.
   __device__ static int swizzled(int row, int chunk) {
     return row * kRowBytes + (chunk ^ (kGated ? row / 2 % 4 : row % 8)) * 16;
   }
@@ -40,17 +61,17 @@ class SwapAbSink {
   }
 
   __device__ std::byte* next_subtile() {
-    return storage().buffers + (consumer_ * kSubtiles + batches_++ % kSubtiles) * kSubtileRows * kRowBytes;
+    return storage().buffers + (consumer_ * kSubtiles + subtiles_++ % kSubtiles) * kSubtileRows * kRowBytes;
   }
 
-  // A gated tile has two sets of sums, of which this takes those with that h.
+  // A gated tile has two sets of accumulators, of which this takes those with that h.
   __device__ __forceinline__ static void stage_subtile(const Acc& acc, int first, int h, std::byte* subtile) {
 #pragma unroll
     for (int row = 0; row < kSubtileRows && first + row < kMaxTileRows; row += kRowUnit)
       stage_unit(acc, (first + row) / 2 + 2 * h, subtile + row * kRowBytes);
   }
 
-  // The same for the batch that starts at a row known only at run time.
+  // The same for the subtile that starts at a row known only at run time.
   __device__ __forceinline__ static void stage_subtile_at(const Acc& acc, int first, std::byte* subtile) {
 #pragma unroll
     for (int known = 0; known < kMaxTileRows; known += kSubtileRows) {
@@ -62,7 +83,7 @@ class SwapAbSink {
   // then share out the rows, kVectors threads to each. body(row, in_tile, vec8, read) takes that vec8 of the
   // tile's row, and read(vec8) gives any of the row's. Whole warps call it, so not every row is in the tile.
   template <int kVectors, class Body>
-  __device__ __forceinline__ void share(const Acc& acc, const Tile& tile, Body body) {
+  __device__ __forceinline__ void for_each_vec8(const Acc& acc, const Tile& tile, Body body) {
     constexpr int kThreads = Loop::kTile.consumers * kWarpgroup;
     const int own = consumer_ * kWarpgroup + thread();
     const auto sync_all = [] { gpu::sync_threads(1 + Loop::kTile.consumers, kThreads); };
@@ -85,9 +106,10 @@ class SwapAbSink {
     }
   }
 
-  // `out` is `n` wide, and `maps` describe it as GemmArgs::out does.
-  __device__ __forceinline__ void store(const Acc& acc, int h, const Tile& tile, int column,
-                                        const Matrix& out, const CUtensorMap* maps, const int& n) {
+  // Stores the accumulators with that h in another matrix. `out` is `n` wide, and `maps` describe it as
+  // GemmArgs::out does.
+  __device__ __forceinline__ void store_to(const Acc& acc, int h, const Tile& tile, int column,
+                                           const Matrix& out, const CUtensorMap* maps, const int& n) {
 #pragma unroll
     for (int first = 0; first < kMaxTileRows; first += kSubtileRows) {
       if (first >= tile.rows) break;
@@ -137,8 +159,9 @@ class SwapAbSink {
     __syncwarp();
   }
 
+  const GemmArgs& args_;
   int consumer_;
-  unsigned batches_ = 0;
+  unsigned subtiles_ = 0;
 };
 
 }  // namespace tokenyard::sm90

@@ -6,14 +6,16 @@
 namespace tokenyard::sm90 {
 
 template <DType kType, WeightLayout kLayout>
-class Loop16Bit {
+class KLoop16Bit {
  public:
+  static constexpr DType kIn = kType;
+  static constexpr float kResultScale = 1.0F;
   static constexpr TileConfig kTile = k16Bit;
-  static constexpr int kUnit = kRowUnit;
+  static constexpr int kRowStep = kRowUnit;
 
   using Scales = void;
 
-  __device__ Loop16Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
+  __device__ KLoop16Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
 
   __device__ void begin(const Tile& /*tile*/) const {}
 
@@ -33,10 +35,10 @@ class Loop16Bit {
       const std::uint64_t rows = descriptor(pipeline.operands() + kTile.weight_bytes());
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kTile.depth / 16; ++k)
+      for (int k = 0; k < kTile.k / 16; ++k)
         Mma::from_shared(acc, weights + k * kWeightsStep, rows + k * kDescriptorStep, step == 0 && k == 0);
       cute::warpgroup_commit_batch();
-      // This stage's products are queued before the last one's finish, so the tensor cores never run dry.
+      // This stage's wgmmas are queued before the last one's finish, so the tensor cores never run dry.
       cute::warpgroup_wait<1>();
       if (step > 0) pipeline.release(previous);
       previous = pipeline.stage();
@@ -51,5 +53,8 @@ class Loop16Bit {
   const GemmArgs& args_;
   int consumer_;
 };
+
+template <DType kIn, WeightLayout kLayout>
+using Loop16Bit = SwapAbLoop<kLayout, KLoop16Bit<kIn, kLayout>>;
 
 }  // namespace tokenyard::sm90

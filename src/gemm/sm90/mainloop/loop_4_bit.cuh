@@ -1,4 +1,4 @@
-// The main loop for 4-bit weights, as checkpoints store them. Each thread unpacks its part of wgmma's fixed
+// The main loop for 4-bit weights, as checkpoints store them. Each thread unpacks its part of wgmma's A
 // operand in registers.
 //
 // wgmma gives a thread every fourth pair along k, but 32 neighbouring weights are far cheaper to unpack: they
@@ -7,20 +7,21 @@
 #pragma once
 
 #include "gemm/sm90/mainloop/swap_ab.cuh"
-// After turned.cuh, which configures CuTe.
+// After swap_ab.cuh, which configures CuTe.
 #include "gemm/sm90/mainloop/scales_4_bit.cuh"
 #include "gemm/sm90/mainloop/unpack_4_bit.cuh"
 
 namespace tokenyard::sm90 {
 
 template <DType kType, Format kFormat, WeightLayout kLayout>
-class Loop4Bit {
+class KLoop4Bit {
   using Unpack = Unpacker<kType, kFormat>;
   using Reader = ScaleChunkReader<kFormat, kLayout>;
 
  public:
+  static constexpr DType kIn = kType;
   static constexpr TileConfig kTile = k4Bit;
-  static constexpr int kUnit = 8;  // With so few rows, padding would be much of the tensor cores' work.
+  static constexpr int kRowStep = 8;  // With so few rows, padding would be much of the tensor cores' work.
   static constexpr float kResultScale = static_cast<float>(std::uint64_t{1} << Unpack::kShrinkBits);
   using Scales = ScaleChunkLoader<kFormat, kLayout>;
 
@@ -61,7 +62,7 @@ class Loop4Bit {
     if (rows > 0) move(cute::_1{});
   }
 
-  __device__ Loop4Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
+  __device__ KLoop4Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
 
   __device__ void begin(const Tile& tile) {
     const int row = consumer_ * kWgmmaM + static_cast<int>(threadIdx.x) % kWarpgroup / gpu::kWarp * 16 +
@@ -150,5 +151,8 @@ class Loop4Bit {
   Reader reader_;
   std::uint32_t codes_offset_ = 0;
 };
+
+template <DType kIn, Format kFormat, WeightLayout kLayout>
+using Loop4Bit = SwapAbLoop<kLayout, KLoop4Bit<kIn, kFormat, kLayout>>;
 
 }  // namespace tokenyard::sm90

@@ -1,15 +1,15 @@
 // Brings the scales of 4-bit weights to the threads that unpack them.
 //
-// Every few stages, each weight row's next 16 bytes of scales are loaded: a window. ScaleChunks outlive their
-// stage, so they have a ring of their own, long enough that the stages' barriers guard it too. Checkpoints'
-// rows of scales may start on any byte, and then the five words that cover a window are loaded.
+// Every few stages, each weight row's next 16 bytes of scales are loaded: a chunk. Chunks outlive their
+// stage, so they have a ring of their own, long enough that the stages' barriers guard it too. In a
+// checkpoint, a row of scales may start on any byte, and then the five words that cover a chunk are loaded.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "gemm/common/cuda/async_copy.cuh"
-#include "gemm/tma/pipeline.cuh"
+#include "gemm/sm90/pipeline.cuh"
 
 namespace tokenyard::sm90 {
 
@@ -17,7 +17,7 @@ namespace tokenyard::sm90 {
 template <Format kFormat, WeightLayout kLayout>
 class ScaleChunks {
  protected:
-  static constexpr int kScalesPerStage = k4Bit.depth / block_width(kFormat);
+  static constexpr int kScalesPerStage = k4Bit.k / block_width(kFormat);
   static constexpr int kStages = kScaleChunkBytes / kScalesPerStage;
 
   // The scales of a tile's weight row, and of those a multiple of 16 further on. Rows past the last repeat
@@ -49,7 +49,7 @@ class ScaleChunks {
   }
   __device__ static int row_bytes(const GemmArgs& args) { return args.scale_bytes / k4Bit.weights; }
 
-  // Moves to the next window if `step` starts one, and says whether it did.
+  // Moves to the next chunk if `step` starts one, and says whether it did.
   __device__ bool advance(const GemmArgs& args, int step) {
     if (static_cast<unsigned>(step) % kStages != 0) return false;
     slot_ = slot_ + 1 == args.scale_slots ? 0 : slot_ + 1;

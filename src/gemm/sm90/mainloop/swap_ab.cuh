@@ -1,35 +1,47 @@
-// What the products with swap_ab tiles share: all but the main loop and the scales.
+// The MainLoop of every swap_ab kernel. It cuts the tiles, loads the weights and picks wgmma's N. A KLoop,
+// which is particular to the weights' format, then runs along k.
 #pragma once
 
 // wgmma for every multiple of 8 rows, rather than only the common sizes.
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 
-#include "gemm/sm90/epilogue/forward.cuh"
 #include "gemm/sm90/kernel.cuh"
 
 namespace tokenyard::sm90 {
 
-// A Loop has a kTile, its Scales, begin(tile) and multiply<kRows>(pipeline, sums) for each multiple of its
-// kUnit.
-template <DType kType, WeightLayout kLayout, class Loop,
-          template <DType, WeightLayout, class> class Epilogue = SwapAbEpilogue>
-struct SwapAbGemm {
-  static constexpr TileConfig kTile = Loop::kTile;
+// multiply<kRows>() runs all of a tile's stages with an N of kRows, which is a multiple of kRowStep.
+template <class Loop>
+concept KLoop =
+    std::constructible_from<Loop, const GemmArgs&, int> &&
+    requires(Loop loop, const Tile& tile, Pipeline& pipeline, float (&acc)[Loop::kTile.max_rows / 2]) {
+      typename Loop::Scales;
+      { Loop::kIn } -> std::convertible_to<DType>;           // The rows' type.
+      { Loop::kResultScale } -> std::convertible_to<float>;  // What `acc` must still be multiplied by.
+      loop.begin(tile);
+      loop.template multiply<Loop::kRowStep>(pipeline, acc);
+    };
+
+template <WeightLayout kWeightLayout, KLoop Inner>
+class SwapAbLoop {
+ public:
+  static constexpr WeightLayout kLayout = kWeightLayout;
+  static constexpr DType kIn = Inner::kIn;
+  static constexpr float kResultScale = Inner::kResultScale;
+  static constexpr TileConfig kTile = Inner::kTile;
   static constexpr int kWeightMaps = kLayout == WeightLayout::kTransposedGated ? 2 : 1;
   static constexpr int kConsumerRegisters = kTile.consumers == 2 ? 224 : 104;
-  static constexpr bool kMayZeroPadding =
-      kLayout == WeightLayout::kPlain || kLayout == WeightLayout::kTransposed;
-  using Scales = typename Loop::Scales;
+  using Scales = typename Inner::Scales;
+  using Acc = float[kTile.max_rows / 2];  // In the order of Wgmma.
 
-  __device__ static Tile tile(const Tiling& tiling, const TilePlace& place, int member) {
-    return tiling.even_tile(place, member);
+  __device__ static Tile tile(const Tiling& tiling, const TilePlace& place, int block) {
+    return tiling.even_tile(place, block);
   }
 
   __device__ static void load_weights(const GemmArgs& args, const Tile& tile, int step, std::byte* to,
                                       std::uint64_t* barrier) {
     const int k = step * 64;
     const int column = tile.column * kTile.columns(kLayout == WeightLayout::kGated);
-    const std::uint64_t policy = weight_policy(args, tile);
+    const std::uint64_t policy = tma::weight_policy(args, tile);
     if constexpr (kLayout == WeightLayout::kGated) {
       cute::SM90_TMA_LOAD_5D::copy(args.weights, barrier, policy, to, k, 0, 0, column / 8, tile.group);
     } else if constexpr (kLayout == WeightLayout::kPlain) {
@@ -49,39 +61,30 @@ struct SwapAbGemm {
   }
 
   __device__ static void permute_rows(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
-    Loop::permute_rows(args, pipeline, first, rows);
+    Inner::permute_rows(args, pipeline, first, rows);
   }
 
-  class Consumer {
-   public:
-    __device__ Consumer(const GemmArgs& args, int index) : loop_(args, index), epilogue_(args, index) {}
+  __device__ SwapAbLoop(const GemmArgs& args, int consumer) : inner_(args, consumer) {}
 
-    __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile) {
-      if constexpr (requires { epilogue_.begin(tile); }) epilogue_.begin(tile);
-      loop_.begin(tile);
+  __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile, Acc& acc) {
+    inner_.begin(tile);
+    multiply_sized(pipeline, ceil_div(tile.rows, Inner::kRowStep), acc);
+  }
 
-      multiply_units(pipeline, ceil_div(tile.rows, Loop::kUnit));
+ private:
+  // wgmma's N is part of the instruction, so each has its own loop. This finds it by bisection.
+  template <int kMin = 1, int kMax = kTile.max_rows / Inner::kRowStep>
+  __device__ __forceinline__ void multiply_sized(Pipeline& pipeline, int size, Acc& acc) {
+    if constexpr (kMin == kMax) {
+      inner_.template multiply<kMin * Inner::kRowStep>(pipeline, acc);
+    } else if (constexpr int kMid = (kMin + kMax) / 2; size <= kMid) {
+      multiply_sized<kMin, kMid>(pipeline, size, acc);
+    } else {
+      multiply_sized<kMid + 1, kMax>(pipeline, size, acc);
     }
+  }
 
-    __device__ __forceinline__ void store(const Tile& tile) { epilogue_.store(acc_, tile); }
-
-   private:
-    // wgmma's size is part of the instruction, so each size has its own loop. This finds it by bisection.
-    template <int kLeast = 1, int kMost = kTile.max_rows / Loop::kUnit>
-    __device__ __forceinline__ void multiply_units(Pipeline& pipeline, int units) {
-      if constexpr (kLeast == kMost) {
-        loop_.template multiply<kLeast * Loop::kUnit>(pipeline, acc_);
-      } else if (constexpr int kMiddle = (kLeast + kMost) / 2; units <= kMiddle) {
-        multiply_units<kLeast, kMiddle>(pipeline, units);
-      } else {
-        multiply_units<kMiddle + 1, kMost>(pipeline, units);
-      }
-    }
-
-    Loop loop_;
-    Epilogue<kType, kLayout, Loop> epilogue_;
-    float acc_[kTile.max_rows / 2] = {};
-  };
+  Inner inner_;
 };
 
 }  // namespace tokenyard::sm90

@@ -1,17 +1,17 @@
 // The weight gradient in block-scaled FP8. The tensor cores take FP8 only if it is contiguous along the sum,
-// so a pass first turns each operand into panels: 128 columns of one block of a group's rows, laid out as a
-// stage wants them. A stage is one panel of the left operand and two of the right.
+// so a pass first transposes each operand into panels: 128 columns of one block of a group's rows, laid out
+// as a stage wants them. A stage is one panel of the left operand and two of the right.
 #include "gemm/sm90/wgrad/kernel.cuh"
 // After that, which configures CuTe.
 #include "formats/cuda/strip.cuh"
 #include "formats/scaling.h"
 
-namespace tokenyard::sm90 {
-namespace wgrad {
+namespace tokenyard::sm90::wgrad {
 namespace {
 
 constexpr int kPanelColumns = 128;
-static_assert(kColumnBlock == kLineBytes && kColumnBlock == gpu::kStripRows && kPanelColumns == kTileLines);
+static_assert(kColumnBlock == kFp8TileK && kColumnBlock == kLineBytes && kColumnBlock == gpu::kStripRows &&
+              kPanelColumns == kTileLines);
 
 struct Panel {
   std::byte lines[kPanelColumns * kLineBytes];  // One for each column, swizzled.
@@ -81,12 +81,12 @@ __global__ void __launch_bounds__(kTransposeWarps* gpu::kWarp, 1)
 constexpr int kPanelStep = (sizeof(Panel) + 1023) / 1024 * 1024;  // In a stage, as the swizzle needs.
 
 struct Fp8Args : WgradArgs {
-  static constexpr int stages = 3;
+  static constexpr int stages = kFp8Stages;
   static constexpr int stage_bytes = 3 * kPanelStep;
   Panels left, right;
 };
 
-struct Fp8Operands {
+struct LoopFp8 {
   using Args = Fp8Args;
 
   __device__ static int steps(const Args& args, const WgradTile& tile) {
@@ -95,15 +95,16 @@ struct Fp8Operands {
 
   // A tile past the result's edge repeats the last panel.
   __device__ static void load_stage(const Args& args, const WgradTile& tile, int step,
-                                    const Ring<Args>& ring) {
+                                    const Pipeline<Args>& pipeline) {
     const auto source = [&](const Panels& panels, int column) {
       return &panels.at(tile.first_block + step, min(column / kPanelColumns, panels.across - 1));
     };
     const auto load = [&](const Panel* from, int place) {
-      cute::SM90_BULK_COPY_G2S::copy(
-          from, ring.barrier(), &gpu::in_shared<Panel>(ring.operands() + place * kPanelStep), sizeof(Panel));
+      cute::SM90_BULK_COPY_G2S::copy(from, pipeline.barrier(),
+                                     &gpu::in_shared<Panel>(pipeline.operands() + place * kPanelStep),
+                                     sizeof(Panel));
     };
-    ring.full().arrive_and_expect_tx(3 * sizeof(Panel));
+    pipeline.full().arrive_and_expect_tx(3 * sizeof(Panel));
     load(source(args.left, tile.line), 0);
     if (args.tiling.cluster == 1) {
       load(source(args.right, tile.column), 1);
@@ -111,31 +112,31 @@ struct Fp8Operands {
     }
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], "
-        "%2, [%3], %4;" ::"r"(ring.operands() + (1 + block_in_cluster(args)) * kPanelStep),
+        "%2, [%3], %4;" ::"r"(pipeline.operands() + (1 + block_in_cluster(args)) * kPanelStep),
         "l"(source(args.right, tile.column + block_in_cluster(args) * kPanelColumns)), "n"(sizeof(Panel)),
-        "r"(gpu::shared_address(ring.barrier())), "h"(kBothBlocks)
+        "r"(gpu::shared_address(pipeline.barrier())), "h"(kBothBlocks)
         : "memory");
   }
 
-  // The tensor cores sum one block, and each thread then scales that into its own sums.
-  __device__ __forceinline__ static void multiply(const Args& args, Ring<Args>& ring, const WgradTile& tile,
-                                                  int warp, Acc& acc) {
+  // The tensor cores sum one block, and each thread then scales that into its own accumulators.
+  __device__ __forceinline__ static void multiply(const Args& args, Pipeline<Args>& pipeline,
+                                                  const WgradTile& tile, int warp, Acc& acc) {
     using Mma = Wgmma<cutlass::float_e4m3_t, kPanelColumns>;
     const int lane = gpu::lane_index();
 #pragma unroll
     for (float& sum : acc) sum = 0;
     float block[kPanelColumns / 2] = {};
 #pragma unroll 1
-    for (int left = steps(args, tile); left > 0; --left, ring.advance()) {
-      ring.await_full();
+    for (int left = steps(args, tile); left > 0; --left, pipeline.advance()) {
+      pipeline.await_full();
       const float* line_scales =
-          gpu::in_shared<Panel>(ring.operands()).scales + warp * kStagingLines + lane / 4;
+          gpu::in_shared<Panel>(pipeline.operands()).scales + warp * kStagingLines + lane / 4;
       const float own[2] = {line_scales[0], line_scales[8]};
       const std::uint64_t lines =
-          descriptor(ring.operands() + warp * gpu::kWarp / kWarpgroup * kWgmmaM * kLineBytes);
+          descriptor(pipeline.operands() + warp * gpu::kWarp / kWarpgroup * kWgmmaM * kLineBytes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const std::uint32_t right = ring.operands() + (1 + half) * kPanelStep;
+        const std::uint32_t right = pipeline.operands() + (1 + half) * kPanelStep;
         Mma::pin(block);
         cute::warpgroup_arrive();
 #pragma unroll
@@ -155,23 +156,22 @@ struct Fp8Operands {
         }
       }
       __syncwarp();
-      ring.release(ring.stage());
+      pipeline.release(pipeline.stage());
     }
   }
 };
 
 const gpu::Kernel kTransposeBFloat16(transpose_rows<DType::kBFloat16>);
 const gpu::Kernel kTransposeFloat16(transpose_rows<DType::kFloat16>);
-const gpu::Kernel kFp8ToBFloat16(weight_gradient<Fp8Operands, DType::kBFloat16>);
-const gpu::Kernel kFp8ToFloat16(weight_gradient<Fp8Operands, DType::kFloat16>);
+const gpu::Kernel kFp8ToBFloat16(weight_gradient<LoopFp8, DType::kBFloat16>);
+const gpu::Kernel kFp8ToFloat16(weight_gradient<LoopFp8, DType::kFloat16>);
 
 }  // namespace
-}  // namespace wgrad
 
-void run_fp8(const WgradProblem& problem, const gpu::Queue& queue, const Context& context) {
-  using namespace wgrad;
+void launch_fp8(const WgradProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
+                const Context& context) {
   const bool bfloat16 = problem.left.dtype == DType::kBFloat16;
-  Fp8Args args{common_args(problem, queue)};
+  Fp8Args args{common_args(problem, plan)};
   const int blocks = args.list.capacity / kColumnBlock + std::min(args.list.groups, args.list.capacity);
   const auto transpose = [&](const Tensor& rows, Panels& panels) {
     const auto width = static_cast<int>(rows.shape[1]);
@@ -187,4 +187,4 @@ void run_fp8(const WgradProblem& problem, const gpu::Queue& queue, const Context
   (bfloat16 ? kFp8ToBFloat16 : kFp8ToFloat16).launch(queue, grid_for(args, queue), args);
 }
 
-}  // namespace tokenyard::sm90
+}  // namespace tokenyard::sm90::wgrad

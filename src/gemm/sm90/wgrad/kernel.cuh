@@ -1,9 +1,6 @@
 // Hopper's weight gradient. A block sums one tile of the result over all its group's rows, so nothing is
 // reduced between blocks. One warp loads, and two warpgroups take 64 lines of the tile each. A cluster's
 // blocks take tiles one below the other, and share the right operand.
-//
-// An Operands says what is particular to a format: its Args, a WgradTile's steps(), load_stage() and
-// multiply().
 #pragma once
 
 #include "gemm/sm90/wgmma.cuh"
@@ -12,30 +9,32 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/common/gradient_passes.h"
-#include "gemm/sm90/tuning.h"
-#include "gemm/tma/producer.cuh"
+#include "gemm/tma/cache_hints.cuh"
+#include "gemm/tma/pipeline.cuh"
+#include "gemm/tma/tensor_map.h"
 
 namespace tokenyard::sm90::wgrad {
 
-inline constexpr int kConsumers = 2;
-inline constexpr int kTileLines = kConsumers * kWgmmaM;
-inline constexpr int kTileColumns = 256;
+using tma::block_in_cluster;
+using tma::kBothBlocks;
+using tma::kEvictNormal;
+using tma::Pipeline;
 
-// A warp's results leave in patches of 16 lines, and it has room for two.
+// A warp's results leave through shared memory, where it has two buffers of 16 lines.
 inline constexpr int kStagingLines = 16;
 inline constexpr int kStagingBytes = kStagingLines * kLineBytes;
 
-// An Operands::Args adds the stages and stage_bytes that Ring takes.
+// Each main loop's Args adds its operands, and the stages and stage_bytes that a Pipeline takes.
 struct WgradArgs {
+  static constexpr int kSharedBytes = sm90::kSharedBytes;
   static constexpr int first_stage = kConsumers * kWarpgroup / gpu::kWarp * 2 * kStagingBytes;
   Tiling tiling;
   GroupList list;
   int tiles;  // Of a group, in clusters.
   bool float_out;
-
   bool accumulate;
-
   CUtensorMap out;
 };
 
@@ -49,13 +48,19 @@ struct WgradTile {
   int first_block;  // How many blocks of kColumnBlock rows the groups before it have.
 };
 
-__device__ inline int block_in_cluster(const WgradArgs& args) {
-  return static_cast<int>(blockIdx.x) & (args.tiling.cluster - 1);
-}
+// Knows a format of operands: how many stages a tile takes, how to load one, and how to multiply them all.
+template <class Loop>
+concept MainLoop = std::derived_from<typename Loop::Args, WgradArgs> &&
+                   requires(const typename Loop::Args& args, const WgradTile& tile,
+                            Pipeline<typename Loop::Args>& pipeline, int step, int warp, Acc& acc) {
+                     { Loop::steps(args, tile) } -> std::same_as<int>;
+                     Loop::load_stage(args, tile, step, pipeline);
+                     Loop::multiply(args, pipeline, tile, warp, acc);
+                   };
 
-// A group's tiles all take the same time, so dealing them in turn keeps the blocks together.
-template <class Body>
-__device__ __forceinline__ void for_each_wgrad_tile(const WgradArgs& args, Body body) {
+// A group's tiles all take the same time, so giving them out round-robin keeps the blocks together.
+template <class Args, class Body>
+__device__ __forceinline__ void for_each_wgrad_tile(const Args& args, Body body) {
   const int cluster = args.tiling.cluster;
   const int clusters = static_cast<int>(gridDim.x) >> (cluster - 1);
   int number = static_cast<int>(blockIdx.x) >> (cluster - 1);
@@ -72,29 +77,29 @@ __device__ __forceinline__ void for_each_wgrad_tile(const WgradArgs& args, Body 
   }
 }
 
-template <class Operands>
-__device__ void load(const typename Operands::Args& args) {
-  Ring ring(args);
+template <MainLoop Loop>
+__device__ void load(const typename Loop::Args& args) {
+  Pipeline pipeline(args);
   for_each_wgrad_tile(args, [&](const WgradTile& tile) {
-    const int steps = Operands::steps(args, tile);
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.await_empty();
-      if (cute::elect_one_sync()) Operands::load_stage(args, tile, step, ring);
+    const int steps = Loop::steps(args, tile);
+    for (int step = 0; step < steps; ++step, pipeline.advance()) {
+      pipeline.await_empty();
+      if (cute::elect_one_sync()) Loop::load_stage(args, tile, step, pipeline);
       __syncwarp();
     }
   });
   // Stay until every stage is released: the other block's warps arrive on barriers in here.
-  for (int stage = 0; stage < args.stages; ++stage, ring.advance()) ring.await_empty();
+  for (int stage = 0; stage < args.stages; ++stage, pipeline.advance()) pipeline.await_empty();
 }
 
-// Sends a warp's sums, kColumns at a time. stage(sums, patch) writes them. TMA cuts them at the result's
-// edges.
+// Sends a warp's accumulators, kColumns at a time. stage(acc, staging) writes them. TMA cuts them at the
+// result's edges.
 template <int kColumns, class Stage>
 __device__ __forceinline__ void store_staged(const WgradArgs& args, const WgradTile& tile, int warp,
                                              const Acc& acc, Stage stage) {
 #pragma unroll
   for (int first = 0; first < kTileColumns; first += kColumns) {
-    std::byte* staging = storage().buffers + (warp * 2 + first / kColumns % 2) * kStagingBytes;
+    std::byte* staging = gpu::shared_memory() + (warp * 2 + first / kColumns % 2) * kStagingBytes;
     if (gpu::lane_index() == 0) cute::tma_store_wait<1>();
     __syncwarp();
     stage(&acc[first / 2], staging);
@@ -111,7 +116,7 @@ __device__ __forceinline__ void store_staged(const WgradArgs& args, const WgradT
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, %4}], [%1], "
           "%5;" ::"l"(&args.out),
           "r"(gpu::shared_address(staging)), "r"(tile.column + first), "r"(line), "r"(tile.group),
-          "l"(kEvictFirst)
+          "l"(tma::kEvictFirst)
           : "memory");
     }
     cute::tma_store_arrive();
@@ -144,14 +149,14 @@ __device__ __forceinline__ void store(const WgradArgs& args, const WgradTile& ti
   });
 }
 
-template <class Operands, DType kType>
+// A 16-bit result has type kOut.
+template <MainLoop Loop, DType kOut>
 __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
-    weight_gradient(const __grid_constant__ typename Operands::Args args) {
-  static_assert(Operands::Args::first_stage + Operands::Args::stages * Operands::Args::stage_bytes <=
-                kBufferBytes);
+    weight_gradient(const __grid_constant__ typename Loop::Args args) {
+  static_assert(Loop::Args::first_stage + Loop::Args::stages * Loop::Args::stage_bytes <= kBufferBytes);
   constexpr int kGroupWarps = kWarpgroup / gpu::kWarp;
   const int warp = gpu::warp_index() - kGroupWarps;  // Among the consumers'.
-  if (warp == 0) init_barriers(args, 1, kConsumers);
+  if (warp == 0) tma::init_barriers(args, 1, kConsumers);
   if (args.tiling.cluster > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
@@ -161,36 +166,34 @@ __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroup, 1)
 
   if (warp < 0) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == -kGroupWarps) load<Operands>(args);
+    if (warp == -kGroupWarps) load<Loop>(args);
     return;
   }
   cutlass::arch::warpgroup_reg_alloc<232>();
-  Ring ring(args);
+  Pipeline pipeline(args);
   Acc acc = {};
   for_each_wgrad_tile(args, [&](const WgradTile& tile) {
-    Operands::multiply(args, ring, tile, warp, acc);
-    store<kType>(args, tile, warp, acc);
+    Loop::multiply(args, pipeline, tile, warp, acc);
+    store<kOut>(args, tile, warp, acc);
   });
   // Shared memory must outlive the stores that read it.
   if (gpu::lane_index() == 0) cute::tma_store_wait<0>();
 }
 
-inline WgradArgs common_args(const WgradProblem& problem, const gpu::Queue& queue) {
+inline WgradArgs common_args(const WgradProblem& problem, const KernelPlan& plan) {
   const Tensor& out = problem.out;
   const int down = ceil_div(static_cast<int>(out.shape[1]), kTileLines);
-  const int across = ceil_div(static_cast<int>(out.shape[2]), kTileColumns);
-  // With few rows a tile is all stores, and blocks that share their loads only wait for each other.
-  const bool paired = expected_rows(problem.groups, problem.left.shape[0]) > kFewRows;
-  const int cluster = paired && down > 1 && queue.sms > 1 ? 2 : 1;
+  const int across = plan.tiles.column_clusters;
+  const int cluster = plan.tiles.cluster;
   return {.tiling = {kTileLines, across, cluster},
           .list = {problem.groups, problem.left.shape[0]},
           .tiles = ceil_div(down, cluster) * across,
           .float_out = out.dtype == DType::kFloat32,
           .accumulate = problem.accumulate,
-          .out = tensor_map(out, L2Promotion::k256Bytes,
-                            {{out.shape[2], 1, kLineBytes / size_of(out.dtype)},
-                             {out.shape[1], out.strides[1], kStagingLines},
-                             {out.shape[0], out.strides[0], 1}})};
+          .out = tma::tensor_map(out, L2Promotion::k256Bytes,
+                                 {{out.shape[2], 1, kLineBytes / size_of(out.dtype)},
+                                  {out.shape[1], out.strides[1], kStagingLines},
+                                  {out.shape[0], out.strides[0], 1}})};
 }
 
 inline gpu::Grid grid_for(const WgradArgs& args, const gpu::Queue& queue) {

@@ -1,0 +1,105 @@
+#include "gemm/describe.h"
+
+#include "core/checks.h"
+
+namespace tokenyard {
+namespace {
+
+std::string_view why_supported(KernelKind kernel) {
+  switch (kernel) {
+    case KernelKind::kHopper4Bit: return "the weights have 4 bits and are aligned for TMA";
+    case KernelKind::kHopperFp8: return "both operands are block-scaled FP8";
+    case KernelKind::kFewTokens:
+      return "a few tokens on one rank take less time than planning and launching a dispatch and a combine";
+    default: return "the operands have 16 bits and TMA can read them";
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(KernelKind kernel) {
+  switch (kernel) {
+    case KernelKind::kCpu: return "cpu";
+    case KernelKind::kPortable: return "portable";
+    case KernelKind::kHopper16Bit: return "hopper_16bit";
+    case KernelKind::kHopper4Bit: return "hopper_4bit";
+    case KernelKind::kHopperFp8: return "hopper_fp8";
+    case KernelKind::kFewTokens: return "few_tokens";
+    case KernelKind::kUnfused: return "unfused";
+  }
+  return {};
+}
+
+std::string_view reason_for(const KernelPlan& plan) {
+  switch (plan.reason) {
+    case Reason::kSupported: return why_supported(plan.kernel);
+    case Reason::kCpuDevice: return "the device is the CPU";
+    case Reason::kNotHopper: return "the tuned kernels need Hopper, compute capability 9.0";
+    case Reason::kPortableRequested: return "TOKENYARD_PORTABLE is set";
+
+    case Reason::kWeightFormat:
+      return "Hopper's kernels take only 16-bit, 'fp8_block', 'mxfp4' and 'nvfp4' weights";
+    case Reason::kWeightAlignment:
+      return "the weights' rows are not contiguous, or do not start on multiples of 16 bytes. Make k a "
+             "multiple "
+             "of 8 for 16-bit weights, 16 for FP8 and 32 for 4 bits";
+    case Reason::kScaleStrides: return "the scales of the 4-bit weights are not contiguous along k";
+    case Reason::kGateUpStrides:
+      return "gate and up have different strides, or do not start a multiple of 16 bytes apart";
+    case Reason::kGatedWidth: return "inner is not a multiple of 8";
+    case Reason::kFp8RowFormat: return "Hopper's kernel for 'fp8_block' weights takes only 'fp8' rows";
+    case Reason::kFp8RowAlignment:
+      return "the FP8 rows are not contiguous, or do not start on multiples of 16 bytes";
+    case Reason::kFp8ResultFormat:
+      return "Hopper's FP8 kernel stores an activation's result only as FP8, and down does not take it so. "
+             "Give "
+             "down the format 'fp8_block' too";
+    case Reason::kFp8BlockBoundary:
+      return "the up rows of the FP8 weights do not line up with their 128 × 128 blocks. Make inner a "
+             "multiple "
+             "of 8, or pass gate and up as a pair";
+    case Reason::kDerivativeOperands:
+      return "the fused derivative needs aligned 16-bit operands, and an inner that is a multiple of 8";
+
+    case Reason::kWgradOneRow: return "the weight gradient has room for only one row, or none";
+    case Reason::kWgradResultAlignment:
+      return "the weight gradient's rows are not contiguous, or do not start on multiples of 16 bytes";
+    case Reason::kWgradAccumulates16Bits:
+      return "the weight gradient is added to a 16-bit out. Accumulate into float32";
+
+    case Reason::kHasExchange: return "the call has an exchange";
+    case Reason::kSavesForBackward: return "the call saves its route for a backward pass";
+    case Reason::kHasCapacity: return "the call has a capacity";
+    case Reason::kCustomActivation: return "the activation is a callable";
+    case Reason::kQuantized: return "the rows or the weights are quantised";
+    case Reason::kSlotCount: return "there are more than 8 tokens or 64 slots, or none";
+    case Reason::kSlotArguments: return "topk_ids or topk_weights has a wrong type or shape";
+    case Reason::kLayerAlignment:
+      return "the rows of x or of a weight are not contiguous, or are not whole multiples of 16 bytes";
+    case Reason::kManyWeights: return "the slots may read more than 512 MiB of weights";
+    case Reason::kPartOfDevice: return "sms limits the call to a part of the GPU";
+  }
+  return {};
+}
+
+KernelChoice describe(std::string_view gemm, const KernelPlan& plan) {
+  const TilePlan& tiles = plan.tiles;
+  KernelChoice choice{.gemm = std::string(gemm),
+                      .kernel = std::string(name_of(plan.kernel)),
+                      .reason = std::string(reason_for(plan)),
+                      .tile_m = tiles.m,
+                      .tile_n = tiles.n,
+                      .tile_k = tiles.k,
+                      .stages = tiles.stages,
+                      .cluster = plan.kernel == KernelKind::kCpu ? 0 : tiles.cluster,
+                      .expected_rows = tiles.expected_rows};
+  const std::string type = to_string(plan.scratch_type);
+  if (plan.rows_via_scratch) choice.passes.push_back(text("copy the rows to aligned ", type, " rows"));
+  if (plan.result_via_scratch)
+    choice.passes.push_back(text("convert the result from ", type, " scratch rows"));
+  if (plan.round_operands) choice.passes.emplace_back("round both operands to FP8 and back");
+  if (plan.copy_left || plan.copy_right) choice.passes.emplace_back("copy unaligned operands");
+  return choice;
+}
+
+}  // namespace tokenyard

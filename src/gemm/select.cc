@@ -1,0 +1,260 @@
+// Each fast kernel has a check, which gives kSupported or the first thing that rules the kernel out.
+// tuning.cc then sizes the tiles of the kernel that was chosen.
+#include "gemm/select.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "gemm/common/alignment.h"
+#include "gemm/tuning.h"
+#include "tokenyard/limits.h"
+
+namespace tokenyard {
+namespace {
+
+// The dimensions of a stack of weights, and the second of a matrix.
+constexpr int kN = 1;
+constexpr int kK = 2;
+constexpr int kWidth = 1;
+
+// Past this, the grouped GEMM's faster reading makes up for the dispatch and the combine around it.
+constexpr std::int64_t kMaxFewTokensWeightBytes = std::int64_t{512} << 20;
+
+Reason check_hopper(const DeviceInfo& device) {
+  if (!device.is_gpu()) return Reason::kCpuDevice;
+  if (!device.is_hopper()) return Reason::kNotHopper;
+  return device.portable ? Reason::kPortableRequested : Reason::kSupported;
+}
+
+// ---- The grouped GEMM
+
+Reason check_fp8_weights(const Weights& w) {
+  if (!is_aligned_along(w.data, kK)) return Reason::kWeightAlignment;
+  // 128 neighbouring rows must meet at most two blocks of scales, and change block at a multiple of 8.
+  const bool fits = w.rows_in_first_block() % 8 == 0 && w.first_row % 128 + 127 * w.row_step < 256;
+  return fits ? Reason::kSupported : Reason::kFp8BlockBoundary;
+}
+
+// For kFp8Block weights, and a kernel that stores in format `out`.
+Reason check_fp8(const GemmProblem& problem, Format out) {
+  if (problem.rows.format != Format::kFp8) return Reason::kFp8RowFormat;
+  for (const Weights* w : {&problem.w, &problem.up_or_w()}) {
+    if (const Reason reason = check_fp8_weights(*w); reason != Reason::kSupported) return reason;
+  }
+  if (!is_aligned_along(problem.rows.data, kWidth)) return Reason::kFp8RowAlignment;
+  const Format stored = problem.activation ? Format::kFp8 : Format::kPlain;
+  return out == stored ? Reason::kSupported : Reason::kFp8ResultFormat;
+}
+
+// Both swap_ab kernels take any rows, since those can be copied.
+Reason check_swap_ab(const GemmProblem& problem) {
+  const Tensor& w = problem.w.data;
+  const Weights& up = problem.up_or_w();
+  const auto require_aligned = [](bool aligned) {
+    return aligned ? Reason::kSupported : Reason::kWeightAlignment;
+  };
+  const bool along_k = is_aligned_along(w, kK);
+  if (has_4_bits(problem.w.format)) {
+    if (!along_k) return Reason::kWeightAlignment;
+    if (problem.w.scales.strides[kK] != 1 || up.scales.strides[kK] != 1) return Reason::kScaleStrides;
+  } else if (problem.w.format != Format::kPlain) {
+    return Reason::kWeightFormat;
+  }
+  if (!problem.up) return require_aligned(along_k || is_aligned_along(w, kN));
+  if (!along_k) {
+    const auto whole = interleaved_columns(problem.w, up);
+    return require_aligned(whole ? is_aligned_along(whole->data, kN)
+                                 : is_aligned_along(w, kN) && is_aligned_along(up.data, kN));
+  }
+  // One tensor map must cover both gate and up.
+  if (w.strides != up.data.strides) return Reason::kGateUpStrides;
+  if (w.shape[kN] % 8 != 0) return Reason::kGatedWidth;
+  return is_tma_stride(std::abs(bytes_between(w, up.data))) ? Reason::kSupported : Reason::kGateUpStrides;
+}
+
+// The 16-bit type in which every GPU kernel but Hopper's FP8 one multiplies, and stores.
+DType working_type(const GemmProblem& problem) {
+  if (problem.w.format == Format::kPlain) return problem.w.data.dtype;
+  if (problem.rows.format == Format::kPlain) return problem.rows.data.dtype;
+  return problem.out.format == Format::kPlain ? problem.out.data.dtype : DType::kBFloat16;
+}
+
+WeightLayout layout_of(const GemmProblem& problem) {
+  if (is_aligned_along(problem.w.data, kK)) return problem.up ? WeightLayout::kGated : WeightLayout::kPlain;
+  return problem.up ? WeightLayout::kTransposedGated : WeightLayout::kTransposed;
+}
+
+bool can_save_preactivation(const GemmProblem& problem, const KernelPlan& plan) {
+  const auto writable = [&](const std::optional<Tensor>& to) {
+    return to && to->dtype == problem.w.data.dtype && is_aligned_along(*to, kWidth);
+  };
+  return plan.kernel == KernelKind::kHopper16Bit && plan.layout == WeightLayout::kGated &&
+         !plan.result_via_scratch && writable(problem.saved_gate) && writable(problem.saved_up);
+}
+
+// Whether 16-bit gate and up weights can be read fast only apart from each other, or only as one matrix.
+bool is_faster_unfused(const GemmProblem& problem, bool has_hopper_kernels) {
+  if (!problem.up || problem.w.format != Format::kPlain) return false;
+  const auto aligned = [](const Weights& w) {
+    return is_aligned_along(w.data, kK) || is_aligned_along(w.data, kN);
+  };
+  if (const auto whole = interleaved_columns(problem.w, *problem.up)) return aligned(*whole);
+  return has_hopper_kernels && aligned(problem.w) && aligned(*problem.up);
+}
+
+WeightLoad portable_load(const GemmProblem& problem) {
+  const auto both_along = [&](int dim) {
+    return is_aligned_along(problem.w.data, dim) && is_aligned_along(problem.up_or_w().data, dim);
+  };
+  if (problem.w.format != Format::kPlain) return WeightLoad::kRegisters;
+  if (both_along(kK)) return WeightLoad::kAlongK;
+  return both_along(kN) ? WeightLoad::kAlongN : WeightLoad::kRegisters;
+}
+
+// ---- The weight gradient
+
+Reason check_wgrad(const WgradProblem& problem) {
+  // The stride of a single row may be anything.
+  if (problem.left.shape[0] <= 1) return Reason::kWgradOneRow;
+  if (!is_aligned_along(problem.out, kK)) return Reason::kWgradResultAlignment;
+  // TMA would add in 16 bits, and so round twice.
+  if (problem.accumulate && problem.out.dtype != DType::kFloat32) return Reason::kWgradAccumulates16Bits;
+  return Reason::kSupported;
+}
+
+// ---- The whole layer
+
+// Bad ids and weights are left for dispatch to refuse.
+Reason check_few_slots(const Tensor& x, const Tensor& ids, const Tensor& weights) {
+  if (x.shape[0] > kFewTokens || ids.elements() == 0 || ids.elements() > kFewSlots) return Reason::kSlotCount;
+  const bool valid = (ids.dtype == DType::kInt32 || ids.dtype == DType::kInt64) && weights.ndim == 2 &&
+                     weights.data != nullptr && weights.device == x.device &&
+                     weights.shape[0] == ids.shape[0] && weights.shape[1] == ids.shape[1] &&
+                     (weights.dtype == DType::kFloat32 || weights.dtype == x.dtype);
+  return valid ? Reason::kSupported : Reason::kSlotArguments;
+}
+
+Reason check_few_weights(const Experts& experts, std::int64_t slots) {
+  if (experts.gate_up_scaling.format != Format::kPlain || experts.down_scaling.format != Format::kPlain)
+    return Reason::kQuantized;
+  const Tensor& down = experts.down;
+  for (const Tensor* w : {&experts.gate_up, experts.up ? &*experts.up : &experts.gate_up, &down}) {
+    if (!is_aligned_along(*w, kK) || w->shape[kK] % 8 != 0 || w->shape[kK] > kMaxWidth)
+      return Reason::kLayerAlignment;
+  }
+  const std::int64_t count = down.shape[0];
+  const std::int64_t gate_up_rows = experts.gate_up.shape[kN] * (experts.up ? 2 : 1);
+  const std::int64_t expert_bytes = 2 * down.shape[kN] * (gate_up_rows + down.shape[kK]);
+  const bool few =
+      count > 0 && count <= kMaxExperts && std::min(count, slots) * expert_bytes <= kMaxFewTokensWeightBytes;
+  return few ? Reason::kSupported : Reason::kManyWeights;
+}
+
+Reason check_few_tokens(const LayerProblem& layer, const DeviceInfo& device) {
+  if (!device.is_gpu()) return Reason::kCpuDevice;
+  if (layer.has_exchange) return Reason::kHasExchange;
+  if (layer.saves_for_backward) return Reason::kSavesForBackward;
+  if (layer.has_capacity) return Reason::kHasCapacity;
+  if (layer.experts.custom_activation) return Reason::kCustomActivation;
+  if (layer.format != Format::kPlain) return Reason::kQuantized;
+  if (!device.whole_device) return Reason::kPartOfDevice;
+  const Reason slots = check_few_slots(layer.x, layer.topk_ids, layer.topk_weights);
+  if (slots != Reason::kSupported) return slots;
+  if (!is_aligned_along(layer.x, kWidth)) return Reason::kLayerAlignment;
+  return check_few_weights(layer.experts, layer.topk_ids.elements());
+}
+
+}  // namespace
+
+KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
+  KernelPlan plan{.reason = check_hopper(device)};
+  if (!device.is_gpu()) {
+    plan.can_save_preactivation = true;
+    plan.result_via_scratch = problem.out.format != Format::kPlain;
+    return plan;
+  }
+
+  // Every kernel stores 16 bytes at a time.
+  const Values& out = problem.out;
+  const bool writable = problem.padded_out || (is_aligned_along(out.data, kWidth) && problem.w.n() % 8 == 0);
+  plan.scratch_type = working_type(problem);
+  plan.result_via_scratch = !writable || out.format != Format::kPlain || out.data.dtype != plan.scratch_type;
+
+  const bool has_hopper_kernels = plan.reason == Reason::kSupported;
+  if (has_hopper_kernels && problem.w.format == Format::kFp8Block) {
+    // The FP8 kernel can store either 16-bit type, or FP8.
+    const bool direct = writable && check_fp8(problem, out.format) == Reason::kSupported;
+    if (direct) plan.result_via_scratch = false;
+    plan.reason = direct ? Reason::kSupported : check_fp8(problem, Format::kPlain);
+    if (plan.reason == Reason::kSupported) {
+      plan.kernel = KernelKind::kHopperFp8;
+      plan.tiles = hopper_tiles(plan.kernel, problem, device);
+      return plan;
+    }
+  } else if (has_hopper_kernels) {
+    plan.reason = check_swap_ab(problem);
+  }
+
+  plan.rows_via_scratch =
+      problem.rows.format != Format::kPlain || !is_aligned_along(problem.rows.data, kWidth);
+  if (plan.reason == Reason::kSupported) {
+    plan.kernel = has_4_bits(problem.w.format) ? KernelKind::kHopper4Bit : KernelKind::kHopper16Bit;
+    plan.layout = layout_of(problem);
+    plan.tiles = hopper_tiles(plan.kernel, problem, device);
+    plan.can_save_preactivation = can_save_preactivation(problem, plan);
+    plan.can_round_to_fp8 = plan.kernel == KernelKind::kHopper4Bit;
+  } else if (is_faster_unfused(problem, has_hopper_kernels)) {
+    plan.kernel = KernelKind::kUnfused;
+  } else {
+    plan.kernel = KernelKind::kPortable;
+    plan.load = portable_load(problem);
+    plan.loads_vec8 = has_vec8_rows(problem.w) && has_vec8_rows(problem.up_or_w());
+    plan.tiles = portable_tiles(problem, device);
+  }
+  return plan;
+}
+
+KernelPlan select_kernel(const GemmProblem& problem, const Derivative& derivative, const DeviceInfo& device) {
+  if (const Reason reason = check_hopper(device); reason != Reason::kSupported)
+    return {.kernel = KernelKind::kUnfused, .reason = reason};
+  const auto absent_or_aligned = [](const Matrix& matrix) { return !matrix || matrix.aligned(); };
+  const std::array matrices{derivative.gate, derivative.up, derivative.d_gate, derivative.d_up,
+                            derivative.intermediate};
+  const bool fits = problem.rows.format == Format::kPlain && is_aligned_along(problem.rows.data, kWidth) &&
+                    problem.w.format == Format::kPlain && is_aligned_along(problem.w.data, kN) &&
+                    derivative.width % 8 == 0 && std::ranges::all_of(matrices, absent_or_aligned);
+  if (!fits) return {.kernel = KernelKind::kUnfused, .reason = Reason::kDerivativeOperands};
+  return {.kernel = KernelKind::kHopper16Bit,
+          .tiles = hopper_tiles(KernelKind::kHopper16Bit, problem, device),
+          .layout = WeightLayout::kTransposed};
+}
+
+KernelPlan select_kernel(const WgradProblem& problem, const DeviceInfo& device) {
+  KernelPlan plan{.reason = check_hopper(device)};
+  if (plan.reason == Reason::kSupported) plan.reason = check_wgrad(problem);
+  const bool fp8 = problem.format == Format::kFp8;
+  if (plan.reason == Reason::kSupported) {
+    plan.kernel = fp8 ? KernelKind::kHopperFp8 : KernelKind::kHopper16Bit;
+  } else {
+    plan.kernel = device.is_gpu() ? KernelKind::kPortable : KernelKind::kCpu;
+    plan.round_operands = fp8;
+  }
+  if (!device.is_gpu()) return plan;
+  // With FP8, a pass reads the operands however they lie.
+  const auto needs_copy = [&](const Tensor& rows) {
+    return !fp8 && rows.shape[0] > 0 && !is_aligned_along(rows, kWidth);
+  };
+  plan.copy_left = needs_copy(problem.left);
+  plan.copy_right = needs_copy(problem.right);
+  plan.tiles = wgrad_tiles(plan.kernel, problem, device);
+  return plan;
+}
+
+KernelPlan select_kernel(const LayerProblem& problem, const DeviceInfo& device) {
+  const Reason reason = check_few_tokens(problem, device);
+  if (reason != Reason::kSupported) return {.kernel = KernelKind::kUnfused, .reason = reason};
+  return {.kernel = KernelKind::kFewTokens, .tiles = few_tokens_tiles(problem)};
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,28 @@
+// The one place where a kernel is chosen: select_kernel(problem, device) gives a KernelPlan.
+//
+// It is a pure function of shapes, strides, types and addresses. It reads no tensor's memory, asks CUDA
+// nothing, allocates nothing and formats no text. So every call can afford it, and it is tested without a
+// GPU. A GEMM's kernel never depends on the number of rows, only its tiles do, so a row's bits do not depend
+// on the other rows.
+#pragma once
+
+#include "gemm/common/few_tokens.h"
+#include "gemm/common/problem.h"
+#include "gemm/common/wgrad.h"
+#include "gemm/plan.h"
+#include "tokenyard/explain.h"
+
+namespace tokenyard {
+
+// kUnfused means the GEMMs of unfuse_gate(), and then a pass that applies the activation.
+KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device);
+
+// A GEMM whose epilogue is an activation's derivative. kUnfused means the GEMM alone, and then a pass.
+KernelPlan select_kernel(const GemmProblem& problem, const Derivative& derivative, const DeviceInfo& device);
+
+KernelPlan select_kernel(const WgradProblem& problem, const DeviceInfo& device);
+
+// A whole layer. kUnfused means dispatch, experts and combine.
+KernelPlan select_kernel(const LayerProblem& problem, const DeviceInfo& device);
+
+}  // namespace tokenyard

@@ -1,0 +1,170 @@
+#include "gemm/select.h"
+
+#include <gtest/gtest.h>
+
+#include <utility>
+
+#include "gemm/testing.h"
+
+namespace tokenyard {
+namespace {
+
+using namespace fakes;
+using Choice = std::pair<KernelKind, Reason>;
+
+template <class Problem>
+Choice choice(const Problem& problem, const DeviceInfo& device = kH100) {
+  const KernelPlan plan = select_kernel(problem, device);
+  return {plan.kernel, plan.reason};
+}
+
+Choice tuned(KernelKind kernel) { return {kernel, Reason::kSupported}; }
+Choice portable(Reason reason) { return {KernelKind::kPortable, reason}; }
+Choice unfused(Reason reason) { return {KernelKind::kUnfused, reason}; }
+
+TEST(SelectKernel, GivesEachFormatItsHopperKernelWhateverTheRows) {
+  for (const auto& [format, kernel] : {std::pair(Format::kPlain, KernelKind::kHopper16Bit),
+                                       std::pair(Format::kMxfp4, KernelKind::kHopper4Bit),
+                                       std::pair(Format::kNvfp4, KernelKind::kHopper4Bit),
+                                       std::pair(Format::kFp8Block, KernelKind::kHopperFp8)}) {
+    for (const int rows : {1, 50, 5000}) EXPECT_EQ(choice(fake_gemm(format, 512, 1024, rows)), tuned(kernel));
+    EXPECT_EQ(choice(fake_gated_gemm(format)), tuned(kernel));
+  }
+}
+
+TEST(SelectKernel, BlamesTheDeviceWhereThatRulesOutHopperKernels) {
+  const GemmProblem problem = fake_gemm(Format::kPlain);
+  EXPECT_EQ(choice(problem, {}), Choice(KernelKind::kCpu, Reason::kCpuDevice));
+  EXPECT_EQ(choice(problem, kA100), portable(Reason::kNotHopper));
+  DeviceInfo device = kH100;
+  device.portable = true;
+  EXPECT_EQ(choice(problem, device), portable(Reason::kPortableRequested));
+  device = kH100;
+  device.capability = 100;
+  EXPECT_EQ(choice(problem, device), portable(Reason::kNotHopper));
+}
+
+TEST(SelectKernel, NamesWhatInTheWeightsRulesOutHopperKernels) {
+  EXPECT_EQ(choice(fake_gemm(Format::kMxfp8)), portable(Reason::kWeightFormat));
+  EXPECT_EQ(choice(fake_gemm(Format::kPlain, 512, 1020)), portable(Reason::kWeightAlignment));
+  EXPECT_EQ(choice(fake_gemm(Format::kFp8Block, 512, 1032)), portable(Reason::kWeightAlignment));
+  EXPECT_EQ(choice(fake_gemm(Format::kNvfp4, 512, 1040)), portable(Reason::kWeightAlignment));
+  EXPECT_EQ(choice(fake_gated_gemm(Format::kMxfp4, 260)), portable(Reason::kGatedWidth));
+  EXPECT_EQ(choice(fake_gated_gemm(Format::kFp8Block, 260)), portable(Reason::kFp8BlockBoundary));
+
+  GemmProblem problem = fake_gemm(Format::kMxfp4);
+  problem.w.scales = transposed(fake({kGroups, 32, 512}, DType::kUInt8));
+  EXPECT_EQ(choice(problem), portable(Reason::kScaleStrides));
+}
+
+TEST(SelectKernel, NamesWhatInTheRowsRulesOutTheFp8Kernel) {
+  GemmProblem problem = fake_gemm(Format::kFp8Block);
+  problem.rows.data = fake({512, 1025}, DType::kUInt8).slice(1, 0, 1024);
+  EXPECT_EQ(choice(problem), portable(Reason::kFp8RowAlignment));
+  problem.rows.format = Format::kMxfp8;
+  EXPECT_EQ(choice(problem), portable(Reason::kFp8RowFormat));
+  problem = fake_gated_gemm(Format::kFp8Block);
+  problem.out = fake({512, 256});
+  EXPECT_EQ(choice(problem), portable(Reason::kFp8ResultFormat));
+}
+
+TEST(SelectKernel, CopiesUnalignedRowsAndResultsAndKeepsTheKernel) {
+  GemmProblem problem = fake_gemm(Format::kPlain);
+  KernelPlan plan = select_kernel(problem, kH100);
+  EXPECT_FALSE(plan.rows_via_scratch || plan.result_via_scratch);
+  problem.rows = fake({512, 1025}).slice(1, 1, 1024);
+  problem.out = fake({512, 513}).slice(1, 1, 512);
+  plan = select_kernel(problem, kH100);
+  EXPECT_EQ(plan.kernel, KernelKind::kHopper16Bit);
+  EXPECT_TRUE(plan.rows_via_scratch && plan.result_via_scratch);
+}
+
+TEST(SelectKernel, UnfusesAGateThatOneTensorMapCannotCover) {
+  GemmProblem problem = fake_gated_gemm(Format::kPlain);
+  problem.up = fake_weights(Format::kPlain, 256, 1024);
+  EXPECT_EQ(choice(problem), unfused(Reason::kGateUpStrides));
+  EXPECT_EQ(choice(problem, kA100), portable(Reason::kNotHopper));
+}
+
+TEST(SelectKernel, SavesThePreactivationOnlyInAKernelThatCan) {
+  const auto can_save = [](GemmProblem problem, const DeviceInfo& device) {
+    problem.saved_gate = problem.saved_up = fake({512, 256});
+    return select_kernel(problem, device).can_save_preactivation;
+  };
+  EXPECT_TRUE(can_save(fake_gated_gemm(Format::kPlain), kH100));
+  EXPECT_TRUE(can_save(fake_gated_gemm(Format::kPlain), {}));
+  EXPECT_FALSE(can_save(fake_gated_gemm(Format::kPlain), kA100));
+  EXPECT_FALSE(can_save(fake_gated_gemm(Format::kMxfp4), kH100));
+  EXPECT_FALSE(can_save(fake_gemm(Format::kPlain), kH100));
+}
+
+TEST(SelectKernel, FusesADerivativeOnlyForTransposedWeightsOnHopper) {
+  GemmProblem problem = fake_gemm(Format::kPlain);
+  const Derivative derivative{.width = 512, .gate = Matrix(fake({512, 512}))};
+  EXPECT_EQ(select_kernel(problem, derivative, kH100).reason, Reason::kDerivativeOperands);
+  problem.w = Weights(transposed(fake({kGroups, 1024, 512})));
+  EXPECT_EQ(select_kernel(problem, derivative, kH100).kernel, KernelKind::kHopper16Bit);
+  EXPECT_EQ(select_kernel(problem, derivative, kA100).kernel, KernelKind::kUnfused);
+}
+
+TEST(SelectKernel, ChoosesAWeightGradientsKernel) {
+  WgradProblem problem{fake({512, 256}), fake({512, 128}), fake_groups(), fake({kGroups, 256, 128})};
+  EXPECT_EQ(choice(problem), tuned(KernelKind::kHopper16Bit));
+  problem.format = Format::kFp8;
+  EXPECT_EQ(choice(problem), tuned(KernelKind::kHopperFp8));
+  problem.accumulate = true;
+  EXPECT_EQ(choice(problem), portable(Reason::kWgradAccumulates16Bits));
+  EXPECT_TRUE(select_kernel(problem, kH100).round_operands);
+  problem.out = fake({kGroups, 256, 129}, DType::kFloat32).slice(2, 0, 128);
+  EXPECT_EQ(choice(problem), portable(Reason::kWgradResultAlignment));
+}
+
+TEST(SelectKernel, RunsALayerAsTwoKernelsOnlyForAFewTokensOnAWholeGpu) {
+  const auto layer = [](std::int64_t tokens, std::int64_t inner, const DeviceInfo& device,
+                        bool exchange = false) {
+    const Experts experts{.gate_up = fake({64, 2 * inner, 4096}), .down = fake({64, 4096, inner})};
+    return choice(LayerProblem{.x = fake({tokens, 4096}),
+                               .topk_ids = fake({tokens, 2}, DType::kInt64),
+                               .topk_weights = fake({tokens, 2}, DType::kFloat32),
+                               .experts = experts,
+                               .has_exchange = exchange},
+                  device);
+  };
+  DeviceInfo part = kH100;
+  part.whole_device = false;
+  EXPECT_EQ(layer(8, 1024, kH100), tuned(KernelKind::kFewTokens));
+  EXPECT_EQ(layer(8, 1024, kA100), tuned(KernelKind::kFewTokens));
+  EXPECT_EQ(layer(9, 1024, kH100), unfused(Reason::kSlotCount));
+  EXPECT_EQ(layer(8, 2048, kH100), unfused(Reason::kManyWeights));
+  EXPECT_EQ(layer(8, 1020, kH100), unfused(Reason::kLayerAlignment));
+  EXPECT_EQ(layer(8, 1024, part), unfused(Reason::kPartOfDevice));
+  EXPECT_EQ(layer(8, 1024, kH100, true), unfused(Reason::kHasExchange));
+}
+
+TEST(Tiles, GrowWithTheExpectedRowsAndFitInSharedMemory) {
+  for (const Format format : {Format::kPlain, Format::kMxfp4, Format::kNvfp4, Format::kFp8Block}) {
+    int before = 0;
+    for (int rows = 1; rows < 400; ++rows) {
+      const TilePlan tiles = select_kernel(fake_gemm(format, 512, 1056, rows), kH100).tiles;
+      ASSERT_GE(tiles.m, before);
+      ASSERT_GE(tiles.m, std::min(rows, 80));
+      ASSERT_GE(tiles.stages, 3);
+      ASSERT_LT(tiles.stages * tiles.stage_bytes + tiles.scale_slots * tiles.scale_slot_bytes,
+                kH100.shared_bytes - 24 * 1024);
+      ASSERT_GE(tiles.column_clusters * tiles.cluster * tiles.n, 512);
+      before = tiles.m;
+    }
+  }
+}
+
+TEST(Tiles, UseNoClusterOnOneSmAndNoEarlyLaunchOnPartOfAGpu) {
+  GemmProblem problem = fake_gemm(Format::kPlain, 512, 1024, 500);
+  problem.pdl_role = PdlRole::kSecondary;
+  TilePlan tiles = select_kernel(problem, kH100).tiles;
+  EXPECT_EQ(std::pair(tiles.cluster, tiles.pdl_role), std::pair(2, PdlRole::kSecondary));
+  tiles = select_kernel(problem, {.capability = 90, .sms = 1, .whole_device = false}).tiles;
+  EXPECT_EQ(std::pair(tiles.cluster, tiles.pdl_role), std::pair(1, PdlRole::kNone));
+}
+
+}  // namespace
+}  // namespace tokenyard
