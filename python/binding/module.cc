@@ -2,6 +2,7 @@
 #include <exception>
 #include <utility>
 
+#include "explain.h"
 #include "tensors.h"
 #include "tokenyard/errors.h"
 
@@ -53,6 +54,7 @@ NB_MODULE(_C, module) {
   bind_layer(module);
   bind_layouts(module);
   bind_router(module);
+  bind_explain(module);
   module.def("quantize", call_quantize);
   module.def("describe_kernels", [](std::optional<int> gpu) {
     return tokenyard::describe_kernels(gpu ? tokenyard::Device::cuda(*gpu) : tokenyard::Device::cpu());

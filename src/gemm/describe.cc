@@ -72,7 +72,7 @@ std::string_view reason_for(const KernelPlan& plan) {
     case Reason::kHasCapacity: return "the call has a capacity";
     case Reason::kCustomActivation: return "the activation is a callable";
     case Reason::kQuantized: return "the rows or the weights are quantised";
-    case Reason::kSlotCount: return "there are more than 8 tokens or 64 slots, or none";
+    case Reason::kSlotCount: return "there are more than 8 tokens or 64 slots";
     case Reason::kSlotArguments: return "topk_ids or topk_weights has a wrong type or shape";
     case Reason::kLayerAlignment:
       return "the rows of x or of a weight are not contiguous, or are not whole multiples of 16 bytes";

@@ -22,6 +22,14 @@ def test_doctor_alone_checks_a_round_trip(device, capsys):
     assert ("the CPU back end" if device == "cpu" else "GEMMs") in said
 
 
+def test_doctor_names_the_gemm_kernel_of_each_format(device, capsys):
+    assert doctor.run(device, 20)
+    section = capsys.readouterr().out.split("GEMM kernels, by the weights' format\n")[1].split("\n\n")[0]
+    for format in ("bfloat16", "fp8_block", "mxfp4", "nvfp4"):
+        assert format in section
+    assert f"mxfp8: {'cpu' if device == 'cpu' else 'portable'}, because" in section
+
+
 @pytest.mark.gpu
 def test_doctor_says_when_the_portable_kernels_take_over(device, capsys, monkeypatch):
     monkeypatch.setenv("TOKENYARD_PORTABLE", "1")

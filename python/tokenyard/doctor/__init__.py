@@ -20,6 +20,7 @@ def _check_alone(choice: str, local_rank: int, found: Findings) -> torch.device 
     device = checks.find_device(choice, local_rank, found)
     if device is not None:
         checks.check_layer(device, found)
+        checks.find_choices(device, found)
     return device
 
 

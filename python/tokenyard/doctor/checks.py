@@ -4,6 +4,7 @@ import contextlib
 import socket
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,12 +13,22 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard import _C, _reference
+from tokenyard._formats import layout_of
+from tokenyard.explain import explain
 from tokenyard.group import AnyGroup
+from tokenyard.layer import moe
 
 HIDDEN, TOP_K = 2048, 4
 ROUNDS = 5
 _EXPERTS_A_RANK = 4
 _DTYPE = torch.bfloat16
+
+# gate_up and down, and then each case's format and tokens.
+_EXPLAINED_WEIGHTS = ((64, 2 * 1024, HIDDEN), (64, HIDDEN, 1024))
+_EXPLAINED_CASES = (
+    (None, 1),
+    *((format, 1024) for format in (None, "fp8_block", "mxfp4", "nvfp4", "fp8", "mxfp8")),
+)
 
 _REPORT = "Try again with TOKENYARD_PORTABLE=1 on a GPU, and report this output as a bug."
 # The first whose words are in the error's type or message applies.
@@ -38,6 +49,7 @@ class Findings:
     machine: str = field(default_factory=socket.gethostname)
     device: str = "no device"
     kernels: str = ""
+    choices: list[str] = field(default_factory=list)  # The GEMM kernel for each format of weights.
     layer_error: float | None = None
     hosts: list[int] = field(default_factory=list)
     links: str = ""
@@ -78,6 +90,30 @@ def find_device(choice: str, local_rank: int, found: Findings) -> torch.device |
         )
         return None
     return device
+
+
+def _meta_weights(shape: tuple[int, int, int], format: str | None) -> Tensor | ty.Quantized:
+    if format is None:
+        return torch.empty(shape, dtype=_DTYPE, device="meta")
+    layout = layout_of(format)
+    data = torch.empty(*shape[:2], shape[2] // layout.per_element, dtype=layout.data, device="meta")
+    return ty.Quantized(data, data.new_empty(layout.scales_shape(shape), dtype=layout.scales), format)
+
+
+def find_choices(device: torch.device, found: Findings) -> None:
+    """What `explain` says of a layer of a common shape, in each format. Cases with one answer share a line."""
+    with found.trying("Explaining the kernels"):
+        cases = defaultdict(list)
+        for format, tokens in _EXPLAINED_CASES:
+            weights = [_meta_weights(shape, format) for shape in _EXPLAINED_WEIGHTS]
+            x = torch.empty(tokens, HIDDEN, dtype=_DTYPE, device="meta")
+            ids = torch.empty(tokens, TOP_K, dtype=torch.int32, device="meta")
+            first = explain(moe, x, ids, x.new_empty(ids.shape), *weights, device=device).kernels[0]
+            name = format or "bfloat16"
+            cases[first.kernel, first.reason].append(f"{name} with 1 token" if tokens == 1 else name)
+        found.choices = [
+            f"{', '.join(names)}: {kernel}, because {reason}" for (kernel, reason), names in cases.items()
+        ]
 
 
 def check_layer(device: torch.device, found: Findings) -> None:

@@ -30,6 +30,10 @@ def lines(findings: Mapping[int, Findings]) -> Iterator[str]:
     yield from _section("Devices", ((rank, f"{found.device}, on {found.machine}") for rank, found in each))
     yield from _section("Kernels", ((rank, found.kernels) for rank, found in each if found.kernels))
     yield from _section(
+        "GEMM kernels, by the weights' format",
+        ((rank, line) for rank, found in each for line in found.choices),
+    )
+    yield from _section(
         "The layer on one rank, against plain PyTorch",
         (
             (rank, f"worst row {found.layer_error:.1e}")
