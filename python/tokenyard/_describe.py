@@ -12,24 +12,15 @@ import torch
 from torch import Tensor
 
 from tokenyard import _bridge
-from tokenyard._formats import native_format
+from tokenyard._formats import CODES
 from tokenyard.activation import Activation
-from tokenyard.gemm import Groups
-from tokenyard.quantized import Quantized
+from tokenyard.gemm import checked_groups
+from tokenyard.layer import _shared_stacks, _stacks
+from tokenyard.quantized import to_operand
 
 # In the order of the native DType.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
 _FLOATS = _DTYPES[:3]
-
-
-def _stacks(name: str, gate_up: Any) -> list[Any]:
-    if not isinstance(gate_up, (tuple, list)):
-        return [gate_up]
-    if len(gate_up) != 2:
-        raise TypeError(
-            f"{name} has {len(gate_up)} entries, but must be a tensor, a Quantized or a pair of them."
-        )
-    return list(gate_up)
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -99,30 +90,26 @@ class Describer:
         return None if tensor is None else self.tensor(name, tensor, self._autocast and torch.float32)
 
     def values(self, name: str, values: Any, as_rows: bool = False) -> Any:
-        if not isinstance(values, Quantized):
+        operand = to_operand(values, as_rows)
+        if not operand.format:
             return 0, self.operand(name, values), None, None
-        scales = values.scales if values.scales.dtype == torch.float32 else values.scales.view(torch.uint8)
-        outer_scale = values.outer_scale
-        if as_rows and values.format == "nvfp4" and outer_scale is None:
-            outer_scale = values.data.new_empty((), dtype=torch.float32).expand(values.shape[:-1])
         return (
-            native_format(values.format),
-            self.tensor(f"{name}.data", values.data.view(torch.uint8)),
-            self.tensor(f"{name}.scales", scales),
-            self.optional(f"{name}.outer_scale", outer_scale),
+            CODES[operand.format],
+            self.tensor(f"{name}.data", operand.data),
+            self.tensor(f"{name}.scales", operand.scales),
+            self.optional(f"{name}.outer_scale", operand.outer_scale),
         )
 
     def groups(self, groups: Any) -> Any:
-        if not isinstance(groups, Groups):
-            raise TypeError(f"groups is a {type(groups).__name__}, but must be a tokenyard.Groups.")
-        expected_rows = _bridge.integer("groups.expected_rows", groups.expected_rows or 0)
+        expected_rows = _bridge.integer("groups.expected_rows", checked_groups(groups).expected_rows or 0)
         return (
             self.tensor("groups.starts", groups.starts),
             self.tensor("groups.counts", groups.counts),
             expected_rows,
         )
 
-    def experts(self, first: Sequence[Any], down: Any, biases: Sequence[Any], activation: Any) -> Any:
+    def experts(self, stacks: Sequence[Any], biases: Sequence[Any], activation: Any) -> Any:
+        *first, down = stacks
         custom = callable(activation)
         if not isinstance(activation, Activation):
             activation = Activation("swiglu" if custom else activation)
@@ -139,24 +126,7 @@ class Describer:
 
     def routed_experts(self, given: dict[str, Any]) -> Any:
         biases = given["gate_up_bias"], given["down_bias"]
-        return self.experts(_stacks("gate_up", given["gate_up"]), given["down"], biases, given["activation"])
+        return self.experts(_stacks(given["gate_up"], given["down"]), biases, given["activation"])
 
     def shared_expert(self, shared: Any, activation: Any) -> Any:
-        if shared is None:
-            return None
-        if not isinstance(shared, (tuple, list)) or len(shared) != 2:
-            raise TypeError(f"shared is a {type(shared).__name__}, but must be a pair (gate_up, down).")
-        *first, down = [_stack_of_one(w) for w in (*_stacks("shared[0]", shared[0]), shared[1])]
-        return self.experts(first, down, (None, None), activation)
-
-
-def _stack_of_one(w: Any) -> Any:
-    if not isinstance(w, (Tensor, Quantized)):
-        raise TypeError(f"shared has a {type(w).__name__}, but its weights must be tensors or Quantized.")
-    if len(w.shape) != 2:
-        raise ValueError(f"shared has a weight of shape {list(w.shape)}, but each must be one matrix.")
-    if isinstance(w, Tensor):
-        return w[None]
-    return Quantized(
-        w.data[None], w.scales[None], w.format, None if w.outer_scale is None else w.outer_scale[None]
-    )
+        return None if shared is None else self.experts(_shared_stacks(shared), (None, None), activation)

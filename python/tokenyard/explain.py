@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenyard import _C, _bridge
 from tokenyard._describe import Describer, autocast_type, tensors_in
-from tokenyard._formats import native_format
+from tokenyard._formats import CODES, checked_format
 from tokenyard.exchange import Exchange
 from tokenyard.gemm import grouped_gemm, grouped_gemm_wgrad
 from tokenyard.layer import experts, moe
@@ -63,7 +63,7 @@ def _explain_grouped_gemm(native: _C.Explainer, describe: Describer, given: dict
         describe.values("w", given["w"]),
         describe.groups(given["groups"]),
         describe.factor("bias", given["bias"]),
-        native_format(given["format"]),
+        CODES[checked_format(given["format"])],
         describe.optional("out", given["out"]),
     )
 
@@ -75,7 +75,7 @@ def _explain_wgrad(native: _C.Explainer, describe: Describer, given: dict[str, A
         describe.groups(given["groups"]),
         describe.optional("out", given["out"]),
         bool(given["accumulate"]),
-        native_format(given["format"]),
+        CODES[checked_format(given["format"])],
     )
 
 
@@ -85,7 +85,7 @@ def _explain_experts(native: _C.Explainer, describe: Describer, given: dict[str,
         describe.routed_experts(given),
         describe.groups(given["groups"]),
         describe.optional("weights", given["weights"]),
-        native_format(given["format"]),
+        CODES[checked_format(given["format"])],
         describe.optional("out", given["out"]),
     )
 
@@ -105,7 +105,7 @@ def _explain_moe(native: _C.Explainer, describe: Describer, given: dict[str, Any
         describe.shared_expert(given["shared"], given["activation"]),
         slots,
         _bridge.optional_integer("capacity", given["capacity"]),
-        native_format(given["format"]),
+        CODES[checked_format(given["format"])],
         torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
     )
 
