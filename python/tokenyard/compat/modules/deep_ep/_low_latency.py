@@ -56,12 +56,14 @@ def _as_hook(finish: Callable[[], object], exchange: ty.Exchange, waits: Tensor 
     return hook
 
 
+def _counting_waits(exchange: ty.Exchange, totals: Tensor | None) -> contextlib.AbstractContextManager[None]:
+    """Most calls count nothing, and a generator would cost them microseconds."""
+    return contextlib.nullcontext() if totals is None else _adding_waits(exchange, totals)
+
+
 @contextlib.contextmanager
-def _counting_waits(exchange: ty.Exchange, totals: Tensor | None) -> Iterator[None]:
+def _adding_waits(exchange: ty.Exchange, totals: Tensor) -> Iterator[None]:
     """Adds the nanoseconds that the block waits for each peer, to this rank's row if `totals` has rows."""
-    if totals is None:
-        yield
-        return
     exchange.stats(reset=True)
     yield
     waited = [round(seconds * 1e9) for seconds in exchange.stats().seconds_waited]
