@@ -183,6 +183,7 @@ def _free_after_each_cycle(group, captured):
 @pytest.mark.gpu
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
+@pytest.mark.alone
 def test_remaking_an_exchange_loses_no_memory(hosts, captured, device):
     free, _ = on_processes(2, _free_after_each_cycle, captured, hosts=Hosts(hosts))
     # The last communicator, of 18 MiB, may be waiting for the next set-up.

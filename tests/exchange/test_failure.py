@@ -98,6 +98,7 @@ def _lose_rank_1(group, device, how, step):
         (signal.SIGKILL, "combine"),
     ],
 )
+@pytest.mark.alone
 def test_dead_or_stalled_process_is_named(how, step, device):
     before = shared_memory_files()
     assert on_processes(3, _lose_rank_1, device, how, step, doomed=[1], seconds=60) == [[1], [1]]
@@ -119,6 +120,7 @@ def test_rank_may_exit_without_closing(device):
     assert on_processes(3, _leave_early, device) == [True] * 3
 
 
+@pytest.mark.alone
 def test_200_exchanges_leave_nothing_behind(device):
     batch = exact_batch(8, 6, 2, 64, device)
 

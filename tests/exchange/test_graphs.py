@@ -184,6 +184,7 @@ def _memory_held_by_a_graph(_group, closed, kind):
 
 @both_kinds
 @pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.alone
 def test_memory_comes_back_with_the_last_graph(closed, kind, device):
     assert on_processes(1, _memory_held_by_a_graph, closed, kind) == [pytest.approx(1, abs=0.1)]
 

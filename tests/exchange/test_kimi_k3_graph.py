@@ -180,6 +180,7 @@ def _decode_both_ways(group, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_two_nccl_hosts_of_eight_ranks_in_graphs_match_a_naive_all_to_all(device):
     hosts = Hosts("a" * 8 + "b" * 8)
     both = on_processes(RANKS, _decode_both_ways, device, hosts=hosts, environment=FEW_QUEUES)

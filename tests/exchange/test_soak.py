@@ -19,6 +19,7 @@ def rounds(request):
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.alone
 def test_soak(in_flight, rounds, device):
     """Each rank goes through its own pool of batches. The pools' sizes differ, so their combinations keep changing."""
     sizes = [0, 1, 2, 31, 32, 33, 96]

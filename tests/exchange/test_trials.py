@@ -164,6 +164,7 @@ def _run(seed, device):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.alone
 def test_survivors_name_the_lost_rank_in_time_and_go_on(device, request):
     seeds = range(-(-request.config.getoption("--trials") // LOSSES))
     before = shared_memory_files()
@@ -199,5 +200,6 @@ def _outlive_a_peer(group):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_dead_process_leaves_its_window_readable_until_it_is_excluded(device):
     assert on_processes(2, _outlive_a_peer, doomed=[1]) == [pytest.approx(1, abs=0.05)]

@@ -1,5 +1,6 @@
 """Tensors of more than 2³¹ elements are right to the last row."""
 
+import pytest
 import torch
 
 import tokenyard as ty
@@ -7,6 +8,7 @@ from support.plain import assert_rows_close, assert_same, echoed, exact_batch, r
 from support.ranks import on_exchanges
 
 
+@pytest.mark.alone
 def test_exchange_past_32_bit_offsets(device):
     batches = [exact_batch(tokens, 2, 64, 8192, device, unused=0) for tokens in (1, 4100)]
     for batch in batches:
@@ -28,6 +30,7 @@ def test_exchange_past_32_bit_offsets(device):
         assert_same(out, echoed(batch))
 
 
+@pytest.mark.alone
 def test_gemm_past_32_bit_offsets(device):
     """Only the last group has rows, so the rest of these tensors is never touched."""
     width, capacity, groups = 1024, 2**21 + 100, 2050
