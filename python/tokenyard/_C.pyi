@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from torch import Tensor
@@ -290,3 +290,36 @@ def quantize(
     context: _Context,
     /,
 ) -> tuple[Tensor, Tensor, Tensor | None]: ...
+
+class Explainer:
+    def __init__(self, device: int | str, sms: int | None, log: bool, /) -> None: ...
+    @property
+    def capability(self) -> int: ...
+    @property
+    def sms(self) -> int: ...
+    def grouped_gemm(
+        self, rows: Any, w: Any, groups: Any, bias: Any, format: int, out: Any, /
+    ) -> list[Any]: ...
+    def grouped_gemm_wgrad(
+        self, grad: Any, rows: Any, groups: Any, out: Any, accumulate: bool, format: int, /
+    ) -> list[Any]: ...
+    def experts(
+        self, rows: Any, experts: Any, groups: Any, weights: Any, format: int, out: Any, /
+    ) -> list[Any]: ...
+    def moe(
+        self,
+        x: Any,
+        topk_ids: Any,
+        topk_weights: Any,
+        experts: Any,
+        shared: Any,
+        exchange_slots: int | None,
+        capacity: int | None,
+        format: int,
+        saves_for_backward: bool,
+        /,
+    ) -> list[Any]: ...
+
+def preactivation_is_free(
+    gpu: int, first: Sequence[tuple[Sequence[int], Sequence[int], Any]], gated: bool, interleaved: bool, /
+) -> bool: ...

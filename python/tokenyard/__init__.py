@@ -7,6 +7,7 @@ from tokenyard._groups import Groups
 from tokenyard.activation import Activation
 from tokenyard.errors import CapacityError, MismatchError, PeerTimeout, RoutingError
 from tokenyard.exchange import Exchange, Pending
+from tokenyard.explain import explain
 from tokenyard.gemm import grouped_gemm, grouped_gemm_wgrad
 from tokenyard.group import RankGroup, local_group
 from tokenyard.layer import experts, moe
@@ -38,6 +39,7 @@ __all__ = [
     "check",
     "clip_grad_norm_",
     "experts",
+    "explain",
     "grouped_gemm",
     "grouped_gemm_wgrad",
     "local_group",

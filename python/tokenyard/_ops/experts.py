@@ -20,7 +20,8 @@ def keeping_is_free(experts: ExpertWeights) -> bool:
         return False
     w = experts.gate_up.data
     gated = experts.up is not None or w.shape[1] != experts.down.data.shape[2]
-    return bool(w.is_cpu or (gated and w.stride(2) == 1 and not experts.activation.interleaved))
+    first = [(s.data.shape, s.data.stride(), s.data.storage_offset()) for s in experts.stacks[:-1]]
+    return _C.preactivation_is_free(w.get_device(), first, bool(gated), bool(experts.activation.interleaved))
 
 
 @register("experts", results=2)
