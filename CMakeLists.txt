@@ -6,7 +6,7 @@ list(JOIN version . version)
 project(tokenyard VERSION ${version} LANGUAGES CXX)
 
 set(TOKENYARD_CUDA AUTO CACHE STRING "Build the GPU back end: ON, OFF, or AUTO (if there is a CUDA toolkit)")
-set(TOKENYARD_ARCHITECTURES "80;89;90a;100;120" CACHE STRING "The GPUs to compile for")
+set(TOKENYARD_ARCHITECTURES all CACHE STRING "The GPUs to compile for: all, native, or a list such as 80;90a")
 set(TOKENYARD_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as thread or address,undefined")
 option(TOKENYARD_TESTS "Build the C++ tests" OFF)
 option(TOKENYARD_WERROR "Treat warnings as errors" OFF)

@@ -294,7 +294,7 @@ ty_status ty_quantize(const ty_tensor* x, ty_format format, const ty_quantize_op
 typedef struct ty_gemm_options {
   size_t size;
   const ty_tensor* bias; /* Optional: [groups, n] */
-  int64_t format;        /* Of the rows that enter the product. */
+  int64_t format;        /* Of the rows that enter the GEMM. */
 } ty_gemm_options;
 #define TY_GEMM_OPTIONS_INIT {sizeof(ty_gemm_options), TY_NULL, TY_PLAIN}
 
@@ -326,7 +326,7 @@ typedef struct ty_expert_weights {
 typedef struct ty_experts_options {
   size_t size;
   const ty_tensor* weights; /* Optional: float32 [capacity], which scales each row's result. */
-  int64_t format;           /* Of the rows that enter each product. */
+  int64_t format;           /* Of the rows that enter each GEMM. */
 } ty_experts_options;
 #define TY_EXPERTS_OPTIONS_INIT {sizeof(ty_experts_options), TY_NULL, TY_PLAIN}
 
@@ -338,7 +338,7 @@ typedef struct ty_moe_options {
   size_t size;
   int64_t max_tokens; /* These two are as in dispatch. */
   int64_t capacity;
-  int64_t format; /* Of the rows that enter each product. */
+  int64_t format; /* Of the rows that enter each GEMM. */
 
   const ty_tensor* bias;           /* Optional: [tokens, hidden], which the sums start from. */
   const ty_expert_weights* shared; /* Optional: one expert that takes every token. */

@@ -29,7 +29,12 @@ int attribute(cudaDeviceAttr which, Device device) {
 void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw std::runtime_error(text(what, " failed: ", cudaGetErrorString(status)));
+  const char* advice =
+      status == cudaErrorNoKernelImageForDevice
+          ? ". tokenyard was built for other GPUs. Install it again on this machine, or with "
+            "TOKENYARD_ARCHITECTURES=all."
+          : "";
+  throw std::runtime_error(text(what, " failed: ", cudaGetErrorString(status), advice));
 }
 
 void check(CUresult status, const char* what) {

@@ -5,6 +5,15 @@
 namespace tokenyard::gpu {
 namespace {
 
+// A build for other GPUs leaves out sm90/. On Hopper it fails as any kernel does that was not built for it.
+#ifdef TOKENYARD_WITHOUT_SM90
+constexpr bool kWithSm90 = false;
+#else
+constexpr bool kWithSm90 = true;
+#endif
+
+[[maybe_unused]] void refuse_sm90() { check(cudaErrorNoKernelImageForDevice, "Launching a kernel"); }
+
 Tensor aligned_copy(const Values& rows, DType dtype, const Spans& groups, const Context& context) {
   const Values copy =
       scratch_rows(Format::kPlain, dtype, rows.data.shape[0], width_of(rows), rows.data.device, context);
@@ -21,8 +30,10 @@ void launch(const GemmProblem& problem, const KernelPlan& plan, const Queue& que
   } else if (plan.kernel == KernelKind::kPortable) {
     sm80::launch(problem, plan, queue);
     tokenyard::zero_padding(problem, context);
-  } else {
+  } else if constexpr (kWithSm90) {
     sm90::launch(problem, plan, queue, context);
+  } else {
+    refuse_sm90();
   }
 }
 
@@ -40,7 +51,11 @@ void run(const GemmProblem& problem, const KernelPlan& plan, const Context& cont
 void run(const GemmProblem& problem, const Derivative& derivative, const KernelPlan& plan,
          const Context& context) {
   const OnDevice on(problem.rows.data.device);
-  sm90::launch(problem, derivative, plan, Queue(problem.rows.data.device, context), context);
+  if constexpr (kWithSm90) {
+    sm90::launch(problem, derivative, plan, Queue(problem.rows.data.device, context), context);
+  } else {
+    refuse_sm90();
+  }
 }
 
 void run(WgradProblem problem, const KernelPlan& plan, const Context& context) {
@@ -49,8 +64,10 @@ void run(WgradProblem problem, const KernelPlan& plan, const Context& context) {
   if (plan.copy_left) problem.left = aligned_copy(problem.left, problem.left.dtype, problem.groups, context);
   if (plan.copy_right)
     problem.right = aligned_copy(problem.right, problem.right.dtype, problem.groups, context);
-  if (plan.kernel == KernelKind::kHopperFp8) return sm90::wgrad::launch_fp8(problem, plan, queue, context);
-  if (plan.kernel == KernelKind::kHopper16Bit) return sm90::wgrad::launch_16_bit(problem, plan, queue);
+  if constexpr (kWithSm90) {
+    if (plan.kernel == KernelKind::kHopperFp8) return sm90::wgrad::launch_fp8(problem, plan, queue, context);
+    if (plan.kernel == KernelKind::kHopper16Bit) return sm90::wgrad::launch_16_bit(problem, plan, queue);
+  }
   sm80::launch(problem, queue);
 }
 
