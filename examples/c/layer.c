@@ -148,8 +148,8 @@ static float error_of(const Memory* own, int token) {
     for (int i = 0; i < INNER; ++i) {
       const float gate = dot(owner->gate_up[expert][i], own->x[token]);
       const float up = dot(owner->gate_up[expert][INNER + i], own->x[token]);
-      const float middle = own->weights[token][slot] * gate / (1 + expf(-gate)) * up;
-      for (int h = 0; h < HIDDEN; ++h) right[h] += widen(owner->down[expert][h][i]) * middle;
+      const float intermediate = own->weights[token][slot] * gate / (1 + expf(-gate)) * up;
+      for (int h = 0; h < HIDDEN; ++h) right[h] += widen(owner->down[expert][h][i]) * intermediate;
     }
   }
   float distance = 0, length = 0;

@@ -64,9 +64,9 @@ float error_of(const Inputs& in, const std::vector<BFloat16>& out, std::int64_t 
     const std::int64_t expert = in.ids[slot];
     for (int i = 0; i < kInner; ++i) {
       const float gate = times_x(2 * expert * kInner + i), up = times_x((2 * expert + 1) * kInner + i);
-      const float middle = in.weights[slot] * gate / (1 + std::exp(-gate)) * up;
+      const float intermediate = in.weights[slot] * gate / (1 + std::exp(-gate)) * up;
       for (int h = 0; h < kHidden; ++h)
-        right[h] += widen(in.down[(expert * kHidden + h) * kInner + i]) * middle;
+        right[h] += widen(in.down[(expert * kHidden + h) * kInner + i]) * intermediate;
     }
   }
   float distance = 0, length = 0;

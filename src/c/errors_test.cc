@@ -27,7 +27,7 @@ class CErrors : public ::testing::Test {
   }
 
   void expect_round_trip(const ty_dispatch_options* with = nullptr) {
-    Trip good(1);
+    RoundTrip good(1);
     ASSERT_OK(good.dispatch(exchange, with));
     ASSERT_OK(good.combine(exchange));
     EXPECT_EQ(good.result, good.echoed());
@@ -35,7 +35,7 @@ class CErrors : public ::testing::Test {
   }
 
   ty_exchange* exchange = nullptr;
-  Trip trip{0};
+  RoundTrip trip{0};
   ty_dispatch_options options = TY_DISPATCH_OPTIONS_INIT;
   ty_context context = TY_CONTEXT_INIT;
   std::string warning;
@@ -188,7 +188,7 @@ TEST_F(CErrors, OverflowGivesTheRowsNeededToItsThreadAlone) {
   ty_exchange_config dropping = small_config();
   dropping.on_overflow = TY_OVERFLOW_DROP;
   on_groups({nullptr}, dropping, [&](ty_exchange* other, int /*rank*/) {
-    ASSERT_OK(Trip(0).dispatch(other, &options));
+    ASSERT_OK(RoundTrip(0).dispatch(other, &options));
     ASSERT_OK(ty_exchange_check(other, nullptr));
     EXPECT_STREQ(ty_last_error()->message, "");
     expect_error(ty_exchange_check(nullptr, nullptr), TY_VALUE_ERROR, "null");
@@ -201,7 +201,7 @@ TEST_F(CErrors, DifferentCallsAreAMismatch) {
   on_groups(local_members(2), small_config(), [](ty_exchange* own, int rank) {
     ty_dispatch_options differing = TY_DISPATCH_OPTIONS_INIT;
     differing.format = rank == 0 ? TY_FP8 : TY_PLAIN;
-    expect_error(Trip(rank).dispatch(own, &differing), TY_MISMATCH_ERROR, "fp8");
+    expect_error(RoundTrip(rank).dispatch(own, &differing), TY_MISMATCH_ERROR, "fp8");
   });
 }
 
@@ -210,7 +210,7 @@ TEST_F(CErrors, SurvivorsNameTheSilentRankAndGoOnWithoutIt) {
   config.timeout = 2;
   std::latch finished(3);
   const auto survive = [](ty_exchange* own, int rank) {
-    Trip lost(rank), later(rank);
+    RoundTrip lost(rank), later(rank);
     expect_error(lost.dispatch(own), TY_PEER_TIMEOUT, "gave up on rank 2");
     const ty_error& error = *ty_last_error();
     EXPECT_EQ(std::vector(error.ranks, error.ranks + error.num_ranks), std::vector{2});
@@ -234,7 +234,7 @@ TEST_F(CErrors, RecoveryKeepsASlowRank) {
   config.timeout = 1;
   std::latch blamed(1);
   on_groups(local_members(2), config, [&](ty_exchange* own, int rank) {
-    Trip lost(rank), later(rank);
+    RoundTrip lost(rank), later(rank);
     if (rank == 0) {
       expect_error(lost.dispatch(own), TY_PEER_TIMEOUT, "gave up on rank 1");
       blamed.count_down();

@@ -41,12 +41,12 @@ constexpr std::array<std::int32_t, kExperts> kAll{0, 1, 2, 3, 4};
 
 void run_layer_both_ways(ty_exchange* exchange, int rank) {
   const Diagonals experts(attributes_of(exchange));
-  Trip whole(rank);
+  RoundTrip whole(rank);
   ASSERT_OK(
       ty_moe(exchange, &whole.x, &whole.ids, &whole.weights, &experts.relu, nullptr, nullptr, &whole.out));
   EXPECT_EQ(whole.result, whole.batch.expected(Diagonals::of));
 
-  Trip steps(rank);
+  RoundTrip steps(rank);
   ASSERT_OK(steps.dispatch(exchange));
   const ty_tensor* rows = ty_rows_values(steps.rows);
   ty_experts_options options = TY_EXPERTS_OPTIONS_INIT;
@@ -121,7 +121,7 @@ TEST(CResults, HalvesFinishInAnyOrder) {
   ty_exchange_config config = small_config();
   config.in_flight = 2;
   on_groups(local_members(2), config, [](ty_exchange* exchange, int rank) {
-    std::array<Trip, 2> trips{Trip(rank), Trip(rank + 2)};
+    std::array<RoundTrip, 2> trips{RoundTrip(rank), RoundTrip(rank + 2)};
     std::array<ty_pending*, 2> dispatches{}, combines{};
     for (const int i : {0, 1})
       ASSERT_OK(ty_start_dispatch(exchange, &trips[i].x, &trips[i].ids, &trips[i].weights, nullptr, nullptr,
@@ -129,7 +129,7 @@ TEST(CResults, HalvesFinishInAnyOrder) {
     expect_error(ty_finish_combine(dispatches[0], nullptr), TY_VALUE_ERROR,
                  "must come from ty_start_combine");
     for (const int i : {1, 0}) {
-      Trip& trip = trips[i];
+      RoundTrip& trip = trips[i];
       ASSERT_OK(ty_finish_dispatch(dispatches[i], nullptr, &trip.rows, &trip.route));
       const ty_combine_options options = trip.weighted();
       ASSERT_OK(ty_start_combine(exchange, ty_rows_values(trip.rows), trip.route, &options, nullptr,
@@ -149,7 +149,7 @@ TEST(CResults, HalvesFinishInAnyOrder) {
 
 TEST(CResults, StridedValuesFollowAnEarlierRoute) {
   on_groups(local_members(2), small_config(), [](ty_exchange* exchange, int rank) {
-    Trip first(rank), again(rank);
+    RoundTrip first(rank), again(rank);
     ty_dispatch_options options = TY_DISPATCH_OPTIONS_INIT;
     options.align = 16;
     options.capacity = 64;
@@ -175,7 +175,7 @@ TEST(CResults, StridedValuesFollowAnEarlierRoute) {
 
 TEST(CResults, CombineStartsFromItsBiases) {
   on_groups({nullptr}, small_config(), [](ty_exchange* exchange, int /*rank*/) {
-    Trip trip(0);
+    RoundTrip trip(0);
     ASSERT_OK(trip.dispatch(exchange));
     std::ranges::fill(trip.result, 7);
     ty_combine_options options = trip.weighted();
@@ -200,7 +200,7 @@ TEST(CResults, GatedExpertsTakeTheirParametersAndBiases) {
   experts.alpha = 1.5;
   experts.limit = 3;
   experts.up_offset = 1;
-  Trip trip(0);
+  RoundTrip trip(0);
   ASSERT_OK(ty_moe(nullptr, &trip.x, &trip.ids, &trip.weights, &experts, nullptr, nullptr, &trip.out));
   const std::vector<float> expected = trip.batch.expected([](int expert, float value) {
     const float gate = std::min(value + 0.5F, 3.0F), up = std::clamp(2 * value + 0.5F, -3.0F, 3.0F) + 1;
@@ -211,7 +211,7 @@ TEST(CResults, GatedExpertsTakeTheirParametersAndBiases) {
 
 TEST(CResults, LayerStartsFromItsBiasAndItsSharedExpert) {
   const Diagonals routed(kAll), shared{std::span(kAll).subspan(3, 1)};
-  Trip trip(0);
+  RoundTrip trip(0);
   ty_moe_options options = TY_MOE_OPTIONS_INIT;
   options.bias = &trip.x;
   options.shared = &shared.relu;
@@ -254,7 +254,7 @@ TEST(CResults, QuantisedRowsMeetQuantisedWeights) {
   twos.scales = &scales;
 
   on_groups({nullptr}, small_config(), [&](ty_exchange* exchange, int /*rank*/) {
-    Trip trip(0);
+    RoundTrip trip(0);
     ty_dispatch_options fp8 = TY_DISPATCH_OPTIONS_INIT;
     fp8.format = TY_FP8;
     fp8.round_scale = 1;
@@ -273,7 +273,7 @@ TEST(CResults, QuantisedRowsMeetQuantisedWeights) {
 
   ty_expert_weights experts = diagonals.relu;
   experts.gate_up = &twos;
-  Trip trip(1);
+  RoundTrip trip(1);
   ASSERT_OK(ty_moe(nullptr, &trip.x, &trip.ids, &trip.weights, &experts, nullptr, nullptr, &trip.out));
   EXPECT_EQ(trip.result,
             trip.batch.expected([](int expert, float value) { return Diagonals::of(expert, 2 * value); }));
@@ -294,7 +294,7 @@ TEST(CResults, HandlesKeepTheCallersMemoryUntilTheyAreDestroyed) {
     EXPECT_EQ(static_cast<Live*>(user)->extract(data).mapped(), bytes);
     std::free(data);
   };
-  Trip trip(0), unfinished(1);
+  RoundTrip trip(0), unfinished(1);
   ty_pending* pending = nullptr;
   on_groups({nullptr}, small_config(), [&](ty_exchange* exchange, int /*rank*/) {
     ASSERT_OK(trip.dispatch(exchange, nullptr, &context));

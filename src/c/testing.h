@@ -66,10 +66,10 @@ inline ty_tensor floats(std::vector<float>& values, std::int64_t width) {
 }
 
 // A batch with its views, room for its result, and the handles of its dispatch.
-struct Trip {
-  explicit Trip(int seed) : random(seed) {}
-  Trip(const Trip&) = delete;
-  ~Trip() {
+struct RoundTrip {
+  explicit RoundTrip(int seed) : random(seed) {}
+  RoundTrip(const RoundTrip&) = delete;
+  ~RoundTrip() {
     ty_rows_destroy(rows);
     ty_route_destroy(route);
   }
