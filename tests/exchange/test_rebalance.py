@@ -219,15 +219,15 @@ def test_peer_that_comes_after_a_refusal_hears_of_it():
 
 @pytest.mark.parametrize("placement", [SWAPPED, RESIZED], ids=str)
 def test_rank_that_fails_midway_changes_nothing_and_all_hear_why(placement, device, monkeypatch):
-    whole, batch, trade = whole_layers(device), random_batch(16, 6, 2, 64, device), Mover.trade
+    whole, batch, all_to_all = whole_layers(device), random_batch(16, 6, 2, 64, device), Mover.all_to_all
     trades = iter(range(100))
 
     def failing(mover, *arguments):
         if mover._rank == 1 and next(trades) == 2:
             raise torch.OutOfMemoryError("no room")
-        return trade(mover, *arguments)
+        return all_to_all(mover, *arguments)
 
-    monkeypatch.setattr(Mover, "trade", failing)
+    monkeypatch.setattr(Mover, "all_to_all", failing)
 
     def body(ex):
         layers, before = share(whole, ex), ex.placement

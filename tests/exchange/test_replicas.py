@@ -269,13 +269,13 @@ def test_bad_weights_and_moments_are_refused():
 
 @pytest.mark.one_host
 def test_survivors_rebalance_and_keep_their_weights_if_a_peer_is_lost_in_it(monkeypatch):
-    batch, trade, excluded = small_batch(4, 6, 2, 64, "cpu"), Mover.trade, threading.Event()
+    batch, all_to_all, excluded = small_batch(4, 6, 2, 64, "cpu"), Mover.all_to_all, threading.Event()
 
     def stalling(mover, *arguments):
         assert mover._rank != 1 or excluded.wait(20)
-        return trade(mover, *arguments)
+        return all_to_all(mover, *arguments)
 
-    monkeypatch.setattr(Mover, "trade", stalling)
+    monkeypatch.setattr(Mover, "all_to_all", stalling)
 
     def body(member):
         with ty.Exchange(member, device="cpu", timeout=0.5, **SHAPE) as ex:

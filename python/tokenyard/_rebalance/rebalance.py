@@ -153,7 +153,7 @@ class Rebalance:
 
     def _fetch(self) -> None:
         for stack in self._move.stacks.values():
-            stack.arrived = self._mover.trade(self._transfers, stack.data)
+            stack.arrived = self._mover.all_to_all(self._transfers, stack.data)
             if stack.resized is not None:
                 stack.fill(stack.resized)
         self._endpoint.move = self._move

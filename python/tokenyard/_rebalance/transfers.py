@@ -67,8 +67,8 @@ class Mover:
         if not self._sizes.max_tokens:
             raise ValueError(f"max_tokens is 0, so this Exchange has no room to move {name}.")
 
-    def trade(self, transfers: list[Transfer], data: Tensor) -> list[tuple[Transfer, Tensor]]:
-        """An all-to-all of the experts of `data`, by the sorted `transfers`. Returns those that arrive, by source.
+    def all_to_all(self, transfers: list[Transfer], data: Tensor) -> list[tuple[Transfer, Tensor]]:
+        """Sends the experts of `data` by the sorted `transfers`. Returns those that arrive, by source.
 
         An expert's bytes are padded to whole rows of the exchange, and travel `max_tokens` rows at a time.
         """
@@ -153,7 +153,7 @@ class Mover:
             data, copied = leaf.detach(), replicas.was_copied(leaf)
             sum_type = torch.promote_types(data.dtype, torch.float32)
             sums: dict[int, Tensor] = {}
-            for one, values in self.trade(to_root, data):
+            for one, values in self.all_to_all(to_root, data):
                 own = data[one.target_group]
                 if one.target_group not in sums:
                     sums[one.target_group] = own.to(sum_type, copy=copied)
@@ -162,6 +162,6 @@ class Mover:
                 sums[one.target_group] += values * (values != own).any() if copied else values
             for group, total in sums.items():
                 data[group].copy_(total)
-            for one, values in self.trade(from_root, data):
+            for one, values in self.all_to_all(from_root, data):
                 data[one.target_group].copy_(values)
             replicas.note_summed(leaf)
