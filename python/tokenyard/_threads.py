@@ -1,12 +1,16 @@
 """Threads whose results are futures. Unlike an executor's, they do not hold up the exit if they never return."""
 
+import contextlib
+import functools
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+import torch
 
 _T = TypeVar("_T")
 
@@ -23,6 +27,20 @@ def in_background(work: Callable[[], _T]) -> Future[_T]:
     result: Future[_T] = Future()
     threading.Thread(target=_fulfil, args=(result, work), daemon=True).start()
     return result
+
+
+def on_threads(call: Callable[..., _T], *arguments: Iterable[Any]) -> list[_T]:
+    """As `map`, but every call has a thread of its own, as the ranks of a collective call need."""
+    running = [in_background(functools.partial(call, *own)) for own in zip(*arguments, strict=True)]
+    return [one.result() for one in running]
+
+
+def own_stream(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes `device` current, and gives a new stream on it, so that no rank's kernels queue behind another's."""
+    if device.type != "cuda":
+        return contextlib.nullcontext()
+    torch.cuda.set_device(device)
+    return torch.cuda.stream(torch.cuda.Stream(device))
 
 
 def _serve(requests: queue.SimpleQueue[Any]) -> None:

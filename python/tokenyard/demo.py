@@ -1,6 +1,5 @@
 """`tokenyard demo`: one layer of a real model on several ranks, which are threads of this process."""
 
-import contextlib
 import functools
 import statistics
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from tqdm import tqdm
 
 import tokenyard as ty
 from tokenyard import _C, _reference
-from tokenyard._threads import in_background
+from tokenyard._threads import in_background, own_stream
 from tokenyard.group import default_experts
 from tokenyard.models import MODELS, Model
 
@@ -34,11 +33,8 @@ class _Rank:
     """One rank's inputs, and what it measured."""
 
     experts: range
-    x: Tensor
-    ids: Tensor
-    weights: Tensor
-    gate_up: Tensor
-    down: Tensor
+    batch: tuple[Tensor, Tensor, Tensor]  # x, the top-k ids and their weights.
+    stacks: tuple[Tensor, Tensor]  # gate_up and down.
     seconds: dict[str, list[float]] = field(default_factory=dict)
     remote_tokens: int = 0
     window_bytes: int = 0
@@ -95,72 +91,56 @@ def _make_ranks(model: Model, devices: list[torch.device], tokens: int) -> list[
                 progress.update()
             scores, ids = torch.randn(tokens, model.experts, device=device).topk(model.top_k)
             x = torch.randn(tokens, model.hidden, dtype=_DTYPE, device=device)
-            ranks.append(_Rank(experts, x, ids, scores.softmax(-1), gate_up, down))
+            ranks.append(_Rank(experts, (x, ids, scores.softmax(-1)), (gate_up, down)))
     return ranks
 
 
 def _run_rank(
     model: Model, member: ty.RankGroup, rank: _Rank, together: threading.Barrier, tick: Callable[[], object]
 ) -> Tensor:
-    device = rank.x.device
-    stream = torch.cuda.stream(torch.cuda.Stream(device)) if rank.x.is_cuda else contextlib.nullcontext()
+    x = rank.batch[0]
+    stream = own_stream(x.device)
     exchange = ty.Exchange(
         member,
         num_experts=model.experts,
         top_k=model.top_k,
         hidden=model.hidden,
-        max_tokens=len(rank.x),
-        device=device,
+        max_tokens=len(x),
+        device=x.device,
     )
+    experts = functools.partial(ty.experts, activation=model.activation)
+    layer = functools.partial(ty.moe, exchange=exchange, activation=model.activation)
 
-    def timed(name: str, step: Callable[[], _T]) -> _T:
+    def timed(name: str, step: Callable[..., _T], *args: Any, **options: Any) -> _T:
         together.wait()
         start = time.perf_counter()
-        result = step()
+        result = step(*args, **options)
         exchange.check()
         rank.seconds.setdefault(name, []).append(time.perf_counter() - start)
         return result
 
     def three_steps() -> ty.Route:
-        got = timed("dispatch", lambda: exchange.dispatch(rank.x, rank.ids, rank.weights))
-        y = timed(
-            "experts",
-            lambda: ty.experts(
-                got.rows, rank.gate_up, rank.down, got.route.groups, activation=model.activation
-            ),
-        )
-        timed("combine", lambda: exchange.combine(y, got.route, weights=got.weights))
+        got = timed("dispatch", exchange.dispatch, *rank.batch)
+        y = timed("experts", experts, got.rows, *rank.stacks, got.route.groups)
+        timed("combine", exchange.combine, y, got.route, weights=got.weights)
         return got.route
-
-    def layer() -> Tensor:
-        return ty.moe(
-            rank.x,
-            rank.ids,
-            rank.weights,
-            rank.gate_up,
-            rank.down,
-            exchange=exchange,
-            activation=model.activation,
-        )
 
     with stream, exchange:
         for _ in range(_ROUNDS):
             route = three_steps()
-            out = timed("moe, in one call", layer)
+            out = timed("moe, in one call", layer, *rank.batch, *rank.stacks)
             tick()
         together.wait()
         rank.remote_tokens, rank.window_bytes = int(route.remote_tokens), exchange.window_bytes
     return out
 
 
-def _run_ranks(model: Model, members: list[ty.RankGroup], ranks: list[_Rank]) -> list[Tensor]:
-    for device in {rank.x.device for rank in ranks if rank.x.is_cuda}:
-        torch.cuda.synchronize(device)
+def _run_ranks(model: Model, ranks: list[_Rank]) -> list[Tensor]:
     together = threading.Barrier(len(ranks))
     with _progress("Running the layer", _ROUNDS * len(ranks)) as progress:
         running = [
             in_background(functools.partial(_run_rank, model, member, rank, together, progress.update))
-            for member, rank in zip(members, ranks, strict=True)
+            for member, rank in zip(ty.local_group(len(ranks)), ranks, strict=True)
         ]
         first, _ = futures.wait(running, return_when=futures.FIRST_EXCEPTION)
         if any(finished.exception() for finished in first):
@@ -173,21 +153,13 @@ def _run_ranks(model: Model, members: list[ty.RankGroup], ranks: list[_Rank]) ->
 
 def _worst_error(model: Model, ranks: list[_Rank], outs: list[Tensor]) -> float:
     home = outs[0].device
-    x, ids, weights = (
-        torch.cat([getattr(rank, name).to(home) for rank in ranks]) for name in ("x", "ids", "weights")
-    )
+    batches = zip(*(rank.batch for rank in ranks), strict=True)
+    x, ids, weights = (torch.cat([one.to(home) for one in of_ranks]) for of_ranks in batches)
     expected = torch.zeros(x.shape, device=home)
     for rank in _progress("Checking against plain PyTorch", len(ranks), ranks):
-        on = rank.x.device
-        part = _reference.moe(
-            x.to(on).float(),
-            ids.to(on),
-            weights.to(on),
-            rank.gate_up,
-            rank.down,
-            activation=model.activation,
-            expert_ids=rank.experts,
-        )
+        on = rank.batch[0].device
+        batch = x.to(on).float(), ids.to(on), weights.to(on)
+        part = _reference.moe(*batch, *rank.stacks, activation=model.activation, expert_ids=rank.experts)
         expected += part.to(home)
     return _reference.worst_row_error(torch.cat([out.to(home) for out in outs]), expected)
 
@@ -220,7 +192,9 @@ def run(name: str, num_ranks: int | None, tokens: int | None, device: str, inner
     print(f"{len(devices)} ranks on {where}, {tokens} tokens each", flush=True)
 
     ranks = _make_ranks(model, devices, tokens)
-    error = _worst_error(model, ranks, _run_ranks(model, ty.local_group(len(devices)), ranks))
+    for gpu in set(devices) if on_gpu else ():
+        torch.cuda.synchronize(gpu)
+    error = _worst_error(model, ranks, _run_ranks(model, ranks))
     _print_measurements(model, ranks)
     passed = error < _TOLERANCE
     verdict = "OK" if passed else "WRONG"

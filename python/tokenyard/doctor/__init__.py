@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import tokenyard as ty
-from tokenyard._threads import in_background
+from tokenyard._threads import on_threads
 from tokenyard.doctor import checks, summary
 from tokenyard.doctor.checks import Findings
 
@@ -29,12 +29,8 @@ def _on_threads(choice: str, timeout: float) -> dict[int, Findings]:
     findings = {rank: Findings() for rank in range(size)}
     devices = [device for rank, found in findings.items() if (device := _check_alone(choice, rank, found))]
     if len(devices) == size:
-        running = [
-            in_background(functools.partial(checks.check_round_trip, member, size, device, timeout, found))
-            for member, device, found in zip(ty.local_group(size), devices, findings.values(), strict=True)
-        ]
-        for rank in running:
-            rank.result()
+        check = functools.partial(checks.check_round_trip, size, timeout)
+        on_threads(check, ty.local_group(size), devices, findings.values())
     _print(findings)
     return findings
 
@@ -61,7 +57,7 @@ def _on_processes(choice: str, timeout: float) -> dict[int, Findings]:
         assert world is not None
         findings = _gather(found, world)
         if device is not None and all(other.kernels for other in findings.values()):
-            checks.check_round_trip(world, world.size(), device, timeout, found)
+            checks.check_round_trip(world.size(), timeout, world, device, found)
             findings = _gather(found, world)
         if rank == 0:
             _print(findings)

@@ -14,6 +14,7 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard import _C, _reference
 from tokenyard._formats import layout_of
+from tokenyard._threads import own_stream
 from tokenyard.explain import explain
 from tokenyard.group import AnyGroup
 from tokenyard.layer import moe
@@ -151,25 +152,23 @@ def _arrivals(ex: ty.Exchange, tokens: int) -> Tensor:
 
 
 def check_round_trip(
-    group: AnyGroup, size: int, device: torch.device, timeout: float, found: Findings
+    size: int, timeout: float, group: AnyGroup, device: torch.device, found: Findings
 ) -> None:
     """It launches none of PyTorch's kernels, which could wait for another thread's call on the same GPU."""
     tokens = found.tokens = 1024 if device.type == "cuda" else 128
-    with found.trying("The round trip"), contextlib.ExitStack() as stack:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
-        ex = stack.enter_context(
-            ty.Exchange(
-                group,
-                num_experts=size * _EXPERTS_A_RANK,
-                top_k=TOP_K,
-                hidden=HIDDEN,
-                max_tokens=tokens,
-                device=device,
-                timeout=timeout,
-            )
-        )
+    with (
+        found.trying("The round trip"),
+        own_stream(device),
+        ty.Exchange(
+            group,
+            num_experts=size * _EXPERTS_A_RANK,
+            top_k=TOP_K,
+            hidden=HIDDEN,
+            max_tokens=tokens,
+            device=device,
+            timeout=timeout,
+        ) as ex,
+    ):
         found.hosts, found.links = ex.hosts, ex.describe_links()
         own, arrivals = ex.rank * tokens + torch.arange(tokens), _arrivals(ex, tokens)
         ids = _ids(ex.rank, size, tokens).to(device)

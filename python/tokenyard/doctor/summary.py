@@ -29,18 +29,11 @@ def lines(findings: Mapping[int, Findings]) -> Iterator[str]:
     each = findings.items()
     yield from _section("Devices", ((rank, f"{found.device}, on {found.machine}") for rank, found in each))
     yield from _section("Kernels", ((rank, found.kernels) for rank, found in each if found.kernels))
-    yield from _section(
-        "GEMM kernels, by the weights' format",
-        ((rank, line) for rank, found in each for line in found.choices),
-    )
-    yield from _section(
-        "The layer on one rank, against plain PyTorch",
-        (
-            (rank, f"worst row {found.layer_error:.1e}")
-            for rank, found in each
-            if found.layer_error is not None
-        ),
-    )
+    choices = ((rank, line) for rank, found in each for line in found.choices)
+    yield from _section("GEMM kernels, by the weights' format", choices)
+    errors = {rank: found.layer_error for rank, found in each if found.layer_error is not None}
+    worst = ((rank, f"worst row {error:.1e}") for rank, error in errors.items())
+    yield from _section("The layer on one rank, against plain PyTorch", worst)
     if connected := next((found for found in findings.values() if found.hosts), None):
         hosts = ((rank, f"host {host}") for rank, host in enumerate(connected.hosts))
         yield from _section("Hosts, whose ranks map each other's memory", hosts)
