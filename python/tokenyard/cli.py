@@ -4,103 +4,22 @@ import argparse
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from tokenyard import __version__, compat, demo, doctor, report
-from tokenyard.bench import compat as stand_ins
-from tokenyard.bench import exchange, gemm, hosts, layer, train
+from tokenyard import __version__, bench, compat, demo, doctor, report
+from tokenyard.bench import cpu_layer
 from tokenyard.models import MODELS
 
-_BENCHMARKS = {
-    "compat": stand_ins.run,
-    "exchange": exchange.run,
-    "gemm": gemm.run,
-    "hosts": hosts.run,
-    "layer": layer.run,
-    "train": train.run,
-}
+_DEVICES = ("auto", "cpu", "cuda")
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"is {text!r}, but must be a whole number of at least 1")
     return int(text)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tokenyard", description="Expert-parallel mixture-of-experts layers."
-    )
-    parser.add_argument("--version", action="version", version=f"tokenyard {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    about = (
-        "run a real model's layer on several ranks, with random weights, and check it against plain PyTorch"
-    )
-    run = commands.add_parser("demo", help=about, description=about)
-    run.add_argument(
-        "--model",
-        type=str.lower,
-        choices=MODELS,
-        default="qwen3-30b",
-        metavar="NAME",
-        help=f"one of {', '.join(MODELS)} (default: %(default)s)",
-    )
-    run.add_argument(
-        "--ranks", type=_positive, help="default: one for each GPU if there are several, or else 4"
-    )
-    run.add_argument("--tokens", type=_positive, help="on each rank (default: 4096 on a GPU, 64 on the CPU)")
-    run.add_argument(
-        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: cuda if it can run"
-    )
-    run.add_argument(
-        "--inner", type=_positive, help="an expert's inner width, to fit a large model (default: the model's)"
-    )
-    about = (
-        "check the devices, kernels and links, alone or under torchrun, and exit with 1 if anything is wrong"
-    )
-    checkup = commands.add_parser("doctor", help=about, description=about)
-    checkup.add_argument(
-        "--device",
-        choices=("auto", "cpu", "cuda"),
-        default="auto",
-        help="default: cuda if PyTorch sees a GPU",
-    )
-    checkup.add_argument(
-        "--timeout",
-        type=_positive,
-        default=60,
-        metavar="SECONDS",
-        help="for any one wait (default: %(default)s)",
-    )
-    about = "draw the ranks' saved stats: the load per expert and rank, and who waits for whom"
-    draw = commands.add_parser("report", help=about, description=about)
-    draw.add_argument(
-        "files", type=Path, nargs="+", metavar="FILE", help="from ex.stats().save(path), on each rank"
-    )
-    draw.add_argument(
-        "--output",
-        type=Path,
-        default=Path("report.png"),
-        help="a .png, .svg or .pdf file (default: %(default)s)",
-    )
-    about = "print the folder that holds the stand-ins for deep_ep and deep_gemm, for PYTHONPATH"
-    commands.add_parser("compat-path", help=about, description=about)
-    about = "measure speed on this machine, and exit with 1 if a target is missed"
-    bench = commands.add_parser("bench", help=about, description=about)
-    bench.add_argument("what", choices=_BENCHMARKS)
-    bench.add_argument(
-        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for `layer` (default: %(default)s)"
-    )
-    bench.add_argument(
-        "--output",
-        type=Path,
-        default=Path(),
-        metavar="FOLDER",
-        help="for the JSON, and any plot (default: here)",
-    )
-    return parser
 
 
 def _require(package: str, what: str) -> None:
@@ -113,20 +32,63 @@ def _bench(what: str, device: str, output: Path) -> bool:
         if what != "layer":
             raise ValueError(f"{what} runs only on a GPU. The benchmark for the CPU is `layer`.")
         _require("transformers", "the comparison")
-        from tokenyard.bench import cpu_layer
-
         return cpu_layer.run()
     if not torch.cuda.is_available():
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
-    if what in ("exchange", "layer"):
+    if what in bench.PLOTS:
         _require("matplotlib", "its plot")
-    return _BENCHMARKS[what](output)
+    return bench.run(what, output)
+
+
+def _parser() -> argparse.ArgumentParser:
+    about = "Expert-parallel mixture-of-experts layers."
+    parser = argparse.ArgumentParser(prog="tokenyard", description=about)
+    parser.add_argument("--version", action="version", version=f"tokenyard {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, about: str) -> Callable[..., object]:
+        return commands.add_parser(name, help=about, description=about).add_argument
+
+    add = command(
+        "demo",
+        "run a real model's layer on several ranks, with random weights, and check it against plain PyTorch",
+    )
+    models = f"one of {', '.join(MODELS)} (default: %(default)s)"
+    add("--model", type=str.lower, choices=MODELS, default="qwen3-30b", metavar="NAME", help=models)
+    add("--ranks", type=_positive, help="default: one for each GPU if there are several, or else 4")
+    add("--tokens", type=_positive, help="on each rank (default: 4096 on a GPU, 64 on the CPU)")
+    add("--device", choices=_DEVICES, default="auto", help="default: cuda if it can run")
+    inner = "an expert's inner width, to fit a large model (default: the model's)"
+    add("--inner", type=_positive, help=inner)
+
+    add = command(
+        "doctor",
+        "check the devices, kernels and links, alone or under torchrun, and exit with 1 if anything is wrong",
+    )
+    add("--device", choices=_DEVICES, default="auto", help="default: cuda if PyTorch sees a GPU")
+    add("--timeout", type=_positive, default=60, metavar="SECONDS", help="for any one wait (default: 60)")
+
+    about = "draw the ranks' saved stats: the load per expert and rank, and who waits for whom"
+    add = command("report", about)
+    add("files", type=Path, nargs="+", metavar="FILE", help="from ex.stats().save(path), on each rank")
+    add("--output", type=Path, default="report.png", help="a .png, .svg or .pdf file (default: %(default)s)")
+
+    about = "print the folder that holds the stand-ins for deep_ep and deep_gemm, for PYTHONPATH"
+    command("compat-path", about)
+
+    add = command("bench", "measure speed on this machine, and exit with 1 if a target is missed")
+    add("what", choices=bench.NAMES)
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for `layer` (default: %(default)s)")
+    folder = "for the JSON, and any plot (default: here)"
+    add("--output", type=Path, default=".", metavar="FOLDER", help=folder)
+    return parser
 
 
 def main() -> None:
     args = _parser().parse_args()
     # Ranks that share a GPU each need a hardware queue. CUDA reads this when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    passed = True
     try:
         if args.command == "demo":
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
@@ -134,11 +96,9 @@ def main() -> None:
             passed = doctor.run(args.device, args.timeout)
         elif args.command == "compat-path":
             print(compat.path())
-            passed = True
         elif args.command == "report":
             _require("matplotlib", "its plot")
             report.run(args.files, args.output)
-            passed = True
         else:
             passed = _bench(args.what, args.device, args.output)
     except (ValueError, RuntimeError, OSError) as error:

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tokenyard import _reference, demo
+from tokenyard.bench.results import print_table
 
 
 def tokenyard(*args):
@@ -50,3 +51,9 @@ def test_demo_explains_bad_flags(args, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_benchmark_table_aligns_every_column_and_adds_the_speedup(capsys):
+    print_table("Times", [{"section": "a", "us": 12345.6}, {"us": 2.5, "peer_us": 5.0}])
+    lines = ["", "Times", "   us  peer_us  speedup", "12346                  ", "  2.5        5        2"]
+    assert capsys.readouterr().out.splitlines() == lines

@@ -11,8 +11,8 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard.bench.deep_ep_layouts import LAYOUTS, WAITING, Caller, MakeCaller, ranks_wanted, tensors_of
 from tokenyard.bench.measure import require_close, stand_in, time_in_turns
-from tokenyard.bench.ranks import Case, Rank, Ranks, Step, on_threads
-from tokenyard.bench.results import Results
+from tokenyard.bench.ranks import Case, Rank, Ranks, Step, on_held_sms
+from tokenyard.bench.results import Results, print_table
 
 _TARGET = 1.05
 
@@ -47,11 +47,11 @@ def _check(ranks: Ranks, callers: list[Caller]) -> None:
 
 def _time(ranks: Ranks, make: MakeCaller) -> dict[str, float]:
     """Only one layout is open at a time: a small call's SMs depend on how many exchanges share the GPU."""
-    members = zip(ranks.all, ty.local_group(ranks.case.ranks), strict=True)
+    members = ty.local_group(ranks.case.ranks)
     torch.cuda.synchronize()
-    callers = on_threads(functools.partial(make, ranks.case, rank, member) for rank, member in members)
+    callers = on_held_sms(functools.partial(make, ranks.case), ranks.all, members)
     torch.cuda.synchronize()
-    on_threads(functools.partial(_warm_up, caller) for caller in callers)
+    on_held_sms(_warm_up, callers)
     torch.cuda.synchronize()
     caller_of = dict(zip(ranks.all, callers, strict=True))
 
@@ -81,12 +81,9 @@ def _waits(results: Results) -> None:
     What a wait adds there is judged as part of 8 ranks' FP8 dispatch, against a native one that does not wait.
     """
     dispatches = {row["layout"]: row for row in results.times if row.get("step") == "dispatch FP8"}
-    print("\nEager dispatch on one rank, in µs.")
-    print("layout            waiting on the host  not waiting")
     ranks = Ranks(Case(4096, ranks=1))
     for layout, kind in WAITING.items():
         us, without_us = (_time_eagerly(ranks, kind, waits) for waits in (True, False))
-        print(f"{layout:<18}{us:19.1f}{without_us:13.1f}")
         case = {"section": "deep_ep waits", "layout": layout}
         results.times.append({**case, "us": us, "without_us": without_us})
         if row := dispatches.get(layout):
@@ -94,11 +91,11 @@ def _waits(results: Results) -> None:
             what = f"{layout}, {row['tokens']}, dispatch FP8 that waits: × native"
             results.judge(what, ratio, at_most=_TARGET)
     ranks.close()
+    print_table("Eager dispatch on one rank, with and without a host wait.", results.section("deep_ep waits"))
 
 
 def _layouts(results: Results) -> None:
-    print("\n8 ranks with DeepSeek-V3's shape, in µs.")
-    print("layout             tokens  step                   deep_ep    native   ratio")
+    table = []
     for layout, tokens, stand_in_calls, natives in LAYOUTS:
         ranks = Ranks(Case(tokens))
         for rank in ranks.all:
@@ -108,11 +105,12 @@ def _layouts(results: Results) -> None:
         for how, native in natives.items():
             for step, native_us in _time(ranks, native).items():
                 us, ratio = times[step], times[step] / native_us
-                print(f"{layout:<18}{tokens:7}  {step:<21}{us:9.1f} {native_us:9.1f} {ratio:7.3f}{how}")
                 row = {"layout": layout, "tokens": tokens, "step": step, "us": us, "native_us": native_us}
                 results.times.append({"section": f"deep_ep{how}", **row})
+                table.append(row | {"ratio": ratio, "native": how})
                 results.judge(f"{layout}, {tokens}, {step}: × native{how}", ratio, at_most=_TARGET)
         ranks.close()
+    print_table("deep_ep on 8 ranks, with DeepSeek-V3's shape.", table)
 
 
 def measure(results: Results) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard.bench.gemm_inputs import Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, stand_in, time_on_gpu
-from tokenyard.bench.results import Results
+from tokenyard.bench.results import Results, Row, print_table
 from tokenyard.layer import Weight
 from tokenyard.models import MODELS
 
@@ -108,7 +108,7 @@ class _Problem:
         return times
 
 
-def _measure(model: str) -> Iterator[dict[str, Any]]:
+def _measure(model: str) -> Iterator[Row]:
     for w in random_experts(MODELS[model]):
         groups, n, k = w.shape
         stacks: dict[str, Weight] = {"FP8": ty.quantize(w, "fp8_block"), "BF16": w}
@@ -119,30 +119,19 @@ def _measure(model: str) -> Iterator[dict[str, Any]]:
                 yield case | _Problem(batch, stack).times()
 
 
-def _growth(row: dict[str, Any]) -> float | None:
-    """By how many percent the call slows when the same rows are padded to a far larger buffer."""
-    if f"indices, {_PADDED_TO}" not in row:
-        return None
-    return float(100 * (row[f"indices, {_PADDED_TO}"] / row[f"indices, {_PADDED_FROM}"] - 1))
-
-
-def _print(rows: list[dict[str, Any]]) -> None:
-    titles = (f"{name:>20}" for name in _LAYOUTS)
-    print(f"\n{'deep_gemm':<17}{'n':>6}{'k':>6}{'rows':>6}{'native':>9}", *titles, " padded")
-    for row in rows:
-        case = f"{row['model']:<12}{row['type']:<5}{row['n']:6}{row['k']:6}{row['rows']:6}"
-        cells = (f"{row[name]:.1f} {row[name] / row['native'] - 1:+6.1%}".rjust(20) for name in _LAYOUTS)
-        growth = _growth(row)
-        print(f"{case}{row['native']:9.1f}", *cells, "" if growth is None else f"{growth:+6.1f}%")
-
-
 def measure(results: Results) -> None:
-    """Prints the times, and adds them and their targets to `results`."""
-    rows = [row for model in _MEAN_ROWS for row in _measure(model)]
-    results.times += rows
-    _print(rows)
+    results.times += (row for model in _MEAN_ROWS for row in _measure(model))
+    percents = []
+    for row in results.section("deep_gemm"):
+        over = {name: 100 * (row[name] / row["native"] - 1) for name in _LAYOUTS}
+        # What it costs to pad the same rows to a far larger buffer.
+        if f"indices, {_PADDED_TO}" in row:
+            over["padded"] = 100 * (row[f"indices, {_PADDED_TO}"] / row[f"indices, {_PADDED_FROM}"] - 1)
+        percents.append({key: row[key] for key in ("model", "type", "n", "k", "rows")} | over)
+    print_table("deep_gemm in each layout, in µs.", results.section("deep_gemm"))
+    print_table("The same, in % over the native call.", percents)
     for name in _LAYOUTS:
-        worst = max(100 * (row[name] / row["native"] - 1) for row in rows)
+        worst = max(row[name] for row in percents)
         results.judge(f"deep_gemm, {name}, worst shape: % over native", worst, at_most=5)
-    worst = max(growth for row in rows if (growth := _growth(row)) is not None)
+    worst = max(row["padded"] for row in percents if "padded" in row)
     results.judge(f"deep_gemm, indices padded from {_PADDED_FROM} to {_PADDED_TO}: % more", worst, at_most=3)

@@ -11,7 +11,7 @@ import tokenyard as ty
 from tokenyard import _reference
 from tokenyard.bench.measure import Work, require_close
 from tokenyard.bench.qwen3_layers import MODEL, transformers_module
-from tokenyard.bench.results import Results
+from tokenyard.bench.results import Results, Row, print_table
 
 
 def _time_on_cpu(works: dict[str, Work]) -> dict[str, float]:
@@ -26,8 +26,7 @@ def _time_on_cpu(works: dict[str, Work]) -> dict[str, float]:
     return {name: 1e6 * statistics.median(values) for name, values in seconds.items()}
 
 
-def _speed(module: Any, tokens: int) -> float:
-    """Prints a line of the table, and returns how many times as fast as the fastest back end tokenyard is."""
+def _time(module: Any, tokens: int) -> Row:
     x = torch.randn(tokens, MODEL.hidden, dtype=module.down_proj.dtype)
     scores, ids = torch.randn(tokens, MODEL.experts).topk(MODEL.top_k)
     weights, stacks = scores.softmax(-1).to(x.dtype), (module.gate_up_proj, module.down_proj)
@@ -42,25 +41,22 @@ def _speed(module: Any, tokens: int) -> float:
     # batched_mm copies an expert for every slot, which takes 150 MB a token.
     back_ends = ["eager", "grouped_mm"] + ["batched_mm"] * (tokens <= 8)
     times = _time_on_cpu({"tokenyard": ours, **{name: functools.partial(theirs, name) for name in back_ends}})
-    us, fastest = times["tokenyard"], min(back_ends, key=times.__getitem__)
-    case = f"{str(x.dtype).removeprefix('torch.')}, {tokens} tokens"
-    speed = times[fastest] / us
-    print(f"{case:<24}{us:12.0f}{times[fastest]:14.0f}  {fastest:<12}{speed:5.2f} ×", flush=True)
-    return speed
+    fastest = min(back_ends, key=times.__getitem__)
+    return {"tokens": tokens, "us": times["tokenyard"], "peer_us": times[fastest], "back end": fastest}
 
 
 @torch.no_grad()
 def run() -> bool:
     torch.manual_seed(0)
-    print(f"CPU, {torch.get_num_threads()} threads. Times in µs.")
-    print("case                       tokenyard  transformers")
     speeds = []
     for dtype in (torch.float32, torch.bfloat16):
         module = transformers_module("cpu")
         for weight in module.parameters():
             weight.normal_(std=weight.shape[2] ** -0.5)
         module.to(dtype)
-        speeds += [_speed(module, tokens) for tokens in (1, 8, 64, 512, 2048)]
+        rows = [_time(module, tokens) for tokens in (1, 8, 64, 512, 2048)]
+        print_table(f"{dtype} on {torch.get_num_threads()} CPU threads, beside the fastest back end.", rows)
+        speeds += [row["peer_us"] / row["us"] for row in rows]
     results = Results("CPU", copy_gb_per_s=0.0)
     results.judge("the slowest case: × the fastest back end", min(speeds), at_least=1.0)
     results.print_targets()

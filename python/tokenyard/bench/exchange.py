@@ -6,15 +6,13 @@ One GPU's memory is not NVLink, so the bytes that crossed between ranks are prin
 
 import functools
 import itertools
-import operator
 import statistics
 from typing import Any
 
 import torch
 
-from tokenyard.bench.plot import draw_exchange
 from tokenyard.bench.ranks import ONE_EXPERT, SHARED_GPU, Case, Rank, Ranks, Step
-from tokenyard.bench.results import Results, benchmark
+from tokenyard.bench.results import Results, print_table
 
 SMS = 16
 SKEWS = {0.0: "uniform", 1.0: "Zipf", ONE_EXPERT: "one expert"}
@@ -57,10 +55,6 @@ def _bytes_crossed(ranks: Ranks, step: str) -> int:
 
 
 def _against_deep_ep(results: Results) -> None:
-    print(
-        "\n8 ranks. 'Memory' is the share of the copy speed, for the bytes that each step's kernels read and write."
-    )
-    print("tokens hidden experts top-k  step                µs  DeepEP V2   ratio  memory  MB crossed")
     excess = 0.0
     for case, baselines in DEEP_EP.items():
         ranks = Ranks(case)
@@ -72,10 +66,6 @@ def _against_deep_ep(results: Results) -> None:
             moved = row * (tokens * case.top_k + tokens + other_rows)
             share, crossed = moved / us / 1e3 / results.copy_gb_per_s, _bytes_crossed(ranks, step)
             excess = max(excess, crossed / (ranks.remote_tokens * row) - 1)
-            print(
-                f"{case.tokens:6} {case.hidden:6} {case.experts:7} {case.top_k:5}  {step:<14}"
-                f"{us:8.1f} {baseline:10.1f} {baseline / us:7.2f} {share:7.0%} {crossed / 1e6:11.1f}"
-            )
             more = {"peer_us": baseline, "memory_share": share, "bytes_crossed": crossed}
             _add(results, "DeepEP V2", case, {step: us}, **more)
             target = 1.2 if case.tokens < 4096 else 1.1 if step == "combine" else 1.3
@@ -154,19 +144,12 @@ def _cost_of_counters(results: Results) -> None:
         results.judge(f"counters, {case.tokens} tokens: % more time", 100 * cost, at_most=1)
 
 
-def _print_rest(results: Results) -> None:
-    print("\nHidden 7168, 256 experts, top-8. Times in µs.")
-    rest = (row for row in results.times if row["section"] != "DeepEP V2")
-    case_of = operator.itemgetter("section", "ranks", "tokens", "skew")
-    for (section, ranks, tokens, skew), rows in itertools.groupby(rest, case_of):
-        steps = ", ".join(f"{row['step']} {row['us']:.1f}" for row in rows)
-        print(f"{section:<13}{ranks:3} ranks{tokens:6} tokens  {SKEWS[skew]:<10}  {steps}")
-
-
-@benchmark("exchange", draw_exchange)
-def run(results: Results) -> None:
+def measure(results: Results) -> None:
     print(SHARED_GPU)
     _against_deep_ep(results)
+    share = "memory_share is of the copy speed, for the bytes that each step's kernels read and write."
+    print_table(f"Beside DeepEP V2. {share}", results.section("DeepEP V2"))
     _other_cases(results)
     _cost_of_counters(results)
-    _print_rest(results)
+    rest = (row for row in results.times if row["section"] != "DeepEP V2")
+    print_table("Other cases.", ({"case": row["section"], **row, "skew": SKEWS[row["skew"]]} for row in rest))

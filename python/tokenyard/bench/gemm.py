@@ -18,7 +18,7 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard.bench.gemm_inputs import MEAN_ROWS, Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
-from tokenyard.bench.results import Results, benchmark
+from tokenyard.bench.results import Results, Row, print_table
 from tokenyard.layer import Weight
 from tokenyard.models import MODELS
 
@@ -34,7 +34,7 @@ def _baseline_runs(batch: Batch, make: Callable[[Any], Any]) -> dict[str, Any]:
     return {f"DeepGEMM {index}": make(layout) for index, layout in enumerate(layouts(batch))}
 
 
-def _time(ours: dict[str, Work], baselines: dict[str, Any]) -> dict[str, Any]:
+def _time(ours: dict[str, Work], baselines: dict[str, Any]) -> Row:
     times: dict[str, Any] = time_on_gpu({**ours, **{name: one.work for name, one in baselines.items()}})
     baseline = min((times.pop(name) for name in baselines), default=None)
     return {**times, "peer_us": baseline}
@@ -53,7 +53,7 @@ def _portable(work: Work) -> Work:
     return mock.patch.dict(os.environ, TOKENYARD_PORTABLE="1")(work)
 
 
-def _gemm(batch: Batch, w: Weight) -> dict[str, Any]:
+def _gemm(batch: Batch, w: Weight) -> Row:
     fp8 = isinstance(w, ty.Quantized)
     rows = batch.fp8 if fp8 else batch.rows
     out, portable_out = batch.blank(w.shape[1]), batch.blank(w.shape[1])
@@ -70,7 +70,7 @@ def _gemm(batch: Batch, w: Weight) -> dict[str, Any]:
     return row | _errors(out, baselines, exact, _GEMM_ERROR)
 
 
-def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[ty.Quantized]) -> dict[str, Any]:
+def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[ty.Quantized]) -> Row:
     out, mxfp4_out = (batch.blank(batch.rows.shape[1]) for _ in range(2))
     baselines = _baseline_runs(batch, lambda layout: layout.chain(*fp8))
     ours: dict[str, Work] = {
@@ -93,7 +93,7 @@ def _capacity_cost(batch: Batch, fp8: list[ty.Quantized]) -> float:
     return max(100 * abs(time / exact - 1) for time in larger)
 
 
-def _measure(model: str) -> Iterable[dict[str, Any]]:
+def _measure(model: str) -> Iterable[Row]:
     weights = random_experts(MODELS[model])
     fp8, mxfp4 = ([ty.quantize(w, format) for w in weights] for format in ("fp8_block", "mxfp4"))
     for mean in MEAN_ROWS[model]:
@@ -106,20 +106,6 @@ def _measure(model: str) -> Iterable[dict[str, Any]]:
         yield case | _chain(batch, fp8, mxfp4)
         if mean <= 128:
             yield case | {"section": "capacity", "percent": _capacity_cost(batch, fp8)}
-
-
-def _print(results: Results) -> None:
-    gemm = ("n", "k", "us", "peer_us", "ratio")
-    for section, columns in {
-        "BF16": (*gemm, "torch_us", "portable_us"),
-        "FP8": (*gemm, "error", "peer_error"),
-        "chain": ("us", "peer_us", "ratio", "mxfp4_us", "error", "peer_error"),
-    }.items():
-        print(f"\n{section:<12}  rows", *(f"{column:>11}" for column in columns))
-        for row in results.section(section):
-            values = {"ratio": (row["peer_us"] or math.nan) / row["us"], **row}
-            cells = (f"{values.get(column) or math.nan:11.4g}" for column in columns)
-            print(f"{row['model']:<12}{row['rows']:6}", *cells)
 
 
 def _judge(results: Results) -> None:
@@ -151,9 +137,9 @@ def _judge(results: Results) -> None:
     results.judge("FP8's error, worst shape: × DeepGEMM's", round(worst, 3), at_most=1)
 
 
-@benchmark("gemm")
-def run(results: Results) -> None:
+def measure(results: Results) -> None:
     for model in MEAN_ROWS:
         results.times += _measure(model)
-    _print(results)
+    for section in ("BF16", "FP8", "chain"):
+        print_table(f"{section}, beside DeepGEMM.", results.section(section))
     _judge(results)

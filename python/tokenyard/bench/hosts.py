@@ -20,7 +20,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, spawn
 import tokenyard as ty
 from tokenyard.bench.measure import Work, capture, copy_speed, require_close
 from tokenyard.bench.ranks import Case
-from tokenyard.bench.results import Results
+from tokenyard.bench.results import Results, print_table
 from tokenyard.exchange import Link
 from tokenyard.group import default_experts
 from tokenyard.models import MODELS
@@ -136,10 +136,8 @@ def _run_rank(output: Path) -> bool:
     if os.environ.get("TOKENYARD_LINK") == "nvshmem":
         _measure(results, _SMALL, "nvshmem", captured=True)
     if dist.get_rank() == 0:
-        print(f"A round trip of DeepSeek-V3's rows in BF16, on {dist.get_world_size()} ranks:")
-        for line in results.times:
-            sent = f"{line['bytes_a_rank'] / 1e6:10.2f} MB a rank" if "bytes_a_rank" in line else ""
-            print(f"{line['what']:<44}{line['microseconds']:12.0f} µs{sent}")
+        title = f"A round trip of DeepSeek-V3's rows in BF16, on {dist.get_world_size()} ranks."
+        print_table(title, results.times)
         results.print_targets()
         output.mkdir(parents=True, exist_ok=True)
         results.write(output / "hosts.json")

@@ -13,11 +13,10 @@ from tokenyard import _reference
 from tokenyard.bench import qwen3_layers
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
 from tokenyard.bench.qwen3_layers import MODEL, Inputs
-from tokenyard.bench.results import Results, cells
+from tokenyard.bench.results import Results, Row, print_table
 
 # By tokens: how many times as fast as transformers.
 _TARGETS = {1: 2.5, 64: 1.2, 4096: 2.6, 16384: 2.6}
-_COLUMNS = ("us", "peer_us", "scratch_mib", "eager_us", "eager_peer_us")
 _CALLS = 500
 
 
@@ -52,7 +51,7 @@ def _scratch(inputs: Inputs) -> dict[str, float]:
 
 
 @torch.no_grad()
-def _time(tokens: int) -> dict[str, Any]:
+def _time(tokens: int) -> Row:
     inputs = Inputs(tokens)
     x, weights, gate_up, down = inputs.leaves
     works: dict[str, Work] = {"us": qwen3_layers.ours(inputs).forward}
@@ -68,16 +67,14 @@ def _time(tokens: int) -> dict[str, Any]:
 
 
 def measure(results: Results) -> None:
-    print("\nQwen3-30B, one rank      tokens         moe  grouped_mm scratch MiB       eager  grouped_mm")
-    rows = {}
-    for tokens, target in _TARGETS.items():
-        row = rows[tokens] = _time(tokens)
-        results.times.append(row)
-        print(f"{'bfloat16':<24}{tokens:7}{cells(row, *_COLUMNS)}")
-        if "peer_us" in row:
-            speed = row["peer_us"] / row["us"]
+    rows = {tokens: _time(tokens) for tokens in _TARGETS}
+    results.times += rows.values()
+    print_table("Qwen3-30B in bfloat16 on one rank, beside transformers' grouped_mm.", rows.values())
+    if "peer_us" in rows[1]:
+        for tokens, target in _TARGETS.items():
+            speed = rows[tokens]["peer_us"] / rows[tokens]["us"]
             results.judge(f"one rank, {tokens} tokens: × transformers", speed, at_least=target)
-    if "peer_us" not in rows[1]:
+    else:
         print("\ntransformers is not installed, so the targets against it were not checked.")
     results.judge("one rank, 1 token, eager: µs", rows[1]["eager_us"], at_most=60)
     scratch = rows[16384]["scratch_mib"]

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import tokenyard as ty
-from tokenyard._threads import in_background
+from tokenyard._threads import on_threads
 from tokenyard.bench.measure import capture, require_close, time_in_turns
 from tokenyard.group import default_experts
 
@@ -96,10 +96,10 @@ class Rank:
 Step = Callable[[Rank], None]
 
 
-def on_threads(works: Iterable[Callable[[], Any]]) -> list[Any]:
-    """Runs collective calls. Exchanges that they make keep their SMs, which stand for a GPU of their own."""
+def on_held_sms(call: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    """`on_threads`, where the exchanges that are made keep their SMs, which stand for a GPU of their own."""
     with mock.patch.dict(os.environ, TOKENYARD_HOLD_SMS="1"):
-        return [running.result() for running in list(map(in_background, works))]
+        return on_threads(call, *arguments)
 
 
 class Ranks:
@@ -108,7 +108,7 @@ class Ranks:
     def __init__(self, case: Case, counters: bool = True) -> None:
         self.case = case
         make = functools.partial(case.make_exchange, timeout=5, counters=counters)
-        exchanges = on_threads(functools.partial(make, member) for member in ty.local_group(case.ranks))
+        exchanges = on_held_sms(make, ty.local_group(case.ranks))
         popularity = -case.skew * (torch.randperm(case.experts, device="cuda") + 1).log()
         self.all = [Rank(case, exchange, popularity) for exchange in exchanges]
 

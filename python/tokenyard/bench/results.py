@@ -1,26 +1,39 @@
 """What a benchmark measured, and how that compares with its targets."""
 
-import functools
 import json
-import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+Row = dict[str, Any]  # One case and its measurements, as the JSON has them.
 
-from tokenyard.bench.measure import copy_speed
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
+    return "" if value is None else str(value)
+
+
+def print_table(title: str, rows: Iterable[Row]) -> None:
+    """A column for each key of `rows` but their section, and one for the speedup if they have a baseline."""
+    rows = [row | {"speedup": row["peer_us"] / row["us"]} if row.get("peer_us") else row for row in rows]
+    names = list(dict.fromkeys(name for row in rows for name in row if name != "section"))
+    lines = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print(f"\n{title}")
+    for line in lines:
+        print(*map(str.rjust, line, widths), sep="  ", flush=True)
 
 
 @dataclass
 class Results:
     device: str
     copy_gb_per_s: float
-    times: list[dict[str, Any]] = field(default_factory=list)
+    times: list[Row] = field(default_factory=list)
     targets: list[dict[str, Any]] = field(default_factory=list)
 
-    def section(self, name: str) -> list[dict[str, Any]]:
+    def section(self, name: str) -> list[Row]:
         return [row for row in self.times if row["section"] == name]
 
     def judge(
@@ -44,33 +57,3 @@ class Results:
     @property
     def all_met(self) -> bool:
         return all(target["met"] for target in self.targets)
-
-
-def cells(row: dict[str, Any], *names: str) -> str:
-    """Some of a row's numbers, as columns of a table."""
-    return "".join(f"{row.get(name, math.nan):12.1f}" for name in names)
-
-
-def benchmark(
-    name: str, draw: Callable[[Results, Path], None] | None = None
-) -> Callable[[Callable[[Results], None]], Callable[[Path], bool]]:
-    """Turns a function that fills in `Results` into a subcommand.
-
-    That takes a folder, writes the JSON and any plot to it, and returns whether all the targets were met.
-    """
-
-    def run(measure: Callable[[Results], None], output: Path) -> bool:
-        output.mkdir(parents=True, exist_ok=True)
-        torch.manual_seed(0)
-        results = Results(torch.cuda.get_device_name(), copy_speed())
-        card = f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s"
-        print(f"{card}. Times are in µs, and means are geometric.")
-        measure(results)
-        results.print_targets()
-        results.write(output / f"{name}.json")
-        if draw is not None:
-            draw(results, output / f"{name}.png")
-        print(f"\nWrote {output / name}.json{' and .png' if draw else ''}.")
-        return results.all_met
-
-    return lambda measure: functools.partial(run, measure)

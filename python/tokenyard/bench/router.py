@@ -7,7 +7,7 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard.bench.measure import require_close, time_on_gpu
-from tokenyard.bench.results import Results, cells
+from tokenyard.bench.results import Results, Row, print_table
 from tokenyard.models import MODELS
 
 _MODEL = MODELS["deepseek-v3"]
@@ -29,7 +29,7 @@ def _plain(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return ids, weights * (_SCALE / weights.sum(1, keepdim=True))
 
 
-def _time(tokens: int) -> dict[str, Any]:
+def _time(tokens: int) -> Row:
     # Seeded, because rounding may break a near tie either way.
     rng = torch.Generator().manual_seed(0)
     logits = torch.randn(tokens, _MODEL.experts, generator=rng).cuda()
@@ -44,7 +44,5 @@ def _time(tokens: int) -> dict[str, Any]:
 
 
 def measure(results: Results) -> None:
-    print("\nDeepSeek-V3's router     tokens       route     PyTorch")
-    for tokens in (1, 128, 4096):
-        results.times.append(row := _time(tokens))
-        print(f"{'float32':<24}{tokens:7}{cells(row, 'us', 'peer_us')}")
+    results.times += map(_time, (1, 128, 4096))
+    print_table("DeepSeek-V3's router in float32, beside PyTorch.", results.section("router"))

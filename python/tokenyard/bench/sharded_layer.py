@@ -1,7 +1,6 @@
 """DeepSeek-V3's whole layer on 8 ranks that are streams of one GPU."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -9,8 +8,8 @@ import tokenyard as ty
 from tokenyard import _reference
 from tokenyard.bench.gemm_inputs import random_experts
 from tokenyard.bench.measure import require_close
-from tokenyard.bench.ranks import Case, Rank, Ranks
-from tokenyard.bench.results import Results, cells
+from tokenyard.bench.ranks import SHARED_GPU, Case, Rank, Ranks
+from tokenyard.bench.results import Results, Row, print_table
 from tokenyard.models import MODELS
 
 _MODEL = MODELS["deepseek-v3"]
@@ -37,7 +36,7 @@ def _check(ranks: Ranks, stacks: Stacks) -> None:
     require_close("The layer", found, exact, _ERRORS[stacks[0][0].format])
 
 
-def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
+def _time(tokens: int, stacks: Stacks) -> Row:
     format = stacks[0][0].format
 
     def layer(rank: Rank) -> None:
@@ -66,14 +65,13 @@ def _time(tokens: int, stacks: Stacks) -> dict[str, Any]:
 
 
 def measure(results: Results) -> None:
-    print(
-        "\nDeepSeek-V3, 8 ranks     tokens         moe    baseline    dispatch     experts     combine    moe once"
-    )
+    print(SHARED_GPU)
     for format, targets in _TARGETS.items():
         stacks = [[ty.quantize(w, format) for w in random_experts(_MODEL)] for _ in range(Case(0).ranks)]
         for tokens, target in targets.items():
             results.times.append(row := _time(tokens, stacks))
-            times = cells(row, "us", "peer_us", "dispatch_us", "experts_us", "combine_us", "single_us")
-            print(f"{format:<24}{tokens:7}{times}")
             what = f"{format}, {tokens} tokens: × DeepEP plus DeepGEMM, as recorded"
             results.judge(what, row["peer_us"] / row["us"], at_least=target)
+    print_table(
+        "DeepSeek-V3 on 8 ranks, beside DeepEP plus DeepGEMM as recorded.", results.section("sharded")
+    )

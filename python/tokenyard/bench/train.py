@@ -8,7 +8,6 @@ import functools
 import importlib.util
 import statistics
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from tokenyard.bench import qwen3_layers
 from tokenyard.bench.gemm_inputs import MEAN_ROWS, Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
 from tokenyard.bench.qwen3_layers import Inputs, Layer
-from tokenyard.bench.results import Results, benchmark
+from tokenyard.bench.results import Results, Row, print_table
 from tokenyard.models import MODELS
 
 _TOKENS = (4096, 16384)
@@ -39,7 +38,7 @@ def _check(name: str, gradients: Iterable[Tensor], exact: Iterable[Tensor]) -> N
         require_close(f"A gradient of {name}", found, expected, limit, worst_gradient_error)
 
 
-def _layers(tokens: int) -> Iterable[dict[str, Any]]:
+def _layers(tokens: int) -> Iterable[Row]:
     inputs = Inputs(tokens)
     layers = {"tokenyard": qwen3_layers.ours(inputs), "tokenyard, FP8": qwen3_layers.ours(inputs, "fp8")}
     if importlib.util.find_spec("transformers") is not None:
@@ -77,7 +76,7 @@ def _gradients(batch: Batch, w: Tensor) -> dict[str, float]:
     return time_on_gpu(works)
 
 
-def _gradient_gemms(model: str) -> Iterable[dict[str, Any]]:
+def _gradient_gemms(model: str) -> Iterable[Row]:
     for w in random_experts(MODELS[model]):
         groups, n, k = w.shape
         for mean in MEAN_ROWS[model]:
@@ -85,22 +84,18 @@ def _gradient_gemms(model: str) -> Iterable[dict[str, Any]]:
             yield case | _gradients(Batch(groups, mean, k), w)
 
 
-def _print(results: Results) -> None:
-    print(f"\n{'Qwen3-30B, forward and backward':<32}tokens        µs   saved MiB")
-    for row in results.section("layer"):
-        print(f"{row['name']:<32}{row['tokens']:6}{row['us']:10.0f}{row['saved_mib']:12.0f}")
-    print(f"\n{'µs':<12}  rows     n     k   weights     torch      ×    inputs     torch      ×")
-    for row in results.section("gradients"):
-        pairs = [(row[f"{kind}_us"], row[f"torch_{kind}_us"]) for kind in ("weights", "inputs")]
-        cells = "".join(f"{ours:10.1f}{theirs:10.1f}{theirs / ours:7.2f}" for ours, theirs in pairs)
-        print(f"{row['model']:<12}{row['rows']:6}{row['n']:6}{row['k']:6}{cells}")
-
-
-def _judge(results: Results) -> None:
+def _report_gradients(results: Results) -> None:
+    gradients = [dict(row) for row in results.section("gradients")]
     for kind in ("weights", "inputs"):
-        ratios = [row[f"torch_{kind}_us"] / row[f"{kind}_us"] for row in results.section("gradients")]
-        mean = statistics.geometric_mean(ratios)
+        for row in gradients:
+            row[f"{kind}_speedup"] = row[f"torch_{kind}_us"] / row[f"{kind}_us"]
+        mean = statistics.geometric_mean(row[f"{kind}_speedup"] for row in gradients)
         results.judge(f"gradient of the {kind}, mean: × torch._grouped_mm", mean, at_least=1.1)
+    print_table("The gradients of a grouped GEMM, beside torch._grouped_mm.", gradients)
+
+
+def _report_layers(results: Results) -> None:
+    print_table("Qwen3-30B, forward and backward.", results.section("layer"))
     for tokens in _TOKENS:
         rows = {row["name"]: row for row in results.section("layer") if row["tokens"] == tokens}
         ours = rows["tokenyard"]
@@ -115,11 +110,10 @@ def _judge(results: Results) -> None:
             print(f"\n{baseline} is not installed, so the targets against it were not checked.")
 
 
-@benchmark("train")
-def run(results: Results) -> None:
+def measure(results: Results) -> None:
     for tokens in _TOKENS:
         results.times += _layers(tokens)
     for model in MEAN_ROWS:
         results.times += _gradient_gemms(model)
-    _print(results)
-    _judge(results)
+    _report_gradients(results)
+    _report_layers(results)
