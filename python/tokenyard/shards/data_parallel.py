@@ -4,7 +4,6 @@ Both must leave the experts alone, since each rank has its own. If the wrapper s
 that hold the same experts are *replicas*, and average their gradients here.
 """
 
-import functools
 import weakref
 from typing import Any
 
@@ -149,7 +148,6 @@ def follow_fsdp(block: nn.Module) -> None:
     _under_fsdp.update(wrapped[-1].modules())
 
 
-@functools.cache
 def install_hooks() -> None:
     """Once in a process, when it first shards a model. They do nothing for other models."""
     register_module_module_registration_hook(_on_submodule)

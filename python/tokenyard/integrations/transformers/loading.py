@@ -5,15 +5,16 @@ hook for reading part of a checkpoint, so this steps in twice: where it fetches 
 where it reads them.
 """
 
-import contextlib
 import copy
 import json
 import re
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import SafetensorError
@@ -79,8 +80,7 @@ def _load_config(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tup
     return config, rest | kept
 
 
-@contextlib.contextmanager
-def _only_needed_files(reader: Reader) -> Iterator[None]:
+def _only_needed_files(reader: Reader) -> AbstractContextManager[object]:
     """Hides from this thread the files of an index that hold only other ranks' experts, so none is downloaded."""
     fetch, thread = vars(modeling_utils)["get_checkpoint_shard_files"], threading.get_ident()
 
@@ -99,11 +99,7 @@ def _only_needed_files(reader: Reader) -> Iterator[None]:
             own.flush()
             return fetch(name, own.name, **hub)
 
-    vars(modeling_utils)["get_checkpoint_shard_files"] = fetch_needed
-    try:
-        yield
-    finally:
-        vars(modeling_utils)["get_checkpoint_shard_files"] = fetch
+    return mock.patch.object(modeling_utils, "get_checkpoint_shard_files", fetch_needed)
 
 
 def _keep_local_experts(module: Any, rank: int, size: int) -> None:
