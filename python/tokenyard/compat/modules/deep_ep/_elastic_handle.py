@@ -9,8 +9,8 @@ from torch import Tensor
 
 import tokenyard as ty
 from deep_ep._arguments import FLOAT32, VALUES, Bias, Payload, biases, require
-from deep_ep._by_rank import ByRank, Launch, Received, plain_sum
 from deep_ep._counts import Counts
+from deep_ep._routing import Launch, Received, Routing, plain_sum
 from tokenyard import engine
 from tokenyard.engine import DispatchOptions, DispatchOutputs
 
@@ -107,20 +107,20 @@ class ByRankHandle(EPHandle):
     do_expand = False
 
     def _prepare(self, x: Payload, ids: Tensor, weights: Tensor | None, outputs: DispatchOutputs) -> Launch:
-        self._by_rank = ByRank(self._exchange, x.tokens)
-        ready = self._by_rank.prepare(x, ids, weights, self.num_sms, ids.dtype, outputs)
+        self._routing = Routing(self._exchange, x.tokens)
+        ready = self._routing.prepare(x, ids, weights, self.num_sms, ids.dtype, outputs)
 
         def launch(options: DispatchOptions) -> Received:
             rows, local_ids, found = ready(options)
             assert local_ids is not None
-            self._route, self._ids = self._by_rank.route, local_ids
+            self._route, self._ids = self._routing.route, local_ids
             # Engines change the ids in place.
             return rows, local_ids.clone(), found
 
         return launch
 
     def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int) -> Received:
-        rows, _, weights = self._by_rank.prepare(x, self._route, weights, sms)(
+        rows, _, weights = self._routing.prepare(x, self._route, weights, sms)(
             DispatchOptions(column_scales=columns)
         )
         return rows, self._ids.clone(), weights
@@ -131,7 +131,7 @@ class ByRankHandle(EPHandle):
         if weights is not None:
             require("topk_weights", weights, self._ids.shape, FLOAT32, self._ids.device)
             weights = weights.masked_fill(self._ids < 0, 0)
-        return self._by_rank.combine(y, weights, bias, sms)
+        return self._routing.combine(y, weights, bias, sms)
 
 
 class ExpandedHandle(EPHandle):

@@ -19,11 +19,11 @@ from deep_ep._arguments import (
     require_positive,
     require_slots,
 )
-from deep_ep._by_rank import ByRank, Launch
 from deep_ep._config import Config, tokens_in
 from deep_ep._counts import trade_counts
 from deep_ep._exchanges import Group, Shape
 from deep_ep._low_latency import LowLatencyCalls
+from deep_ep._routing import Launch, Routing
 from deep_ep._slots import ranks_as_slots, slots_in_ranks, with_extra_ranks
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -37,7 +37,7 @@ _LOCAL_WEIGHTS = engine.DispatchOutputs(local_weights=True)
 class Handle:
     """Of DeepEP's tuple it has item 0, the running sums of the tokens from each rank to each rank."""
 
-    by_rank: ByRank
+    routing: Routing
     between_ranks: Tensor | None
 
     def __getitem__(self, index: int) -> Tensor:
@@ -159,7 +159,7 @@ class Buffer(LowLatencyCalls):
                 require_handle(handle, Handle, "Buffer.dispatch")
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("handle fixes the routing, so topk_idx and topk_weights must be None.")
-                rows, _, _ = handle.by_rank.prepare(payload, handle.by_rank.route, None, sms)(
+                rows, _, _ = handle.routing.prepare(payload, handle.routing.route, None, sms)(
                     engine.DispatchOptions()
                 )
                 call.share(rows)
@@ -180,17 +180,20 @@ class Buffer(LowLatencyCalls):
             room = tokens_in(self.num_nvl_bytes or self.num_rdma_bytes, payload.hidden, self.group_size)
             present = exchanges.most_tokens(shape)
 
-            def prepare(slots: Tensor, max_tokens: int) -> tuple[ByRank, Launch]:
+            def prepare(slots: Tensor, max_tokens: int) -> tuple[Routing, Launch]:
                 exchange = exchanges.get(shape._replace(top_k=slots.shape[1]), max(room, max_tokens))
-                by_rank, weights = ByRank(exchange, payload.tokens), _with_width(topk_weights, exchange.top_k)
+                routing, weights = (
+                    Routing(exchange, payload.tokens),
+                    _with_width(topk_weights, exchange.top_k),
+                )
                 id_type = None if topk_idx is None else topk_idx.dtype
-                return by_rank, by_rank.prepare(payload, slots, weights, sms, id_type, _LOCAL_WEIGHTS)
+                return routing, routing.prepare(payload, slots, weights, sms, id_type, _LOCAL_WEIGHTS)
 
             if num_worst_tokens:
                 capacity = require_positive("num_worst_tokens", num_worst_tokens)
                 max_tokens = max(room, present)
                 _require_room_without_growing(payload.tokens, max_tokens)
-                by_rank, launch = prepare(slots, max_tokens)
+                routing, launch = prepare(slots, max_tokens)
             else:
                 extra_ranks = in_rank ^ engine.destinations(slots, len(per_expert), self.group_size)[2]
                 # Unless the counts call for another exchange, only the launch is left once they arrive.
@@ -204,11 +207,11 @@ class Buffer(LowLatencyCalls):
                         with_extra_ranks(slots, extra_ranks, counts.most_extra_ranks, local_experts),
                         None,
                     )
-                by_rank, launch = ready if ready and max_tokens <= present else prepare(slots, max_tokens)
+                routing, launch = ready if ready and max_tokens <= present else prepare(slots, max_tokens)
 
             rows, ids, weights = launch(engine.DispatchOptions(max_tokens=max_tokens, capacity=capacity))
             ids, weights = _with_width(ids, top_k), _with_width(weights, top_k)
-            handle = Handle(by_rank, counts.between_ranks if counts else None)
+            handle = Handle(routing, counts.between_ranks if counts else None)
             call.share(rows, ids, weights, handle.between_ranks)
         return rows, ids, weights, counts.per_expert if counts else [], handle, call.event
 
@@ -235,7 +238,7 @@ class Buffer(LowLatencyCalls):
         require_handle(handle, Handle, "Buffer.dispatch")
         inputs = [x, topk_weights, bias]
         with self._streams.call(device_of(x), async_finish, inputs, previous_event) as call:
-            out, weights = handle.by_rank.combine(x, topk_weights, bias, _sms(config))
+            out, weights = handle.routing.combine(x, topk_weights, bias, _sms(config))
             call.share(out, weights)
         return out, weights, call.event
 

@@ -28,7 +28,7 @@ def plain_sum(
     return engine.combine_with_values(exchange, y, route, values, biases=terms, sms=sms)
 
 
-class ByRank:
+class Routing:
     """One routing."""
 
     route: ty.Route
