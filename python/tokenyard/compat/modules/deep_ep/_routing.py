@@ -1,4 +1,4 @@
-"""The layout with one row for each token and rank, ordered by source rank and token."""
+"""The normal calls of both buffers, in their two layouts."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -15,27 +15,17 @@ Received: TypeAlias = tuple[Rows, Tensor | None, Tensor | None]
 Launch: TypeAlias = Callable[[engine.DispatchOptions], Received]
 
 
-def plain_sum(
-    exchange: ty.Exchange,
-    y: Tensor,
-    route: ty.Route,
-    values: Tensor | None,
-    terms: list[Tensor],
-    sms: int | None,
-) -> tuple[Tensor, Tensor | None]:
-    if values is None:
-        return engine.Combine(exchange, y, route, biases=terms, sms=sms).launch(), None
-    return engine.combine_with_values(exchange, y, route, values, biases=terms, sms=sms)
-
-
 class Routing:
-    """One routing."""
+    """One routing. It has a row for each token that has a slot here, ordered by source rank and token.
+
+    If `expanded`, it has the exchange's own layout instead: a row for each slot, with one weight and no ids.
+    """
 
     route: ty.Route
     _capacity: int
 
-    def __init__(self, exchange: ty.Exchange, tokens: int) -> None:
-        self._exchange, self._tokens = exchange, tokens
+    def __init__(self, exchange: ty.Exchange, tokens: int, expanded: bool = False) -> None:
+        self._exchange, self._tokens, self._expanded = exchange, tokens, expanded
 
     def prepare(
         self,
@@ -47,22 +37,30 @@ class Routing:
         outputs: engine.DispatchOutputs | None = None,
     ) -> Launch:
         """What launches a dispatch. With `id_type` it gives local ids. A new route's options need a capacity."""
-        exchange = self._exchange
+        exchange, by_token = self._exchange, not self._expanded
         ready = engine.Dispatch(
-            exchange, x.values, routing, weights, outputs, by_token=True, skip_bad_ids=True, sms=sms
+            exchange, x.values, routing, weights, outputs, by_token=by_token, skip_bad_ids=by_token, sms=sms
         )
 
         def launch(options: engine.DispatchOptions) -> Received:
             if options.capacity is not None:
                 self._capacity = options.capacity
-            shape = (self._capacity, exchange.top_k)
-            ids = None if id_type is None else torch.empty(shape, dtype=id_type, device=x.device)
-            found = None if weights is None else weights.new_empty(shape)
-            got = ready.launch(options, engine.DispatchOutputs(slot_experts=ids, slot_weights=found))
+            if by_token:
+                shape = (self._capacity, exchange.top_k)
+                ids = None if id_type is None else torch.empty(shape, dtype=id_type, device=x.device)
+                found = None if weights is None else weights.new_empty(shape)
+                got = ready.launch(options, engine.DispatchOutputs(slot_experts=ids, slot_weights=found))
+            else:
+                got = ready.launch(options)
+                ids, found = None, got.weights
             self.route = got.route
             return x.received(got, options.column_scales), ids, found
 
         return launch
+
+    def dispatch_again(self, x: Payload, weights: Tensor | None, columns: bool, sms: int | None) -> Received:
+        """It gives no ids. `columns` asks for column-major scales."""
+        return self.prepare(x, self.route, weights, sms)(engine.DispatchOptions(column_scales=columns))
 
     def combine(
         self, y: Tensor, weights: Tensor | None, bias: Bias, sms: int | None
@@ -71,10 +69,13 @@ class Routing:
         exchange, capacity = self._exchange, self._capacity
         require("x", y, (capacity, exchange.hidden), VALUES, exchange.device)
         terms = biases(bias, self._tokens, y)
-        if weights is not None:
-            require("topk_weights", weights, (capacity, None), FLOAT32, y.device)
-        if weights is None or weights.shape[1] == exchange.top_k:
-            return plain_sum(exchange, y, self.route, weights, terms, sms)
+        if weights is None:
+            return engine.Combine(exchange, y, self.route, biases=terms, sms=sms).launch(), None
+        require(
+            "topk_weights", weights, (capacity,) if self._expanded else (capacity, None), FLOAT32, y.device
+        )
+        if self._expanded or weights.shape[1] == exchange.top_k:
+            return engine.combine_with_values(exchange, y, self.route, weights, biases=terms, sms=sms)
 
         # After a dispatch without ids the weights may have any width, so they go `top_k` columns at a time.
         width, top_k = weights.shape[1], exchange.top_k

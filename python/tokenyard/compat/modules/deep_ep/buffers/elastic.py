@@ -22,7 +22,7 @@ from deep_ep._arguments import (
 from deep_ep._base import BufferBase
 from deep_ep._config import Config, bytes_per_token
 from deep_ep._counts import trade_counts
-from deep_ep._elastic_handle import ByRankHandle, EPHandle, ExpandedHandle
+from deep_ep._elastic_handle import EPHandle
 from deep_ep._exchanges import Group, Shape, blank_words, rank_and_size
 from deep_ep._streams import AnyEvent
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -109,11 +109,9 @@ class ElasticBuffer(BufferBase):
         """That of the calls so far, or else the current GPU if there is one."""
         if made := self._exchanges.all():
             return made[0].device
-        return (
-            torch.device("cuda", torch.cuda.current_device())
-            if torch.cuda.is_available()
-            else torch.device("cpu")
-        )
+        if torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *rates: float, **named_rates: float
@@ -206,10 +204,8 @@ class ElasticBuffer(BufferBase):
                 invariant = bool(do_expand) and not self.allow_multiple_reduction
                 shape = Shape("rows", experts, ids.shape[1], payload.hidden, ids.device, invariant=invariant)
                 exchange = exchanges.get(shape, max(room, max_tokens))
-                kind = ExpandedHandle if do_expand else ByRankHandle
-                handle = kind(
-                    exchange, torch.empty_like(ids) if do_handle_copy else ids, align, max_tokens, sms
-                )
+                kept_ids = torch.empty_like(ids) if do_handle_copy else ids
+                handle = EPHandle(exchange, kept_ids, align, max_tokens, sms, bool(do_expand))
                 got = handle.dispatch(payload, ids, topk_weights, columns, totals, count)
             call.share(got, handle.tensors())
         return *got, handle, call.event
@@ -232,10 +228,8 @@ class ElasticBuffer(BufferBase):
         Shapes and types are as for `Buffer.combine`, but after `do_expand`, `topk_weights` is `[rows]`.
         """
         require_handle(handle, EPHandle, "ElasticBuffer.dispatch")
-        inputs, events = (
-            [x, topk_weights, bias, handle.tensors()],
-            (previous_event, previous_event_before_epilogue),
-        )
+        inputs = [x, topk_weights, bias, handle.tensors()]
+        events = previous_event, previous_event_before_epilogue
         with self._streams.call(device_of(x), async_with_compute_stream, inputs, *events) as call:
             out, weights = handle.combine(x, topk_weights, bias, _sms(num_sms, handle.num_sms))
             call.share(out, weights)

@@ -159,9 +159,7 @@ class Buffer(LowLatencyCalls):
                 require_handle(handle, Handle, "Buffer.dispatch")
                 if topk_idx is not None or topk_weights is not None:
                     raise ValueError("handle fixes the routing, so topk_idx and topk_weights must be None.")
-                rows, _, _ = handle.routing.prepare(payload, handle.routing.route, None, sms)(
-                    engine.DispatchOptions()
-                )
+                rows, _, _ = handle.routing.dispatch_again(payload, None, columns=False, sms=sms)
                 call.share(rows)
                 return rows, None, None, None, None, call.event
 
@@ -203,10 +201,8 @@ class Buffer(LowLatencyCalls):
                 )
                 capacity, max_tokens = counts.tokens, max(counts.most_tokens, 1)
                 if counts.most_extra_ranks:
-                    slots, ready = (
-                        with_extra_ranks(slots, extra_ranks, counts.most_extra_ranks, local_experts),
-                        None,
-                    )
+                    slots = with_extra_ranks(slots, extra_ranks, counts.most_extra_ranks, local_experts)
+                    ready = None
                 routing, launch = ready if ready and max_tokens <= present else prepare(slots, max_tokens)
 
             rows, ids, weights = launch(engine.DispatchOptions(max_tokens=max_tokens, capacity=capacity))
