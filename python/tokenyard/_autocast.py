@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_VALUES = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _is_cast(value: object) -> bool:
     return (
-        isinstance(value, Tensor) and value.dtype in _VALUES and torch.is_autocast_enabled(value.device.type)
+        isinstance(value, Tensor) and value.dtype in FLOATS and torch.is_autocast_enabled(value.device.type)
     )
 
 

@@ -16,7 +16,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from tokenyard._transforms import refuse_tangents
 
 # In the order of the native DType.
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -36,6 +36,14 @@ def resolve(tensor: Tensor) -> Tensor:
 def require_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
+
+
+def require_native_type(name: str, tensor: Any) -> None:
+    require_tensor(name, tensor)
+    if tensor.dtype not in DTYPES:
+        raise TypeError(
+            f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
+        )
 
 
 def require_memory(name: str, tensor: Tensor) -> None:
@@ -68,17 +76,13 @@ def view(name: str, tensor: Any) -> Any:
         type(tensor) in _PLAIN
         and (tensor.is_cuda or tensor.is_cpu)
         and tensor.layout is torch.strided
-        and tensor.dtype in _DTYPES
+        and tensor.dtype in DTYPES
         and forward_ad._current_level < 0
         and not tensor.is_neg()
         and tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
     ):
         return to_dlpack(tensor)
-    require_tensor(name, tensor)
-    if tensor.dtype not in _DTYPES:
-        raise TypeError(
-            f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
-        )
+    require_native_type(name, tensor)
     require_memory(name, tensor)
     return to_dlpack(tensor)
 
@@ -127,8 +131,8 @@ def context(
     """The current stream, `sms`, and PyTorch's allocator for `device`. What it allocates is added to `allocated`."""
 
     def allocate(shape: list[int], dtype: int) -> tuple[Tensor, int]:
-        make = torch.zeros if zero_integers and _DTYPES[dtype] == torch.int32 else torch.empty
-        tensor = make(shape, dtype=_DTYPES[dtype], device=device)
+        make = torch.zeros if zero_integers and DTYPES[dtype] == torch.int32 else torch.empty
+        tensor = make(shape, dtype=DTYPES[dtype], device=device)
         if allocated is not None:
             allocated.append(tensor)
         return tensor, tensor.data_ptr()

@@ -12,15 +12,12 @@ import torch
 from torch import Tensor
 
 from tokenyard import _bridge
-from tokenyard._formats import CODES
+from tokenyard._autocast import FLOATS
+from tokenyard._ops.operands import native_groups
 from tokenyard.activation import Activation
 from tokenyard.gemm import checked_groups
 from tokenyard.layer import _shared_stacks, _stacks
 from tokenyard.quantized import to_operand
-
-# In the order of the native DType.
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.uint8)
-_FLOATS = _DTYPES[:3]
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -31,7 +28,7 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def autocast_type(operands: list[Tensor]) -> torch.dtype | None:
     """The type that `torch.autocast` would give a call's operands, if it would change any."""
-    cast = [value for value in operands if value.dtype in _FLOATS and torch.is_autocast_enabled(_kind(value))]
+    cast = [value for value in operands if value.dtype in FLOATS and torch.is_autocast_enabled(_kind(value))]
     if all(value.dtype == cast[0].dtype != torch.float32 for value in cast):
         return None
     return torch.get_autocast_dtype(_kind(cast[0]))
@@ -59,13 +56,9 @@ class Describer:
         return (self._storages.index(storage) + 1 << 36) + int(tensor.storage_offset()) * tensor.itemsize
 
     def tensor(self, name: str, tensor: Any, cast: torch.dtype | None = None) -> Any:
-        _bridge.require_tensor(name, tensor)
+        _bridge.require_native_type(name, tensor)
         if hasattr(tensor, "to_local"):
             tensor = tensor.to_local()
-        if tensor.dtype not in _DTYPES:
-            raise TypeError(
-                f"{name} is {tensor.dtype}, but values must be bfloat16, float16 or float32, and ids int32 or int64."
-            )
         if tensor.ndim > 3:
             raise ValueError(f"{name} has {tensor.ndim} dimensions, but no argument has more than 3.")
         if tensor.layout != torch.strided:
@@ -75,9 +68,9 @@ class Describer:
                 f"{name} is on {tensor.device}, so explain needs a device, such as device='H100'."
             )
         gpu = tensor.get_device() if self._gpu is None else self._gpu
-        if cast is not None and tensor.dtype in _FLOATS and tensor.dtype != self._autocast:
+        if cast is not None and tensor.dtype in FLOATS and tensor.dtype != self._autocast:
             tensor = torch.empty_like(tensor, dtype=cast, device="meta")
-        return self._address(tensor), _DTYPES.index(tensor.dtype), gpu, tensor.shape, tensor.stride()
+        return self._address(tensor), _bridge.DTYPES.index(tensor.dtype), gpu, tensor.shape, tensor.stride()
 
     def optional(self, name: str, tensor: Any) -> Any:
         return None if tensor is None else self.tensor(name, tensor)
@@ -91,22 +84,10 @@ class Describer:
 
     def values(self, name: str, values: Any, as_rows: bool = False) -> Any:
         operand = to_operand(values, as_rows)
-        if not operand.format:
-            return 0, self.operand(name, values), None, None
-        return (
-            CODES[operand.format],
-            self.tensor(f"{name}.data", operand.data),
-            self.tensor(f"{name}.scales", operand.scales),
-            self.optional(f"{name}.outer_scale", operand.outer_scale),
-        )
+        return operand.native(name, self.tensor if operand.format else self.operand)
 
     def groups(self, groups: Any) -> Any:
-        expected_rows = _bridge.integer("groups.expected_rows", checked_groups(groups).expected_rows or 0)
-        return (
-            self.tensor("groups.starts", groups.starts),
-            self.tensor("groups.counts", groups.counts),
-            expected_rows,
-        )
+        return native_groups(checked_groups(groups), self.tensor)
 
     def experts(self, stacks: Sequence[Any], biases: Sequence[Any], activation: Any) -> Any:
         *first, down = stacks

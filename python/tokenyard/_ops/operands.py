@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from tokenyard._ops.autograd import Tensors, replace_all
 from tokenyard._ops.schema import EagerOnly
 from tokenyard._transforms import intercepted, traced_without_guards
 from tokenyard.activation import NativeActivation
+
+# Turns a named tensor into what the binding takes. `explain` has its own, which reads no memory.
+View: TypeAlias = Callable[[str, Any], Any]
 
 
 @dataclass
@@ -43,15 +46,12 @@ class Operand:
         """Of a GEMM's result, by default."""
         return torch.bfloat16 if self.format else self.data.dtype
 
-    def native(self, name: str) -> tuple[int, Any, Any, Any]:
+    def native(self, name: str, view: View = _bridge.view) -> tuple[int, Any, Any, Any]:
         if not self.format:
-            return 0, _bridge.view(name, self.data), None, None
-        return (
-            CODES[self.format],
-            _bridge.view(f"{name}.data", self.data),
-            _bridge.view(f"{name}.scales", self.scales),
-            _bridge.optional_view(f"{name}.outer_scale", self.outer_scale),
-        )
+            return 0, view(name, self.data), None, None
+        data, scales = view(f"{name}.data", self.data), view(f"{name}.scales", self.scales)
+        outer_scale = None if self.outer_scale is None else view(f"{name}.outer_scale", self.outer_scale)
+        return CODES[self.format], data, scales, outer_scale
 
 
 def operand_of(format: str | None, values: Any, data: Any, scales: Any, outer_scale: Any) -> Operand:
@@ -82,12 +82,9 @@ def empty_quantized(values: Tensor, format: str, column_scales: bool = False) ->
     return make_grad_proxy(Operand(values), values.dtype), data, scales, outer_scale
 
 
-def native_groups(groups: Groups) -> tuple[Any, Any, int]:
-    return (
-        _bridge.view("groups.starts", groups.starts),
-        _bridge.view("groups.counts", groups.counts),
-        _bridge.optional_integer("groups.expected_rows", groups.expected_rows) or 0,
-    )
+def native_groups(groups: Groups, view: View = _bridge.view) -> tuple[Any, Any, int]:
+    starts, counts = view("groups.starts", groups.starts), view("groups.counts", groups.counts)
+    return starts, counts, _bridge.optional_integer("groups.expected_rows", groups.expected_rows) or 0
 
 
 @dataclass
