@@ -142,10 +142,8 @@ class Dispatch(_Prepared):
     ) -> None:
         operand = to_operand(x, as_rows=True)
         super().__init__(exchange, sms, (operand, routing, topk_weights))
-        self._format, self._layout = (
-            operand.format,
-            {"by_token": bool(by_token), "skip_bad_ids": bool(skip_bad_ids)},
-        )
+        self._format = operand.format
+        self._layout = {"by_token": bool(by_token), "skip_bad_ids": bool(skip_bad_ids)}
         self._add(outputs)
         if isinstance(routing, Route):
             plan = plan_of(routing, self._endpoint.sizes)

@@ -54,9 +54,8 @@ def grouped_gemm(
     rows, w, bias = autocast([rows, w], [bias], out)
     left, right = to_operand(rows, as_rows=True), to_operand(w)
     clear = needs_clearing(checked_groups(groups), left.differentiable, right.differentiable, bias)
-    result: Tensor = GroupedGemm(left, right, groups, bias, checked_format(format), sms, out, clear).apply()[
-        0
-    ]
+    call = GroupedGemm(left, right, groups, bias, checked_format(format), sms, out, clear)
+    result: Tensor = call.apply()[0]
     return result
 
 

@@ -56,11 +56,8 @@ def _shared_stacks(shared: tuple[GateUp, Weight]) -> list[Weight]:
 def _expert_weights(
     stacks: list[Weight], biases: list[Tensor | None], activation: AnyActivation, format: str | None
 ) -> ExpertWeights:
-    gate_up, up, down = (
-        to_operand(stacks[0]),
-        to_operand(stacks[1]) if stacks[2:] else None,
-        to_operand(stacks[-1]),
-    )
+    gate_up, down = to_operand(stacks[0]), to_operand(stacks[-1])
+    up = to_operand(stacks[1]) if len(stacks) == 3 else None
     fused, custom = ("swiglu", activation) if callable(activation) else (activation, None)
     return ExpertWeights(
         gate_up, up, down, biases[0], biases[1], native_activation(fused), checked_format(format), custom
@@ -127,9 +124,8 @@ def experts(
         use_weights(groups.handle, (*stacks, gate_up_bias, down_bias))
     rows, *stacks, gate_up_bias, down_bias = autocast([rows, *stacks], [gate_up_bias, down_bias], out)
     local = _expert_weights(stacks, [gate_up_bias, down_bias], activation, format)
-    return _run_experts(
-        Experts(to_operand(rows, as_rows=True), local, checked_groups(groups), weights, sms, out)
-    )
+    operand = to_operand(rows, as_rows=True)
+    return _run_experts(Experts(operand, local, checked_groups(groups), weights, sms, out))
 
 
 def moe(

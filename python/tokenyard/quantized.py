@@ -33,10 +33,9 @@ def _per_row(outer_scale: Tensor | float, data: Tensor) -> Tensor:
     if not isinstance(outer_scale, Tensor):
         outer_scale = torch.full((), outer_scale, dtype=torch.float32, device=data.device)
     _typed("outer_scale", outer_scale, torch.float32, "nvfp4")
+    squeezed = outer_scale.squeeze(-1) if outer_scale.ndim == data.ndim else outer_scale
     try:
-        return (outer_scale.squeeze(-1) if outer_scale.ndim == data.ndim else outer_scale).expand(
-            data.shape[:-1]
-        )
+        return squeezed.expand(data.shape[:-1])
     except RuntimeError:
         raise ValueError(
             f"outer_scale has shape {list(outer_scale.shape)}, but must broadcast to the rows, {list(data.shape[:-1])}."
@@ -109,9 +108,8 @@ class Quantized:
             elements = torch.tensor(_E2M1, dtype=torch.float32, device=self.data.device)[codes.int()]
         else:
             elements = self.data.float()
-        scales = (
-            self.scales.view(torch.float8_e8m0fnu) if layout.scales == torch.uint8 else self.scales
-        ).float()
+        stored = self.scales.view(torch.float8_e8m0fnu) if layout.scales == torch.uint8 else self.scales
+        scales = stored.float()
         if self.outer_scale is not None:
             scales = scales * self.outer_scale[..., None]
         if layout.block_rows > 1:

@@ -112,9 +112,8 @@ class CombineDerivative(ExchangeDerivative):
     y: Tensor | None  # Only the gradient of the weights needs it.
 
     def backward(self, needs: Needs, grads: Tensors) -> Tensors:
-        y, weights = CombineBackward(
-            self.dense_or_zeros(grads[0], self.plan.tokens), self
-        ).through_dispatcher()
+        grad = self.dense_or_zeros(grads[0], self.plan.tokens)
+        y, weights = CombineBackward(grad, self).through_dispatcher()
         return y, weights, None, grads[0], grads[0]
 
 

@@ -32,9 +32,8 @@ def run_unfused(call: Experts) -> Tensor:
     experts, groups, weights, dtype = call.experts, call.groups, call.weights, call.result_type
     assert experts.custom_activation is not None
     *first, down = experts.stacks
-    biases = (
-        [None] * len(first) if experts.gate_up_bias is None else experts.gate_up_bias.chunk(len(first), 1)
-    )
+    whole_bias = experts.gate_up_bias
+    biases = [None] * len(first) if whole_bias is None else whole_bias.chunk(len(first), 1)
     parts = [
         GroupedGemm(
             call.rows, w, groups, bias, experts.format, call.sms, dtype=dtype if w.format else w.dtype
