@@ -30,7 +30,7 @@ function(native_architectures result)
 endfunction()
 
 function(announce_build architectures reason)
-  # Seconds of one core, as docs/internals/development.md measures them.
+  # Seconds of one core. docs/internals/development.md has the method.
   list(LENGTH architectures count)
   math(EXPR seconds "170 + 200 * ${count}")
   if(architectures MATCHES "(^|;)90")
