@@ -1,5 +1,6 @@
 """Ranks that make different calls stop at once, and say how the calls differed."""
 
+import threading
 import time
 
 import pytest
@@ -37,6 +38,7 @@ def differ(case, device, own_streams=True, hosts=None, timeout=20, **arguments):
     rows = torch.ones(48, 128, dtype=torch.bfloat16, device=device)
     halves = batch.x.half(), rows.half()
     *calls, message = CASES[case]
+    together = threading.Barrier(3, timeout=20)
 
     def call(ex, routes, kind, half=False, route=0, format=None):
         x, y = halves if half else (batch.x, rows)
@@ -49,6 +51,8 @@ def differ(case, device, own_streams=True, hosts=None, timeout=20, **arguments):
     def body(member):
         with ty.Exchange(member, device=device, timeout=timeout, **SHAPE, **arguments) as ex:
             routes = [ex.dispatch(*batch).route for _ in range(2)]
+            # Across hosts, a rank that is still in the call before would get the error there.
+            together.wait()
             kind, options = calls[ex.rank == 1]
             start, results = time.monotonic(), []
             with pytest.raises(ty.MismatchError, match=message):
