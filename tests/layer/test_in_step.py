@@ -54,6 +54,16 @@ def test_any_inputs_may_be_frozen(layer, who, device):
     case.assert_right(train(case, layer, frozen[who]))
 
 
+def test_call_without_gradients_does_not_make_a_frozen_rank_leave_the_training(device):
+    def layer(ex, x, ids, topk_weights, **experts):
+        first = whole_layer(ex, x, ids, topk_weights * 0.25, **experts)
+        ex.dispatch(x.detach(), ids)
+        return first + weighed_in_experts(ex, x, ids, topk_weights * 0.75, **experts)
+
+    case = Case([20, 9], 4, device)
+    case.assert_right(train(case, layer, {1: case.values}))
+
+
 @pytest.mark.parametrize("layer", WAYS)
 @pytest.mark.parametrize("its_mode", [torch.no_grad, torch.enable_grad])
 def test_frozen_rank_waits_for_a_late_peer_after_a_layer_without_autograd(

@@ -2,13 +2,14 @@
 
 A GPU call cannot wait to hear from its peers, as a CPU call does. So their hosts tell each other once, through the
 group's store, in the first call of each kind in grad mode. The answer holds for every later call, so that a
-checkpoint's second forward pass is like its first.
+checkpoint's second forward pass is like its first. Once one kind's answer is yes, so is that of any kind still to ask.
 
 A peer that runs without autograd says nothing. To tell it from one that is late, a rank listens after it has launched
 its call: once that has ended, every peer that will answer has done so.
 """
 
 import time
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -27,6 +28,7 @@ class Poll:
         self, kind: str, group: _C.RankGroup, native: _C.Exchange, device: torch.device, timeout: float
     ) -> None:
         self.answer: bool | None = None
+        self.of_all_kinds: weakref.WeakSet[Poll] = weakref.WeakSet()
         self._group = group
         self._native = native
         self._device = device
@@ -37,8 +39,9 @@ class Poll:
 
     def tell(self, own: bool, traced: bool) -> None:
         """Before a call in grad mode, whose `own` inputs need gradients or not."""
-        if self.answer is None and (own or not self._told):
-            self._publish(own)
+        needed = own or any(poll.answer for poll in self.of_all_kinds)
+        if self.answer is None and (needed or not self._told):
+            self._publish(needed)
         if self.answer is None and (traced or self._capturing()):
             self._settle_without_a_call()
 
