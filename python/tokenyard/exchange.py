@@ -120,9 +120,11 @@ def _resolve(device: torch.device | str | int) -> torch.device:
         return torch.device("cpu")
     if resolved.type != "cuda":
         raise ValueError(f"device is {device!r}, but must be 'cpu' or a CUDA device.")
-    if resolved.index is not None:
-        return resolved
-    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
+    if resolved.index is None:
+        resolved = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_available() else 0)
+    if problem := _C.why_unsupported(resolved.index):
+        raise ValueError(f"The device is {resolved}, but {problem}.")
+    return resolved
 
 
 def _seconds(timeout: float) -> float:
@@ -211,15 +213,18 @@ class Exchange:
                 bool(training),
                 _bridge.integers("excluded", excluded),
             )
+            # Once set-up ends, a thread that shares this GPU may be waiting there for this rank. The first launch
+            # of one of PyTorch's kernels would then wait for that thread.
+            with torch.inference_mode(False):
+                self.status = torch.zeros((), dtype=torch.int32, device=self.device)
+            sizes = Sizes(0, self.size, 0, 0, self.top_k, self.max_tokens, 1)
+            self._endpoint = Endpoint(sizes, training=bool(training))
+            self._endpoint.make_tensors(self.device)
         native = _C.Exchange(
             members, self.num_experts, self.top_k, self.hidden, self.max_tokens, self.device.index, *options
         )
-        with torch.inference_mode(False):
-            self.status = torch.zeros((), dtype=torch.int32, device=self.device)
         native.set_status(_bridge.view("status", self.status[None]), self.status.detach())
-        sizes = Sizes(0, self.size, 0, 0, self.top_k, self.max_tokens, 1)
-        self._endpoint = Endpoint(sizes, training=bool(training))
-        self._endpoint.connect(native, self.device, members, float(timeout))
+        self._endpoint.connect(native, members, float(timeout))
 
     @property
     def local_experts(self) -> list[int]:

@@ -1,11 +1,15 @@
 """A set-up that fails says why on every rank, and leaves the group as it was."""
 
+import os
+import time
+
 import pytest
+import torch
 import torch.distributed as dist
 
 import tokenyard as ty
 from support.plain import assert_same, echoed, exact_batch, round_trip
-from support.ranks import on_processes, on_threads
+from support.ranks import on_exchanges, on_processes, on_threads
 from tokenyard._threads import in_background
 from tokenyard.group import all_gather
 
@@ -151,3 +155,30 @@ def test_rank_that_sat_out_some_meetings_joins_the_next():
             assert_works(ex, batch)
 
     on_threads(3, "cpu", body)
+
+
+def first_calls_of_threads(group, device):
+    del os.environ["TOKENYARD_HOLD_SMS"]
+    batch = exact_batch(8, 6, 2, 64, device)
+    # Enough rounds for every one of PyTorch's streams to be new once.
+    for _ in range(8):
+        outs = on_exchanges(4, device, lambda ex: round_trip(ex, batch)[1], in_flight=2, **SHAPE)
+        assert_same(outs, [echoed(batch)] * 4)
+
+
+def test_threads_of_a_new_process_may_call_as_soon_as_they_are_set_up(device):
+    on_processes(1, first_calls_of_threads, device)
+
+
+@pytest.mark.gpu
+def test_late_thread_may_wait_for_the_whole_device(device, monkeypatch):
+    monkeypatch.delenv("TOKENYARD_HOLD_SMS")
+    batch = exact_batch(8, 6, 2, 64, device)
+
+    def body(ex):
+        if ex.rank == 1:
+            time.sleep(0.2)
+            torch.cuda.synchronize()
+        return round_trip(ex, batch)[1]
+
+    assert_same(on_exchanges(2, device, body, timeout=5, **SHAPE), [echoed(batch)] * 2)

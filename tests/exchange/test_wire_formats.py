@@ -47,9 +47,11 @@ def check_dispatch(
             return ex.dispatch(quantized[ex.rank], ids, weights, **options)
         return ex.dispatch(x, ids, weights, format=format, round_scale=round_scale, **options)
 
-    results = on_exchanges(
-        len(tokens), device, body, num_experts=7, top_k=3, hidden=hidden, max_tokens=max(tokens), in_flight=2
-    )
+    # These calls are never fused, so the ranks need not run the risks of TOKENYARD_HOLD_SMS.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TOKENYARD_HOLD_SMS")
+        sizes = {"num_experts": 7, "top_k": 3, "hidden": hidden, "max_tokens": max(tokens)}
+        results = on_exchanges(len(tokens), device, body, in_flight=2, **sizes)
     sent = [
         Batch(as_bytes(values), batch.ids, batch.weights)
         for values, batch in zip(quantized, batches, strict=True)

@@ -121,9 +121,15 @@ class Endpoint:
         self.backward_order: Tensor | None = None
         self.anchor: Tensor | None = None
 
-    def connect(self, native: _C.Exchange, device: torch.device, group: _C.RankGroup, timeout: float) -> None:
-        self.native = native
+    def make_tensors(self, device: torch.device) -> None:
         self.device = device
+        with torch.inference_mode(False):
+            self.order, self.backward_order = _order_tensors(device)
+            self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+
+    def connect(self, native: _C.Exchange, group: _C.RankGroup, timeout: float) -> None:
+        """After `make_tensors`."""
+        self.native, device = native, self.device
         self.member = group.identity, group.rank
         self.used = UsedWeights(group.rank)
         self.move: PendingMove | None = None
@@ -138,15 +144,15 @@ class Endpoint:
             self.shares_gpu = native.neighbours > 1
         if self.shares_gpu:
             self._keep_backward_on_this_thread()
-        with torch.inference_mode(False):
-            self.order, self.backward_order = _order_tensors(device)
-            self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         # The native destructor would wait for queued kernels with the GIL held.
         weakref.finalize(self, _close_unreachable, native)
 
     def make_polls(self, group: _C.RankGroup, timeout: float) -> dict[str, Poll]:
         kinds = ("dispatch", "combine", "moe")
-        return {kind: Poll(kind, group, self.native, self.device, timeout) for kind in kinds}
+        polls = {kind: Poll(kind, group, self.native, self.device, timeout) for kind in kinds}
+        for poll in polls.values():
+            poll.of_all_kinds.update(polls.values())
+        return polls
 
     def renew(self) -> None:
         """Takes the present placement and hosts, under a new handle. What has the last one is void."""

@@ -15,13 +15,13 @@ long hardware_connections() {
 }  // namespace
 
 LaunchBarrier::LaunchBarrier(const Connection& connection, const ExchangeConfig& config, Box box,
-                             const Context& context)
+                             bool may_hold_sms, const Context& context)
     : connection_(connection), config_(config), box_(box) {
   const int neighbours = connection.at.neighbours;
   counts_ = config.device.is_cuda() && neighbours > 1 && !connection.timeline->capturing(context);
   // With launches that are not programmatic, ranks on their own streams have been seen to block each other
   // too.
-  waits_ = counts_ && (context.stream == nullptr || neighbours >= hardware_connections() ||
+  waits_ = counts_ && (!may_hold_sms || context.stream == nullptr || neighbours >= hardware_connections() ||
                        !connection.timeline->launches_early());
 }
 

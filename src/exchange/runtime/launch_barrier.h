@@ -1,9 +1,10 @@
 // A barrier on the host among ranks that are threads of one process and share a GPU.
 //
-// Such ranks may also share a queue on that GPU: the default stream, or a hardware connection. A kernel that
-// waits for a rank would then hold up that rank's own kernels, which are behind it in the queue. So these
-// ranks wait for each other on the host, and each half of a call is queued only after all that it depends on.
-// For any other rank this does nothing.
+// CUDA does not promise that streams run side by side. The ranks may share a queue, and the driver may order
+// all that follows some call of its own, such as an allocation, after all that came before. A kernel that
+// waits for a rank would then hold up that rank's own kernels. So these ranks wait for each other on the
+// host, and each half of a call is queued only after all that it depends on. For any other rank this does
+// nothing.
 #pragma once
 
 #include "exchange/runtime/connection.h"
@@ -13,7 +14,9 @@ namespace tokenyard {
 
 class LaunchBarrier {
  public:
-  LaunchBarrier(const Connection& connection, const ExchangeConfig& config, Box box, const Context& context);
+  // Ranks that `may_hold_sms` stand for ranks with a GPU each, and wait only where they must.
+  LaunchBarrier(const Connection& connection, const ExchangeConfig& config, Box box, bool may_hold_sms,
+                const Context& context);
 
   // Whether this rank must wait on the host between a call's halves.
   bool waits() const { return waits_; }

@@ -112,7 +112,7 @@ class Sequencer {
       steps = relay->around(std::move(steps), staging_slot, context, communicator_.capturing(context));
     if (connection().timeline->follow(context)) communicator_.join_capture(context);
     try {
-      body(*steps, LaunchBarrier(connection(), config(), box, context));
+      body(*steps, LaunchBarrier(connection(), config(), box, may_hold_sms_, context));
     } catch (...) {
       communicator_.abandon_call(std::current_exception(), context);
       throw;
