@@ -127,12 +127,4 @@ TilePlan wgrad_tiles(KernelKind kernel, const WgradProblem& problem, const Devic
           .stages = fp8 ? wgrad::kFp8Stages : wgrad::k16BitStages};
 }
 
-TilePlan few_tokens_tiles(const LayerProblem& problem) {
-  return {.expected_rows = ceil_div(problem.topk_ids.elements(), problem.experts.down.shape[0]),
-          .m = static_cast<int>(problem.x.shape[0]),
-          .n = kWarpTileWeights,
-          .k = kWarpTileK,
-          .stages = kWarpStages};
-}
-
 }  // namespace tokenyard

@@ -9,6 +9,5 @@ namespace tokenyard {
 TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const DeviceInfo& device);
 TilePlan portable_tiles(const GemmProblem& problem, const DeviceInfo& device);
 TilePlan wgrad_tiles(KernelKind kernel, const WgradProblem& problem, const DeviceInfo& device);
-TilePlan few_tokens_tiles(const LayerProblem& problem);
 
 }  // namespace tokenyard
