@@ -8,14 +8,14 @@
 
 #include "gemm/sm90/mainloop/swap_ab.cuh"
 // After swap_ab.cuh, which configures CuTe.
+#include "formats/cuda/unpack_4_bit.cuh"
 #include "gemm/sm90/mainloop/scales_4_bit.cuh"
-#include "gemm/sm90/mainloop/unpack_4_bit.cuh"
 
 namespace tokenyard::sm90 {
 
 template <DType kType, Format kFormat, WeightLayout kLayout>
 class KLoop4Bit {
-  using Unpack = Unpacker<kType, kFormat>;
+  using Unpack = gpu::Unpacker<kType, kFormat>;
   using Reader = ScaleChunkReader<kFormat, kLayout>;
 
  public:

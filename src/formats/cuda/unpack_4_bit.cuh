@@ -11,7 +11,7 @@
 #include "core/cuda/device.cuh"
 #include "tokenyard/quantize.h"
 
-namespace tokenyard::sm90 {
+namespace tokenyard::gpu {
 
 template <DType kType, Format kFormat>
 struct Unpacker {
@@ -28,13 +28,13 @@ struct Unpacker {
       return min(stored + 126 - kShrinkBits, 0xffU) * 0x00800080U;
     } else if constexpr (kFormat == Format::kMxfp4) {
       const float scale = __uint_as_float(stored << 23);
-      return gpu::pack<kType>(scale, scale);
+      return pack<kType>(scale, scale);
     } else {
       const __half2 scale =
           __nv_cvt_fp8x2_to_halfraw2(static_cast<__nv_fp8x2_storage_t>(stored * 0x101), __NV_E4M3);
       if constexpr (!kBFloat16) return same_bits<std::uint32_t>(__half2_raw(scale));
       const float wide = __low2float(scale) * __uint_as_float((127U + 126 - kShrinkBits) << 23);
-      return gpu::pack<kType>(wide, wide);
+      return pack<kType>(wide, wide);
     }
   }
 
@@ -68,4 +68,4 @@ struct Unpacker {
   }
 };
 
-}  // namespace tokenyard::sm90
+}  // namespace tokenyard::gpu
