@@ -68,7 +68,19 @@ enum { TY_BFLOAT16, TY_FLOAT16, TY_FLOAT32, TY_INT32, TY_INT64, TY_UINT8 };
 
 /* tokenyard/quantize.h has the layouts. Elements and scales of 8 bits or fewer are TY_UINT8. */
 typedef int32_t ty_format;
-enum { TY_PLAIN, TY_FP8, TY_FP8_BLOCK, TY_MXFP8, TY_MXFP4, TY_NVFP4, TY_LOGFMT };
+enum {
+  TY_PLAIN,
+  TY_FP8,
+  TY_FP8_BLOCK,
+  TY_MXFP8,
+  TY_MXFP4,
+  TY_NVFP4,
+  TY_LOGFMT,
+  TY_FP8_ROW,
+  TY_INT4_G32,
+  TY_INT4_G64,
+  TY_INT4_G128
+};
 
 /* A view of memory. Rows and weights may be quantised: `data` then holds the elements. */
 typedef struct ty_tensor {
@@ -82,10 +94,11 @@ typedef struct ty_tensor {
   const int64_t* strides;              /* Optional: in elements. By default, dense and row-major. */
   const struct ty_tensor* scales;      /* For every format but TY_PLAIN. */
   const struct ty_tensor* outer_scale; /* Optional, and for TY_NVFP4 alone. */
+  const struct ty_tensor* zero_points; /* Optional, and for the TY_INT4 formats alone. */
 } ty_tensor;
 /* The shape follows `ndim`. */
 #define TY_TENSOR_INIT(data, dtype, device, ndim, ...) \
-  {sizeof(ty_tensor), data, dtype, device, TY_PLAIN, ndim, {__VA_ARGS__}, TY_NULL, TY_NULL, TY_NULL}
+  {sizeof(ty_tensor), data, dtype, device, TY_PLAIN, ndim, {__VA_ARGS__}, TY_NULL, TY_NULL, TY_NULL, TY_NULL}
 
 /* Expert g has rows starts[g] to starts[g] + counts[g]. Both are int32 [groups], on the rows' device. */
 typedef struct ty_groups {
@@ -284,8 +297,9 @@ typedef struct ty_quantize_options {
   const ty_tensor* outer_scale; /* Optional, for TY_NVFP4: float32 [n], in place of each row's own. */
   int64_t matrix_rows;          /* TY_FP8_BLOCK: x is a stack of matrices of this many rows. */
   int64_t round_scale;          /* Rounds float32 scales up to powers of two. */
+  int64_t zero_points;          /* TY_INT4: gives each block a zero point. */
 } ty_quantize_options;
-#define TY_QUANTIZE_OPTIONS_INIT {sizeof(ty_quantize_options), TY_NULL, TY_AUTO, 0}
+#define TY_QUANTIZE_OPTIONS_INIT {sizeof(ty_quantize_options), TY_NULL, TY_AUTO, 0, 0}
 
 /* `x` is [n, k]. */
 ty_status ty_quantize(const ty_tensor* x, ty_format format, const ty_quantize_options* options,

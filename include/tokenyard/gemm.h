@@ -22,7 +22,8 @@ struct GemmOptions {
 // out[r] = w[g] · rows[r] + bias[g] for each row r of group g.
 // `rows` is [capacity, k], `w` is [groups, n, k] and the result is [capacity, n].
 // Either may be quantised, with a leading dimension of groups on each of w's tensors. Rows are quantised to
-// kFp8 for kFp8Block weights. Quantised rows give bfloat16, or the type of `out`.
+// kFp8 for kFp8Block weights, and to kFp8Row for kFp8Row ones. Quantised rows give bfloat16, or the type of
+// `out`.
 Tensor grouped_gemm(const Values& rows, const Values& w, const Groups& groups,
                     const GemmOptions& options = {}, const Context& context = {});
 

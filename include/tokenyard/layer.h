@@ -16,8 +16,13 @@ namespace tokenyard {
 struct Scaling {
   Format format = Format::kPlain;
   Tensor scales;
-  Tensor outer_scale;  // Optional, and for kNvfp4 alone.
+  Tensor outer_scale;    // Optional, and for kNvfp4 alone.
+  Tensor zero_points{};  // Optional, and for INT4 alone.
 };
+
+inline Scaling scaling_of(const Values& weights) {
+  return {weights.format, weights.scales, weights.outer_scale, weights.zero_points};
+}
 
 // One rank's experts. Expert e computes down[e] · act(gate_up[e] · row + gate_up_bias[e]) + down_bias[e].
 struct Experts {
@@ -40,8 +45,8 @@ struct ExpertsOptions {
   std::optional<Tensor> weights;  // float32 [capacity]: scales each row's result.
   std::optional<Tensor> out;      // Its rows in no group stay untouched.
 
-  // Of the rows that enter each GEMM. By default that is kFp8 for kFp8Block weights, and other weights
-  // take their rows as they come. kFp8 quantises plain weights too, on every call.
+  // Of the rows that enter each GEMM. By default that is kFp8 for kFp8Block weights and kFp8Row for
+  // kFp8Row weights. Others take their rows as they come. kFp8 quantises plain weights too, on every call.
   Format format = Format::kPlain;
 
   // [capacity, 2 × inner], or `inner` wide if there is no gate, of the type of the result. It receives the

@@ -31,8 +31,8 @@ using Count = std::optional<std::int64_t>;
 using TensorSpec = std::tuple<std::uintptr_t, int, int, Sizes, Sizes>;
 using OptionalSpec = std::optional<TensorSpec>;
 
-// The Format, the data, the scales and the outer scale.
-using ValuesSpec = std::tuple<int, TensorSpec, OptionalSpec, OptionalSpec>;
+// The Format, the data, the scales, the outer scale and the zero points.
+using ValuesSpec = std::tuple<int, TensorSpec, OptionalSpec, OptionalSpec, OptionalSpec>;
 
 // The starts, the counts and the expected rows.
 using GroupsSpec = std::tuple<TensorSpec, TensorSpec, std::int64_t>;
@@ -61,9 +61,9 @@ std::optional<Tensor> tensor_of(const OptionalSpec& spec) {
 }
 
 Values values_of(const ValuesSpec& spec) {
-  const auto& [format, data, scales, outer_scale] = spec;
+  const auto& [format, data, scales, outer_scale, zero_points] = spec;
   return {static_cast<Format>(format), tensor_of(data), tensor_of(scales).value_or(Tensor{}),
-          tensor_of(outer_scale).value_or(Tensor{})};
+          tensor_of(outer_scale).value_or(Tensor{}), tensor_of(zero_points).value_or(Tensor{})};
 }
 
 Groups groups_of(const GroupsSpec& spec) {
@@ -83,7 +83,7 @@ Experts experts_of(const ExpertsSpec& spec) {
                   .activation = activation_like(gated, interleaved)};
   const auto take = [](const ValuesSpec& given, Scaling& scaling) {
     const Values values = values_of(given);
-    scaling = {values.format, values.scales, values.outer_scale};
+    scaling = scaling_of(values);
     return values.data;
   };
   experts.gate_up = take(gate_up, experts.gate_up_scaling);

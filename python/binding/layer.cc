@@ -34,7 +34,7 @@ Experts to_experts(const ExpertsTuple& tuple) {
                   .activation = {static_cast<Activation::Kind>(kind), alpha, limit, up_offset, interleaved}};
   const auto take = [](const char* name, const ValuesTuple& given, Scaling& scaling) {
     const Values values = to_values(name, given);
-    scaling = {values.format, values.scales, values.outer_scale};
+    scaling = scaling_of(values);
     return values.data;
   };
   experts.gate_up = take("gate_up", gate_up, experts.gate_up_scaling);

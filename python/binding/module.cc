@@ -10,11 +10,12 @@ namespace tokenyard::python {
 namespace {
 
 nb::tuple call_quantize(const nb::capsule& x, int format, bool round_scale, const Capsule& outer_scale,
-                        std::int64_t matrix_rows, const ContextTuple& where) {
+                        std::int64_t matrix_rows, bool zero_points, const ContextTuple& where) {
   const Tensor input = to_tensor("x", x);
-  const QuantizeOptions options{round_scale, to_tensor("outer_scale", outer_scale), matrix_rows};
-  return to_python(
-      without_gil([&] { return quantize(input, static_cast<Format>(format), options, to_context(where)); }));
+  const QuantizeOptions options{round_scale, to_tensor("outer_scale", outer_scale), matrix_rows, zero_points};
+  const Values values =
+      without_gil([&] { return quantize(input, static_cast<Format>(format), options, to_context(where)); });
+  return nb::make_tuple(to_python(values), to_python(values.zero_points));
 }
 
 template <class... Args>

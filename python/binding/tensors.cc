@@ -61,11 +61,12 @@ std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule) {
 }
 
 Values to_values(const std::string& name, const ValuesTuple& tuple) {
-  const auto& [format, data, scales, outer_scale] = tuple;
+  const auto& [format, data, scales, outer_scale, zero_points] = tuple;
   if (!scales) return to_tensor(name.c_str(), data);
   return {static_cast<Format>(format), to_tensor(name.c_str(), data),
           to_tensor((name + ".scales").c_str(), *scales),
-          to_tensor((name + ".outer_scale").c_str(), outer_scale).value_or(Tensor{})};
+          to_tensor((name + ".outer_scale").c_str(), outer_scale).value_or(Tensor{}),
+          to_tensor((name + ".zero_points").c_str(), zero_points).value_or(Tensor{})};
 }
 
 Route to_route(const AnyExchange& exchange, const RouteTuple& tuple) {

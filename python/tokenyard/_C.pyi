@@ -7,7 +7,7 @@ _Result = TypeVar("_Result", covariant=True)
 _Capsule: TypeAlias = Any
 _Context: TypeAlias = tuple[int, int | None, Callable[[list[int], int], tuple[Tensor, int]]]
 _Groups: TypeAlias = tuple[_Capsule, _Capsule, int]
-_Values: TypeAlias = tuple[int, _Capsule, _Capsule | None, _Capsule | None]
+_Values: TypeAlias = tuple[int, _Capsule, _Capsule | None, _Capsule | None, _Capsule | None]
 _Experts: TypeAlias = tuple[
     _Values,
     _Values | None,
@@ -287,9 +287,10 @@ def quantize(
     round_scale: bool,
     outer_scale: _Capsule | None,
     matrix_rows: int,
+    zero_points: bool,
     context: _Context,
     /,
-) -> tuple[Tensor, Tensor, Tensor | None]: ...
+) -> tuple[tuple[Tensor, Tensor, Tensor | None], Tensor | None]: ...
 
 class Explainer:
     def __init__(self, device: int | str, sms: int | None, log: bool, /) -> None: ...

@@ -38,7 +38,7 @@ def grouped_gemm(
 
     Args:
         rows: `[capacity, k]` bfloat16 or float16, float32 on the CPU, or `Quantized`. They meet `"fp8_block"`
-            weights as `"fp8"`.
+            weights as `"fp8"`, and `"fp8_row"` weights as `"fp8_row"`.
         w: `[groups, n, k]`, of the type of plain rows or `Quantized`.
         groups: The rows of each group.
         bias: `[groups, n]`, float32 or of the result's type.

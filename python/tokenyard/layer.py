@@ -111,8 +111,8 @@ def experts(
             which runs unfused.
         gate_up_bias, down_bias: `[experts, 2 × inner]` and `[experts, hidden]`, float32 or of the result's type.
         weights: `[capacity]` float32. They scale each row's result before it is rounded.
-        format: That of the rows entering each GEMM. By default it is `"fp8"` for `"fp8_block"` weights, and
-            otherwise the rows stay as they come.
+        format: That of the rows entering each GEMM. By default it is `"fp8"` for `"fp8_block"` weights and
+            `"fp8_row"` for `"fp8_row"` weights. Otherwise the rows stay as they come.
         out: `[capacity, hidden]`. Its rows in no group stay untouched.
         sms: The most SMs, or CPU threads, to use.
 

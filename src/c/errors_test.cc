@@ -105,8 +105,8 @@ TEST_F(CErrors, BadFieldsAreNamedAndNothingIsSent) {
   expect_refused("x->scales is null");
   trip.x.scales = &trip.weights;
   expect_refused("x has scales");
-  options.format = 7;
-  expect_refused("options->format is 7");
+  options.format = TY_INT4_G128 + 1;
+  expect_refused("options->format is 11");
   options.max_tokens = kTokens - 1;
   expect_refused("max_tokens");
   context.sms = 0;

@@ -13,7 +13,7 @@ static_assert(TY_GELU == static_cast<int>(Activation::Kind::kGelu));
 // Returns the elements.
 Tensor to_weight(const std::string& name, const ty_tensor* given, Scaling& scaling) {
   const Values values = to_values(name, given);
-  scaling = {values.format, values.scales, values.outer_scale};
+  scaling = scaling_of(values);
   return values.data;
 }
 
@@ -48,7 +48,8 @@ ty_status ty_quantize(const ty_tensor* x, ty_format format, const ty_quantize_op
     *rows = new ty_rows(quantize(to_tensor("x", x), to_format("format", format),
                                  {.round_scale = from.round_scale != 0,
                                   .outer_scale = to_optional("options->outer_scale", from.outer_scale),
-                                  .matrix_rows = unless_auto(from.matrix_rows)},
+                                  .matrix_rows = unless_auto(from.matrix_rows),
+                                  .zero_points = from.zero_points != 0},
                                  to_context(context)));
   });
 }

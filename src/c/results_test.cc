@@ -241,6 +241,38 @@ TEST(CResults, RouterChoosesWithinTheBestGroup) {
   ty_rows_destroy(choices);
 }
 
+// The 16 integers from -3 are their own levels, with a scale of 1 and a zero point of 3.
+TEST(CResults, Int4WeightsCarryTheirZeroPoints) {
+  std::vector<float> values(kHidden), ones(kHidden, 1), product(1);
+  for (int i = 0; i < kHidden; ++i) values[i] = static_cast<float>(i % 16 - 3);
+  const ty_tensor matrix = floats(values, kHidden), rows = floats(ones, kHidden), out = floats(product, 1);
+  ty_quantize_options options = TY_QUANTIZE_OPTIONS_INIT;
+  options.zero_points = 1;
+  ty_rows* quantised = nullptr;
+  ASSERT_OK(ty_quantize(&matrix, TY_INT4_G32, &options, nullptr, &quantised));
+  const ty_tensor& flat = *ty_rows_values(quantised);
+  const ty_tensor scales = TY_TENSOR_INIT(flat.scales->data, TY_BFLOAT16, TY_CPU, 3, 1, 1, 1);
+  const ty_tensor zero_points = TY_TENSOR_INIT(flat.zero_points->data, TY_UINT8, TY_CPU, 3, 1, 1, 1);
+  ty_tensor w = TY_TENSOR_INIT(flat.data, TY_UINT8, TY_CPU, 3, 1, 1, kHidden / 2);
+  w.format = flat.format;
+  w.scales = &scales;
+  w.zero_points = &zero_points;
+  std::int32_t start = 0, count = 1;
+  const ty_tensor starts = TY_TENSOR_INIT(&start, TY_INT32, TY_CPU, 1, 1);
+  const ty_tensor counts = TY_TENSOR_INIT(&count, TY_INT32, TY_CPU, 1, 1);
+  const ty_groups groups{sizeof(ty_groups), &starts, &counts, 0};
+  ASSERT_OK(ty_grouped_gemm(&rows, &w, &groups, nullptr, nullptr, &out));
+  EXPECT_EQ(product[0], 144);
+
+  // A struct that ends before the field has none, so each is 8.
+  w.size = offsetof(ty_tensor, zero_points);
+  ASSERT_OK(ty_grouped_gemm(&rows, &w, &groups, nullptr, nullptr, &out));
+  EXPECT_EQ(product[0], 144 - 5 * kHidden);
+  EXPECT_EQ(flat.size, sizeof(ty_tensor));
+  EXPECT_EQ(flat.scales->size, w.size);
+  ty_rows_destroy(quantised);
+}
+
 // These formats hold the small integers exactly, if their scales are powers of two.
 TEST(CResults, QuantisedRowsMeetQuantisedWeights) {
   Diagonals diagonals(kAll);

@@ -1,13 +1,16 @@
 #include "c/tensors.h"
 
+#include <cstddef>
 #include <limits>
 #include <new>
 #include <utility>
 
+#include "formats/scaling.h"
+
 namespace tokenyard::c {
 namespace {
 
-static_assert(TY_UINT8 == static_cast<int>(DType::kUInt8) && TY_LOGFMT == static_cast<int>(Format::kLogfmt));
+static_assert(TY_UINT8 == static_cast<int>(DType::kUInt8) && TY_INT4_G128 == static_cast<int>(kLastFormat));
 
 constexpr int kMaxInt = std::numeric_limits<int>::max();
 
@@ -37,6 +40,9 @@ ty_tensor view_of(const Tensor& tensor) {
       TY_TENSOR_INIT(tensor.data, static_cast<ty_dtype>(tensor.dtype), from_device(tensor.device),
                      tensor.ndim, tensor.shape[0], tensor.shape[1], tensor.shape[2]);
   view.strides = tensor.strides.data();
+  // A caller from before zero_points may copy a result and pass the copy back, so a result claims no more
+  // fields than it uses.
+  view.size = offsetof(ty_tensor, zero_points);
   return view;
 }
 
@@ -64,9 +70,7 @@ Device to_device(const std::string& name, std::int32_t device) {
   return device == TY_CPU ? Device::cpu() : Device::cuda(in_range(name, device, TY_CPU, kMaxInt));
 }
 
-Format to_format(const std::string& name, std::int64_t format) {
-  return to_enum(name, format, Format::kLogfmt);
-}
+Format to_format(const std::string& name, std::int64_t format) { return to_enum(name, format, kLastFormat); }
 
 std::optional<int> to_sms(const std::string& name, std::int64_t sms) {
   return sms == TY_AUTO ? std::nullopt : std::optional(in_range(name, sms, 1, kMaxInt));
@@ -77,13 +81,14 @@ Values to_values(const std::string& name, const ty_tensor* given) {
   const Format format = to_format(name + "->format", tensor.format);
   if (format == Format::kPlain) return to_tensor(name, given);
   return {format, elements_of(name, tensor), to_tensor(name + "->scales", tensor.scales),
-          to_optional(name + "->outer_scale", tensor.outer_scale).value_or(Tensor{})};
+          to_optional(name + "->outer_scale", tensor.outer_scale).value_or(Tensor{}),
+          to_optional(name + "->zero_points", tensor.zero_points).value_or(Tensor{})};
 }
 
 Tensor to_tensor(const std::string& name, const ty_tensor* given) {
   const ty_tensor tensor = read_tensor(name, given);
   if (tensor.format != TY_PLAIN) throw TypeError(name + " has a format, but must be TY_PLAIN.");
-  if (tensor.scales != nullptr || tensor.outer_scale != nullptr)
+  if (tensor.scales != nullptr || tensor.outer_scale != nullptr || tensor.zero_points != nullptr)
     throw ValueError(name + " has scales, but its format is TY_PLAIN.");
   return elements_of(name, tensor);
 }
@@ -113,10 +118,13 @@ HeldValues::HeldValues(Values values)
     : values_(std::move(values)),
       data_(view_of(values_.data)),
       scales_(view_of(values_.scales)),
-      outer_scale_(view_of(values_.outer_scale)) {
+      outer_scale_(view_of(values_.outer_scale)),
+      zero_points_(view_of(values_.zero_points)) {
   data_.format = static_cast<ty_format>(values_.format);
   if (scales_.ndim != 0) data_.scales = &scales_;
   if (outer_scale_.ndim != 0) data_.outer_scale = &outer_scale_;
+  if (zero_points_.ndim != 0) data_.zero_points = &zero_points_;
+  if (is_int4(values_.format)) data_.size = sizeof(ty_tensor);
 }
 
 }  // namespace tokenyard::c

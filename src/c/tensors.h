@@ -31,7 +31,7 @@ class HeldValues {
 
  private:
   Values values_;
-  ty_tensor data_, scales_, outer_scale_;
+  ty_tensor data_, scales_, outer_scale_, zero_points_;
 };
 
 }  // namespace tokenyard::c

@@ -5,23 +5,48 @@
 
 #include "core/matrix.h"
 #include "formats/minifloat.h"
+#include "tokenyard/limits.h"
 #include "tokenyard/quantize.h"
 
 namespace tokenyard {
 
-TY_HD constexpr bool has_4_bits(Format format) {
-  return format == Format::kMxfp4 || format == Format::kNvfp4;
+inline constexpr Format kLastFormat = Format::kInt4G128;
+
+TY_HD constexpr bool is_int4(Format format) {
+  return format >= Format::kInt4G32 && format <= Format::kInt4G128;
 }
+TY_HD constexpr bool is_e2m1(Format format) { return format == Format::kMxfp4 || format == Format::kNvfp4; }
+TY_HD constexpr bool has_4_bits(Format format) { return is_e2m1(format) || is_int4(format); }
 TY_HD constexpr bool has_float_scales(Format format) {
-  return format == Format::kFp8 || format == Format::kFp8Block;
+  return format == Format::kFp8 || format == Format::kFp8Block || format == Format::kFp8Row;
 }
 
+TY_HD constexpr bool is_weight_format(Format format) {
+  return format <= kLastFormat && format != Format::kLogfmt;
+}
+TY_HD constexpr bool is_row_format(Format format) {
+  return is_weight_format(format) && format != Format::kFp8Block && !is_int4(format);
+}
+
+// Whether no element can be encoded until the whole row has been read.
+TY_HD constexpr bool has_row_scale(Format format) {
+  return format == Format::kNvfp4 || format == Format::kFp8Row;
+}
+
+// Always a power of two. kFp8Row's one block is as wide as a row can be.
 TY_HD constexpr int block_width(Format format) {
+  static_assert((kMaxWidth & (kMaxWidth - 1)) == 0);
+  if (format == Format::kFp8Row) return kMaxWidth;
   if (format == Format::kNvfp4) return 16;
-  return format == Format::kMxfp8 || format == Format::kMxfp4 ? 32 : 128;
+  if (format == Format::kInt4G64) return 64;
+  return format == Format::kMxfp8 || format == Format::kMxfp4 || format == Format::kInt4G32 ? 32 : 128;
 }
 
-// A row's elements, its scales and its outer scale each live in a plane.
+// Of INT4 weights that have no zero points of their own.
+inline constexpr int kDefaultZeroPoint = 8;
+
+// A row's elements, its scales and its outer scale each live in a plane. Zero points have none, since only
+// weights have them.
 enum Plane : std::uint8_t { kData, kScales, kOuter };
 inline constexpr int kPlanes = 3;
 
@@ -39,6 +64,7 @@ struct RowShape {
     count[kScales] = ceil_div(width, block_width(format));
     count[kOuter] = format == Format::kNvfp4 ? 1 : 0;
     if (has_float_scales(format)) dtype[kScales] = DType::kFloat32;
+    if (is_int4(format)) dtype[kScales] = plain == DType::kFloat16 ? plain : DType::kBFloat16;
   }
 
   TY_HD int bytes(int plane) const { return count[plane] * size_of(dtype[plane]); }
@@ -68,9 +94,10 @@ TY_HD float outer_scale_for(std::uint32_t amax) {
 }
 
 // For a block whose largest magnitude_bits are `amax`. Powers of two round up, so that no value is clipped.
+// INT4's scales are in int4.h.
 TY_HD BlockScale block_scale(Format format, std::uint32_t amax, bool round_scale, float outer) {
   if (amax >= kInfinityBits) return {quiet_nan(), format == Format::kNvfp4 ? 0x7fU : 0xffffffffU};
-  const float wanted = same_bits<float>(amax) / (has_4_bits(format) ? kLargestE2m1 : kLargestE4m3);
+  const float wanted = same_bits<float>(amax) / (is_e2m1(format) ? kLargestE2m1 : kLargestE4m3);
   if (format == Format::kNvfp4) {
     const std::uint32_t rounded = E4m3::encode(wanted / outer) & 0x7fU;
     const std::uint32_t bits = rounded == 0 ? 1 : rounded;

@@ -3,29 +3,69 @@
 #include <array>
 
 #include "core/trace.h"
+#include "formats/int4.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
+namespace {
 
-std::string to_string(Format format) {
-  constexpr std::array kNames{"None", "'fp8'", "'fp8_block'", "'mxfp8'", "'mxfp4'", "'nvfp4'", "'logfmt'"};
-  const auto index = static_cast<std::size_t>(format);
-  return index < kNames.size() ? kNames[index] : text("the unknown format ", index);
-}
-
-void require_row_format(Format format, std::string_view name, std::int64_t width) {
-  if (format == Format::kFp8Block || format >= Format::kLogfmt) {
-    throw ValueError(
-        text("format is ", to_string(format), ", but rows must be 'fp8', 'mxfp8', 'mxfp4' or 'nvfp4'."));
-  }
+void require_whole_bytes(Format format, std::string_view name, std::int64_t width) {
   if (has_4_bits(format) && width % 2 != 0) {
     throw ValueError(
         text(name, " is ", width, ", but ", to_string(format), " packs pairs, so it must be even."));
   }
 }
 
+Values quantize_int4(const Tensor& x, Format format, bool zero_points, const Context& context) {
+  const int width = static_cast<int>(x.shape[1]);
+  const RowShape shape(format, x.dtype, width);
+  Values values = allocate_values(format, shape, x.shape[0], false, x.device, context);
+  if (zero_points)
+    values.zero_points = context.allocate({x.shape[0], shape.count[kScales]}, DType::kUInt8, x.device);
+  const Int4Job job{x.shape[0],
+                    width,
+                    block_width(format),
+                    Matrix(x),
+                    Matrix(values.data),
+                    Matrix(values.scales),
+                    Matrix(values.zero_points)};
+#ifdef TOKENYARD_CUDA
+  if (x.device.is_cuda()) {
+    gpu::quantize(job, x.device, context);
+    return values;
+  }
+#endif
+  cpu::quantize(job, context);
+  return values;
+}
+
+}  // namespace
+
+std::string to_string(Format format) {
+  constexpr std::array kNames{"None",     "'fp8'",     "'fp8_block'", "'mxfp8'",    "'mxfp4'",    "'nvfp4'",
+                              "'logfmt'", "'fp8_row'", "'int4_g32'",  "'int4_g64'", "'int4_g128'"};
+  static_assert(kNames.size() == static_cast<std::size_t>(kLastFormat) + 1);
+  const auto index = static_cast<std::size_t>(format);
+  return index < kNames.size() ? kNames[index] : text("the unknown format ", index);
+}
+
+void require_row_format(Format format, std::string_view name, std::int64_t width) {
+  if (!is_row_format(format)) {
+    throw ValueError(text("format is ", to_string(format),
+                          ", but rows must be 'fp8', 'fp8_row', 'mxfp8', 'mxfp4' or 'nvfp4'."));
+  }
+  require_whole_bytes(format, name, width);
+}
+
+void require_weight_format(Format format, std::string_view name) {
+  if (is_weight_format(format)) return;
+  throw ValueError(text(name, " is ", to_string(format),
+                        ", but that is no format for weights. Those are 'fp8', 'fp8_row', "
+                        "'fp8_block', 'mxfp8', 'mxfp4', 'nvfp4', 'int4_g32', 'int4_g64' and 'int4_g128'."));
+}
+
 void require_round_scale(Format format, bool round_scale) {
-  if (round_scale && (format == Format::kPlain || format == Format::kNvfp4)) {
+  if (round_scale && (format == Format::kPlain || format == Format::kNvfp4 || is_int4(format))) {
     throw ValueError(text("round_scale is set, but format is ", to_string(format),
                           ", which has no scales to round to powers of two."));
   }
@@ -40,6 +80,9 @@ void require_quantized(std::string_view name, const Values& values, Device devic
   rows.size = values.data.shape[0];
   require_tensor(text(name, ".scales"), values.scales, device, {rows, {"blocks", shape.count[kScales]}});
   require_dtype(text(name, ".scales"), values.scales, {shape.dtype[kScales]});
+  if (values.zero_points.ndim != 0)
+    throw ValueError(
+        text(name, " has zero_points, but is ", to_string(values.format), ", and only INT4 has them."));
   if (shape.count[kOuter] == 0) return;
   require_tensor(text(name, ".outer_scale"), values.outer_scale, device, {rows});
   require_dtype(text(name, ".outer_scale"), values.outer_scale, {DType::kFloat32});
@@ -86,7 +129,11 @@ Values quantize(const Tensor& x, Format format, const QuantizeOptions& options, 
   require_dtype("x", x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
   require_range("the last dimension of x", x.shape[1], 1, kMaxWidth);
   if (format == Format::kPlain) throw ValueError("format is None, but quantize needs one.");
-  if (format != Format::kFp8Block) require_row_format(format, "the last dimension of x", x.shape[1]);
+  require_weight_format(format, "format");
+  require_whole_bytes(format, "the last dimension of x", x.shape[1]);
+  if (options.zero_points && !is_int4(format))
+    throw ValueError(
+        text("zero_points is set, but format is ", to_string(format), ", and only INT4 has them."));
   require_round_scale(format, options.round_scale);
   if (options.outer_scale) {
     if (format != Format::kNvfp4)
@@ -101,6 +148,7 @@ Values quantize(const Tensor& x, Format format, const QuantizeOptions& options, 
         text("matrix_rows is ", tiles.matrix_rows, ", but must divide the ", tiles.rows, " rows of x."));
   }
 
+  if (is_int4(format)) return quantize_int4(x, format, options.zero_points, context);
   const RowShape shape(format, x.dtype, tiles.width);
   Values values = format == Format::kFp8Block
                       ? allocate_blocks(tiles, 1, x.device, context)

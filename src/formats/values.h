@@ -12,6 +12,7 @@ namespace tokenyard {
 
 // Whether rows of `width` values, called `name`, can be in `format`, one row at a time.
 void require_row_format(Format format, std::string_view name, std::int64_t width);
+void require_weight_format(Format format, std::string_view name);
 void require_round_scale(Format format, bool round_scale);
 
 // Quantised values of [rows, width].

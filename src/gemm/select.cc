@@ -51,7 +51,7 @@ Reason check_swap_ab(const GemmProblem& problem) {
     return aligned ? Reason::kSupported : Reason::kWeightAlignment;
   };
   const bool along_k = is_aligned_along(w, kK);
-  if (has_4_bits(problem.w.format)) {
+  if (is_e2m1(problem.w.format)) {
     if (!along_k) return Reason::kWeightAlignment;
     if (problem.w.scales.strides[kK] != 1 || up.scales.strides[kK] != 1) return Reason::kScaleStrides;
   } else if (problem.w.format != Format::kPlain) {

@@ -25,7 +25,7 @@ void check_activation(const Activation& activation, bool separate_up) {
 }
 
 Weights weights_of(const Tensor& data, const Scaling& scaling) {
-  return Weights({scaling.format, data, scaling.scales, scaling.outer_scale});
+  return Weights({scaling.format, data, scaling.scales, scaling.outer_scale, scaling.zero_points});
 }
 
 // The type of the plain rows that `weights` take or give.
@@ -35,7 +35,8 @@ DType plain_type_for(const Weights& weights, DType result) {
 
 // Whether a GPU's first GEMM both multiplies and stores in float16.
 bool runs_in_float16(const GemmProblem& first) {
-  return first.out.data.dtype == DType::kFloat16 && first.w.format != Format::kFp8Block &&
+  return first.out.data.dtype == DType::kFloat16 &&
+         gemm_row_format(Format::kPlain, first.w) == Format::kPlain &&
          plain_type_for(first.w, DType::kFloat16) == DType::kFloat16;
 }
 
@@ -129,12 +130,7 @@ void check_stacks(const Experts& weights, std::int64_t count, const Values& rows
   if (stacks.up) {
     check_weights("gate_up[0]", stacks.gate_up, rows, experts, inner, hidden);
     check_weights("gate_up[1]", *stacks.up, rows, experts, inner, hidden);
-    if (stacks.up->format != stacks.gate_up.format) {
-      throw ValueError(text("gate_up[0] has format ", to_string(stacks.gate_up.format),
-                            " and gate_up[1] has ", to_string(stacks.up->format),
-                            ", but they must have the same."));
-    }
-    require_dtype("gate_up[1]", stacks.up->data, {stacks.gate_up.data.dtype});
+    check_alike(stacks.gate_up, *stacks.up);
   } else {
     check_weights("gate_up", stacks.gate_up, rows, experts, both, hidden);
   }

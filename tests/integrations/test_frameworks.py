@@ -50,6 +50,7 @@ def exercise_operators(ex, case):
     case.step(whole_layer, ex, case.leaves(0))
     got = ex.dispatch(rows, case.ids, case.values["topk_weights"], format="nvfp4", column_scales=True)
     again = ex.dispatch(ty.quantize(rows, "fp8"), route=got.route)
+    ty.quantize(rows.half(), "int4_g32", zero_points=True)
     w = case.values["gate_up"].mT.contiguous().mT.requires_grad_()
     preactivation = ty.grouped_gemm(again.rows, w, got.route.groups, bias=case.values["gate_up_bias"])
     y = ty.experts(preactivation, w, case.values["down"], got.route.groups, weights=got.weights)
@@ -84,7 +85,7 @@ def test_every_operator_passes_opcheck(device):
             (layouts.ListGroups.op, (ends, 8, 24)),
             (
                 layouts.GemmByLayout.op,
-                (x, *[None] * 4, w, *[None] * 4, 1, ends, 8, True, 0, None, torch.zeros_like(x)),
+                (x, *[None] * 5, w, *[None] * 5, 1, ends, 8, True, 0, None, torch.zeros_like(x)),
             ),
         ]
         assert {op._opname for op, _ in calls} == set(OPS)

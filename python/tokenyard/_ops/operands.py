@@ -31,6 +31,7 @@ class Operand:
     scales: Tensor | None = None
     outer_scale: Tensor | None = None
     grad_proxy: Tensor | None = None
+    zero_points: Tensor | None = None
 
     @property
     def differentiable(self) -> Tensor | None:
@@ -46,12 +47,13 @@ class Operand:
         """Of a GEMM's result, by default."""
         return torch.bfloat16 if self.format else self.data.dtype
 
-    def native(self, name: str, view: View = _bridge.view) -> tuple[int, Any, Any, Any]:
+    def native(self, name: str, view: View = _bridge.view) -> tuple[int, Any, Any, Any, Any]:
         if not self.format:
-            return 0, view(name, self.data), None, None
+            return 0, view(name, self.data), None, None, None
         data, scales = view(f"{name}.data", self.data), view(f"{name}.scales", self.scales)
         outer_scale = None if self.outer_scale is None else view(f"{name}.outer_scale", self.outer_scale)
-        return CODES[self.format], data, scales, outer_scale
+        zero_points = None if self.zero_points is None else view(f"{name}.zero_points", self.zero_points)
+        return CODES[self.format], data, scales, outer_scale, zero_points
 
 
 def operand_of(format: str | None, values: Any, data: Any, scales: Any, outer_scale: Any) -> Operand:
@@ -74,7 +76,8 @@ def empty_quantized(values: Tensor, format: str, column_scales: bool = False) ->
     layout, (*leading, width) = LAYOUTS[format], values.shape
     data = values.new_empty(*leading, width // layout.per_element, dtype=torch.uint8)
     shape = layout.scales_shape(values.shape)
-    scales = values.new_empty(shape, dtype=torch.float32 if layout.scales == torch.float32 else torch.uint8)
+    dtype = layout.scales_type(values.dtype)
+    scales = values.new_empty(shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype)
     if column_scales:
         unit = 16 // scales.itemsize
         scales = scales.new_empty_strided(shape, (1, (shape[0] + unit - 1) // unit * unit))

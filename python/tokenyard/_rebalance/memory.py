@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenyard.quantized import Quantized
+from tokenyard.quantized import Quantized, parts_of
 
 # The autograd nodes of a cast and of a clone.
 _COPIES = ("ToCopyBackward0", "CloneBackward0")
@@ -49,12 +49,7 @@ def is_within(span: Span, others: list[Span]) -> bool:
 
 def tensors_of(weight: Tensor | Quantized) -> list[Tensor]:
     """The tensors that hold a weight: itself, or its elements and its scales."""
-    if isinstance(weight, Tensor):
-        return [weight]
-    outer = weight.outer_scale
-    if outer is None:
-        return [weight.data, weight.scales]
-    return [weight.data, weight.scales, outer[..., :1] if outer.stride(-1) == 0 else outer]
+    return [weight] if isinstance(weight, Tensor) else list(parts_of(weight).values())
 
 
 def base_of(weight: Tensor) -> Tensor:

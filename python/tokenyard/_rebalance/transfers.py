@@ -62,7 +62,8 @@ class Mover:
         expanded = any(size > 1 and not step for size, step in zip(data.shape, data.stride(), strict=True))
         if data.numel() and expanded:
             raise ValueError(
-                f"{name} has an expanded tensor, but each must have memory of its own for every expert."
+                f"{name} has an expanded tensor, but each must have memory of its own for every expert. "
+                "In a Quantized, give each expert a scale of its own."
             )
         if not self._sizes.max_tokens:
             raise ValueError(f"max_tokens is 0, so this Exchange has no room to move {name}.")

@@ -28,7 +28,20 @@ _DTYPE = torch.bfloat16
 _EXPLAINED_WEIGHTS = ((64, 2 * 1024, HIDDEN), (64, HIDDEN, 1024))
 _EXPLAINED_CASES = (
     (None, 1),
-    *((format, 1024) for format in (None, "fp8_block", "mxfp4", "nvfp4", "fp8", "mxfp8")),
+    *(
+        (format, 1024)
+        for format in (
+            None,
+            "fp8_block",
+            "mxfp4",
+            "nvfp4",
+            "fp8",
+            "mxfp8",
+            "fp8_row",
+            "int4_g32",
+            "int4_g128",
+        )
+    ),
 )
 
 _REPORT = "Try again with TOKENYARD_PORTABLE=1 on a GPU, and report this output as a bug."

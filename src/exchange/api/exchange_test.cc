@@ -84,14 +84,15 @@ void overlap(const RankGroup& member) {
   config.in_flight = 3;
   Exchange exchange(member, config);
   std::mt19937 own(member.rank);
-  constexpr std::array kRowFormats{Format::kFp8, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4};
+  constexpr std::array kRowFormats{Format::kFp8, Format::kFp8Row, Format::kMxfp8, Format::kMxfp4,
+                                   Format::kNvfp4};
   constexpr std::array kSumFormats{Format::kPlain, Format::kFp8, Format::kLogfmt};
   for (int round = 0; round < 36; ++round) {
     std::vector<Batch> batches;
     std::vector<Pending<Dispatched>> dispatches;
     for (int i = 0; i < 3; ++i) {
       Batch& batch = batches.emplace_back(config, static_cast<std::int64_t>(own() % 20), own);
-      const DispatchOptions options{.format = i == 2 ? kRowFormats[round % 4] : Format::kPlain};
+      const DispatchOptions options{.format = i == 2 ? kRowFormats[round % 5] : Format::kPlain};
       dispatches.push_back(
           exchange.start_dispatch(batch.x(), batch.topk_ids(), batch.topk_weights(), options));
     }

@@ -47,7 +47,8 @@ WindowLayout layout_for(const Shape& shape, Device device) {
   // Only in very narrow rows do the scales make another format larger than the widest plain one.
   const DType widest = device.is_cuda() ? DType::kBFloat16 : DType::kFloat32;
   int row_bytes = compressed_bytes(Format::kLogfmt, shape.hidden);
-  for (const Format format : {Format::kPlain, Format::kFp8, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4}) {
+  for (const Format format :
+       {Format::kPlain, Format::kFp8, Format::kFp8Row, Format::kMxfp8, Format::kMxfp4, Format::kNvfp4}) {
     row_bytes = std::max(row_bytes, outbox_offset(RowShape(format, widest, shape.hidden), kPlanes));
   }
   return {shape, row_bytes};

@@ -23,6 +23,8 @@ enum class CallKind : std::uint8_t {
 // A signature's fields, from its lowest bits. A route goes by the number of the dispatch that made it.
 struct SignatureFields {
   static constexpr int kFormatShift = 3, kTypeShift = 6, kRouteShift = 8;
+  static_assert(static_cast<int>(Format::kFp8Row) < 1 << (kTypeShift - kFormatShift),
+                "The last format that travels must fit.");
 
   CallKind kind;
   Format format;

@@ -23,8 +23,12 @@ void dequantize(const ValueRow& row, float outer, int first, int count, float* t
   const int width = block_width(row.format);
   for (int begin = first; begin < first + count;) {
     const int end = std::min(round_up(begin + 1, width), first + count);
-    const float scale = decode_scale(row.format, row.scale_bits(begin)) * outer;
-    if (has_4_bits(row.format)) {
+    const float scale = row.scale(begin) * outer;
+    if (is_int4(row.format)) {
+      const int zero = row.zero_point(begin);
+      for (int column = begin; column < end; ++column)
+        to[column - first] = static_cast<float>(static_cast<int>(row.code(column)) - zero) * scale;
+    } else if (is_e2m1(row.format)) {
       for (int column = begin; column < end; ++column) to[column - first] = e2m1[row.code(column)] * scale;
     } else {
       for (int column = begin; column < end; ++column) to[column - first] = e4m3[row.code(column)] * scale;

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/cpu.h"
+#include "formats/int4.h"
 #include "formats/values.h"
 
 namespace tokenyard::cpu {
@@ -73,6 +74,12 @@ void quantize(const QuantizeJob& job, const Tiles128& tiles, const Context& cont
     for_each_row(tiles.rows, job.width, threads(context),
                  [&](std::int64_t row) { quantize_row(job, row, row); });
   }
+}
+
+void quantize(const Int4Job& job, const Context& context) {
+  for_each_row(job.rows, job.width, threads(context), [&](std::int64_t row) {
+    for (int block = 0; block < job.blocks(); ++block) job.quantize_block(row, block);
+  });
 }
 
 }  // namespace tokenyard::cpu

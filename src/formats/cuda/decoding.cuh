@@ -9,19 +9,31 @@
 namespace tokenyard::gpu {
 
 struct CodedVec8 {
-  uint2 codes;
+  uint2 codes;  // 4-bit codes fill only x. INT4's zero point is then in y.
   std::uint32_t scale;
 };
 
 // For rows that has_vec8_rows() takes.
 __device__ inline CodedVec8 fetch_vec8(const ValueRow& row, int column) {
-  if (has_4_bits(row.format))
-    return {{*reinterpret_cast<const std::uint32_t*>(row.data.data + column / 2), 0}, row.scale_bits(column)};
+  if (has_4_bits(row.format)) {
+    return {{*reinterpret_cast<const std::uint32_t*>(row.data.data + column / 2),
+             static_cast<std::uint32_t>(row.zero_point(column))},
+            row.scale_bits(column)};
+  }
   return {*reinterpret_cast<const uint2*>(row.data.data + column), row.scale_bits(column)};
 }
 
-__device__ inline void decode_vec8(Format format, const CodedVec8& coded, float outer, Vec8& values) {
-  if (has_4_bits(format)) {
+// `format` and `scale_dtype` are those of the row that it was fetched from.
+__device__ inline void decode_vec8(Format format, DType scale_dtype, const CodedVec8& coded, float outer,
+                                   Vec8& values) {
+  if (is_int4(format)) {
+    // At the foot of the mantissa of 2^23, an integer's bits add its value to that.
+    constexpr std::uint32_t kTwoTo23 = 0x4b000000U;
+    const float zero = same_bits<float>(kTwoTo23 | coded.codes.y);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      values[i] = same_bits<float>(kTwoTo23 | (coded.codes.x >> (4 * i) & 0xfU)) - zero;
+  } else if (is_e2m1(format)) {
     // Moved to the foot of a float16's exponent, an E2M1's bits are 2^-14 of its value.
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -34,7 +46,9 @@ __device__ inline void decode_vec8(Format format, const CodedVec8& coded, float 
   } else {
     decode_e4m3(coded.codes, values);
   }
-  const float scale = decode_scale(format, coded.scale) * outer;
+  const float scale =
+      (is_int4(format) ? decode_int4_scale(scale_dtype, coded.scale) : decode_scale(format, coded.scale)) *
+      outer;
 #pragma unroll
   for (float& value : values) value *= scale;
 }

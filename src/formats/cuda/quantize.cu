@@ -2,6 +2,7 @@
 
 #include "formats/cuda/row_quantizer.cuh"
 #include "formats/cuda/strip.cuh"
+#include "formats/int4.h"
 #include "formats/values.h"
 
 namespace tokenyard::gpu {
@@ -83,7 +84,20 @@ __global__ void __launch_bounds__(kWarpgroups * kStrips * kWarp, 1)
   }
 }
 
+// Each lane reads lines of its own, so few warps keep those in the cache.
+constexpr int kInt4Warps = 16;
+
+__global__ void __launch_bounds__(kInt4Warps* kWarp, 1) quantize_int4(const __grid_constant__ Int4Job job) {
+  await_previous_kernel();
+  const WarpShare share(warp_index(), kInt4Warps);
+  const int blocks = job.blocks();
+  for (std::int64_t index = share.first * kWarp + lane_index(); index < job.rows * blocks;
+       index += share.stride * kWarp)
+    job.quantize_block(index / blocks, static_cast<int>(index % blocks));
+}
+
 const Kernel kQuantize(quantize_matrix);
+const Kernel kQuantizeInt4(quantize_int4);
 
 // By whether x is float16, and whether it is transposed.
 const Kernel<QuantizeArgs> kQuantizeBlocks[2][2]{
@@ -100,6 +114,11 @@ void quantize(const QuantizeJob& job, const Tiles128& tiles, Device device, cons
         queue, {queue.sms, kWarpgroups * kStrips * kWarp, kWarpgroups * 2 * sizeof(uint4)}, {job, tiles});
   }
   kQuantize.launch(queue, {queue.sms, kWarps * kWarp}, {job, tiles});
+}
+
+void quantize(const Int4Job& job, Device device, const Context& context) {
+  const Queue queue(device, context);
+  kQuantizeInt4.launch(queue, {queue.sms, kInt4Warps * kWarp}, job);
 }
 
 }  // namespace tokenyard::gpu

@@ -8,6 +8,12 @@
 
 namespace tokenyard::gpu {
 
+// Whether the rows can be read 8 values at a time.
+TY_HD bool has_vec8_source(const QuantizeJob& job) {
+  return job.x.dtype != DType::kFloat32 && job.x.aligned() && job.width % 8 == 0;
+}
+
+// For the formats that rows can have, and kFp8Block.
 class RowQuantizer {
  public:
   static constexpr int kStride = kWarp * 8;
@@ -15,11 +21,7 @@ class RowQuantizer {
 
   // Row r goes to row `shift` + r. It is read `skipped` bytes past where x has it.
   __device__ RowQuantizer(const QuantizeJob& job, std::int64_t shift, std::int64_t skipped = 0)
-      : job_(job),
-        shift_(shift),
-        skipped_(skipped),
-        vectors_(job.x.dtype != DType::kFloat32 && job.x.aligned() && job.width % 8 == 0 &&
-                 skipped % 16 == 0) {}
+      : job_(job), shift_(shift), skipped_(skipped), vectors_(has_vec8_source(job) && skipped % 16 == 0) {}
 
   __device__ void quantize_span(std::int64_t row, int first, float outer) const {
     if (job_.format == Format::kFp8 && vectors_) return quantize_fp8_span(row, first);
@@ -33,18 +35,57 @@ class RowQuantizer {
     });
   }
 
-  __device__ void quantize_row(std::int64_t row) const {
-    float outer = 1.0F;
-    if (job_.format == Format::kNvfp4) {
-      outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(amax_of_row(row));
-      if (lane_index() == 0) job_.to.of[kOuter].row(shift_ + row).at<float>(0) = outer;
+  // kFp8Row, if has_vec8_source(). The row goes in chunks of kVectors loads for each lane. All are read to
+  // find the scale, and then those from `first` to `last` are encoded, backwards, since the last is still at
+  // hand.
+  template <int kVectors>
+  __device__ void quantize_fp8_row(std::int64_t row, int first, int last) const {
+    const int vectors = job_.width / 8;
+    const auto* from = reinterpret_cast<const uint4*>(source().row(row).data);
+    uint4 fetched[kVectors];
+    const auto own_in = [](int chunk) { return chunk * kVectors * kWarp + lane_index(); };
+    const auto fetch_chunk = [&](int chunk) {
+#pragma unroll
+      for (int i = 0, own = own_in(chunk); i < kVectors; ++i, own += kWarp)
+        fetched[i] = own < vectors ? from[own] : uint4{};
+    };
+    std::uint32_t amaxes = 0;
+    int chunk = last;
+#pragma unroll 1
+    do {
+      chunk = (chunk + 1) * kVectors * kWarp < vectors ? chunk + 1 : 0;
+      fetch_chunk(chunk);
+      amaxes = packed_amaxes(fetched, amaxes);
+    } while (chunk != last);
+    const float divisor = find_row_scale(row, widen_amaxes(amaxes), first == 0);
+    auto* to = reinterpret_cast<uint2*>(job_.to.of[kData].row(shift_ + row).data);
+#pragma unroll 1
+    for (;;) {
+#pragma unroll
+      for (int i = 0, own = own_in(chunk); i < kVectors; ++i, own += kWarp) {
+        if (own >= vectors) break;
+        Vec8 values;
+        widen(fetched[i], values);
+        divide(values, divisor);
+        to[own] = encode_e4m3(values);
+      }
+      if (chunk == first) return;
+      fetch_chunk(--chunk);
     }
+  }
+
+  // For the formats that have a scale for the whole row.
+  __device__ void quantize_row(std::int64_t row) const {
+    if (job_.format == Format::kFp8Row) return quantize_strided_fp8_row(row);
+    const float outer = job_.given_outer ? job_.given_outer.real(row) : outer_scale_for(amax_of_row(row));
+    if (lane_index() == 0) job_.to.of[kOuter].row(shift_ + row).at<float>(0) = outer;
     for (int first = 0; first < job_.width; first += kSpan) quantize_span(row, first, outer);
   }
 
-  // Warps share out spans, or whole rows where the outer scale needs all of one.
+  // Warps share out spans, or whole rows where a scale needs all of one.
   __device__ void quantize_rows(std::int64_t rows, const WarpShare& share) const {
-    if (job_.format == Format::kNvfp4) {
+    if (job_.format == Format::kFp8Row && vectors_) return quantize_fp8_rows(rows, share);
+    if (has_row_scale(job_.format)) {
       for (std::int64_t row = share.first; row < rows; row += share.stride) quantize_row(row);
       return;
     }
@@ -77,6 +118,55 @@ class RowQuantizer {
   }
 
  private:
+  // The largest magnitudes of 16-bit floats, which are in the order of their bits, in each half of `amaxes`.
+  template <int kVectors>
+  __device__ static std::uint32_t packed_amaxes(const uint4 (&fetched)[kVectors], std::uint32_t amaxes) {
+#pragma unroll
+    for (const uint4& vec8 : fetched) {
+      for (const std::uint32_t pair : {vec8.x, vec8.y, vec8.z, vec8.w})
+        amaxes = __vmaxu2(amaxes, pair & 0x7fff7fffU);
+    }
+    return amaxes;
+  }
+
+  // The larger of those two, as magnitude_bits gives it.
+  __device__ std::uint32_t widen_amaxes(std::uint32_t amaxes) const {
+    Vec8 values;
+    widen({max(amaxes >> 16, amaxes & 0xffffU), 0, 0, 0}, values);
+    return magnitude_bits(values[0]);
+  }
+
+  // kFp8Row's scale, from each lane's `amax`.
+  __device__ float find_row_scale(std::int64_t row, std::uint32_t amax, bool stores) const {
+    const BlockScale scale =
+        block_scale(Format::kFp8Row, __reduce_max_sync(kAllLanes, amax), job_.round_scale, 1.0F);
+    if (stores && lane_index() == 0) job_.to.of[kScales].row(shift_ + row).at<std::uint32_t>(0) = scale.bits;
+    return scale.divisor;
+  }
+
+  // If there are warps to spare, each encodes only one span of a row, which takes less time.
+  __device__ void quantize_fp8_rows(std::int64_t rows, const WarpShare& share) const {
+    const int spans = ceil_div(job_.width, kSpan);
+    const bool spread = rows * spans <= share.stride;
+    const int first = spread ? static_cast<int>(share.first) % spans : 0;
+    for (std::int64_t row = static_cast<int>(share.first) / (spread ? spans : 1); row < rows;
+         row += share.stride)
+      quantize_fp8_row<kSpan / kStride>(row, first, spread ? first : spans - 1);
+  }
+
+  // kFp8Row one value at a time, so with any strides.
+  __device__ void quantize_strided_fp8_row(std::int64_t row) const {
+    std::uint32_t amax = 0;
+#pragma unroll 1
+    for (int column = lane_index(); column < job_.width; column += kWarp)
+      amax = max(amax, magnitude_bits(source().real(row, column)));
+    const float divisor = find_row_scale(row, amax, true);
+    std::byte* to = job_.to.of[kData].row(shift_ + row).data;
+#pragma unroll 1
+    for (int column = lane_index(); column < job_.width; column += kWarp)
+      to[column] = static_cast<std::byte>(E4m3::encode(source().real(row, column) / divisor));
+  }
+
   // Working out a scale costs more than encoding a vec8. So here 4 lanes hold a block, rather than 16.
   __device__ void quantize_fp8_span(std::int64_t row, int first) const {
     constexpr int kLanes = 4, kVectors = kSpan / kStride;
@@ -84,23 +174,15 @@ class RowQuantizer {
     uint4 fetched[kVectors];
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) fetched[i] = fetch(row, own + i * kLanes * 8);
-    // The magnitudes of 16-bit floats are in the order of their bits.
-    std::uint32_t amaxes = 0;
-#pragma unroll
-    for (const uint4& vec8 : fetched) {
-      for (const std::uint32_t pair : {vec8.x, vec8.y, vec8.z, vec8.w})
-        amaxes = __vmaxu2(amaxes, pair & 0x7fff7fffU);
-    }
-    Vec8 values;
-    widen({max(amaxes >> 16, amaxes & 0xffffU), 0, 0, 0}, values);
-    const BlockScale scale =
-        block_scale(Format::kFp8, max_across(magnitude_bits(values[0]), kLanes), job_.round_scale, 1.0F);
+    const std::uint32_t amax = max_across(widen_amaxes(packed_amaxes(fetched, 0)), kLanes);
+    const BlockScale scale = block_scale(Format::kFp8, amax, job_.round_scale, 1.0F);
     if (lane_index() % kLanes == 0 && own < job_.width)
       job_.store_scale(shift_ + row, own / block_width(Format::kFp8), scale);
     std::byte* to = job_.to.of[kData].row(shift_ + row).data;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const int column = own + i * kLanes * 8;
+      Vec8 values;
       widen(fetched[i], values);
       divide(values, scale.divisor);
       if (column < job_.width) *reinterpret_cast<uint2*>(to + column) = encode_e4m3(values);
@@ -159,7 +241,7 @@ class RowQuantizer {
   __device__ void store(Vec8& values, const BlockScale& scale, std::int64_t row, int column) const {
     if (column >= job_.width) return;
     divide(values, scale.divisor);
-    const int halved = has_4_bits(job_.format) ? 1 : 0;
+    const int halved = is_e2m1(job_.format) ? 1 : 0;
     const uint2 codes = halved != 0 ? uint2{encode_e2m1(values), 0} : encode_e4m3(values);
     std::byte* to = job_.to.of[kData].row(shift_ + row).data + (column >> halved);
     if (job_.width % 8 != 0) {

@@ -34,7 +34,9 @@ inline DType intermediate_type(DType dtype, Device device) {
 // The format in which rows enter a GEMM with `weights`, if the caller asked for `asked`. kPlain takes them as
 // they are.
 inline Format gemm_row_format(Format asked, const Values& weights) {
-  return asked == Format::kPlain && weights.format == Format::kFp8Block ? Format::kFp8 : asked;
+  if (asked != Format::kPlain) return asked;
+  if (weights.format == Format::kFp8Block) return Format::kFp8;
+  return weights.format == Format::kFp8Row ? Format::kFp8Row : Format::kPlain;
 }
 
 // Scratch rows of `format`, or of `dtype` if that is plain. Each is padded to a multiple of 16 bytes.

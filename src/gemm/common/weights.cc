@@ -4,6 +4,18 @@
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
+namespace {
+
+void check_zero_points(std::string_view name, const Values& weights, std::initializer_list<Dim> dims) {
+  if (weights.zero_points.ndim == 0) return;
+  if (!is_int4(weights.format))
+    throw ValueError(
+        text(name, " has zero_points, but is ", to_string(weights.format), ", and only INT4 has them."));
+  require_tensor(text(name, ".zero_points"), weights.zero_points, weights.data.device, dims);
+  require_dtype(text(name, ".zero_points"), weights.zero_points, {DType::kUInt8});
+}
+
+}  // namespace
 
 Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows) {
   Tensor stack = matrix;
@@ -22,6 +34,7 @@ Weights Weights::rows(int first, int count, int step) const {
   } else if (format != Format::kPlain) {
     some.scales = scales.slice(1, first, count, step);
     if (outer_scale.ndim != 0) some.outer_scale = outer_scale.slice(1, first, count, step);
+    if (zero_points.ndim != 0) some.zero_points = zero_points.slice(1, first, count, step);
   }
   return some;
 }
@@ -33,6 +46,9 @@ WeightView::WeightView(const Weights& weights)
     if (stack->ndim != 0) planes.of[plane] = matrix_of(*stack, 0);
     group_steps[plane++] = stack->strides[0] * size_of(stack->dtype);
   }
+  if (weights.zero_points.ndim == 0) return;
+  zero_points = matrix_of(weights.zero_points, 0);
+  zero_points_group_step = weights.zero_points.strides[0];
 }
 
 void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
@@ -43,8 +59,7 @@ void check_weights(std::string_view name, const Values& weights, const Values& r
     if (rows.format == Format::kPlain) return require_dtype(name, weights.data, {rows.data.dtype});
     return require_values(name, weights.data);
   }
-  if (weights.format >= Format::kLogfmt)
-    throw ValueError(text(name, " is ", to_string(weights.format), ", but that is no format for weights."));
+  require_weight_format(weights.format, name);
   Tensor values = weights.data;
   if (has_4_bits(weights.format)) values.shape[2] *= 2;
   require_tensor(name, values, device, {groups, n, k});
@@ -55,15 +70,34 @@ void check_weights(std::string_view name, const Values& weights, const Values& r
   const RowShape shape(weights.format, DType::kUInt8, static_cast<int>(values.shape[2]));
   const Dim scale_rows =
       weights.format == Format::kFp8Block ? Dim{"blocks", ceil_div<std::int64_t>(values.shape[1], 128)} : n;
-  require_tensor(text(name, ".scales"), weights.scales, device,
-                 {groups, scale_rows, {"blocks", shape.count[kScales]}});
-  require_dtype(text(name, ".scales"), weights.scales, {shape.dtype[kScales]});
+  const Dim blocks{"blocks", shape.count[kScales]};
+  require_tensor(text(name, ".scales"), weights.scales, device, {groups, scale_rows, blocks});
+  is_int4(weights.format)
+      ? require_dtype(text(name, ".scales"), weights.scales, {DType::kBFloat16, DType::kFloat16})
+      : require_dtype(text(name, ".scales"), weights.scales, {shape.dtype[kScales]});
+  check_zero_points(name, weights, {groups, n, blocks});
   if (weights.outer_scale.ndim == 0) return;
   if (weights.format != Format::kNvfp4)
     throw ValueError(
         text(name, " has an outer_scale, but is ", to_string(weights.format), ", and only 'nvfp4' has one."));
   require_tensor(text(name, ".outer_scale"), weights.outer_scale, device, {groups, n});
   require_dtype(text(name, ".outer_scale"), weights.outer_scale, {DType::kFloat32});
+}
+
+void check_alike(const Values& gate, const Values& up) {
+  if (up.format != gate.format) {
+    throw ValueError(text("gate_up[0] has format ", to_string(gate.format), " and gate_up[1] has ",
+                          to_string(up.format), ", but they must have the same."));
+  }
+  require_dtype("gate_up[1]", up.data, {gate.data.dtype});
+  if (!is_int4(gate.format)) return;
+  require_dtype("gate_up[1].scales", up.scales, {gate.scales.dtype});
+  if (up.zero_points.ndim != gate.zero_points.ndim) {
+    throw ValueError(
+        text("Only one of gate_up[0] and gate_up[1] has zero_points, but both or neither must. Give the "
+             "other zero points of ",
+             kDefaultZeroPoint, "."));
+  }
 }
 
 Tensor transposed(Tensor stack) {

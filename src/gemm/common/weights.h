@@ -38,6 +38,8 @@ struct WeightView {
   int row_step = 1;
   Planes planes;  // Of group 0.
   std::int64_t group_steps[kPlanes] = {};
+  Matrix zero_points;  // Of group 0, if INT4 weights have them.
+  std::int64_t zero_points_group_step = 0;
 
   WeightView() = default;
   explicit WeightView(const Weights& weights);
@@ -47,9 +49,22 @@ struct WeightView {
     return {first.data + group * group_steps[plane], first.step};
   }
 
+  TY_HD DType scale_dtype() const { return planes.of[kScales].dtype; }
+
+  // Null if there are no zero points, since every step is then 0.
+  TY_HD Row zero_points_line(int group, int index) const {
+    const Row first = zero_points.row(index);
+    return {first.data + group * zero_points_group_step, first.step};
+  }
+
   TY_HD ValueRow row(int group, int index) const {
     const int scale_row = format == Format::kFp8Block ? (first_row + index * row_step) >> 7 : index;
-    return {format, planes.of[kData].dtype, line(kData, group, index), line(kScales, group, scale_row)};
+    return {format,
+            planes.of[kData].dtype,
+            line(kData, group, index),
+            line(kScales, group, scale_row),
+            scale_dtype(),
+            zero_points_line(group, index)};
   }
 
   TY_HD float outer(int group, int index) const {
@@ -60,6 +75,9 @@ struct WeightView {
 // Checks `weights` for a GEMM with `rows`. Plain ones have the type of plain rows.
 void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
                    Dim k);
+
+// One kernel reads gate and up, so they must be stored alike. Each has passed check_weights.
+void check_alike(const Values& gate, const Values& up);
 
 // The weights by which rows of `format` are multiplied: kFp8 quantises plain ones to 128 × 128 blocks of FP8.
 Weights weights_for(Format format, const Weights& weights, const Launcher& launcher);

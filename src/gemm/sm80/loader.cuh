@@ -57,7 +57,8 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < kTileWeights; i += kLinesAtOnce) {
         gpu::Vec8 values;
-        gpu::decode_vec8(args_.weights[0].format, coded_[i / kLinesAtOnce], 1.0F, values);
+        gpu::decode_vec8(args_.weights[0].format, args_.weights[0].scale_dtype(), coded_[i / kLinesAtOnce],
+                         1.0F, values);
         *reinterpret_cast<uint4*>(to + i * 128) = gpu::pack_vec8<kType>(values);
       }
     }

@@ -212,7 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1) widen_weights(const __grid_consta
     const float outer = stack.view.outer(group, static_cast<int>(line % stack.n));
     for (int column = lane_index() * 8; column < args.width; column += kStride) {
       Vec8 values;
-      if (stack.loads_vec8) decode_vec8(from.format, fetch_vec8(from, column), outer, values);
+      if (stack.loads_vec8)
+        decode_vec8(from.format, from.scale_dtype, fetch_vec8(from, column), outer, values);
       *reinterpret_cast<uint4*>(args.to.row(line).from(column).data) =
           stack.loads_vec8 ? pack_vec8<kType>(values) : gather_values<kType>(from, outer, column, args.width);
     }

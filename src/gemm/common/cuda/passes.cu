@@ -48,6 +48,7 @@ template <DType kType>
 __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_constant__ WidenArgs args) {
   await_previous_kernel();
   constexpr int kStride = kWarp * 8;
+  __builtin_assume(!is_int4(args.from.format));
   const bool vectors =
       has_vec8_rows(args.from.format, args.from.planes.of[kData], args.width) && args.to.aligned();
   for_each_span<kWarps>(args.list, ceil_div(args.width, kSpan), [&](int group, int row, int span) {
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
 #pragma unroll
     for (int i = 0; i < kSpan / kStride; ++i) {
       Vec8 values;
-      decode_vec8(from.format, coded[i], outer, values);
+      decode_vec8(from.format, from.scale_dtype, coded[i], outer, values);
       if (first + i * kStride < args.width)
         *reinterpret_cast<uint4*>(to.from(first + i * kStride).data) = pack_vec8<kType>(values);
     }
@@ -84,17 +85,32 @@ struct QuantizeArgs {
 __global__ void __launch_bounds__(kWarps* kWarp, 1) quantize_rows(const __grid_constant__ QuantizeArgs args) {
   await_previous_kernel();
   const RowQuantizer quantizer(args.job, 0);
-  const bool whole_rows = args.job.format == Format::kNvfp4;
+  const bool whole_rows = has_row_scale(args.job.format);
   for_each_span<kWarps>(
       args.list, whole_rows ? 1 : ceil_div(args.job.width, kSpan), [&](int /*group*/, int row, int span) {
         whole_rows ? quantizer.quantize_row(row) : quantizer.quantize_span(row, span * kSpan, 1.0F);
       });
 }
 
+// This sits between an expert's two GEMMs, so it has a kernel of its own, with more loads in flight.
+constexpr int kFp8RowWarps = 32;
+
+__global__ void __launch_bounds__(kFp8RowWarps* kWarp, 1)
+    quantize_fp8_rows(const __grid_constant__ QuantizeArgs args) {
+  await_previous_kernel();
+  const RowQuantizer quantizer(args.job, 0);
+  constexpr int kVectors = 8;
+  const int last = (args.job.width - 1) / (kVectors * RowQuantizer::kStride);
+  for_each_span<kFp8RowWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
+    quantizer.quantize_fp8_row<kVectors>(row, 0, last);
+  });
+}
+
 const Kernel kGate(gate_rows);
 const Kernel kWidenToBFloat16(widen_rows<DType::kBFloat16>);
 const Kernel kWidenToFloat16(widen_rows<DType::kFloat16>);
 const Kernel kQuantize(quantize_rows);
+const Kernel kQuantizeFp8Rows(quantize_fp8_rows);
 
 }  // namespace
 
@@ -108,9 +124,12 @@ void convert_rows(const Values& from, const Values& to, const Spans& groups, con
   const Grid grid{queue.sms, kWarps * kWarp};
   const SpanList list(groups, to.data.shape[0]);
   const int width = static_cast<int>(width_of(from));
-  if (to.format != Format::kPlain)
-    return kQuantize.launch(queue, grid,
-                            {list, {to.format, false, width, Matrix(from.data), {}, Planes(to)}});
+  if (to.format != Format::kPlain) {
+    const QuantizeArgs args{list, {to.format, false, width, Matrix(from.data), {}, Planes(to)}};
+    if (to.format == Format::kFp8Row && has_vec8_source(args.job))
+      return kQuantizeFp8Rows.launch(queue, {queue.sms, kFp8RowWarps * kWarp}, args);
+    return kQuantize.launch(queue, grid, args);
+  }
   (to.data.dtype == DType::kBFloat16 ? kWidenToBFloat16 : kWidenToFloat16)
       .launch(queue, grid, {list, ValueMatrix(from), Matrix(to.data), width});
 }
