@@ -205,7 +205,7 @@ def test_bad_layouts_are_refused_before_anything_is_sent():
 SMALL = {"num_experts": 4, "top_k": 2, "hidden": 256, "max_tokens": 9}
 
 
-@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_row", "mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("on_the_way", [False, True])
 def test_quantized_rows_come_as_the_parts_of_a_quantized(format, on_the_way, device):
     x, ids, _ = random_batch(9, 4, 2, 256, device)

@@ -19,7 +19,7 @@ from support.plain import (
 from support.ranks import on_exchanges
 from tokenyard._reference import worst_row_error
 
-ROW_FORMATS = ["fp8", "mxfp8", "mxfp4", "nvfp4"]
+ROW_FORMATS = ["fp8", "fp8_row", "mxfp8", "mxfp4", "nvfp4"]
 
 # For a row of normally distributed values. docs/reference/formats.md has the errors that were measured.
 COMBINE_ERROR = {"fp8": 0.04, "logfmt": 0.009}
@@ -100,7 +100,7 @@ def test_any_shape_dispatches_in_any_format(
     )
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_row", "nvfp4"])
 def test_scales_may_be_laid_out_by_column(format, device):
     for got in check_dispatch([9, 30], 512, format, device, column_scales=True, capacity=121):
         assert got.rows.scales.stride(0) == 1
@@ -209,6 +209,7 @@ def test_bad_formats_are_named(device):
                 "format is 'fp8_block', but rows must be",
                 lambda: ex.dispatch(ty.quantize(x, "fp8_block"), ids),
             ),
+            ("format is 'int4_g32', but rows must be", lambda: ex.dispatch(x, ids, format="int4_g32")),
             ("hidden is 9, but 'nvfp4' packs pairs", lambda: ex.dispatch(x, ids, format="nvfp4")),
             ("round_scale is set, but format is None", lambda: ex.dispatch(x, ids, round_scale=True)),
             ("x is already 'fp8'", lambda: ex.dispatch(ready, ids, format="mxfp8")),

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenyard as ty
-from support.plain import assert_same, assert_same_quantized
+from support.plain import assert_same, assert_same_quantized, make_groups, random_weight
 
-FORMATS = {"fp8": 128, "fp8_block": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
+FORMATS = {"fp8": 128, "fp8_row": None, "fp8_block": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 E4M3 = torch.float8_e4m3fn
 
 
@@ -23,7 +23,8 @@ def encode(values, format):
 
 def plain_quantize(x, format, round_scale=False, outer=None):
     """The formats' definitions, in float32 on the CPU."""
-    x, block, (n, k) = x.cpu().float(), FORMATS[format], x.shape[-2:]
+    x, (n, k) = x.cpu().float(), x.shape[-2:]
+    block = FORMATS[format] or k
     tall = 128 if format == "fp8_block" else 1
     padded = torch.nn.functional.pad(x.abs(), (0, -k % block, 0, -n % tall))
     top = padded.unflatten(-1, (-1, block)).amax(-1).unflatten(-2, (-1, tall)).amax(-2)
@@ -100,7 +101,7 @@ def test_any_shape_quantises_as_defined(format, batch, n, k, dtype, round_scale,
     assert (found.dequantize().cpu() - x).norm() <= (0.3 if "fp4" in format else 0.06) * x.float().norm()
 
 
-@pytest.mark.parametrize("format", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_row", "mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_bad_value_stays_bad_and_in_its_row(value, format, device):
     x = torch.randn(3, 256, device=device).bfloat16()
@@ -108,6 +109,20 @@ def test_bad_value_stays_bad_and_in_its_row(value, format, device):
     found = ty.quantize(x, format).dequantize()
     assert found[1, 200].isnan()
     assert found[0::2].isfinite().all()
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("k", [8, 70, 768, 2048, 2056, 7168])
+def test_one_scale_covers_a_row_wherever_its_largest_value_lies(k, dtype, device):
+    """Rows that a GEMM quantises for itself are the same, so they give the same result."""
+    x = torch.randn(67, k).to(dtype)
+    x[torch.arange(67), torch.linspace(0, k - 1, 67).long()] = -20
+    expected, x = plain_quantize(x, "fp8_row"), x.to(device)
+    found = ty.quantize(x, "fp8_row")
+    assert_same_quantized(found, expected)
+    w, groups = ty.quantize(random_weight(2, 16, k, device), "fp8_row"), make_groups([60, 7], device)
+    assert_same(ty.grouped_gemm(x, w, groups), ty.grouped_gemm(found, w, groups, out=x.new_empty(67, 16)))
 
 
 def test_nvfp4_takes_a_given_outer_scale(device):

@@ -6,16 +6,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokenyard as ty
-from support.plain import assert_same, make_groups, random_weight, spans, uneven, widened
+from support.plain import (
+    assert_same,
+    default_row_format,
+    make_groups,
+    quantize_weights,
+    random_weight,
+    spans,
+    uneven,
+    widened,
+)
 from tokenyard._reference import worst_row_error
 
 pytestmark = pytest.mark.portable_too
 
-WEIGHT_FORMATS = ["fp8_block", "mxfp4", "nvfp4", "fp8", "mxfp8"]
-ROW_FORMATS = [None, "fp8", "mxfp8", "mxfp4", "nvfp4"]
+TUNED_FORMATS = ["fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32", "int4_g128"]
+WEIGHT_FORMATS = [*TUNED_FORMATS, "fp8", "mxfp8", "int4_g64"]
+ROW_FORMATS = [None, "fp8", "fp8_row", "mxfp8", "mxfp4", "nvfp4"]
 
 # A rounding to bfloat16 of the result and, where a GPU widens them, of each operand.
 TOLERANCE = 2**-7.5
+
+
+def as_they_enter(rows, format):
+    """The rows that meet weights of `format`."""
+    wanted, quantized = default_row_format(format), isinstance(rows, ty.Quantized)
+    if wanted is None or (quantized and rows.format == wanted):
+        return rows
+    return ty.quantize(rows.dequantize(torch.bfloat16) if quantized else rows, wanted)
 
 
 def check_gemm(
@@ -31,10 +49,8 @@ def check_gemm(
     w = uneven(random_weight(len(counts), n, k, device, dtype))
     w[groups.counts == 0] = torch.nan
     rows = ty.quantize(rows, rows_format) if rows_format else rows
-    w = ty.quantize(w, format) if format else w
-    entering = rows
-    if format == "fp8_block" and rows_format != "fp8":
-        entering = ty.quantize(rows.dequantize(torch.bfloat16) if rows_format else rows, "fp8")
+    w = quantize_weights(w, format) if format else w
+    entering = as_they_enter(rows, format)
     biases = torch.randn(len(counts), n, device=device) if bias else None
     out = torch.full((len(real), n), 7.0, dtype=dtype, device=device)
     assert ty.grouped_gemm(rows, w, groups, bias=biases, out=out, sms=sms) is out
@@ -53,7 +69,7 @@ def test_any_rows_meet_any_weights(rows_format, format, device):
         check_gemm([1, 0, 257, 63], 328, 672, rows_format, format, device, dtype=dtype, hint=hint, bias=True)
 
 
-@pytest.mark.parametrize("format", WEIGHT_FORMATS[:3])
+@pytest.mark.parametrize("format", TUNED_FORMATS)
 @pytest.mark.parametrize(("hint", "sms"), [(1, None), (30, 5), (1000, None), (1000, 1)])
 def test_every_tile_height(hint, sms, format, device):
     check_gemm(
@@ -62,7 +78,7 @@ def test_every_tile_height(hint, sms, format, device):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("format", WEIGHT_FORMATS[:3])
+@pytest.mark.parametrize("format", TUNED_FORMATS)
 @pytest.mark.parametrize(
     ("n", "k"), [(8, 32), (13, 78), (72, 200), (64, 2880), (136, 1120), (64, 2560), (8, 65536)]
 )
@@ -74,7 +90,7 @@ def test_widths_have_tails(n, k, format, device):
     counts=st.lists(st.one_of(st.integers(0, 9), st.integers(0, 500)), max_size=36),
     n=st.integers(8, 80).map(lambda n: 8 * n),
     k=st.integers(1, 36).map(lambda k: 32 * k),
-    format=st.sampled_from(WEIGHT_FORMATS[:3]),
+    format=st.sampled_from(TUNED_FORMATS),
     gap=st.integers(0, 20),
     hint=st.sampled_from([None, 1, 30, 500]),
     bias=st.booleans(),
@@ -112,14 +128,14 @@ def test_scale_that_is_nan_spoils_only_its_own_outputs(format, device):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("format", WEIGHT_FORMATS[:3])
+@pytest.mark.parametrize("format", TUNED_FORMATS)
 def test_scales_may_lie_anywhere(format, device):
     groups = make_groups([70, 150], device, gap=1)
-    rows = ty.quantize(uneven(torch.randn(222, 1024, device=device)), "fp8")
+    rows = ty.quantize(uneven(torch.randn(222, 1024, device=device)), default_row_format(format) or "fp8")
     w = ty.quantize(uneven(random_weight(2, 256, 1024, device)), format)
 
     def moved(values, move):
-        scales = move(values.scales.view(torch.uint8 if values.scales.itemsize == 1 else torch.float32))
+        scales = move(values.scales.view(torch.uint8 if values.scales.itemsize == 1 else values.scales.dtype))
         return ty.Quantized(values.data, scales.view(values.scales.dtype), values.format, values.outer_scale)
 
     def shifted(scales):
@@ -129,6 +145,16 @@ def test_scales_may_lie_anywhere(format, device):
         out = ty.grouped_gemm(moved(rows, move), moved(w, move), groups)
         for group, span in enumerate(spans(groups)):
             assert worst_row_error(out[span], widened(rows[span]) @ widened(w[group]).T) < TOLERANCE
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "mxfp4", None])
+def test_rows_may_share_one_scale(format, device):
+    groups, w = make_groups([70, 150], device), uneven(random_weight(2, 256, 384, device))
+    w = ty.quantize(w, format) if format else w
+    data = (50 * torch.randn(220, 384, device=device)).to(torch.float8_e4m3fn)
+    out = ty.grouped_gemm(ty.Quantized(data, 0.03, "fp8_row"), w, groups)
+    for group, span in enumerate(spans(groups)):
+        assert worst_row_error(out[span], 0.03 * data[span].double() @ widened(w[group]).T) < TOLERANCE
 
 
 def test_fp8_weights_may_be_a_transposed_view(device):
@@ -142,10 +168,10 @@ def test_fp8_weights_may_be_a_transposed_view(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", WEIGHT_FORMATS[:3])
+@pytest.mark.parametrize("format", TUNED_FORMATS)
 def test_bits_of_a_row_depend_on_nothing_but_the_row(format, device):
     rows = torch.randn(600, 1024, device=device).bfloat16()
-    w = ty.quantize(random_weight(1, 520, 1024, device), format)
+    w = quantize_weights(random_weight(1, 520, 1024, device), format)
     together = ty.grouped_gemm(rows, w, make_groups([600], device))
     for first, count, hint, sms in [(0, 1, 1, None), (599, 1, 500, 3), (131, 17, 30, None), (250, 200, 1, 1)]:
         part = slice(first, first + count)

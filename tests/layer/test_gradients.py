@@ -231,7 +231,7 @@ def test_fp8_training_from_16_bit_weights(layer, device):
         assert _reference.worst_gradient_error(found[0][name], case.share(name, case.exact()[name], 0)) > 0.03
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32"])
 def test_gradients_pass_straight_through_quantized_weights(format, device):
     case = Case([100, 50], 4, device, hidden=256, inner=128)
     for name in ("gate_up", "down"):
@@ -244,7 +244,9 @@ def test_gradients_pass_straight_through_quantized_weights(format, device):
 
 
 @pytest.mark.parametrize("early", [False, True])
-@pytest.mark.parametrize(("there", "back"), [("fp8", None), ("mxfp8", "fp8"), ("nvfp4", "logfmt")])
+@pytest.mark.parametrize(
+    ("there", "back"), [("fp8", None), ("fp8_row", None), ("mxfp8", "fp8"), ("nvfp4", "logfmt")]
+)
 def test_gradients_pass_straight_through_the_wire(there, back, early, device):
     batches = [exact_batch(10, 4, 2, 64, device, unused=0) for _ in range(2)]
 

@@ -8,7 +8,9 @@ from support.plain import (
     ACTIVATIONS,
     Batch,
     assert_same,
+    default_row_format,
     make_groups,
+    quantize_weights,
     random_batch,
     random_weight,
     spans,
@@ -20,16 +22,16 @@ from tokenyard import _reference
 from tokenyard._reference import worst_row_error
 
 SWIGLU = ty.Activation("swiglu")
-FORMATS = ["fp8_block", "mxfp4", "nvfp4"]
+FORMATS = ["fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32", "int4_g128"]
 
 # For the worst row, by the format of the intermediate, which the reference does not round.
-TOLERANCE = {None: 1e-2, "fp8": 6e-2, "mxfp8": 6e-2, "nvfp4": 0.16}
+TOLERANCE = {None: 1e-2, "fp8": 6e-2, "fp8_row": 6e-2, "mxfp8": 6e-2, "nvfp4": 0.16}
 
 
 def make_weights(format, device, experts=3, hidden=384, inner=256, gated=True, dtype=torch.bfloat16):
     shapes = ((2 * inner if gated else inner, hidden), (hidden, inner))
     plain = [uneven(random_weight(experts, n, k, device, dtype)) for n, k in shapes]
-    return [ty.quantize(w, format) for w in plain] if format else plain
+    return [quantize_weights(w, format) for w in plain] if format else plain
 
 
 def rounded(values, format):
@@ -75,10 +77,6 @@ def check_experts(gate_up, down, device, entering, *, given=None, dtype=torch.bf
         )
 
 
-def by_default(format):
-    return "fp8" if format == "fp8_block" else None
-
-
 @pytest.mark.portable_too
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
@@ -86,7 +84,7 @@ def test_every_activation(activation, format, device):
     check_experts(
         *make_weights(format, device, gated=activation.gated),
         device,
-        by_default(format),
+        default_row_format(format),
         activation=activation,
     )
 
@@ -100,7 +98,12 @@ def test_gate_may_end_inside_a_block_of_scales(hidden, inner, format, device):
     for interleaved, hint in ((False, 1), (True, 500)):
         activation = ty.Activation("swiglu", interleaved=interleaved)
         check_experts(
-            *weights, device, by_default(format), activation=activation, dtype=torch.float16, hint=hint
+            *weights,
+            device,
+            default_row_format(format),
+            activation=activation,
+            dtype=torch.float16,
+            hint=hint,
         )
 
 
@@ -109,18 +112,22 @@ def test_gate_may_end_inside_a_block_of_scales(hidden, inner, format, device):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_gate_and_up_may_be_apart(reverse, format, device):
     halves = uneven(random_weight(6, 192, 256, device))
-    both = ty.quantize(halves, format)
+    both = quantize_weights(halves, format)
     gate, up = (both[3:], both[:3]) if reverse else (both[:3], both[3:])
     down = ty.quantize(random_weight(3, 256, 192, device), format)
     check_experts(
-        torch.cat([widened(gate), widened(up)], 1), down, device, by_default(format), given=((gate, up), down)
+        torch.cat([widened(gate), widened(up)], 1),
+        down,
+        device,
+        default_row_format(format),
+        given=((gate, up), down),
     )
 
 
 @pytest.mark.portable_too
 @pytest.mark.memcheck
 @pytest.mark.parametrize("weights", [None, *FORMATS])
-@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_row", "mxfp8", "nvfp4"])
 def test_format_is_that_of_the_rows_entering_each_gemm(format, weights, device):
     given = make_weights(weights, device)
     used = [ty.quantize(w, "fp8_block") for w in given] if format == "fp8" and weights is None else given
@@ -141,8 +148,8 @@ def test_activation_may_be_a_callable(format, device):
         rows, *weights, groups, activation=lambda preactivation: _reference.activate(preactivation, SWIGLU)
     )
     assert (
-        worst_row_error(out, expected_rows(rows, *weights, groups, by_default(format)))
-        < TOLERANCE[by_default(format)]
+        worst_row_error(out, expected_rows(rows, *weights, groups, default_row_format(format)))
+        < TOLERANCE[default_row_format(format)]
     )
 
 
@@ -157,7 +164,16 @@ def test_quantised_rows_give_bfloat16(dtype, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    ("weights", "format"), [("fp8_block", None), ("mxfp4", None), ("nvfp4", "fp8"), (None, "fp8")]
+    ("weights", "format"),
+    [
+        ("fp8_block", None),
+        ("mxfp4", None),
+        ("nvfp4", "fp8"),
+        (None, "fp8"),
+        ("fp8_row", None),
+        ("int4_g128", None),
+        ("mxfp4", "fp8_row"),
+    ],
 )
 def test_layer_on_one_rank_or_several(weights, format, dtype, device):
     gate_up, down = make_weights(weights, device, experts=4, dtype=dtype)
@@ -176,7 +192,7 @@ def test_layer_on_one_rank_or_several(weights, format, dtype, device):
     ):
         assert out.dtype == dtype
         assert worst_row_error(out, right) < (
-            0.015 if weights == "mxfp4" else 0.11 if weights is None else 0.08
+            0.015 if not (format or default_row_format(weights)) else 0.11 if weights is None else 0.08
         )
 
 
@@ -213,8 +229,9 @@ def test_graph_follows_new_counts_and_weights_and_keeps_each_rows_bits(format, d
         ty.experts(rows, *weights, groups, out=out)
     fresh = make_weights(format, device)
     for old, new in zip(weights, fresh, strict=True):
-        for name in ("data", "scales", "outer_scale")[: 3 if format == "nvfp4" else 2]:
-            getattr(old, name).copy_(getattr(new, name))
+        for name in ("data", "scales", "outer_scale", "zero_points"):
+            if getattr(old, name) is not None:
+                getattr(old, name).copy_(getattr(new, name))
     right = ty.experts(rows, *fresh, groups)
     groups.counts.copy_(torch.tensor([1, 0, 131]))
     graph.replay()
@@ -238,8 +255,8 @@ def test_large_experts_have_the_same_bits_however_their_tiles_are_shared_out(for
         graph.replay()
         assert_same(claimed, dealt)
     assert (
-        worst_row_error(claimed, expected_rows(rows, *weights, groups, by_default(format)))
-        < TOLERANCE[by_default(format)]
+        worst_row_error(claimed, expected_rows(rows, *weights, groups, default_row_format(format)))
+        < TOLERANCE[default_row_format(format)]
     )
 
 

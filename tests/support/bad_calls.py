@@ -87,7 +87,7 @@ def quantized_like(good):
     """`good` is plain, and what replaces it is a Quantized whose parts do not fit."""
 
     def spoil(random):
-        format = random.choice(["fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4"])
+        format = random.choice(["fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "int4_g32"])
         right = ty.quantize(good.detach(), format)
         parts = {
             "data": tensor(right.data, free=[good.ndim - 1]),

@@ -123,13 +123,14 @@ def small_batch(tokens, experts, top_k, hidden, device):
 def planes_of(values):
     """A Quantized's tensors, as bytes on the CPU."""
     outer = [] if values.outer_scale is None else [values.outer_scale[..., None]]
+    zero_points = [] if values.zero_points is None else [values.zero_points]
     return [
         plane.cpu()
         .contiguous()
         .flatten()
         .view(torch.uint8)
         .view(*plane.shape[:-1], plane.shape[-1] * plane.itemsize)
-        for plane in (values.data, values.scales, *outer)
+        for plane in (values.data, values.scales, *outer, *zero_points)
     ]
 
 
@@ -161,6 +162,15 @@ def uneven(values):
         for down, across in ((128, 128), (1, 16))
     ]
     return (values * sizes[0] * sizes[1]).to(values.dtype)
+
+
+def quantize_weights(w, format):
+    """Blocks of 128 get zero points, as GPTQ's and AWQ's have."""
+    return ty.quantize(w, format, zero_points=format == "int4_g128")
+
+
+def default_row_format(weight_format):
+    return {"fp8_block": "fp8", "fp8_row": "fp8_row"}.get(weight_format)
 
 
 def widened(values):
