@@ -13,6 +13,7 @@ from support.plain import (
     assert_same,
     exact_batch,
     make_groups,
+    quantize_weights,
     random_weight,
     spans,
     value_types,
@@ -231,14 +232,16 @@ def test_fp8_training_from_16_bit_weights(layer, device):
         assert _reference.worst_gradient_error(found[0][name], case.share(name, case.exact()[name], 0)) > 0.03
 
 
-@pytest.mark.parametrize("format", ["fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32"])
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g128"])
 def test_gradients_pass_straight_through_quantized_weights(format, device):
     case = Case([100, 50], 4, device, hidden=256, inner=128)
     for name in ("gate_up", "down"):
-        case.values[name] = ty.quantize(case.values[name], format).dequantize(torch.bfloat16)
+        case.values[name] = quantize_weights(case.values[name], format).dequantize(torch.bfloat16)
 
     def layer(ex, gate_up, down, **rest):
-        return whole_layer(ex, gate_up=ty.quantize(gate_up, format), down=ty.quantize(down, format), **rest)
+        return whole_layer(
+            ex, gate_up=quantize_weights(gate_up, format), down=quantize_weights(down, format), **rest
+        )
 
     case.assert_right(case.on_ranks(layer), FP8_TOLERANCE if format != "mxfp4" else None)
 

@@ -25,7 +25,7 @@ def test_doctor_alone_checks_a_round_trip(device, capsys):
 def test_doctor_names_the_gemm_kernel_of_each_format(device, capsys):
     assert doctor.run(device, 20)
     section = capsys.readouterr().out.split("GEMM kernels, by the weights' format\n")[1].split("\n\n")[0]
-    for format in ("bfloat16", "fp8_block", "mxfp4", "nvfp4"):
+    for format in ("bfloat16", "fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32"):
         assert format in section
     assert f"mxfp8: {'cpu' if device == 'cpu' else 'portable'}, because" in section
 

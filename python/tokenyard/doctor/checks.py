@@ -26,23 +26,8 @@ _DTYPE = torch.bfloat16
 
 # gate_up and down, and then each case's format and tokens.
 _EXPLAINED_WEIGHTS = ((64, 2 * 1024, HIDDEN), (64, HIDDEN, 1024))
-_EXPLAINED_CASES = (
-    (None, 1),
-    *(
-        (format, 1024)
-        for format in (
-            None,
-            "fp8_block",
-            "mxfp4",
-            "nvfp4",
-            "fp8",
-            "mxfp8",
-            "fp8_row",
-            "int4_g32",
-            "int4_g128",
-        )
-    ),
-)
+_EXPLAINED_FORMATS = (None, "fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32", "int4_g128", "fp8", "mxfp8")
+_EXPLAINED_CASES = ((None, 1), *((format, 1024) for format in _EXPLAINED_FORMATS))
 
 _REPORT = "Try again with TOKENYARD_PORTABLE=1 on a GPU, and report this output as a bug."
 # The first whose words are in the error's type or message applies.
