@@ -5,6 +5,8 @@ against targets (results.py). A *baseline* is another library doing the same wor
 the tables, and `speedup` is that time over tokenyard's.
 """
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,28 +17,38 @@ from tokenyard.bench import (
     exchange,
     gemm,
     hosts,
+    layer_table,
     local_layer,
     router,
     sharded_layer,
     train,
 )
+from tokenyard.bench.layer_cells import Selection
 from tokenyard.bench.measure import copy_speed
 from tokenyard.bench.plot import draw_exchange, draw_layer
 from tokenyard.bench.results import Results
 
-_PARTS = {
+_PARTS: dict[str, list[Callable[[Results], None]]] = {
     "compat": [compat_deep_gemm.measure, compat_deep_ep.measure],
     "exchange": [exchange.measure],
     "gemm": [gemm.measure],
-    "layer": [sharded_layer.measure, local_layer.measure, router.measure],
+    "layer": [
+        sharded_layer.measure,
+        local_layer.measure,
+        router.measure,
+        functools.partial(layer_table.measure, selection=Selection()),
+    ],
     "train": [train.measure],
 }
 NAMES = sorted([*_PARTS, "hosts"])
 PLOTS = {"exchange": draw_exchange, "layer": draw_layer}
 
 
-def run(name: str, output: Path) -> bool:
-    """Runs a benchmark on the GPU, writes its JSON and any plot to `output`, and returns whether it met its targets."""
+def run(name: str, output: Path, selection: Selection | None = None) -> bool:
+    """Runs a benchmark on the GPU, writes its JSON and any plot to `output`, and returns whether it met its targets.
+
+    With a `selection`, `layer` measures that part of its table and nothing else.
+    """
     if name == "hosts":  # It has several processes.
         return hosts.run(output)
     output.mkdir(parents=True, exist_ok=True)
@@ -44,7 +56,10 @@ def run(name: str, output: Path) -> bool:
     results = Results(torch.cuda.get_device_name(), copy_speed())
     card = f"{results.device}, device copy {results.copy_gb_per_s:.0f} GB/s"
     print(f"{card}. Times are in µs, and means are geometric.")
-    for measure in _PARTS[name]:
+    parts = (
+        _PARTS[name] if selection is None else [functools.partial(layer_table.measure, selection=selection)]
+    )
+    for measure in parts:
         measure(results)
     results.print_targets()
     results.write(output / f"{name}.json")

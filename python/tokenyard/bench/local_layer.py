@@ -11,7 +11,7 @@ import torch
 import tokenyard as ty
 from tokenyard import _reference
 from tokenyard.bench import qwen3_layers
-from tokenyard.bench.measure import Work, require_close, time_on_gpu
+from tokenyard.bench.measure import Work, peak_mib, require_close, time_on_gpu
 from tokenyard.bench.qwen3_layers import MODEL, Inputs
 from tokenyard.bench.results import Results, Row, print_table
 
@@ -33,13 +33,6 @@ def _eager_us(work: Work) -> float:
     return statistics.median(rounds)
 
 
-def _peak_mib(work: Work) -> float:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
 def _scratch(inputs: Inputs) -> dict[str, float]:
     """The memory that a call takes beyond its result: with all the experts, and with the same rows on an eighth."""
     x, weights, gate_up, down = inputs.leaves
@@ -47,7 +40,7 @@ def _scratch(inputs: Inputs) -> dict[str, float]:
     layer = functools.partial(ty.moe, x, topk_weights=weights, out=out)
     all_experts = functools.partial(layer, inputs.ids, gate_up=gate_up, down=down)
     few_experts = functools.partial(layer, inputs.ids % few, gate_up=gate_up[:few], down=down[:few])
-    return {"scratch_mib": _peak_mib(all_experts), "few_experts_mib": _peak_mib(few_experts)}
+    return {"scratch_mib": peak_mib(all_experts), "few_experts_mib": peak_mib(few_experts)}
 
 
 @torch.no_grad()

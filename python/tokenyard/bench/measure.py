@@ -16,17 +16,19 @@ from tokenyard._reference import worst_row_error
 Work = Callable[[], object]
 ErrorMeasure = Callable[[Tensor, Tensor], float]
 
-_WARM_UP, _ROUNDS = 3, 25
+_WARM_UP, ROUNDS = 3, 25
 
 
-def capture(work: Work) -> torch.cuda.CUDAGraph:
+def capture(work: Work, stream: torch.cuda.Stream | None = None) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         work()
     return graph
 
 
-def time_in_turns(works: Mapping[str, Work], *, flush: bool, in_order: bool = False) -> dict[str, float]:
+def time_in_turns(
+    works: Mapping[str, Work], *, flush: bool, in_order: bool = False, rounds: int = ROUNDS
+) -> dict[str, float]:
     """Median microseconds of each on the GPU. They take turns, so all meet the same clocks.
 
     The order rotates from round to round, unless each needs the one before it: `in_order`.
@@ -34,7 +36,7 @@ def time_in_turns(works: Mapping[str, Work], *, flush: bool, in_order: bool = Fa
     larger_than_l2 = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     names = list(works)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
-    for turn in range(_WARM_UP + _ROUNDS):
+    for turn in range(_WARM_UP + rounds):
         first = 0 if in_order else turn % len(names)
         for name in names[first:] + names[:first]:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -53,6 +55,13 @@ def time_on_gpu(candidates: Mapping[str, Work]) -> dict[str, float]:
     for work in candidates.values():
         work()
     return time_in_turns({name: capture(work).replay for name, work in candidates.items()}, flush=True)
+
+
+def peak_mib(work: Work) -> float:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def copy_speed() -> float:

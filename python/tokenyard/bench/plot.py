@@ -1,7 +1,10 @@
 """Draws the benchmarks' results. matplotlib is optional, so each function imports it."""
 
+import math
 from pathlib import Path
 
+from tokenyard.bench.layer_cells import Batch
+from tokenyard.bench.layer_targets import by_cell
 from tokenyard.bench.results import Results
 
 
@@ -28,21 +31,34 @@ def draw_exchange(results: Results, path: Path) -> None:
 
 
 def draw_layer(results: Results, path: Path) -> None:
+    """A grid for each routing, of tokenyard's speed over the best peer's. With no peer at all, over the limit's."""
+    from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
-    figure.suptitle(f"The whole layer on one {results.device}: times as fast as")
-    titles = {
-        "local": "transformers' grouped_mm\nQwen3-30B, BF16, one rank",
-        "sharded": "DeepEP plus DeepGEMM in FP8, as recorded\nDeepSeek-V3, 8 ranks sharing the GPU",
-    }
-    for place, (section, title) in enumerate(titles.items(), 1):
-        rows = [row for row in results.section(section) if "peer_us" in row]
-        labels = [f"{row['tokens']:,} {row.get('format', '').removesuffix('_block').upper()}" for row in rows]
-        axes = figure.add_subplot(1, 2, place)
-        axes.bar_label(axes.barh(labels, [row["peer_us"] / row["us"] for row in rows], 0.6), fmt=" %.2f ×")
-        axes.axvline(1, color="black", linewidth=1)
-        axes.invert_yaxis()
-        axes.set_title(title, fontsize=10)
-        axes.set(xlim=(0, 3.8), ylabel="tokens a rank")
+    rows = results.section("table")
+    over = "peer_us" if any("peer_us" in row for row in rows) else "limit_us"
+    cells = by_cell(row for row in rows if over in row)
+    speeds = {cell: row[over] / row["us"] for cell, row in cells.items() if "us" in row}
+    lines = list(dict.fromkeys(line for line, _ in cells))
+    routings = list(dict.fromkeys(batch.routing for _, batch in cells))
+    tokens = sorted({batch.tokens for _, batch in cells})
+
+    figure = Figure(figsize=(7 + 4 * (len(routings) - 1), 1.4 + 0.3 * len(lines)), layout="constrained")
+    baseline = "the best peer with the same formats" if over == "peer_us" else "an H100's limit"
+    figure.suptitle(f"A whole layer on one {results.device}:\ntimes as fast as {baseline}", fontsize=11)
+    grids = figure.subplots(1, len(routings), sharey=True, squeeze=False)[0]
+    for axes, routing in zip(grids, routings, strict=True):
+        grid = [[speeds.get((line, Batch(routing, count)), math.nan) for count in tokens] for line in lines]
+        # White is a tie, and the darkest colours, which would hide the figures, are left out.
+        shades = [[min(max(speed, 0.55), 1.8) for speed in of_line] for of_line in grid]
+        axes.imshow(shades, cmap="RdBu", norm=LogNorm(1 / 3, 3), aspect="auto")
+        for y, of_line in enumerate(grid):
+            for x, speed in enumerate(of_line):
+                axes.text(
+                    x, y, "-" if math.isnan(speed) else f"{speed:.2f}", ha="center", va="center", size=9
+                )
+        axes.set_xticks(range(len(tokens)), map(str, tokens))
+        axes.set_yticks(range(len(lines)), ["{}, {} × {}".format(*line) for line in lines], size=9)
+        axes.set_xlabel(f"tokens, with {routing.replace('zipf', 'Zipf')} routing")
+    grids[0].set_ylabel("model, weights × rows")
     figure.savefig(path, dpi=100)

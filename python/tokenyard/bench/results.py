@@ -32,16 +32,30 @@ class Results:
     copy_gb_per_s: float
     times: list[Row] = field(default_factory=list)
     targets: list[dict[str, Any]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)  # Of the peers' packages.
 
     def section(self, name: str) -> list[Row]:
         return [row for row in self.times if row["section"] == name]
 
     def judge(
-        self, what: str, value: float, *, at_least: float | None = None, at_most: float | None = None
+        self,
+        what: str,
+        value: float,
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+        where: object = "",
     ) -> None:
         met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
         self.targets.append(
-            {"what": what, "value": value, "at_least": at_least, "at_most": at_most, "met": met}
+            {
+                "what": what,
+                "value": value,
+                "at_least": at_least,
+                "at_most": at_most,
+                "met": met,
+                "where": where,
+            }
         )
 
     def print_targets(self) -> None:
@@ -49,7 +63,9 @@ class Results:
         for target in self.targets:
             bound = f"at least {target['at_least']}" if target["at_least"] else f"at most {target['at_most']}"
             verdict = "met" if target["met"] else "MISSED"
-            print(f"{target['what']:<60}{target['value']:8.3f}  {bound:<14} {verdict}")
+            print(
+                f"{target['what']:<60}{target['value']:8.3f}  {bound:<14} {verdict:<7}{target['where']}".rstrip()
+            )
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"version": 1, **asdict(self)}, indent=1))

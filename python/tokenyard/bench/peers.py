@@ -1,0 +1,50 @@
+"""The *peers* of the table of whole layers: the kernels that vLLM can be told to run a layer with."""
+
+import importlib.util
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tokenyard import compat
+
+_BF16, _FP8_BLOCK, _FP8_ROW = ("bf16", "bf16"), ("fp8_block", "fp8"), ("fp8_row", "fp8_row")
+_INT4 = ("int4_g32", "int4_g64", "int4_g128", "int4_g128_zp")
+_INT4_BF16 = [(weights, "bf16") for weights in _INT4]
+_HUMMING = [
+    _FP8_BLOCK,
+    _FP8_ROW,
+    *((weights, rows) for weights in ("mxfp4", *_INT4) for rows in ("bf16", "fp8", "fp8_row")),
+]
+
+
+class Peer(NamedTuple):
+    backend: str  # For vLLM's --moe-backend.
+    formats: list[tuple[str, str]]  # Of the weights and the rows. With others, vLLM would change one of them.
+    package: str = "vllm"  # What has its kernels.
+    environment: Mapping[str, str] = {}
+    min_tokens: int = 1  # With fewer, vLLM runs Triton's kernels in its place.
+
+
+PEERS = {
+    "triton": Peer("triton", [_BF16, _FP8_BLOCK, _FP8_ROW, *_INT4_BF16]),
+    "deep_gemm": Peer("deep_gemm", [_FP8_BLOCK], min_tokens=128),
+    # vLLM gathers rows in Humming's first GEMM, but behind an exchange it sorts them first. Either can be faster.
+    "humming": Peer("humming", _HUMMING, "humming", {"VLLM_HUMMING_MOE_GEMM_TYPE": "indexed"}),
+    "humming_grouped": Peer("humming", _HUMMING, "humming", {"VLLM_HUMMING_MOE_GEMM_TYPE": "grouped"}),
+    "marlin": Peer("marlin", [("mxfp4", "bf16"), *_INT4_BF16]),
+    "cutlass": Peer("cutlass", [_FP8_ROW]),
+    "flashinfer": Peer("flashinfer_cutedsl", [_BF16], "flashinfer"),
+    "flashinfer_cutlass": Peer("flashinfer_cutlass", [_BF16, _FP8_BLOCK, ("mxfp4", "bf16")], "flashinfer"),
+}
+
+
+def why_not(peer: Peer, weights: str, rows: str) -> str | None:
+    """Why `peer` cannot run these formats here, if that is known without trying."""
+    if (weights, rows) not in peer.formats:
+        return "not set up for these formats"
+    for package in ("vllm", peer.package):
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed"
+    found = importlib.util.find_spec("deep_gemm") if peer.backend == "deep_gemm" else None
+    if found and str(found.origin).startswith(str(compat.path())):
+        return "vLLM would import tokenyard's stand-in in its place. Take that off PYTHONPATH"
+    return None
