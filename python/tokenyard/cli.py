@@ -1,6 +1,7 @@
 """The `tokenyard` command."""
 
 import argparse
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -10,7 +11,8 @@ from pathlib import Path
 import torch
 
 from tokenyard import __version__, bench, compat, demo, doctor, report
-from tokenyard.bench import cpu_layer
+from tokenyard.bench import cpu_layer, layer_cells
+from tokenyard.bench.peers import PEERS
 from tokenyard.models import MODELS
 
 _DEVICES = ("auto", "cpu", "cuda")
@@ -27,7 +29,17 @@ def _require(package: str, what: str) -> None:
         raise RuntimeError(f"{what} needs {package}. Run `pip install {package}`.")
 
 
-def _bench(what: str, device: str, output: Path) -> bool:
+def _selection(args: argparse.Namespace) -> layer_cells.Selection | None:
+    options = {field.name: getattr(args, field.name) for field in dataclasses.fields(layer_cells.Selection)}
+    given = {name: values for name, values in options.items() if values is not None}
+    if given and (args.what, args.device) != ("layer", "cuda"):
+        raise ValueError(
+            f"--{next(iter(given))} is only for `layer` on a GPU, where it chooses a part of the table."
+        )
+    return layer_cells.Selection(**given) if given else None
+
+
+def _bench(what: str, device: str, output: Path, selection: layer_cells.Selection | None) -> bool:
     if device == "cpu":
         if what != "layer":
             raise ValueError(f"{what} runs only on a GPU. The benchmark for the CPU is `layer`.")
@@ -37,7 +49,7 @@ def _bench(what: str, device: str, output: Path) -> bool:
         raise RuntimeError("it needs a GPU, and PyTorch sees none.")
     if what in bench.PLOTS:
         _require("matplotlib", "its plot")
-    return bench.run(what, output)
+    return bench.run(what, output, selection)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,6 +93,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for `layer` (default: %(default)s)")
     folder = "for the JSON, and any plot (default: here)"
     add("--output", type=Path, default=".", metavar="FOLDER", help=folder)
+    only = "of `layer`'s table, run only these"
+    for option, choices, about in (
+        ("--models", layer_cells.LAYERS, "models"),
+        ("--formats", layer_cells.FORMATS, "formats of weights"),
+        ("--routings", layer_cells.ROUTINGS, "routings"),
+    ):
+        add(option, nargs="+", choices=choices, metavar="NAME", help=f"{only} {about}: {', '.join(choices)}")
+    add("--tokens", nargs="+", type=_positive, metavar="N", help=f"{only} batch sizes, which may be any")
+    add(
+        "--peers", nargs="*", choices=PEERS, metavar="NAME", help=f"{only} peers, or none: {', '.join(PEERS)}"
+    )
     return parser
 
 
@@ -100,7 +123,7 @@ def main() -> None:
             _require("matplotlib", "its plot")
             report.run(args.files, args.output)
         else:
-            passed = _bench(args.what, args.device, args.output)
+            passed = _bench(args.what, args.device, args.output, _selection(args))
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"tokenyard {args.command}: {error}")
     except KeyboardInterrupt:
