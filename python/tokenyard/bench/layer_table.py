@@ -5,6 +5,7 @@ Whoever could not run the cell, or got it wrong, has a `failure` there, and is n
 """
 
 import functools
+import gc
 import importlib.metadata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -184,4 +185,5 @@ def measure(results: Results, selection: Selection) -> None:
         )
         results.times += rows
         print_line(rows)
+        gc.collect()  # The layers refer to themselves, and each holds a copy of the weights.
     layer_targets.judge(results)

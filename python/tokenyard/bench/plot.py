@@ -40,14 +40,15 @@ def draw_layer(results: Results, path: Path) -> None:
     cells = by_cell(row for row in rows if over in row)
     speeds = {cell: row[over] / row["us"] for cell, row in cells.items() if "us" in row}
     lines = list(dict.fromkeys(line for line, _ in cells))
-    routings = list(dict.fromkeys(batch.routing for _, batch in cells))
-    tokens = sorted({batch.tokens for _, batch in cells})
+    routings = dict.fromkeys(batch.routing for _, batch in cells)
+    sizes = {routing: sorted({b.tokens for _, b in cells if b.routing == routing}) for routing in routings}
+    widths = [len(tokens) for tokens in sizes.values()]
 
-    figure = Figure(figsize=(7 + 4 * (len(routings) - 1), 1.4 + 0.3 * len(lines)), layout="constrained")
+    figure = Figure(figsize=(max(7, 3.2 + 0.5 * sum(widths)), 1.4 + 0.3 * len(lines)), layout="constrained")
     baseline = "the best peer with the same formats" if over == "peer_us" else "an H100's limit"
     figure.suptitle(f"A whole layer on one {results.device}:\ntimes as fast as {baseline}", fontsize=11)
-    grids = figure.subplots(1, len(routings), sharey=True, squeeze=False)[0]
-    for axes, routing in zip(grids, routings, strict=True):
+    grids = figure.subplots(1, len(routings), sharey=True, squeeze=False, width_ratios=widths)[0]
+    for axes, (routing, tokens) in zip(grids, sizes.items(), strict=True):
         grid = [[speeds.get((line, Batch(routing, count)), math.nan) for count in tokens] for line in lines]
         # White is a tie, and the darkest colours, which would hide the figures, are left out.
         shades = [[min(max(speed, 0.55), 1.8) for speed in of_line] for of_line in grid]
@@ -59,6 +60,6 @@ def draw_layer(results: Results, path: Path) -> None:
                 )
         axes.set_xticks(range(len(tokens)), map(str, tokens))
         axes.set_yticks(range(len(lines)), ["{}, {} × {}".format(*line) for line in lines], size=9)
-        axes.set_xlabel(f"tokens, with {routing.replace('zipf', 'Zipf')} routing")
+        axes.set_xlabel(f"tokens, {routing.replace('zipf', 'Zipf')} routing")
     grids[0].set_ylabel("model, weights × rows")
     figure.savefig(path, dpi=100)
