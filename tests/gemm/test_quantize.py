@@ -113,13 +113,15 @@ def test_bad_value_stays_bad_and_in_its_row(value, format, device):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("k", [8, 70, 768, 2048, 2056, 7168])
+@pytest.mark.parametrize("k", [8, 70, 768, 2048, 2056, 7168, 14336])
 def test_one_scale_covers_a_row_wherever_its_largest_value_lies(k, dtype, device):
     """Rows that a GEMM quantises for itself are the same, so they give the same result."""
     x = torch.randn(67, k).to(dtype)
     x[torch.arange(67), torch.linspace(0, k - 1, 67).long()] = -20
     expected, x = plain_quantize(x, "fp8_row"), x.to(device)
     found = ty.quantize(x, "fp8_row")
+    # With one SM, these are many rows, which a GPU shares out in another way.
+    assert_same_quantized(ty.quantize(x, "fp8_row", sms=1), expected)
     assert_same_quantized(found, expected)
     w, groups = ty.quantize(random_weight(2, 16, k, device), "fp8_row"), make_groups([60, 7], device)
     assert_same(ty.grouped_gemm(x, w, groups), ty.grouped_gemm(found, w, groups, out=x.new_empty(67, 16)))

@@ -1,6 +1,6 @@
 #include <cuda/std/utility>
 
-#include "formats/cuda/row_quantizer.cuh"
+#include "formats/cuda/fp8_rows.cuh"
 #include "formats/cuda/strip.cuh"
 #include "formats/int4.h"
 #include "formats/values.h"
@@ -28,6 +28,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   } else {
     RowQuantizer(args.job, 0).quantize_rows(args.tiles.rows, share);
   }
+}
+
+template <int kRowWarps>
+__global__ void __launch_bounds__(kRowWarps* kWarp, 1)
+    quantize_fp8_rows(const __grid_constant__ QuantizeArgs args) {
+  await_previous_kernel();
+  const WarpShare share(warp_index(), kRowWarps);
+  for (std::int64_t row = share.first; row < args.tiles.rows; row += share.stride)
+    quantize_held_row<kRowWarps>(args.job, row);
 }
 
 constexpr int kStrips = 128 / kStripColumns;
@@ -97,6 +106,8 @@ __global__ void __launch_bounds__(kInt4Warps* kWarp, 1) quantize_int4(const __gr
 }
 
 const Kernel kQuantize(quantize_matrix);
+const HeldRowKernels<QuantizeArgs> kQuantizeFp8Rows{
+    Kernel(quantize_fp8_rows<32>), Kernel(quantize_fp8_rows<16>), Kernel(quantize_fp8_rows<8>)};
 const Kernel kQuantizeInt4(quantize_int4);
 
 // By whether x is float16, and whether it is transposed.
@@ -113,6 +124,9 @@ void quantize(const QuantizeJob& job, const Tiles128& tiles, Device device, cons
     return kQuantizeBlocks[job.x.dtype == DType::kFloat16][job.x.row_step < job.x.column_step].launch(
         queue, {queue.sms, kWarpgroups * kStrips * kWarp, kWarpgroups * 2 * sizeof(uint4)}, {job, tiles});
   }
+  // With fewer rows, several warps share each.
+  const bool many = tiles.rows * ceil_div(job.width, RowQuantizer::kSpan) > std::int64_t{queue.sms} * kWarps;
+  if (many && kQuantizeFp8Rows.take(job)) return kQuantizeFp8Rows.launch(queue, {job, tiles});
   kQuantize.launch(queue, {queue.sms, kWarps * kWarp}, {job, tiles});
 }
 

@@ -1,6 +1,6 @@
 // The passes that some formats and layouts need around a GEMM. They touch only the groups' rows.
 #include "formats/cuda/decoding.cuh"
-#include "formats/cuda/row_quantizer.cuh"
+#include "formats/cuda/fp8_rows.cuh"
 #include "gemm/common/activate.h"
 #include "gemm/common/cuda/tile_queue.cuh"
 
@@ -92,17 +92,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) quantize_rows(const __grid_c
       });
 }
 
-// This sits between an expert's two GEMMs, so it has a kernel of its own, with more loads in flight.
-constexpr int kFp8RowWarps = 32;
-
-__global__ void __launch_bounds__(kFp8RowWarps* kWarp, 1)
+template <int kRowWarps>
+__global__ void __launch_bounds__(kRowWarps* kWarp, 1)
     quantize_fp8_rows(const __grid_constant__ QuantizeArgs args) {
   await_previous_kernel();
-  const RowQuantizer quantizer(args.job, 0);
-  constexpr int kVectors = 8;
-  const int last = (args.job.width - 1) / (kVectors * RowQuantizer::kStride);
-  for_each_span<kFp8RowWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
-    quantizer.quantize_fp8_row<kVectors>(row, 0, last);
+  for_each_span<kRowWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
+    quantize_held_row<kRowWarps>(args.job, row);
   });
 }
 
@@ -110,7 +105,8 @@ const Kernel kGate(gate_rows);
 const Kernel kWidenToBFloat16(widen_rows<DType::kBFloat16>);
 const Kernel kWidenToFloat16(widen_rows<DType::kFloat16>);
 const Kernel kQuantize(quantize_rows);
-const Kernel kQuantizeFp8Rows(quantize_fp8_rows);
+const HeldRowKernels<QuantizeArgs> kQuantizeFp8Rows{
+    Kernel(quantize_fp8_rows<32>), Kernel(quantize_fp8_rows<16>), Kernel(quantize_fp8_rows<8>)};
 
 }  // namespace
 
@@ -126,8 +122,7 @@ void convert_rows(const Values& from, const Values& to, const Spans& groups, con
   const int width = static_cast<int>(width_of(from));
   if (to.format != Format::kPlain) {
     const QuantizeArgs args{list, {to.format, false, width, Matrix(from.data), {}, Planes(to)}};
-    if (to.format == Format::kFp8Row && has_vec8_source(args.job))
-      return kQuantizeFp8Rows.launch(queue, {queue.sms, kFp8RowWarps * kWarp}, args);
+    if (kQuantizeFp8Rows.take(args.job)) return kQuantizeFp8Rows.launch(queue, args);
     return kQuantize.launch(queue, grid, args);
   }
   (to.data.dtype == DType::kBFloat16 ? kWidenToBFloat16 : kWidenToFloat16)
