@@ -25,7 +25,8 @@ struct Int4Job {
     const int first = block * block_values;
     const int end = first + block_values < width ? first + block_values : width;
     const float scale = store_scale(row, block, range_of(row, first, end));
-    const float zero = zero_points ? zero_points.row(row).at<std::uint8_t>(block) : float{kDefaultZeroPoint};
+    const auto zero =
+        static_cast<float>(zero_points ? zero_points.row(row).at<std::uint8_t>(block) : kDefaultZeroPoint);
     for (int column = first; column < end; column += 2) {
       const int even = to_nibble(rintf(x.real(row, column) / scale) + zero);
       const int odd = to_nibble(rintf(x.real(row, column + 1) / scale) + zero);
