@@ -8,6 +8,11 @@ namespace {
 std::string_view why_supported(KernelKind kernel) {
   switch (kernel) {
     case KernelKind::kHopper4Bit: return "the weights have 4 bits and are aligned for TMA";
+    case KernelKind::kHopper8Bit:
+      return "the weights are FP8 and aligned for TMA, and the rows are multiplied in 16 bits";
+    case KernelKind::kHopperFp8Row: return "both operands are FP8 with a scale for each row";
+    case KernelKind::kHopper4BitFp8:
+      return "the weights are MXFP4 and the rows are FP8 with a scale for each row";
     case KernelKind::kHopperFp8: return "both operands are block-scaled FP8";
     case KernelKind::kFewTokens:
       return "a few tokens on one rank take less time than planning and launching a dispatch and a combine";
@@ -22,8 +27,11 @@ std::string_view name_of(KernelKind kernel) {
     case KernelKind::kCpu: return "cpu";
     case KernelKind::kPortable: return "portable";
     case KernelKind::kHopper16Bit: return "hopper_16bit";
+    case KernelKind::kHopper8Bit: return "hopper_8bit";
     case KernelKind::kHopper4Bit: return "hopper_4bit";
     case KernelKind::kHopperFp8: return "hopper_fp8";
+    case KernelKind::kHopperFp8Row: return "hopper_fp8_row";
+    case KernelKind::kHopper4BitFp8: return "hopper_4bit_fp8";
     case KernelKind::kFewTokens: return "few_tokens";
     case KernelKind::kUnfused: return "unfused";
   }
@@ -37,13 +45,14 @@ std::string_view reason_for(const KernelPlan& plan) {
     case Reason::kNotHopper: return "the tuned kernels need Hopper, compute capability 9.0";
     case Reason::kPortableRequested: return "TOKENYARD_PORTABLE is set";
 
-    case Reason::kWeightFormat:
-      return "Hopper's kernels take only 16-bit, 'fp8_block', 'mxfp4' and 'nvfp4' weights";
     case Reason::kWeightAlignment:
       return "the weights' rows are not contiguous, or do not start on multiples of 16 bytes. Make k a "
              "multiple "
              "of 8 for 16-bit weights, 16 for FP8 and 32 for 4 bits";
-    case Reason::kScaleStrides: return "the scales of the 4-bit weights are not contiguous along k";
+    case Reason::kScaleStrides: return "the weights' scales or zero points are not contiguous along k";
+    case Reason::kScaleType:
+      return "the INT4 weights' scales do not have the 16-bit type in which the rows are multiplied. Convert "
+             "the scales, or the rows";
     case Reason::kGateUpStrides:
       return "gate and up have different strides, or do not start a multiple of 16 bytes apart";
     case Reason::kGatedWidth: return "inner is not a multiple of 8";
@@ -97,6 +106,7 @@ KernelChoice describe(std::string_view gemm, const KernelPlan& plan) {
   if (plan.rows_via_scratch) choice.passes.push_back(text("copy the rows to aligned ", type, " rows"));
   if (plan.result_via_scratch)
     choice.passes.push_back(text("convert the result from ", type, " scratch rows"));
+  if (plan.round_result) choice.passes.emplace_back("round the result to FP8 and back");
   if (plan.round_operands) choice.passes.emplace_back("round both operands to FP8 and back");
   if (plan.copy_left || plan.copy_right) choice.passes.emplace_back("copy unaligned operands");
   return choice;

@@ -12,11 +12,14 @@ namespace tokenyard {
 enum class KernelKind : std::uint8_t {
   kCpu,
   kPortable,     // mma.sync, in sm80/. It takes every format and layout.
-  kHopper16Bit,  // These three are in sm90/, and are named for their weights.
+  kHopper16Bit,  // Hopper's are in sm90/. These three take 16-bit rows, and are named for their weights.
+  kHopper8Bit,
   kHopper4Bit,
-  kHopperFp8,
-  kFewTokens,  // The whole layer in two kernels, in layer/cuda/.
-  kUnfused,    // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
+  kHopperFp8,      // Both operands are FP8 in blocks of 128.
+  kHopperFp8Row,   // Both are FP8 with a scale for each row.
+  kHopper4BitFp8,  // MXFP4 weights, and such rows.
+  kFewTokens,      // The whole layer in two kernels, in layer/cuda/.
+  kUnfused,        // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
 };
 
 // Why a plan has its kernel. For all but kSupported, that is why it has no faster one.
@@ -29,9 +32,9 @@ enum class Reason : std::uint8_t {
   kPortableRequested,
 
   // A GEMM's operands.
-  kWeightFormat,
   kWeightAlignment,
   kScaleStrides,
+  kScaleType,
   kGateUpStrides,
   kGatedWidth,
   kFp8RowFormat,
@@ -108,7 +111,8 @@ struct KernelPlan {
   WeightLoad load = WeightLoad::kRegisters;
   bool loads_vec8 = false;  // For kRegisters: whether quantised weights can be read 8 at a time.
 
-  // What the kernel's epilogue can do at no cost. The caller then sets that field of the GemmProblem.
+  // What the kernel's epilogue can do, as a rule at no cost. The caller then sets that field of the
+  // GemmProblem.
   bool can_save_preactivation = false;  // Into the saved_gate and saved_up that the problem has.
   bool can_round_to_fp8 = false;
 
@@ -116,6 +120,7 @@ struct KernelPlan {
   DType scratch_type = DType::kFloat32;  // Of the plain rows in these two.
   bool rows_via_scratch = false;         // The rows are first copied, or widened.
   bool result_via_scratch = false;       // The kernel writes scratch rows, which a pass converts into `out`.
+  bool round_result = false;             // Passes round `out` to FP8, since a tile has only part of a block.
 
   // Passes before a weight gradient.
   bool round_operands = false;  // To FP8 and back, for a kernel that multiplies in 16 bits.

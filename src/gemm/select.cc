@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "gemm/common/alignment.h"
+#include "gemm/sm90/tile_configs.h"
 #include "gemm/tuning.h"
 
 namespace tokenyard {
@@ -43,7 +44,27 @@ Reason check_fp8(const GemmProblem& problem, Format out) {
   return out == stored ? Reason::kSupported : Reason::kFp8ResultFormat;
 }
 
-// Both swap_ab kernels take any rows, since those can be copied.
+bool is_contiguous_along_k(const Tensor& scales) {
+  return scales.ndim == 0 || scales.shape[kK] == 1 || scales.strides[kK] == 1;
+}
+
+// The 16-bit type in which a GPU kernel stores, and multiplies unless it does so in FP8.
+DType working_type(const GemmProblem& problem) {
+  if (problem.w.format == Format::kPlain) return problem.w.data.dtype;
+  if (problem.rows.format == Format::kPlain) return problem.rows.data.dtype;
+  return problem.out.format == Format::kPlain ? problem.out.data.dtype : DType::kBFloat16;
+}
+
+Reason check_scales(const GemmProblem& problem) {
+  for (const Weights* w : {&problem.w, &problem.up_or_w()}) {
+    if (!is_contiguous_along_k(w->scales) || !is_contiguous_along_k(w->zero_points))
+      return Reason::kScaleStrides;
+  }
+  const bool multiplies = !is_int4(problem.w.format) || problem.w.scales.dtype == working_type(problem);
+  return multiplies ? Reason::kSupported : Reason::kScaleType;
+}
+
+// The swap_ab kernels take any rows, since those can be copied.
 Reason check_swap_ab(const GemmProblem& problem) {
   const Tensor& w = problem.w.data;
   const Weights& up = problem.up_or_w();
@@ -51,11 +72,9 @@ Reason check_swap_ab(const GemmProblem& problem) {
     return aligned ? Reason::kSupported : Reason::kWeightAlignment;
   };
   const bool along_k = is_aligned_along(w, kK);
-  if (is_e2m1(problem.w.format)) {
+  if (problem.w.format != Format::kPlain) {
     if (!along_k) return Reason::kWeightAlignment;
-    if (problem.w.scales.strides[kK] != 1 || up.scales.strides[kK] != 1) return Reason::kScaleStrides;
-  } else if (problem.w.format != Format::kPlain) {
-    return Reason::kWeightFormat;
+    if (const Reason reason = check_scales(problem); reason != Reason::kSupported) return reason;
   }
   if (!problem.up) return require_aligned(along_k || is_aligned_along(w, kN));
   if (!along_k) {
@@ -69,11 +88,15 @@ Reason check_swap_ab(const GemmProblem& problem) {
   return is_tma_stride(std::abs(bytes_between(w, up.data))) ? Reason::kSupported : Reason::kGateUpStrides;
 }
 
-// The 16-bit type in which every GPU kernel but Hopper's FP8 one multiplies, and stores.
-DType working_type(const GemmProblem& problem) {
-  if (problem.w.format == Format::kPlain) return problem.w.data.dtype;
-  if (problem.rows.format == Format::kPlain) return problem.rows.data.dtype;
-  return problem.out.format == Format::kPlain ? problem.out.data.dtype : DType::kBFloat16;
+// Rows with one scale each stay FP8 if TMA can read them, and the weights can be FP8 too. Others are widened.
+KernelKind swap_ab_kernel(const GemmProblem& problem) {
+  const Format format = problem.w.format;
+  if (problem.rows.format == Format::kFp8Row && is_aligned_along(problem.rows.data, kWidth)) {
+    if (format == Format::kFp8Row) return KernelKind::kHopperFp8Row;
+    if (format == Format::kMxfp4) return KernelKind::kHopper4BitFp8;
+  }
+  if (format == Format::kPlain) return KernelKind::kHopper16Bit;
+  return has_4_bits(format) ? KernelKind::kHopper4Bit : KernelKind::kHopper8Bit;
 }
 
 WeightLayout layout_of(const GemmProblem& problem) {
@@ -153,11 +176,15 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
   plan.rows_via_scratch =
       problem.rows.format != Format::kPlain || !is_aligned_along(problem.rows.data, kWidth);
   if (plan.reason == Reason::kSupported) {
-    plan.kernel = has_4_bits(problem.w.format) ? KernelKind::kHopper4Bit : KernelKind::kHopper16Bit;
+    plan.kernel = swap_ab_kernel(problem);
+    if (plan.kernel == KernelKind::kHopperFp8Row || plan.kernel == KernelKind::kHopper4BitFp8)
+      plan.rows_via_scratch = false;
     plan.layout = layout_of(problem);
     plan.tiles = hopper_tiles(plan.kernel, problem, device);
     plan.can_save_preactivation = can_save_preactivation(problem, plan);
+    // Whatever the tile, since the answer decides the types, and so the bits.
     plan.can_round_to_fp8 = plan.kernel == KernelKind::kHopper4Bit;
+    plan.round_result = problem.round_to_fp8 && !sm90::config_of(plan).rounds_to_fp8;
   } else if (is_faster_unfused(problem, has_hopper_kernels)) {
     plan.kernel = KernelKind::kUnfused;
   } else {

@@ -23,10 +23,14 @@ Choice portable(Reason reason) { return {KernelKind::kPortable, reason}; }
 Choice unfused(Reason reason) { return {KernelKind::kUnfused, reason}; }
 
 TEST(SelectKernel, GivesEachFormatItsHopperKernelWhateverTheRows) {
-  for (const auto& [format, kernel] : {std::pair(Format::kPlain, KernelKind::kHopper16Bit),
-                                       std::pair(Format::kMxfp4, KernelKind::kHopper4Bit),
-                                       std::pair(Format::kNvfp4, KernelKind::kHopper4Bit),
-                                       std::pair(Format::kFp8Block, KernelKind::kHopperFp8)}) {
+  for (const auto& [format, kernel] :
+       {std::pair(Format::kPlain, KernelKind::kHopper16Bit),
+        std::pair(Format::kMxfp4, KernelKind::kHopper4Bit),
+        std::pair(Format::kNvfp4, KernelKind::kHopper4Bit),
+        std::pair(Format::kInt4G32, KernelKind::kHopper4Bit),
+        std::pair(Format::kInt4G128, KernelKind::kHopper4Bit),
+        std::pair(Format::kMxfp8, KernelKind::kHopper8Bit), std::pair(Format::kFp8, KernelKind::kHopper8Bit),
+        std::pair(Format::kFp8Block, KernelKind::kHopperFp8)}) {
     for (const int rows : {1, 50, 5000}) EXPECT_EQ(choice(fake_gemm(format, 512, 1024, rows)), tuned(kernel));
     EXPECT_EQ(choice(fake_gated_gemm(format)), tuned(kernel));
   }
@@ -45,7 +49,6 @@ TEST(SelectKernel, BlamesTheDeviceWhereThatRulesOutHopperKernels) {
 }
 
 TEST(SelectKernel, NamesWhatInTheWeightsRulesOutHopperKernels) {
-  EXPECT_EQ(choice(fake_gemm(Format::kMxfp8)), portable(Reason::kWeightFormat));
   EXPECT_EQ(choice(fake_gemm(Format::kPlain, 512, 1020)), portable(Reason::kWeightAlignment));
   EXPECT_EQ(choice(fake_gemm(Format::kFp8Block, 512, 1032)), portable(Reason::kWeightAlignment));
   EXPECT_EQ(choice(fake_gemm(Format::kNvfp4, 512, 1040)), portable(Reason::kWeightAlignment));
@@ -55,6 +58,29 @@ TEST(SelectKernel, NamesWhatInTheWeightsRulesOutHopperKernels) {
   GemmProblem problem = fake_gemm(Format::kMxfp4);
   problem.w.scales = transposed(fake({kGroups, 32, 512}, DType::kUInt8));
   EXPECT_EQ(choice(problem), portable(Reason::kScaleStrides));
+
+  problem = fake_gemm(Format::kInt4G32);
+  problem.w.zero_points = transposed(fake({kGroups, 32, 512}, DType::kUInt8));
+  EXPECT_EQ(choice(problem), portable(Reason::kScaleStrides));
+
+  problem = fake_gemm(Format::kInt4G32);
+  problem.w.scales.dtype = DType::kFloat16;
+  EXPECT_EQ(choice(problem), portable(Reason::kScaleType));
+}
+
+TEST(SelectKernel, MultipliesInFp8OnlyIfTheRowsHaveOneScaleEachAndTheWeightsStayExact) {
+  const auto with_rows = [](Format weights, std::int64_t pitch = 1024) {
+    GemmProblem problem = fake_gemm(weights);
+    problem.rows = {Format::kFp8Row, fake({512, pitch}, DType::kUInt8).slice(1, 0, 1024),
+                    fake({512, 1}, DType::kFloat32)};
+    const KernelPlan plan = select_kernel(problem, kH100);
+    return std::pair(plan.kernel, plan.rows_via_scratch);
+  };
+  EXPECT_EQ(with_rows(Format::kFp8Row), std::pair(KernelKind::kHopperFp8Row, false));
+  EXPECT_EQ(with_rows(Format::kMxfp4), std::pair(KernelKind::kHopper4BitFp8, false));
+  EXPECT_EQ(with_rows(Format::kFp8Row, 1025), std::pair(KernelKind::kHopper8Bit, true));
+  EXPECT_EQ(with_rows(Format::kNvfp4), std::pair(KernelKind::kHopper4Bit, true));
+  EXPECT_EQ(with_rows(Format::kMxfp8), std::pair(KernelKind::kHopper8Bit, true));
 }
 
 TEST(SelectKernel, NamesWhatInTheRowsRulesOutTheFp8Kernel) {
@@ -142,7 +168,8 @@ TEST(SelectKernel, RunsALayerAsTwoKernelsOnlyForAFewTokensOnAWholeGpu) {
 }
 
 TEST(Tiles, GrowWithTheExpectedRowsAndFitInSharedMemory) {
-  for (const Format format : {Format::kPlain, Format::kMxfp4, Format::kNvfp4, Format::kFp8Block}) {
+  for (const Format format : {Format::kPlain, Format::kMxfp4, Format::kNvfp4, Format::kInt4G128,
+                              Format::kMxfp8, Format::kFp8Block}) {
     int before = 0;
     for (int rows = 1; rows < 400; ++rows) {
       const TilePlan tiles = select_kernel(fake_gemm(format, 512, 1056, rows), kH100).tiles;
@@ -155,6 +182,18 @@ TEST(Tiles, GrowWithTheExpectedRowsAndFitInSharedMemory) {
       before = tiles.m;
     }
   }
+}
+
+TEST(Tiles, AreShortForFewRowsOf4BitWeightsAndOnlyThenRoundToFp8Themselves) {
+  const auto plan_for = [](std::int64_t rows) {
+    GemmProblem problem = fake_gemm(Format::kMxfp4, 512, 1024, rows);
+    problem.round_to_fp8 = true;
+    const KernelPlan plan = select_kernel(problem, kH100);
+    EXPECT_TRUE(plan.can_round_to_fp8);
+    return std::pair(plan.tiles.n, plan.round_result);
+  };
+  EXPECT_EQ(plan_for(64), std::pair(256, false));
+  EXPECT_EQ(plan_for(96), std::pair(128, true));
 }
 
 TEST(Tiles, UseNoClusterOnOneSmAndNoEarlyLaunchOnPartOfAGpu) {

@@ -4,6 +4,7 @@
 
 #include "gemm/common/alignment.h"
 #include "gemm/sm80/tile_configs.h"
+#include "gemm/sm90/scale_chunks.h"
 #include "gemm/sm90/tile_configs.h"
 #include "tokenyard/limits.h"
 
@@ -19,10 +20,11 @@ std::int64_t expected_rows(const Groups& groups, std::int64_t capacity) {
 }
 
 // The most rows in a swap_ab tile. Smaller tiles leave room for more weights in flight, which few rows need.
-int swap_ab_tile_rows(std::int64_t expected) {
+int swap_ab_tile_rows(std::int64_t expected, bool has_short_tile) {
   if (expected <= 20) return 32;
   if (expected <= 34) return 48;
   if (expected <= 48) return 64;
+  if (expected <= 68 && has_short_tile) return sm90::kShortRows;
   return expected <= kFewRows ? 128 : 256;
 }
 
@@ -42,28 +44,28 @@ bool repays_a_tile_counter(const GemmProblem& problem, std::int64_t expected) {
   return multiplications > (problem.w.format == Format::kFp8Block ? 2e11 : 6e10);
 }
 
-int scale_slot_bytes(const GemmProblem& problem) {
-  if (problem.w.format == Format::kPlain) return 0;
-  if (problem.w.format == Format::kFp8Block) return sm90::kFp8ScaleBytes;
-  const bool aligned = is_aligned_along(problem.w.scales, 2) && is_aligned_along(problem.up_or_w().scales, 2);
-  return sm90::k4Bit.weights * (sm90::kScaleChunkBytes + (aligned ? 0 : 4));
+// The most chunks of scales that `stages` neighbouring stages can be using. Each tile starts a new chunk.
+int scale_slots(int stages, int stages_a_chunk, int k_steps) {
+  const int cut_short = k_steps % stages_a_chunk == 0 ? 0 : ceil_div(stages - 1, k_steps);
+  return std::min(stages, 1 + ceil_div(stages - 1, stages_a_chunk) + cut_short);
 }
 
-// The most loads of scales that `stages` neighbouring stages can be using. Each tile starts a new load.
-int scale_slots(Format format, int stages, int k_steps) {
-  if (!has_4_bits(format)) return stages;
-  const int stages_a_load = sm90::kScaleChunkBytes * block_width(format) / sm90::k4Bit.k;
-  const int cut_short = k_steps % stages_a_load == 0 ? 0 : ceil_div(stages - 1, k_steps);
-  return std::min(stages, 1 + ceil_div(stages - 1, stages_a_load) + cut_short);
+// Where rows of 4-bit weights straddle the 256 bytes that L2 fetches, as gpt-oss's 1440 do, memory delivers a
+// short tile's weights faster with fewer of them in flight.
+int most_stages(const tma::TileConfig& config, const GemmProblem& problem) {
+  const bool straddles = config.max_rows == sm90::kShortRows && problem.w.data.strides[1] % 256 != 0;
+  return straddles && !has_few_weights(problem) ? 4 : tma::kMaxStages;
 }
 
-// As many stages as shared memory holds.
+// As many of those as shared memory holds.
 void fit_stages(TilePlan& tiles, const tma::TileConfig& config, const GemmProblem& problem) {
+  const bool fp8_block = problem.w.format == Format::kFp8Block;
+  const auto chunks = config.scaled && !fp8_block ? sm90::ScaleChunks(problem, config) : sm90::ScaleChunks();
   tiles.stage_bytes = config.weight_bytes() + tiles.m * config.row_lines * tma::kLineBytes;
-  tiles.scale_slot_bytes = scale_slot_bytes(problem);
+  tiles.scale_slot_bytes = fp8_block ? sm90::kFp8ScaleBytes : chunks.slot_bytes;
   const int room = sm90::kBufferBytes - config.staging_bytes;
-  for (tiles.stages = tma::kMaxStages;; --tiles.stages) {
-    tiles.scale_slots = scale_slots(problem.w.format, tiles.stages, ceil_div(problem.w.k(), config.k));
+  for (tiles.stages = most_stages(config, problem);; --tiles.stages) {
+    tiles.scale_slots = scale_slots(tiles.stages, chunks.stages, ceil_div(problem.w.k(), config.k));
     if (tiles.stages * tiles.stage_bytes + tiles.scale_slots * tiles.scale_slot_bytes <= room) return;
   }
 }
@@ -71,18 +73,19 @@ void fit_stages(TilePlan& tiles, const tma::TileConfig& config, const GemmProble
 }  // namespace
 
 TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const DeviceInfo& device) {
-  const tma::TileConfig& config = sm90::config_of(kernel);
   const std::int64_t expected = expected_rows(problem.groups, problem.rows.data.shape[0]);
+  const int tile_rows = swap_ab_tile_rows(expected, has_4_bits(problem.w.format));
+  const tma::TileConfig& config = sm90::config_of(kernel, tile_rows);
   const bool many_rows = expected > kFewRows;
   const bool few_weights = has_few_weights(problem);
   const int columns = ceil_div(problem.w.n(), config.columns(problem.up.has_value()));
   // Where a tile's rows take more bytes than its weights, L2 cannot keep up unless two blocks share loads.
-  const bool shares_loads = many_rows || kernel == KernelKind::kHopper4Bit;
+  // With few rows, that gains less than a block with no columns would lose.
+  const bool shares_loads = many_rows || (has_4_bits(problem.w.format) && columns % 2 == 0);
   const int cluster = shares_loads && columns > 1 && device.sms > 1 ? 2 : 1;
   TilePlan tiles{
       .expected_rows = expected,
-      .m = kernel == KernelKind::kHopperFp8 ? config.max_rows
-                                            : std::min(swap_ab_tile_rows(expected), config.max_rows),
+      .m = kernel == KernelKind::kHopperFp8 ? config.max_rows : std::min(tile_rows, config.max_rows),
       .n = config.weights,
       .k = config.k,
       .cluster = cluster,

@@ -51,7 +51,9 @@ def kernels(function, *args, device="H100", **kwargs):
         ("fp8_block", "hopper_fp8"),
         ("mxfp4", "hopper_4bit"),
         ("nvfp4", "hopper_4bit"),
-        ("mxfp8", "portable"),
+        ("int4_g32", "hopper_4bit"),
+        ("mxfp8", "hopper_8bit"),
+        ("fp8_row", "hopper_fp8_row"),
     ],
 )
 def test_each_format_has_its_kernel_on_each_device(format, kernel):
@@ -59,6 +61,10 @@ def test_each_format_has_its_kernel_on_each_device(format, kernel):
     assert kernels(ty.moe, *arguments) == [kernel] * 2
     assert kernels(ty.moe, *arguments, device="A100") == ["portable"] * 2
     assert kernels(ty.moe, *arguments, device="cpu") == ["cpu"] * 2
+
+
+def test_mxfp4_runs_on_the_fp8_tensor_cores_only_if_asked():
+    assert kernels(ty.moe, *layer(format="mxfp4"), format="fp8_row") == ["hopper_4bit_fp8"] * 2
 
 
 def test_explanation_prints_the_device_the_kernels_their_tiles_and_the_reasons():
@@ -200,7 +206,7 @@ def test_fall_back_reaches_the_logger_once_for_each_reason():
         logging.basicConfig(format="%(name)s %(levelname)s %(message)s")
         groups = ty.Groups(*torch.tensor([[0], [32]], dtype=torch.int32))
         rows, w = torch.zeros(32, 64, dtype=torch.bfloat16), torch.zeros(1, 16, 64, dtype=torch.bfloat16)
-        cases = [(rows, w), (rows, ty.quantize(w, "mxfp8")), (rows[:, 1:], w[..., 1:])]
+        cases = [(rows, w), (rows, ty.quantize(w.half(), "int4_g32")), (rows[:, 1:], w[..., 1:])]
         for case in cases:
             explain(ty.grouped_gemm, *case, groups, device="H100")
         logging.getLogger("marker").warning("nothing before this")

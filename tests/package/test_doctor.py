@@ -27,7 +27,10 @@ def test_doctor_names_the_gemm_kernel_of_each_format(device, capsys):
     section = capsys.readouterr().out.split("GEMM kernels, by the weights' format\n")[1].split("\n\n")[0]
     for format in ("bfloat16", "fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32"):
         assert format in section
-    assert f"mxfp8: {'cpu' if device == 'cpu' else 'portable'}, because" in section
+    hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    assert (
+        f"mxfp8: {'cpu' if device == 'cpu' else 'hopper_8bit' if hopper else 'portable'}, because" in section
+    )
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gemm/common/cuda/args.h"
+#include "gemm/sm90/scale_chunks.h"
 #include "gemm/sm90/tile_configs.h"
 
 namespace tokenyard::sm90 {
@@ -22,8 +23,8 @@ struct GemmArgs {
   int first_scales;
   int scale_slots;
   int scale_bytes;  // In a slot.
-  int scale_count;  // In a weight row.
-  int* counter;     // Starts at zero. If there is one, clusters take their tiles from it as they come free.
+  ScaleChunks chunks;
+  int* counter;  // Starts at zero. If there is one, clusters take their tiles from it as they come free.
   PdlRole pdl_role;
 
   // For main loops and epilogues.
@@ -49,9 +50,16 @@ struct TrainingArgs : GemmArgs {
   CUtensorMap saved_maps[2][2];
 };
 
-// Each pair of rows' type and weights' format is compiled in a file of its own.
-template <DType kType, Format kFormat>
+// For 16-bit weights.
+template <DType kType>
 const gpu::Kernel<GemmArgs>& swap_ab_kernel(WeightLayout layout);
+
+// The swap_ab main loops for quantised weights. Each is compiled in a file of its own, for each type of
+// result.
+enum class QuantizedLoop : std::uint8_t { kMxfp4, kNvfp4, kInt4, kE4m3, kMxfp4Fp8, kFp8Row };
+
+template <DType kType, QuantizedLoop kLoop>
+const gpu::Kernel<GemmArgs>& quantized_kernel(bool tall, bool gated);
 
 // That for gated weights saves the preactivation, and that for transposed ones applies a derivative.
 template <DType kType>

@@ -2,9 +2,9 @@
 // rest: see tma/concepts.cuh.
 //
 //   warp 0        the producer: loads weights and rows by TMA
-//   warp 1        loads scales, or permutes rows
+//   warp 1        loads scales
 //   warp 2        the scheduler
-//   warp 3        prefetches tensor maps, and permutes rows or zeroes padding
+//   warp 3        prefetches tensor maps, and zeroes padding
 //   the others    the consumers, a warpgroup each: main loop, epilogue and row sink
 #pragma once
 
@@ -49,7 +49,7 @@ template <class Loop, class Epilogue, class Sink>
 __device__ __forceinline__ void run_consumer(const GemmArgs& args, int index) {
   gpu::await_previous_kernel();
   if (args.pdl_role == PdlRole::kPrimary) gpu::let_next_kernel_start();
-  Pipeline pipeline(args, Loop::kTile.permuted);
+  Pipeline pipeline(args);
   Consumer<Loop, Epilogue, Sink> consumer(args, index);
   for (;;) {
     pipeline.await_full();
@@ -74,9 +74,8 @@ __device__ void prefetch_tensor_maps(const GemmArgs& args, int weight_maps) {
 
 // The scheduler's warp is free from the start of its cluster's last tile, when the zeros can stay in L2. With
 // a tile counter it is free too late for that to overlap, so a spare warp does it at once.
-template <class Loop>
 __device__ __forceinline__ void zero_padding(const GemmArgs& args, int warp) {
-  const bool at_once = args.counter != nullptr && !Loop::kTile.permuted;
+  const bool at_once = args.counter != nullptr;
   if (at_once ? warp != 3 : warp != 2 || tma::block_in_cluster(args) != 0) return;
   gpu::await_previous_kernel();
   const int shift = at_once ? 0 : args.tiling.cluster - 1;
@@ -110,12 +109,9 @@ __global__ void __launch_bounds__(Loop::kTile.threads(), 1) grouped_gemm(const _
     if constexpr (Loop::kTile.producers() == 2) {
       if (warp == 1) tma::run_scale_producer<GemmArgs, Loop>(args);
     }
-    if constexpr (Loop::kTile.permuted) {
-      if (warp % 2 == 1) tma::run_permuter<GemmArgs, Loop>(args, warp / 2);
-    }
     // Last, or ptxas would no longer know that the producers' warps are converged, and slow their loops.
     if constexpr (Sink::kCanZeroPadding) {
-      if (args.epilogue.zero_padding) zero_padding<Loop>(args, warp);
+      if (args.epilogue.zero_padding) zero_padding(args, warp);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Loop::kConsumerRegisters>();

@@ -14,14 +14,11 @@ using tma::Axis;
 using tma::matrix_map;
 using tma::tensor_map;
 
-// The k of a box of swap_ab weights, in elements of 16 bits or of two 4-bit values.
-constexpr int kBoxK = 64;
-
 // All but the weights' maps and the result's.
 GemmArgs common_args(const GemmProblem& problem, const KernelPlan& plan) {
   const Tensor& rows = problem.rows.data;
   const TilePlan& tiles = plan.tiles;
-  const int first_stage = config_of(plan.kernel).staging_bytes;
+  const int first_stage = config_of(plan).staging_bytes;
   GemmArgs args{.list = {problem.groups, rows.shape[0]},
                 .tiling = {tiles.m, tiles.column_clusters, tiles.cluster},
                 .k_steps = ceil_div(problem.w.k(), tiles.k),
@@ -31,7 +28,6 @@ GemmArgs common_args(const GemmProblem& problem, const KernelPlan& plan) {
                 .first_scales = first_stage + tiles.stages * tiles.stage_bytes,
                 .scale_slots = tiles.scale_slots,
                 .scale_bytes = tiles.scale_slot_bytes,
-                .scale_count = static_cast<int>(problem.w.scales.shape[2]),
                 .pdl_role = tiles.pdl_role,
                 .evict_weights_first = tiles.evict_weights_first,
                 .epilogue = gpu::EpilogueArgs(problem),
@@ -63,8 +59,8 @@ void launch_persistent(const gpu::Kernel<Args>& kernel, Args& args, const GemmPr
   const Tensor counter = tile_counter(problem, plan, queue, context);
   args.counter = counter.as<int>();
   const int cluster = plan.tiles.cluster;
-  kernel.launch(
-      queue, {queue.sms / cluster * cluster, config_of(plan.kernel).threads(), kSharedBytes, cluster}, args);
+  kernel.launch(queue, {queue.sms / cluster * cluster, config_of(plan).threads(), kSharedBytes, cluster},
+                args);
 }
 
 // For weights that are contiguous along k: boxes of `rows` weight rows by `k` elements.
@@ -76,13 +72,13 @@ CUtensorMap plain_map(const Tensor& w, L2Promotion promotion, int rows, int k) {
 CUtensorMap transposed_map(const Tensor& w, L2Promotion promotion) {
   return tensor_map(
       w, promotion,
-      {{w.shape[1], 1, kWgmmaM}, {w.shape[2], w.strides[2], kBoxK}, {w.shape[0], w.strides[0], 1}});
+      {{w.shape[1], 1, kWgmmaM}, {w.shape[2], w.strides[2], k16Bit.k}, {w.shape[0], w.strides[0], 1}});
 }
 
 // One map for both, whose boxes alternate 8 rows of each.
-CUtensorMap gated_map(const Tensor& gate, const Tensor& up, L2Promotion promotion, int rows) {
+CUtensorMap gated_map(const Tensor& gate, const Tensor& up, L2Promotion promotion, int rows, int box_k) {
   const std::int64_t gap = bytes_between(gate, up) / size_of(gate.dtype);
-  const Axis k{gate.shape[2], gate.strides[2], kBoxK};
+  const Axis k{gate.shape[2], gate.strides[2], box_k};
   const Axis eight_rows{8, gate.strides[1], 8};
   const Axis gate_or_up{2, std::abs(gap), 2};
   const Axis eights{gate.shape[1] / 8, 8 * gate.strides[1], rows / 16};
@@ -104,11 +100,21 @@ GemmArgs swap_ab_args(const GemmProblem& problem, const KernelPlan& plan) {
   const Tensor& w = problem.w.data;
   const Tensor& up = problem.up_or_w().data;
   const L2Promotion promotion = plan.tiles.promotion;
+  const TileConfig& config = config_of(plan);
+  const int box_k = config.weight_line_bytes / size_of(w.dtype);
+  if (config.scaled) args.chunks = ScaleChunks(problem, config);
+  if (problem.w.format == Format::kFp8Row) {
+    // To a kernel, a scale for a whole weight row is an outer scale.
+    for (WeightView& view : args.views) {
+      view.planes.of[kOuter] = std::exchange(view.planes.of[kScales], {});
+      view.group_steps[kOuter] = std::exchange(view.group_steps[kScales], 0);
+    }
+  }
   switch (plan.layout) {
-    case WeightLayout::kPlain: args.weights[0] = plain_map(w, promotion, plan.tiles.n, kBoxK); break;
+    case WeightLayout::kPlain: args.weights[0] = plain_map(w, promotion, plan.tiles.n, box_k); break;
     case WeightLayout::kTransposed: args.weights[0] = transposed_map(w, promotion); break;
     case WeightLayout::kGated:
-      args.weights[0] = gated_map(w, up, promotion, plan.tiles.n);
+      args.weights[0] = gated_map(w, up, promotion, plan.tiles.n, box_k);
       args.up_first = bytes_between(w, up) < 0;
       if (args.up_first) {
         std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
@@ -126,10 +132,18 @@ GemmArgs swap_ab_args(const GemmProblem& problem, const KernelPlan& plan) {
 }
 
 template <DType kType>
-const gpu::Kernel<GemmArgs>& swap_ab_kernel_for(Format format, WeightLayout layout) {
-  if (format == Format::kMxfp4) return swap_ab_kernel<kType, Format::kMxfp4>(layout);
-  if (format == Format::kNvfp4) return swap_ab_kernel<kType, Format::kNvfp4>(layout);
-  return swap_ab_kernel<kType, Format::kPlain>(layout);
+const gpu::Kernel<GemmArgs>& swap_ab_kernel_for(Format format, const KernelPlan& plan) {
+  if (plan.kernel == KernelKind::kHopper16Bit) return swap_ab_kernel<kType>(plan.layout);
+  const bool tall = plan.tiles.m > kShortRows;
+  const bool gated = plan.layout == WeightLayout::kGated;
+  if (plan.kernel == KernelKind::kHopperFp8Row)
+    return quantized_kernel<kType, QuantizedLoop::kFp8Row>(tall, gated);
+  if (plan.kernel == KernelKind::kHopper4BitFp8)
+    return quantized_kernel<kType, QuantizedLoop::kMxfp4Fp8>(tall, gated);
+  if (format == Format::kMxfp4) return quantized_kernel<kType, QuantizedLoop::kMxfp4>(tall, gated);
+  if (format == Format::kNvfp4) return quantized_kernel<kType, QuantizedLoop::kNvfp4>(tall, gated);
+  if (is_int4(format)) return quantized_kernel<kType, QuantizedLoop::kInt4>(tall, gated);
+  return quantized_kernel<kType, QuantizedLoop::kE4m3>(tall, gated);
 }
 
 void launch_training(TrainingArgs& args, const GemmProblem& problem, const KernelPlan& plan,
@@ -142,7 +156,7 @@ void launch_training(TrainingArgs& args, const GemmProblem& problem, const Kerne
 
 void launch_swap_ab(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
                     const Context& context) {
-  const TileConfig& config = config_of(plan.kernel);
+  const TileConfig& config = config_of(plan);
   GemmArgs args = swap_ab_args(problem, plan);
   set_store_maps(args.out, problem.out.data, config, problem.up.has_value());
   if (problem.saved_gate && problem.saved_up) {
@@ -154,9 +168,9 @@ void launch_swap_ab(const GemmProblem& problem, const KernelPlan& plan, const gp
     }
     return launch_training(saving, problem, plan, queue, context);
   }
-  const auto& kernel = problem.rows.data.dtype == DType::kBFloat16
-                           ? swap_ab_kernel_for<DType::kBFloat16>(problem.w.format, plan.layout)
-                           : swap_ab_kernel_for<DType::kFloat16>(problem.w.format, plan.layout);
+  const auto& kernel = problem.out.data.dtype == DType::kBFloat16
+                           ? swap_ab_kernel_for<DType::kBFloat16>(problem.w.format, plan)
+                           : swap_ab_kernel_for<DType::kFloat16>(problem.w.format, plan);
   launch_persistent(kernel, args, problem, plan, queue, context);
 }
 

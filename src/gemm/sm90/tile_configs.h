@@ -1,7 +1,7 @@
 // The tiles of Hopper's kernels. It needs no CUDA, since select_kernel() reads it too. There are two kinds.
 //
 // A *swap_ab* tile has weight rows as wgmma's A operand, and a group's rows as its B, whose N may be any
-// multiple of 8. So groups need no padding, and 4-bit weights can be unpacked in registers.
+// multiple of 8. So groups need no padding, and quantised weights can be unpacked in registers.
 //
 // An *FP8* tile is 128 rows by two halves of 128 weight rows. A thread then has few scales to apply, and a
 // warp holds whole blocks of the result, which it can quantise.
@@ -22,30 +22,46 @@ inline constexpr int kBufferBytes = kSharedBytes - tma::kBarrierBytes;
 // The rows of wgmma's A operand. Each consumer takes that many.
 inline constexpr int kWgmmaM = 64;
 
-inline constexpr int kScaleChunkBytes = 16;  // Of a 4-bit weight row's scales, which are loaded together.
 inline constexpr int kFp8ScaleBytes = (128 + 4) * 4;
 inline constexpr int kHalfWeights = 128;  // In each half of an FP8 tile.
 
-inline constexpr TileConfig k16Bit{.consumers = 2,
-                                   .weights = 128,
-                                   .max_rows = 256,
-                                   .k = 64,
-                                   .weight_line_bytes = 128,
-                                   .row_lines = 1,
-                                   .staging_bytes = 32 * 1024,
-                                   .scaled = false,
-                                   .permuted = false};
+// A *tall* swap_ab tile keeps the tensor cores busy. A stage has one line of each row.
+constexpr TileConfig tall_tile(int weight_bits, int row_bits, bool scaled = true) {
+  const int k = kLineBytes * 8 / row_bits;
+  return {.consumers = 2,
+          .weights = 128,
+          .max_rows = 256,
+          .k = k,
+          .weight_line_bytes = k * weight_bits / 8,
+          .row_lines = 1,
+          .staging_bytes = 32 * 1024,
+          .scaled = scaled};
+}
 
-// Unpacking is most of the work, and needs more warps to hide its waits.
-inline constexpr TileConfig k4Bit{.consumers = 4,
-                                  .weights = 256,
-                                  .max_rows = 80,
-                                  .k = 128,
-                                  .weight_line_bytes = 64,
-                                  .row_lines = 2,
-                                  .staging_bytes = 24 * 1024,
-                                  .scaled = true,
-                                  .permuted = true};
+// With few rows, unpacking 4-bit weights is most of the work. A *short* tile has more warps to hide its
+// waits.
+inline constexpr int kShortRows = 80;
+
+constexpr TileConfig short_tile(int row_bits) {
+  constexpr int kK = 128;
+  return {.consumers = 4,
+          .weights = 256,
+          .max_rows = kShortRows,
+          .k = kK,
+          .weight_line_bytes = kK / 2,
+          .row_lines = kK * row_bits / 8 / kLineBytes,
+          .staging_bytes = 24 * 1024,
+          .scaled = true,
+          .rounds_to_fp8 = row_bits == 16};
+}
+
+inline constexpr TileConfig k16Bit = tall_tile(16, 16, false);
+inline constexpr TileConfig kFp8Row = tall_tile(8, 8, false);
+inline constexpr TileConfig k8Bit = tall_tile(8, 16);
+inline constexpr TileConfig kTall4Bit = tall_tile(4, 16);
+inline constexpr TileConfig kShort4Bit = short_tile(16);
+inline constexpr TileConfig kTall4BitFp8 = tall_tile(4, 8);
+inline constexpr TileConfig kShort4BitFp8 = short_tile(8);
 
 inline constexpr TileConfig kFp8{.consumers = 2,
                                  .weights = 2 * kHalfWeights,
@@ -54,13 +70,22 @@ inline constexpr TileConfig kFp8{.consumers = 2,
                                  .weight_line_bytes = 128,
                                  .row_lines = 1,
                                  .staging_bytes = 32 * 1024,
-                                 .scaled = true,
-                                 .permuted = false};
+                                 .scaled = true};
 
-inline const TileConfig& config_of(KernelKind kernel) {
-  if (kernel == KernelKind::kHopperFp8) return kFp8;
-  return kernel == KernelKind::kHopper4Bit ? k4Bit : k16Bit;
+// `rows` is the most that a tile is to have.
+inline const TileConfig& config_of(KernelKind kernel, int rows) {
+  const bool tall = rows > kShortRows;
+  switch (kernel) {
+    case KernelKind::kHopper8Bit: return k8Bit;
+    case KernelKind::kHopper4Bit: return tall ? kTall4Bit : kShort4Bit;
+    case KernelKind::kHopper4BitFp8: return tall ? kTall4BitFp8 : kShort4BitFp8;
+    case KernelKind::kHopperFp8Row: return kFp8Row;
+    case KernelKind::kHopperFp8: return kFp8;
+    default: return k16Bit;
+  }
 }
+
+inline const TileConfig& config_of(const KernelPlan& plan) { return config_of(plan.kernel, plan.tiles.m); }
 
 // The weight gradient. A tile is lines by columns of the result, and k counts a group's rows.
 namespace wgrad {

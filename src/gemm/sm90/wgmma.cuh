@@ -21,7 +21,9 @@ namespace gmma = cute::SM90::GMMA;
 inline constexpr int kDescriptorStep = 2;
 
 template <DType kType>
-using Element = std::conditional_t<kType == DType::kBFloat16, cutlass::bfloat16_t, cutlass::half_t>;
+using Element =
+    std::conditional_t<kType == DType::kUInt8, cutlass::float_e4m3_t,
+                       std::conditional_t<kType == DType::kBFloat16, cutlass::bfloat16_t, cutlass::half_t>>;
 
 // Describes lines of 128 swizzled bytes, in groups of 8. If they run across k and one is not wide enough, the
 // next columns' lines are `panel_bytes` on.

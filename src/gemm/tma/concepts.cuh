@@ -40,12 +40,6 @@ concept ScaleLoader =
       { scales.load(args, pipeline, step) } -> std::same_as<bool>;
     };
 
-// Reorders k in some of a stage's rows, before the consumers see them. A whole warp calls it.
-template <class Loop, class Args>
-concept PermutesRows = requires(const Args& args, const Pipeline<Args>& pipeline, int first_row, int rows) {
-  Loop::permute_rows(args, pipeline, first_row, rows);
-};
-
 // Knows a format of weights: how they are loaded, and how they and the rows are multiplied into an `Acc`.
 // Each consumer makes one, with its own index.
 template <class Loop, class Args>
@@ -64,8 +58,7 @@ concept MainLoop = std::constructible_from<Loop, const Args&, int> &&
                      // For a consumer: overwrites `acc`, and releases every stage of the tile.
                      loop.multiply(pipeline, tile, acc);
                    } &&
-                   (!Loop::kTile.scaled || ScaleLoader<typename Loop::Scales, Args>) &&
-                   (!Loop::kTile.permuted || PermutesRows<Loop, Args>);
+                   (!Loop::kTile.scaled || ScaleLoader<typename Loop::Scales, Args>);
 
 // A RowSink of which each consumer makes one.
 template <class Sink, class Args>

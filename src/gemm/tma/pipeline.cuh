@@ -29,8 +29,7 @@ concept PipelineArgs = requires(const Args& args) {
 template <int kSharedBytes>
 struct SharedStorage {
   std::byte buffers[kSharedBytes - kBarrierBytes];
-  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];      // Counts the producer warps.
-  cutlass::arch::ClusterTransactionBarrier permuted[kMaxStages];  // Counts the two warps that permute rows.
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];  // Counts the producer warps.
   cutlass::arch::ClusterBarrier empty[kMaxStages];  // Counts the consumer warps of the whole cluster.
   Tile tiles[kMaxStages];  // A tile's first stage says which tile it is. One with no rows ends the kernel.
 
@@ -65,7 +64,6 @@ template <PipelineArgs Args>
 __device__ void init_barriers(const Args& args, int producers, int consumers) {
   if (const int stage = gpu::lane_index(); stage < args.stages) {
     storage<Args>().full[stage].init(producers);
-    storage<Args>().permuted[stage].init(2);
     storage<Args>().empty[stage].init(args.tiling.cluster * consumers * kWarpgroup / gpu::kWarp);
   }
   if (gpu::lane_index() == 0) {
@@ -85,9 +83,7 @@ class Pipeline {
   using Empty = cutlass::arch::ClusterBarrier;
 
  public:
-  // With `after_permuting`, a stage counts as full only once its rows have been permuted.
-  __device__ explicit Pipeline(const Args& args, bool after_permuting = false)
-      : args_(args), fulls_(after_permuting ? offsetof(Storage, permuted) : offsetof(Storage, full)) {
+  __device__ explicit Pipeline(const Args& args) : args_(args) {
     if (gpu::lane_index() < args.tiling.cluster)
       empties_ = cute::set_block_rank(base_ + offsetof(Storage, empty), gpu::lane_index());
     empties_ = gpu::held(empties_);
@@ -103,7 +99,9 @@ class Pipeline {
   __device__ Tile& tile() const {
     return gpu::in_shared<Tile>(base_ + offsetof(Storage, tiles) + stage_ * sizeof(Tile));
   }
-  __device__ Full& full() const { return gpu::in_shared<Full>(base_ + fulls_ + stage_ * sizeof(Full)); }
+  __device__ Full& full() const {
+    return gpu::in_shared<Full>(base_ + offsetof(Storage, full) + stage_ * sizeof(Full));
+  }
   __device__ std::uint64_t* barrier() const { return reinterpret_cast<std::uint64_t*>(&full()); }
 
   __device__ void await_empty() const {
@@ -113,8 +111,12 @@ class Pipeline {
 
   // Every block of the cluster loads into this stage, so each must hear that a warp is done with it.
   __device__ void release(int stage) const {
-    if (empties_ != 0)
-      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(empties_ + stage * 8) : "memory");
+    // Not a branch, which at the end of a loop would make ptxas think that the warp diverges.
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+            empties_ + stage * 8),
+        "r"(empties_)
+        : "memory");
   }
 
   __device__ void advance() {
@@ -125,7 +127,6 @@ class Pipeline {
 
  private:
   const Args& args_;
-  std::uint32_t fulls_;
   std::uint32_t base_ = __shfl_sync(gpu::kAllLanes, gpu::shared_address(&storage<Args>()), 0);
   std::uint32_t stages_ = base_ + args_.first_stage;
   std::uint32_t empties_ = 0;  // Lane m has those of block m.

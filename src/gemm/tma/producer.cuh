@@ -1,11 +1,9 @@
 // The producer warps. One fills the stages with weights and rows, and another adds their scales, which may
-// lie in ways that TMA cannot read. If two warps permute the rows, none is left for the scales, and the first
-// adds them itself.
+// lie in ways that TMA cannot read.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
-#include <type_traits>
 
 #include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/tma/concepts.cuh"
@@ -13,27 +11,12 @@
 
 namespace tokenyard::tma {
 
-struct NoScales {};
-
-// A whole warp calls it, before it arrives at the stage.
-template <class Args, ScaleLoader<Args> Scales>
-__device__ void add_scales(const Args& args, const Pipeline<Args>& pipeline, Scales& scales, int step) {
-  if (scales.load(args, pipeline, step)) {
-    // The stage is not full until this lane's copies have landed.
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(pipeline.barrier()))
-                 : "memory");
-  }
-  __syncwarp();
-}
-
 // Fills the empty ring with a first tile's weights, and returns for how many steps.
-template <class Args, MainLoop<Args> Loop, class Scales>
-__device__ int load_weights_early(const Args& args, const Tile& tile, Scales& scales) {
+template <class Args, MainLoop<Args> Loop>
+__device__ int load_weights_early(const Args& args, const Tile& tile) {
   const int steps = min(args.stages, args.k_steps);
   Pipeline<Args> pipeline(args);
-  if constexpr (Loop::kTile.permuted) scales.begin(args, tile);
   for (int step = 0; step < steps; ++step, pipeline.advance()) {
-    if constexpr (Loop::kTile.permuted) add_scales(args, pipeline, scales, step);
     if (cute::elect_one_sync()) {
       pipeline.full().expect_transaction(Loop::kTile.weight_bytes());
       Loop::load_weights(args, tile, step, &gpu::in_shared<std::byte>(pipeline.operands()),
@@ -49,21 +32,15 @@ __device__ void run_producer(const Args& args) {
   constexpr TileConfig kTile = Loop::kTile;
   Pipeline<Args> pipeline(args);
   TileReceiver<Args> tiles(args);
-  std::conditional_t<kTile.permuted, typename Loop::Scales, NoScales> scales;
   Tile tile{};
   bool more = tiles.take(tile);
   // Only a secondary kernel's rows come from its primary, so its first weights need not wait.
-  int early =
-      more && args.pdl_role == PdlRole::kSecondary ? load_weights_early<Args, Loop>(args, tile, scales) : 0;
+  int early = more && args.pdl_role == PdlRole::kSecondary ? load_weights_early<Args, Loop>(args, tile) : 0;
   gpu::await_previous_kernel();
   for (; more; more = tiles.take(tile), early = 0) {
     const Source rows(args, tile);
-    if constexpr (kTile.permuted) scales.begin(args, tile);
     for (int step = 0; step < args.k_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
-      if constexpr (kTile.permuted) {
-        if (step >= early) add_scales(args, pipeline, scales, step);
-      }
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
         pipeline.full().arrive_and_expect_tx((step < early ? 0 : kTile.weight_bytes()) + rows.bytes());
@@ -87,10 +64,6 @@ __device__ void run_producer(const Args& args) {
     }
     __syncwarp();
   }
-  if constexpr (kTile.permuted) {
-    gpu::commit_copies();
-    gpu::await_copies<0>();
-  }
 }
 
 // Args::row_scales is set if the rows have scales too.
@@ -104,31 +77,19 @@ __device__ void run_scale_producer(const Args& args) {
     scales.begin(args, tile);
     for (int step = 0; step < args.k_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
-      add_scales(args, pipeline, scales, step);
+      if (scales.load(args, pipeline, step)) {
+        // The stage is not full until this lane's copies have landed.
+        asm volatile(
+            "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(pipeline.barrier()))
+            : "memory");
+      }
+      __syncwarp();
       if (gpu::lane_index() == 0) pipeline.full().arrive_and_expect_tx(0);
       tiles.at_step(step);
     }
   }
   gpu::commit_copies();
   gpu::await_copies<0>();
-}
-
-// Stands between the producer and the consumers, and passes the end on too. Two warps take half the rows
-// each, because one could not keep up.
-template <SchedulerArgs Args, MainLoop<Args> Loop>
-__device__ void run_permuter(const Args& args, int half) {
-  Pipeline<Args> pipeline(args);
-  int rows = 0;
-  for (int step = 0;; step = step + 1 == args.k_steps ? 0 : step + 1, pipeline.advance()) {
-    pipeline.await_full();
-    if (step == 0) rows = uniform(pipeline.tile()).rows;
-    const int split = round_up(rows, 16) / 2;
-    Loop::permute_rows(args, pipeline, half * split, half == 0 ? split : rows - split);
-    cute::tma_store_fence();  // The tensor cores read as TMA does.
-    __syncwarp();
-    if (gpu::lane_index() == 0) storage<Args>().permuted[pipeline.stage()].arrive_and_expect_tx(0);
-    if (rows == 0) break;
-  }
 }
 
 }  // namespace tokenyard::tma

@@ -5,6 +5,14 @@
 #include "core/cuda/runtime.h"
 
 namespace tokenyard::tma {
+namespace {
+
+CUtensorMapSwizzle swizzle_of(int line_bytes) {
+  if (line_bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+  return line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+}
+
+}  // namespace
 
 CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initializer_list<Axis> axes) {
   constexpr int kMaxAxes = 5;
@@ -24,7 +32,7 @@ CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initiali
   gpu::check(TY_DRIVER(cuTensorMapEncodeTiled)(
                  &map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : bits, rank, first.data, sizes.data(),
                  &steps[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 box[0] * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                 swizzle_of(box[0] * bytes),
                  promotion == L2Promotion::k256Bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

@@ -19,7 +19,8 @@ struct Axis {
 };
 
 // Over the memory that starts with `first`, whose elements have 1 or 2 bytes, or are float32. The swizzle
-// spans the box's innermost dimension, which is 64 or 128 bytes. What lies outside the axes reads as zero.
+// spans the box's innermost dimension, which is 32, 64 or 128 bytes. What lies outside the axes reads as
+// zero.
 CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initializer_list<Axis> axes);
 
 CUtensorMap matrix_map(const Tensor& matrix, L2Promotion promotion, int box_rows, int box_bytes);

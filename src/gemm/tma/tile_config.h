@@ -23,13 +23,13 @@ struct TileConfig {
   int max_rows;
   int k;  // Of one stage.
   int weight_line_bytes;
-  int row_lines;      // In a stage, for each of the tile's rows.
-  int staging_bytes;  // For the results.
-  bool scaled;        // Stages come with scales. A second producer warp loads them, unless it is `permuted`.
-  bool permuted;      // Two warps permute the rows' k before the consumers see them.
+  int row_lines;               // In a stage, for each of the tile's rows.
+  int staging_bytes;           // For the results.
+  bool scaled;                 // Stages come with scales. A second producer warp loads them.
+  bool rounds_to_fp8 = false;  // The epilogue has the code for GemmProblem::round_to_fp8.
 
   TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
-  TY_HD constexpr int producers() const { return scaled && !permuted ? 2 : 1; }
+  TY_HD constexpr int producers() const { return scaled ? 2 : 1; }
   TY_HD constexpr int weight_bytes() const { return weights * weight_line_bytes; }
   TY_HD constexpr int subtile_rows() const { return staging_bytes / 512; }  // Stored together, with swap_ab.
   TY_HD constexpr int columns(bool gated) const { return gated ? weights / 2 : weights; }  // Of the output.

@@ -21,6 +21,13 @@ Tensor aligned_copy(const Values& rows, DType dtype, const Spans& groups, const 
   return copy.data;
 }
 
+void round_to_fp8(const Tensor& rows, const Spans& groups, const Context& context) {
+  const Values rounded =
+      scratch_rows(Format::kFp8, rows.dtype, rows.shape[0], rows.shape[1], rows.device, context);
+  gpu::convert_rows(rows, rounded, groups, context);
+  gpu::convert_rows(rounded, rows, groups, context);
+}
+
 void launch(const GemmProblem& problem, const KernelPlan& plan, const Queue& queue, const Context& context) {
   if (plan.kernel == KernelKind::kUnfused) {
     const UnfusedGate parts = unfuse_gate(problem, context);
@@ -32,6 +39,7 @@ void launch(const GemmProblem& problem, const KernelPlan& plan, const Queue& que
     tokenyard::zero_padding(problem, context);
   } else if constexpr (kWithSm90) {
     sm90::launch(problem, plan, queue, context);
+    if (plan.round_result) round_to_fp8(problem.out.data, problem.groups, context);
   } else {
     refuse_sm90();
   }

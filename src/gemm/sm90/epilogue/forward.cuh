@@ -4,7 +4,7 @@
 #include "formats/cuda/vec8.cuh"
 #include "formats/scaling.h"
 #include "gemm/common/activate.h"
-#include "gemm/sm90/epilogue/row_weights.cuh"
+#include "gemm/sm90/epilogue/row_values.cuh"
 #include "gemm/sm90/epilogue/swap_ab_sink.cuh"
 
 namespace tokenyard::sm90 {
@@ -16,18 +16,30 @@ class SwapAbEpilogue {
   static constexpr DType kType = gpu::narrower_type(Loop::kIn, Sink::kOut);
   static constexpr int kMaxTileRows = Loop::kTile.max_rows;
   static constexpr bool kGated = Loop::kLayout == WeightLayout::kGated;
+  static constexpr bool kFp8Rows = Loop::kIn == DType::kUInt8;
+  static constexpr bool kQuantized = Loop::kTile.scaled || kFp8Rows;
 
  public:
-  __device__ SwapAbEpilogue(const GemmArgs& args, int /*consumer*/) : all_(args), args_(args.epilogue) {}
+  __device__ SwapAbEpilogue(const GemmArgs& args, int consumer)
+      : all_(args), args_(args.epilogue), consumer_(consumer) {}
 
-  __device__ __forceinline__ void begin(const Tile& tile) { weights_.before_loop(args_, tile); }
+  __device__ __forceinline__ void begin(const Tile& tile) {
+    weights_.before_loop(args_, tile);
+    if constexpr (kQuantized) prefetch_columns(tile);
+    if constexpr (kFp8Rows) {
+      const std::int64_t skipped = tile.group * all_.list.scale_skip;
+      row_scales_.load(tile, [&](int row) {
+        return *reinterpret_cast<const float*>(all_.row_scales.row(row).data + skipped);
+      });
+    }
+  }
 
   __device__ __forceinline__ void finish(Acc& acc, const Tile& tile, Sink& sink) {
     const int column = sink.first_column(tile);
-    const bool round_to_fp8 = Loop::kTile.scaled && all_.round_to_fp8;
+    const bool round_to_fp8 = Loop::kTile.rounds_to_fp8 && all_.round_to_fp8;
     if (column >= args_.n && !round_to_fp8) return;
     weights_.after_loop(args_, tile);
-    if constexpr (Loop::kTile.scaled) apply_outer_scale(acc, tile, column);
+    if constexpr (kQuantized) apply_outer_scales(acc, tile, column);
     if (args_.bias[0]) add_bias(acc, tile, column);
     if constexpr (kSaves) {
       const auto& training = static_cast<const TrainingArgs&>(all_);
@@ -37,7 +49,9 @@ class SwapAbEpilogue {
     }
     if (kGated || args_.activated) apply_activation(acc, tile);
     if (args_.weighs_results() || (weighs_late() && weights_.any_late())) weigh_rows(acc, tile);
-    if (round_to_fp8) return store_rounded(acc, tile, sink);
+    if constexpr (Loop::kTile.rounds_to_fp8) {
+      if (round_to_fp8) return store_rounded(acc, tile, sink);
+    }
     sink.store(acc, {tile, column});
   }
 
@@ -61,14 +75,26 @@ class SwapAbEpilogue {
                args_.n - 1);
   }
 
-  __device__ __forceinline__ void apply_outer_scale(Acc& acc, const Tile& tile, int column) const {
+  // A tile of quantised weights is soon read, so a miss in L2 after the main loop would be much of its time.
+  __device__ __forceinline__ void prefetch_columns(const Tile& tile) const {
+    const int h = gpu::lane_index() % 2;
+    const int column = own_column(tile.column * Loop::kTile.columns(kGated) + consumer_ * Sink::kColumns, h);
+    const auto prefetch = [](const std::byte* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); };
+    const WeightView& view = all_.views[kGated ? h : 0];
+    if (view.planes.of[kOuter]) prefetch(view.line(kOuter, tile.group, column).data);
+    if (args_.bias[0]) prefetch(args_.bias[kGated ? h : 0].row(tile.group).from(column).data);
+  }
+
+  // Those that hold for a whole weight row, or a whole row.
+  __device__ __forceinline__ void apply_outer_scales(Acc& acc, const Tile& tile, int column) const {
     float scales[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h)
       scales[h] = all_.views[kGated ? h : 0].outer(tile.group, own_column(column, h)) * Loop::kResultScale;
     for_each_pair(tile, [&](int i) {
-      acc[i] *= scales[0];
-      acc[i + 2] *= scales[1];
+      const float of_row = kFp8Rows ? row_scales_.of_acc(i, [](float scale) { return scale; }) : 1.0F;
+      acc[i] = acc[i] * scales[0] * of_row;
+      acc[i + 2] = acc[i + 2] * scales[1] * of_row;
     });
   }
 
@@ -131,8 +157,10 @@ class SwapAbEpilogue {
 
   const GemmArgs& all_;
   const gpu::EpilogueArgs& args_;
+  int consumer_;
 
   RowWeights<kType, Loop> weights_;
+  RowValues<kMaxTileRows> row_scales_;
 };
 
 template <class Loop, class Sink>

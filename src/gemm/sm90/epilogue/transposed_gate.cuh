@@ -4,7 +4,7 @@
 
 #include "formats/cuda/vec8.cuh"
 #include "gemm/common/activate.h"
-#include "gemm/sm90/epilogue/row_weights.cuh"
+#include "gemm/sm90/epilogue/row_values.cuh"
 #include "gemm/sm90/epilogue/swap_ab_sink.cuh"
 
 namespace tokenyard::sm90 {

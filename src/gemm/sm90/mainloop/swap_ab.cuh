@@ -17,6 +17,7 @@ concept KLoop =
       typename Loop::Scales;
       { Loop::kIn } -> std::convertible_to<DType>;           // The rows' type.
       { Loop::kResultScale } -> std::convertible_to<float>;  // What `acc` must still be multiplied by.
+      { Loop::kWeightSize } -> std::convertible_to<int>;  // The bytes of an element of the weights' tensor.
       loop.begin(tile);
       loop.template multiply<Loop::kRowStep>(pipeline, acc);
     };
@@ -39,7 +40,7 @@ class SwapAbLoop {
 
   __device__ static void load_weights(const GemmArgs& args, const Tile& tile, int step, std::byte* to,
                                       std::uint64_t* barrier) {
-    const int k = step * 64;
+    const int k = step * kTile.weight_line_bytes / Inner::kWeightSize;
     const int column = tile.column * kTile.columns(kLayout == WeightLayout::kGated);
     const std::uint64_t policy = tma::weight_policy(args, tile);
     if constexpr (kLayout == WeightLayout::kGated) {
@@ -58,10 +59,6 @@ class SwapAbLoop {
         cute::SM90_TMA_LOAD_3D::copy(args.weights, barrier, policy, to + first * kLineBytes, column + first,
                                      k, tile.group);
     }
-  }
-
-  __device__ static void permute_rows(const GemmArgs& args, const Pipeline& pipeline, int first, int rows) {
-    Inner::permute_rows(args, pipeline, first, rows);
   }
 
   __device__ SwapAbLoop(const GemmArgs& args, int consumer) : inner_(args, consumer) {}

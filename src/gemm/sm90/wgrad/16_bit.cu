@@ -18,7 +18,7 @@ struct Args16Bit : WgradArgs {
 
 // The first step has the odd rows, with zeros before them. An empty group has one step, all zeros.
 template <DType kType>
-struct Loop16Bit {
+struct LoopDirect {
   using Args = Args16Bit;
 
   __device__ static int steps(const Args& /*args*/, const WgradTile& tile) {
@@ -89,8 +89,8 @@ struct Loop16Bit {
   }
 };
 
-const gpu::Kernel kForBFloat16(weight_gradient<Loop16Bit<DType::kBFloat16>, DType::kBFloat16>);
-const gpu::Kernel kForFloat16(weight_gradient<Loop16Bit<DType::kFloat16>, DType::kFloat16>);
+const gpu::Kernel kForBFloat16(weight_gradient<LoopDirect<DType::kBFloat16>, DType::kBFloat16>);
+const gpu::Kernel kForFloat16(weight_gradient<LoopDirect<DType::kFloat16>, DType::kFloat16>);
 
 // Rows have two coordinates, i and j, and row i + j is meant. A negative i lies outside the map, so a box
 // that starts at (-z, j) has z rows of zeros and then the rows from j on. So no row of another group is ever

@@ -1,4 +1,5 @@
-// The main loop for 16-bit weights: both operands go from shared memory straight to the tensor cores.
+// The main loop for operands that go from shared memory straight to the tensor cores: 16-bit ones, and FP8
+// with a scale for each row, which the epilogue applies. FP8 is stored as kUInt8.
 #pragma once
 
 #include "gemm/sm90/mainloop/swap_ab.cuh"
@@ -6,16 +7,17 @@
 namespace tokenyard::sm90 {
 
 template <DType kType, WeightLayout kLayout>
-class KLoop16Bit {
+class KLoopDirect {
  public:
   static constexpr DType kIn = kType;
   static constexpr float kResultScale = 1.0F;
-  static constexpr TileConfig kTile = k16Bit;
+  static constexpr TileConfig kTile = kType == DType::kUInt8 ? kFp8Row : k16Bit;
+  static constexpr int kWeightSize = kType == DType::kUInt8 ? 1 : 2;
   static constexpr int kRowStep = kRowUnit;
 
   using Scales = void;
 
-  __device__ KLoop16Bit(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
+  __device__ KLoopDirect(const GemmArgs& args, int consumer) : args_(args), consumer_(consumer) {}
 
   __device__ void begin(const Tile& /*tile*/) const {}
 
@@ -35,7 +37,7 @@ class KLoop16Bit {
       const std::uint64_t rows = descriptor(pipeline.operands() + kTile.weight_bytes());
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < kTile.k / 16; ++k)
+      for (int k = 0; k < kLineBytes / 32; ++k)
         Mma::from_shared(acc, weights + k * kWeightsStep, rows + k * kDescriptorStep, step == 0 && k == 0);
       cute::warpgroup_commit_batch();
       // This stage's wgmmas are queued before the last one's finish, so the tensor cores never run dry.
@@ -55,6 +57,6 @@ class KLoop16Bit {
 };
 
 template <DType kIn, WeightLayout kLayout>
-using Loop16Bit = SwapAbLoop<kLayout, KLoop16Bit<kIn, kLayout>>;
+using LoopDirect = SwapAbLoop<kLayout, KLoopDirect<kIn, kLayout>>;
 
 }  // namespace tokenyard::sm90
