@@ -43,8 +43,8 @@ struct Pairs {
   using Raw = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162_raw, __half2_raw>;
 
   __device__ static Pair of(std::uint32_t bits) { return Pair(same_bits<Raw>(bits)); }
-  __device__ static std::uint32_t bits(Pair pair) { return same_bits<std::uint32_t>(Raw(pair)); }
-  __device__ static Pair twice(Pair pair, int half) {
+  __device__ static std::uint32_t bits(const Pair& pair) { return same_bits<std::uint32_t>(Raw(pair)); }
+  __device__ static Pair twice(const Pair& pair, int half) {
     return half == 0 ? Pair(pair.x, pair.x) : Pair(pair.y, pair.y);
   }
 };
