@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -15,6 +16,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tokenyard as ty
 from support import ranks
 from tokenyard import _C
 
@@ -86,6 +88,13 @@ def _collect(request):
     yield
     if device_of(request.node) == "cuda":
         gc.collect()
+
+
+@pytest.fixture
+def no_earlier_errors():
+    """For tests that call `ty.check()`, which would also raise what other tests' bad calls left."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        ty.check()
 
 
 @pytest.fixture(autouse=True)

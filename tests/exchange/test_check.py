@@ -10,11 +10,7 @@ import tokenyard as ty
 from support.plain import Batch, assert_same, echoed, exact_batch, random_batch, random_weight, round_trip
 from support.ranks import on_exchanges, on_threads
 
-
-@pytest.fixture(autouse=True)
-def _forget_what_other_tests_left():
-    with contextlib.suppress(RuntimeError, ValueError):
-        ty.check()
+pytestmark = pytest.mark.usefixtures("no_earlier_errors")
 
 
 @contextlib.contextmanager

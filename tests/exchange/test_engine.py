@@ -274,6 +274,7 @@ def test_prepared_call_holds_its_inputs_and_runs_once(device):
                 again()
 
 
+@pytest.mark.usefixtures("no_earlier_errors")
 def test_check_covers_the_exchanges_of_an_owner(device):
     class Owner:
         def all(self):

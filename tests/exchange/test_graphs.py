@@ -18,7 +18,7 @@ from support.plain import assert_same, echoed, exact_batch, random_weight, round
 from support.ranks import on_processes, on_threads
 from tokenyard._reference import worst_row_error
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_earlier_errors")]
 
 
 def on_each(exchanges, body):
