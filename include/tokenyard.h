@@ -356,8 +356,10 @@ typedef struct ty_moe_options {
 
   const ty_tensor* bias;           /* Optional: [tokens, hidden], which the sums start from. */
   const ty_expert_weights* shared; /* Optional: one expert that takes every token. */
+
+  int64_t invariant; /* A token's bits depend on no other token. An exchange must itself be invariant. */
 } ty_moe_options;
-#define TY_MOE_OPTIONS_INIT {sizeof(ty_moe_options), TY_AUTO, TY_AUTO, TY_PLAIN, TY_NULL, TY_NULL}
+#define TY_MOE_OPTIONS_INIT {sizeof(ty_moe_options), TY_AUTO, TY_AUTO, TY_PLAIN, TY_NULL, TY_NULL, 0}
 
 /* Dispatch, the experts and combine. `exchange` is optional: without one, every expert is local. */
 ty_status ty_moe(ty_exchange* exchange, const ty_tensor* x, const ty_tensor* topk_ids,

@@ -37,7 +37,7 @@ DeviceInfo named_gpu_info(std::string_view name, std::optional<int> sms = {});
 // One GEMM of a call.
 struct KernelChoice {
   std::string gemm;    // Which one, such as "gate_up" or "down".
-  std::string kernel;  // "cpu", "portable", "hopper_16bit", "hopper_4bit", "hopper_fp8" or "few_tokens".
+  std::string kernel;  // Such as "portable" or "hopper_16bit". See docs/reference/kernels.md.
   std::string reason;
 
   // A tile has up to m × n results, and a stage holds k of the summed dimension. All are 0 on the CPU.
@@ -72,6 +72,7 @@ struct MoeTraits {
   Format format = Format::kPlain;
   bool saves_for_backward = false;
   const Experts* shared = nullptr;
+  bool invariant = false;
 };
 
 std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,

@@ -78,6 +78,10 @@ struct MoeOptions {
   // The result's float32 sum starts from these two, as from combine's biases. moe_backward ignores them.
   std::optional<Tensor> bias{};     // [tokens, hidden], of the type of x.
   const Experts* shared = nullptr;  // One expert that takes every token. It runs while the tokens travel.
+
+  // A token's bits then depend on no other token, and are those of dispatch, experts and combine called in
+  // turn. An exchange must itself be invariant.
+  bool invariant = false;
 };
 
 // out[t] = Σ topk_weights[t, k] · expert topk_ids[t, k] of x[t], over the slots whose id is not negative.

@@ -132,7 +132,7 @@ class MoeCall {
  public:
   MoeCall(const nb::capsule& x, const ExpertsTuple& experts, std::optional<Exchange*> exchange,
           std::optional<std::int64_t> max_tokens, std::optional<std::int64_t> capacity, int format,
-          const Capsule& out, const Capsule& bias, const std::optional<ExpertsTuple>& shared)
+          const Capsule& out, const Capsule& bias, const std::optional<ExpertsTuple>& shared, bool invariant)
       : x_(to_tensor("x", x)),
         experts_(to_experts(experts)),
         shared_(shared ? std::make_unique<Experts>(to_experts(*shared)) : nullptr),
@@ -143,7 +143,8 @@ class MoeCall {
                  static_cast<Format>(format),
                  nullptr,
                  to_tensor("bias", bias),
-                 shared_.get()} {}
+                 shared_.get(),
+                 invariant} {}
 
   void check(const nb::capsule& ids) const { check_moe(x_, to_tensor("topk_ids", ids), experts_, options_); }
 
@@ -204,7 +205,7 @@ void bind_layer(nb::module_& module) {
       .def("backward", &ExpertsCall::backward);
   nb::class_<MoeCall>(module, "MoeCall")
       .def(nb::init<nb::capsule, ExpertsTuple, std::optional<Exchange*>, Count, Count, int, Capsule, Capsule,
-                    std::optional<ExpertsTuple>>())
+                    std::optional<ExpertsTuple>, bool>())
       .def("check", &MoeCall::check)
       .def("forward", &MoeCall::forward)
       .def("backward", &MoeCall::backward);

@@ -218,6 +218,7 @@ class MoeCall:
         out: _Capsule | None,
         bias: _Capsule | None,
         shared: _Experts | None,
+        invariant: bool,
         /,
     ) -> None: ...
     def check(self, ids: _Capsule, /) -> None: ...
@@ -318,6 +319,7 @@ class Explainer:
         capacity: int | None,
         format: int,
         saves_for_backward: bool,
+        invariant: bool,
         /,
     ) -> list[Any]: ...
 

@@ -145,6 +145,7 @@ def moe(
     out: Tensor | None = None,
     sms: int | None = None,
     shared: tuple[GateUp, Weight] | None = None,
+    invariant: bool = False,
 ) -> Tensor:
     """The whole layer: each token's experts' results, weighted and summed.
 
@@ -161,6 +162,8 @@ def moe(
         sms: The most SMs, or CPU threads, to use.
         shared: The `(gate_up, down)` of one more expert, without the first dimension. It takes every token, with a
             weight of 1, and runs while they travel.
+        invariant: Whether a token's bits must not depend on the other tokens, on a GPU. That is slower for a few
+            tokens. An `exchange` must itself be invariant.
 
     Returns:
         `out`, or `[tokens, hidden]` of the type of `x`.
@@ -195,7 +198,19 @@ def moe(
         x, topk_weights, *local.inputs(), *(of_shared.inputs() if of_shared else ())
     )
     arguments, unfused = endpoint.arguments("moe", own), local.unfused
-    call = Moe(x, topk_ids, topk_weights, local, arguments, sms, max_tokens, capacity, out, None, of_shared)
+    call = Moe(
+        x,
+        topk_ids,
+        topk_weights,
+        local,
+        arguments,
+        sms,
+        max_tokens,
+        capacity,
+        out,
+        bool(invariant),
+        shared=of_shared,
+    )
     if of_shared and (unfused or own or tracked(arguments.anchor) or intercepted()):
         # Only the native layer runs the shared expert itself. Here it runs first, and its result is combine's bias.
         call.check_early()

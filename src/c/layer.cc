@@ -92,7 +92,8 @@ ty_status ty_moe(ty_exchange* exchange, const ty_tensor* x, const ty_tensor* top
          .out = to_tensor("out", out),
          .format = to_format("options->format", from.format),
          .bias = to_optional("options->bias", from.bias),
-         .shared = from.shared != nullptr ? &shared : nullptr},
+         .shared = from.shared != nullptr ? &shared : nullptr,
+         .invariant = from.invariant != 0},
         to_context(context));
   });
 }

@@ -15,7 +15,8 @@ std::string_view why_supported(KernelKind kernel) {
       return "the weights are MXFP4 and the rows are FP8 with a scale for each row";
     case KernelKind::kHopperFp8: return "both operands are block-scaled FP8";
     case KernelKind::kFewTokens:
-      return "a few tokens on one rank take less time than planning and launching a dispatch and a combine";
+      return "a few tokens on one rank take less time than sorting their rows and summing their slots";
+    case KernelKind::kStreamK: return "each expert has so few rows that only reading its weights takes time";
     default: return "the operands have 16 bits and TMA can read them";
   }
 }
@@ -33,6 +34,7 @@ std::string_view name_of(KernelKind kernel) {
     case KernelKind::kHopperFp8Row: return "hopper_fp8_row";
     case KernelKind::kHopper4BitFp8: return "hopper_4bit_fp8";
     case KernelKind::kFewTokens: return "few_tokens";
+    case KernelKind::kStreamK: return "stream_k";
     case KernelKind::kUnfused: return "unfused";
   }
   return {};
@@ -77,15 +79,18 @@ std::string_view reason_for(const KernelPlan& plan) {
       return "the weight gradient is added to a 16-bit out. Accumulate into float32";
 
     case Reason::kHasExchange: return "the call has an exchange";
+    case Reason::kInvariant: return "the call is invariant";
     case Reason::kSavesForBackward: return "the call saves its route for a backward pass";
     case Reason::kHasCapacity: return "the call has a capacity";
     case Reason::kCustomActivation: return "the activation is a callable";
-    case Reason::kQuantized: return "the rows or the weights are quantised";
-    case Reason::kSlotCount: return "there are more than 8 tokens or 64 slots";
+    case Reason::kLayerFormats: return "it does not take these formats together";
+    case Reason::kSlotCount: return "there are no slots, more than 2048, or more than 4096 experts";
     case Reason::kSlotArguments: return "topk_ids or topk_weights has a wrong type or shape";
     case Reason::kLayerAlignment:
-      return "the rows of x or of a weight are not contiguous, or are not whole multiples of 16 bytes";
+      return "the rows of x, of a weight or of its scales are not contiguous, or are not whole multiples of "
+             "16 bytes";
     case Reason::kManyWeights: return "the slots may read more than 512 MiB of weights";
+    case Reason::kManyRows: return "the experts have more rows than it holds at once";
     case Reason::kPartOfDevice: return "sms limits the call to a part of the GPU";
   }
   return {};

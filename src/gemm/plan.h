@@ -19,6 +19,7 @@ enum class KernelKind : std::uint8_t {
   kHopperFp8Row,   // Both are FP8 with a scale for each row.
   kHopper4BitFp8,  // MXFP4 weights, and such rows.
   kFewTokens,      // The whole layer in two kernels, in layer/cuda/.
+  kStreamK,        // Both of a layer's GEMMs, in layer/cuda/stream_k/.
   kUnfused,        // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
 };
 
@@ -50,14 +51,16 @@ enum class Reason : std::uint8_t {
 
   // A layer's.
   kHasExchange,
+  kInvariant,
   kSavesForBackward,
   kHasCapacity,
   kCustomActivation,
-  kQuantized,
+  kLayerFormats,
   kSlotCount,
   kSlotArguments,
   kLayerAlignment,
   kManyWeights,
+  kManyRows,
   kPartOfDevice,
 };
 
@@ -121,6 +124,9 @@ struct KernelPlan {
   bool rows_via_scratch = false;         // The rows are first copied, or widened.
   bool result_via_scratch = false;       // The kernel writes scratch rows, which a pass converts into `out`.
   bool round_result = false;             // Passes round `out` to FP8, since a tile has only part of a block.
+
+  // For a layer: whether it runs local_moe(), and not dispatch and combine.
+  bool without_exchange = false;
 
   // Passes before a weight gradient.
   bool round_operands = false;  // To FP8 and back, for a kernel that multiplies in 16 bits.

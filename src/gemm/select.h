@@ -6,7 +6,7 @@
 // on the other rows.
 #pragma once
 
-#include "gemm/common/few_tokens.h"
+#include "gemm/common/layer_problem.h"
 #include "gemm/common/problem.h"
 #include "gemm/common/wgrad.h"
 #include "gemm/plan.h"
@@ -22,7 +22,7 @@ KernelPlan select_kernel(const GemmProblem& problem, const Derivative& derivativ
 
 KernelPlan select_kernel(const WgradProblem& problem, const DeviceInfo& device);
 
-// A whole layer. kUnfused means dispatch, experts and combine.
+// A whole layer. kUnfused means the grouped GEMMs, each of which gets a plan of its own.
 KernelPlan select_kernel(const LayerProblem& problem, const DeviceInfo& device);
 
 }  // namespace tokenyard

@@ -145,7 +145,7 @@ TEST(SelectKernel, ChoosesAWeightGradientsKernel) {
   EXPECT_EQ(choice(problem), portable(Reason::kWgradResultAlignment));
 }
 
-TEST(SelectKernel, RunsALayerAsTwoKernelsOnlyForAFewTokensOnAWholeGpu) {
+TEST(SelectKernel, RunsALayerOnKernelsOfItsOwnOnlyWithFewRowsAnExpertOnAWholeGpu) {
   const auto layer = [](std::int64_t tokens, std::int64_t inner, const DeviceInfo& device,
                         bool exchange = false) {
     const Experts experts{.gate_up = fake({64, 2 * inner, 4096}), .down = fake({64, 4096, inner})};
@@ -160,7 +160,10 @@ TEST(SelectKernel, RunsALayerAsTwoKernelsOnlyForAFewTokensOnAWholeGpu) {
   part.whole_device = false;
   EXPECT_EQ(layer(8, 1024, kH100), tuned(KernelKind::kFewTokens));
   EXPECT_EQ(layer(8, 1024, kA100), tuned(KernelKind::kFewTokens));
-  EXPECT_EQ(layer(9, 1024, kH100), unfused(Reason::kSlotCount));
+  EXPECT_EQ(layer(9, 1024, kH100), tuned(KernelKind::kStreamK));
+  EXPECT_EQ(layer(64, 1024, kA100), tuned(KernelKind::kStreamK));
+  EXPECT_EQ(layer(257, 64, kH100), unfused(Reason::kManyRows));
+  EXPECT_EQ(layer(1025, 64, kH100), unfused(Reason::kSlotCount));
   EXPECT_EQ(layer(8, 2048, kH100), unfused(Reason::kManyWeights));
   EXPECT_EQ(layer(8, 1020, kH100), unfused(Reason::kLayerAlignment));
   EXPECT_EQ(layer(8, 1024, part), unfused(Reason::kPartOfDevice));

@@ -13,6 +13,8 @@
 namespace tokenyard {
 namespace {
 
+constexpr const char* kSumPass = "sum each token's slots";
+
 void list_experts(const Values& rows, Experts weights, const Spans& groups, const ExpertsOptions& options,
                   const Tensor& out, const DryRun& dry) {
   if (weights.custom_activation) {
@@ -93,11 +95,13 @@ std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, c
                                                      .format = traits.format,
                                                      .has_exchange = traits.exchange_slots.has_value(),
                                                      .has_capacity = traits.capacity.has_value(),
-                                                     .saves_for_backward = traits.saves_for_backward},
+                                                     .saves_for_backward = traits.saves_for_backward,
+                                                     .invariant = traits.invariant},
                                         on.device);
-  if (plan.kernel == KernelKind::kFewTokens) {
+  if (plan.kernel != KernelKind::kUnfused) {
     dry.add("gate_up", plan, weights.gate_up);
     dry.add("down", plan, weights.down);
+    if (plan.kernel == KernelKind::kStreamK) choices.back().passes.emplace_back(kSumPass);
     return choices;
   }
 
@@ -109,11 +113,11 @@ std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, c
   list_routed_experts(x, slots, weights, traits.format, dry);
   if (choices.size() == first) return choices;
   std::vector<std::string>& before = choices[first].passes;
-  before.insert(before.begin(),
-                on.device.is_gpu()
-                    ? text("dispatch, which few_tokens cannot replace because ", reason_for(plan))
-                    : "dispatch");
-  choices.back().passes.emplace_back("combine");
+  const std::string gather = plan.without_exchange ? "sort the rows by expert" : "dispatch";
+  before.insert(before.begin(), on.device.is_gpu() ? text(gather, ", which stream_k cannot replace because ",
+                                                          reason_for(plan))
+                                                   : gather);
+  choices.back().passes.emplace_back(plan.without_exchange ? kSumPass : "combine");
   return choices;
 }
 

@@ -9,7 +9,7 @@
 #include "gemm/common/gradient_passes.h"
 #include "gemm/select.h"
 #include "layer/experts.h"
-#include "layer/few_tokens.h"
+#include "layer/local_moe.h"
 #include "tokenyard/backward.h"
 
 namespace tokenyard {
@@ -77,7 +77,10 @@ void check_moe(const Tensor& x, const Tensor& topk_ids, const Experts& weights, 
   }
   check_shared_expert(options.shared, x, options.format);
   if (options.saved != nullptr) require_named_activation(weights);
-  if (options.exchange != nullptr) return;
+  if (options.exchange != nullptr) {
+    if (!options.invariant || options.exchange->config().invariant) return;
+    throw ValueError("invariant is set, but the exchange is not. Make the Exchange with invariant=True.");
+  }
   require_tensor("topk_ids", topk_ids, x.device, {{"tokens", x.shape[0]}, {"top_k"}});
   if (options.max_tokens)
     require_range("the number of tokens in x, which max_tokens bounds,", x.shape[0], 0, *options.max_tokens);
@@ -95,11 +98,11 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
                              .format = options.format,
                              .has_exchange = options.exchange != nullptr,
                              .has_capacity = options.capacity.has_value(),
-                             .saves_for_backward = options.saved != nullptr};
-  if (select_kernel(problem, supported_device_info(x.device, context.sms)).kernel == KernelKind::kFewTokens) {
-    return gpu::moe_of_few_tokens(x, topk_ids, topk_weights, weights, first_terms(x, options, context),
-                                  options.out, context);
-  }
+                             .saves_for_backward = options.saved != nullptr,
+                             .invariant = options.invariant};
+  const KernelPlan plan = select_kernel(problem, supported_device_info(x.device, context.sms));
+  if (plan.without_exchange)
+    return local_moe(problem, plan, first_terms(x, options, context), options.out, context);
 #endif
   const Layer layer(x, topk_ids.shape[1], weights, options, context);
   const DispatchOptions sending{.max_tokens = options.exchange != nullptr ? options.max_tokens : std::nullopt,

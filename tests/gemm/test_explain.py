@@ -96,6 +96,12 @@ def test_few_tokens_have_their_own_kernels_unless_something_rules_them_out():
         assert kernels(ty.moe, *arguments) == ["few_tokens"] * 2
 
 
+def test_few_rows_an_expert_split_k_unless_the_call_is_invariant():
+    arguments = layer(tokens=12)
+    assert kernels(ty.moe, *arguments) == ["stream_k"] * 2
+    assert "sort the rows by expert" in str(explain(ty.moe, *arguments, invariant=True, device="H100"))
+
+
 @pytest.mark.parametrize("bounds", [{}, {"max_tokens": 100}, {"capacity": 64}])
 def test_tiles_are_for_the_rows_that_a_real_dispatch_expects(bounds):
     arguments = layer(tokens=4)

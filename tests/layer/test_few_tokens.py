@@ -1,20 +1,51 @@
 """The layer for a few tokens on one rank, which a GPU runs on kernels of its own."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokenyard as ty
-from support.plain import ACTIVATIONS, Batch, assert_rows_close, assert_same, random_batch, random_weight
+from support.plain import (
+    ACTIVATIONS,
+    Batch,
+    assert_rows_close,
+    assert_same,
+    default_row_format,
+    quantize_weights,
+    random_batch,
+    random_weight,
+    uneven,
+    widened,
+)
 from tokenyard import _reference
 from tokenyard.models import MODELS
+
+FORMATS = [
+    None,
+    "fp8",
+    "fp8_block",
+    "fp8_row",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+    "int4_g32",
+    "int4_g64",
+    "int4_g128",
+]
 
 
 def three_steps(batch, gate_up, down, **options):
     tokens, top_k = batch.ids.shape
     with ty.Exchange(
-        None, num_experts=len(down), top_k=top_k, hidden=down.shape[1], max_tokens=tokens, device=down.device
+        None,
+        num_experts=down.shape[0],
+        top_k=top_k,
+        hidden=down.shape[1],
+        max_tokens=tokens,
+        device=down.device,
     ) as ex:
         got = ex.dispatch(*batch)
         early, late = (got.weights, None) if batch.x.dtype == torch.float16 else (None, got.weights)
@@ -22,54 +53,127 @@ def three_steps(batch, gate_up, down, **options):
         return ex.combine(y, got.route, weights=late)
 
 
-def check(batch, gate_up, down, activation, **biases):
-    found = ty.moe(*batch, gate_up, down, activation=activation, **biases)
-    exact = _reference.moe(batch.x.double(), *batch[1:], gate_up, down, activation=activation, **biases)
-    assert _reference.worst_gradient_error(found, exact) < (0.03 if found.dtype == torch.bfloat16 else 0.004)
-    assert_same(found, three_steps(batch, gate_up, down, activation=activation, **biases))
+def plain_layer(batch, gate_up, down, activation, format, gate_up_bias=None, down_bias=None):
+    """In float64, but that the rows entering each GEMM are rounded to `format`."""
+
+    def entering(rows):
+        return widened(ty.quantize(rows.float(), format)) if format else rows
+
+    x = entering(batch.x.double())
+    preactivations = torch.einsum("tk,enk->etn", x, widened(gate_up))
+    if gate_up_bias is not None:
+        preactivations += gate_up_bias[:, None]
+    results = entering(_reference.activate(preactivations, activation)) @ widened(down).mT
+    if down_bias is not None:
+        results += down_bias[:, None]
+    chosen = results[batch.ids.clamp(min=0), torch.arange(len(x), device=x.device)[:, None]]
+    return (chosen * (batch.weights * (batch.ids >= 0))[..., None]).sum(1)
 
 
-@pytest.mark.portable_too
+def check(batch, gate_up, down, activation, format=None, **biases):
+    call = functools.partial(ty.moe, *batch, gate_up, down, activation=activation, format=format, **biases)
+    found = call()
+    entering = format or default_row_format(getattr(down, "format", None))
+    exact = plain_layer(batch, gate_up, down, activation, entering, **biases)
+    # An intermediate that lies between two FP8 values may round to either.
+    limit = 0.06 if entering else 0.03 if found.dtype == torch.bfloat16 else 0.004
+    assert _reference.worst_gradient_error(found, exact) < limit
+    assert_same(call(), found)
+    if not isinstance(down, ty.Quantized):
+        assert_same(call(invariant=True), three_steps(batch, gate_up, down, activation=activation, **biases))
+
+
+def make_weights(experts, hidden, inner, gated, format, device, dtype=torch.bfloat16):
+    shapes = ((2 * inner if gated else inner, hidden), (hidden, inner))
+    plain = [uneven(random_weight(experts, n, k, device, dtype)) for n, k in shapes]
+    return [quantize_weights(w, format) if format else w for w in plain]
+
+
 @pytest.mark.memcheck
-def test_any_few_slots_give_the_bits_of_the_three_steps(device):
-    @settings(max_examples=10 if device == "cpu" else 150)
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_few_slots_match_the_reference(format, device):
+    @settings(max_examples=3 if device == "cpu" else 30)
     @given(
-        tokens=st.integers(1, 9),
-        top_k=st.sampled_from([1, 2, 7, 8, 33, 64]),
+        tokens=st.sampled_from([1, 2, 7, 9, 16, 31]),
+        top_k=st.sampled_from([1, 2, 7, 33, 64]),
         experts=st.sampled_from([1, 3, 40]),
-        hidden=st.sampled_from([64, 72, 136, 1032]),
-        inner=st.sampled_from([64, 88, 384, 520]),
+        hidden=st.sampled_from([64, 96, 160, 1056] if format else [64, 72, 136, 1032]),
+        inner=st.sampled_from([64, 96, 384, 544] if format else [64, 88, 384, 520]),
         activation=st.sampled_from(ACTIVATIONS),
         dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+        rows=st.sampled_from([None, None, "fp8", "fp8_row"] if format else [None]),
         biased=st.booleans(),
     )
-    def run(tokens, top_k, experts, hidden, inner, activation, dtype, biased):
-        n = 2 * inner if activation.gated else inner
-        gate_up = 3 * random_weight(experts, n, hidden, device, dtype)
-        down = random_weight(experts, hidden, inner, device, dtype)
+    def run(tokens, top_k, experts, hidden, inner, activation, dtype, rows, biased):
+        gate_up, down = make_weights(experts, hidden, inner, activation.gated, format, device, dtype)
         # Ids repeat, some are unused, and no tensor is dense.
         ids = torch.randint(-1, experts, (top_k, tokens), device=device).T
-        x = torch.randn(tokens, hidden + 8, device=device).to(dtype)[:, 8:]
+        x = (2 * torch.randn(tokens, hidden + 8, device=device)).to(dtype)[:, 8:]
         batch = Batch(x, ids.int() if biased else ids, torch.rand(tokens, 2 * top_k, device=device)[:, ::2])
         biases = {
-            "gate_up_bias": torch.randn(experts, n, device=device),
+            "gate_up_bias": torch.randn(gate_up.shape[:2], device=device),
             "down_bias": torch.randn(experts, hidden, device=device).to(dtype),
         }
-        check(batch, gate_up, down, activation, **(biases if biased else {}))
+        check(batch, gate_up, down, activation, rows, **(biases if biased else {}))
 
     run()
 
 
+@pytest.mark.portable_too
+@pytest.mark.parametrize("format", FORMATS)
+def test_gate_and_up_may_be_apart_and_one_expert_may_take_most_slots(format, device):
+    both, down = make_weights(200, 96, 160, False, format, device)
+    down = down[:100]
+    batch = random_batch(200, 100, 3, 96, device)
+    batch.ids[:, 1] = 77
+    explained = ty.explain(ty.moe, *batch, (both[100:], both[:100]), down, device="H100")
+    assert explained.kernels[0].kernel == "stream_k"
+    found = ty.moe(*batch, (both[100:], both[:100]), down)
+    gate_up = torch.cat([widened(both[100:]), widened(both[:100])], 1)
+    exact = plain_layer(batch, gate_up, down, ty.Activation("swiglu"), default_row_format(format))
+    assert _reference.worst_gradient_error(found, exact) < (0.06 if default_row_format(format) else 0.03)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3-30b", "gpt-oss-20b", "deepseek-v3"])
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("qwen3-30b", None),
+        ("gpt-oss-20b", "mxfp4"),
+        ("deepseek-v3", "fp8_block"),
+        ("deepseek-v3", "int4_g32"),
+    ],
+)
 @pytest.mark.parametrize("tokens", [1, 8])
-def test_real_model_decodes_with_the_bits_of_the_three_steps(name, tokens, device):
+def test_real_model_decodes(name, format, tokens, device):
     model = MODELS[name]
-    experts = 8 if name == "qwen3-30b" else 4
-    gate_up = random_weight(experts, model.gate_up_rows, model.hidden, device)
-    down = random_weight(experts, model.hidden, model.inner, device)
+    gate_up, down = make_weights(4, model.hidden, model.inner, True, format, device)
     batch = random_batch(tokens, model.experts, model.top_k, model.hidden, device)
-    check(batch._replace(ids=batch.ids % experts), gate_up, down, model.activation)
+    check(batch._replace(ids=batch.ids % 4), gate_up, down, model.activation)
+
+
+@pytest.mark.portable_too
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", [None, "fp8_block", "mxfp4"])
+def test_invariant_call_has_the_bits_of_the_three_steps_whatever_the_batch(format, dtype, device):
+    gate_up, down = make_weights(5, 1056, 384, True, format, device, dtype)
+    batch = random_batch(300, 5, 3, 1056, device, dtype)
+    whole = ty.moe(*batch, gate_up, down, invariant=True)
+    for tokens in (1, 8):
+        few = Batch(*(tensor[:tokens] for tensor in batch))
+        found = ty.moe(*few, gate_up, down, invariant=True)
+        assert_same(found, three_steps(few, gate_up, down))
+        if device == "cuda":
+            assert_same(found, whole[:tokens])
+
+
+def test_invariant_call_refuses_an_exchange_that_is_not(device):
+    gate_up, down = make_weights(3, 64, 16, True, None, device)
+    batch = random_batch(3, 3, 2, 64, device)
+    with ty.Exchange(None, num_experts=3, top_k=2, hidden=64, max_tokens=3, device=device) as ex:
+        for x in (batch.x, batch.x.clone().requires_grad_()):
+            with pytest.raises(ValueError, match="Make the Exchange with invariant=True"):
+                ty.moe(x, *batch[1:], gate_up, down, exchange=ex, invariant=True)
 
 
 def test_unused_slots_count_for_nothing_whatever_their_weights(device):
@@ -86,7 +190,7 @@ def test_layers_in_a_row_may_each_write_over_their_tokens(device):
     batch = random_batch(2, 16, 4, 1024, device)
     expected = batch.x
     for _ in range(3):
-        expected = three_steps(batch._replace(x=expected), gate_up, down)
+        expected = ty.moe(expected, *batch[1:], gate_up, down)
     for _ in range(3):
         ty.moe(*batch, gate_up, down, out=batch.x)
     assert_same(batch.x, expected)

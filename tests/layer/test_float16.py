@@ -149,4 +149,5 @@ def test_layer_has_the_bits_of_three_steps_that_weigh_in_the_experts(tokens, dev
         steps = weighed_in_experts(ex, x, *inputs, down_bias=bias)
         for exchange in (None, ex):
             for followed in (False, True):
-                assert_same(whole_layer(exchange, x.requires_grad_(followed), *inputs, down_bias=bias), steps)
+                options = {"down_bias": bias, "invariant": exchange is None}
+                assert_same(whole_layer(exchange, x.requires_grad_(followed), *inputs, **options), steps)

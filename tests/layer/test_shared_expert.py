@@ -33,13 +33,14 @@ def on_ranks(batches, device, body):
 @pytest.mark.portable_too
 @pytest.mark.memcheck
 @pytest.mark.parametrize("tokens", [0, 3, 200])
-def test_one_rank_gives_the_same_bits_with_and_without_autograd(tokens, device):
+def test_invariant_call_gives_the_same_bits_with_and_without_autograd(tokens, device):
     weights, batch = make_weights(device), random_batch(tokens, EXPERTS, 2, HIDDEN, device)
     batch.ids[:1] = -1
-    found = ty.moe(*batch, *weights[:2], shared=(weights[2].chunk(2), weights[3]))
-    assert_rows_close(found, expected(*batch, *weights))
+    for invariant in (False, True):
+        found = ty.moe(*batch, *weights[:2], shared=(weights[2].chunk(2), weights[3]), invariant=invariant)
+        assert_rows_close(found, expected(*batch, *weights))
     batch.x.requires_grad_()
-    assert_same(ty.moe(*batch, *weights[:2], shared=weights[2:]), found)
+    assert_same(ty.moe(*batch, *weights[:2], shared=weights[2:], invariant=True), found)
 
 
 @pytest.mark.parametrize("format", [None, "fp8_block", "mxfp4"])

@@ -49,6 +49,7 @@ class Moe(Collective):
     max_tokens: int | None = None
     capacity: int | None = None
     out: Tensor | None = None
+    invariant: bool = False
     bias: Tensor | None = None  # The shared expert's result, if the call cannot go straight to `run`.
     shared: EagerOnly[ExpertWeights | None] = None
 
@@ -66,6 +67,7 @@ class Moe(Collective):
             _bridge.optional_view("out", self.out),
             _bridge.optional_view("bias", self.bias),
             None if self.shared is None else self.shared.native(),
+            self.invariant,
         )
 
     def check(self) -> None:
@@ -158,7 +160,7 @@ class MoeBackward(Collective):
         shared_with_peers = exchange if saved.exchange.sizes.handle else None
         experts, format = saved.experts.native(), CODES[saved.experts.format]
         call = _C.MoeCall(
-            _bridge.view("x", x), experts, shared_with_peers, None, None, format, None, None, None
+            _bridge.view("x", x), experts, shared_with_peers, None, None, format, None, None, None, False
         )
         return call.backward(
             _bridge.view("grad", self.grad),

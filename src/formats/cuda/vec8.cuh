@@ -105,6 +105,14 @@ __device__ inline void decode_e4m3(uint2 codes, Vec8& values) {
   }
 }
 
+// What quantising to FP8 with this scale would leave of them.
+__device__ inline void round_to_e4m3(Vec8& values, float scale) {
+  divide(values, scale);
+  decode_e4m3(encode_e4m3(values), values);
+#pragma unroll
+  for (float& value : values) value *= scale;
+}
+
 __device__ inline std::uint32_t encode_e2m1(const Vec8& values) {
   std::uint32_t codes = 0;
 #pragma unroll

@@ -1,7 +1,5 @@
-// A whole layer as select_kernel() sees it, and the sizes of the kernels that run one for a few tokens.
+// The sizes of the two kernels that run a whole layer for a few tokens.
 #pragma once
-
-#include "tokenyard/layer.h"
 
 namespace tokenyard {
 
@@ -12,17 +10,5 @@ inline constexpr int kFewSlots = 64;  // Two for each lane of a warp.
 inline constexpr int kWarpTileWeights = 16;
 inline constexpr int kWarpTileK = 128;
 inline constexpr int kWarpStages = 3;
-
-// A call of moe that has passed check_moe.
-struct LayerProblem {
-  const Tensor& x;
-  const Tensor& topk_ids;
-  const Tensor& topk_weights;
-  const Experts& experts;
-  Format format = Format::kPlain;
-  bool has_exchange = false;
-  bool has_capacity = false;
-  bool saves_for_backward = false;
-};
 
 }  // namespace tokenyard

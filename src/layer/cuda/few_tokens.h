@@ -8,6 +8,7 @@
 #include "core/device_errors.h"
 #include "core/matrix.h"
 #include "gemm/common/few_tokens.h"
+#include "tokenyard/activation.h"
 
 namespace tokenyard::gpu {
 

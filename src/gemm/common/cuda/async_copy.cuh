@@ -21,6 +21,11 @@ __device__ void copy_async(std::uint32_t to, const std::byte* from, int valid = 
   }
 }
 
+// The 128 bytes that `address` lies in.
+__device__ inline void prefetch_to_l2(const std::byte* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest kPending commits of this thread.

@@ -1,6 +1,7 @@
 // The kernels behind gemm/common/layout.h.
 #include <algorithm>
 
+#include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/common/cuda/padding.cuh"
 #include "gemm/common/layout.h"
 
@@ -21,7 +22,7 @@ __device__ void prefetch_block(const RunSearch& search, int block) {
   constexpr int kLineRows = 32;
   const int length = min(min(search.block, 4 * kLineRows), search.rows - block * search.block);
   for (int row = kLineRows; row < length; row += kLineRows)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(search.indices.from(block * search.block + row).data));
+    prefetch_to_l2(search.indices.from(block * search.block + row).data);
 }
 
 // `last_blocks` has the last block of each of `count` runs.

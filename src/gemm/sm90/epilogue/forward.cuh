@@ -145,11 +145,7 @@ class SwapAbEpilogue {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = column + i < args_.n ? values[i] : 0.0F;
       const std::uint32_t amax = gpu::max_across(gpu::amax_of(values), block_width(Format::kFp8) / 8);
-      const float scale = block_scale(Format::kFp8, amax, false, 1.0F).divisor;
-      gpu::divide(values, scale);
-      gpu::decode_e4m3(gpu::encode_e4m3(values), values);
-#pragma unroll
-      for (float& value : values) value *= scale;
+      gpu::round_to_e4m3(values, block_scale(Format::kFp8, amax, false, 1.0F).divisor);
       if (in_tile && column < args_.n)
         *reinterpret_cast<uint4*>(sink.row(row).data + column * 2) = gpu::pack_vec8<Sink::kOut>(values);
     });
