@@ -32,7 +32,7 @@ CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initiali
   gpu::check(TY_DRIVER(cuTensorMapEncodeTiled)(
                  &map, bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : bits, rank, first.data, sizes.data(),
                  &steps[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzle_of(box[0] * bytes),
+                 swizzle_of(static_cast<int>(box[0]) * bytes),
                  promotion == L2Promotion::k256Bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
