@@ -14,10 +14,10 @@ from support.plain import (
     assert_rows_close,
     assert_same,
     default_row_format,
-    quantize_weights,
+    make_weights,
     random_batch,
     random_weight,
-    uneven,
+    rounded,
     widened,
 )
 from tokenyard import _reference
@@ -56,14 +56,11 @@ def three_steps(batch, gate_up, down, **options):
 def plain_layer(batch, gate_up, down, activation, format, gate_up_bias=None, down_bias=None):
     """In float64, but that the rows entering each GEMM are rounded to `format`."""
 
-    def entering(rows):
-        return widened(ty.quantize(rows.float(), format)) if format else rows
-
-    x = entering(batch.x.double())
+    x = rounded(batch.x.double(), format)
     preactivations = torch.einsum("tk,enk->etn", x, widened(gate_up))
     if gate_up_bias is not None:
         preactivations += gate_up_bias[:, None]
-    results = entering(_reference.activate(preactivations, activation)) @ widened(down).mT
+    results = rounded(_reference.activate(preactivations, activation), format) @ widened(down).mT
     if down_bias is not None:
         results += down_bias[:, None]
     chosen = results[batch.ids.clamp(min=0), torch.arange(len(x), device=x.device)[:, None]]
@@ -83,12 +80,6 @@ def check(batch, gate_up, down, activation, format=None, **biases):
         assert_same(call(invariant=True), three_steps(batch, gate_up, down, activation=activation, **biases))
 
 
-def make_weights(experts, hidden, inner, gated, format, device, dtype=torch.bfloat16):
-    shapes = ((2 * inner if gated else inner, hidden), (hidden, inner))
-    plain = [uneven(random_weight(experts, n, k, device, dtype)) for n, k in shapes]
-    return [quantize_weights(w, format) if format else w for w in plain]
-
-
 @pytest.mark.memcheck
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_few_slots_match_the_reference(format, device):
@@ -105,7 +96,9 @@ def test_any_few_slots_match_the_reference(format, device):
         biased=st.booleans(),
     )
     def run(tokens, top_k, experts, hidden, inner, activation, dtype, rows, biased):
-        gate_up, down = make_weights(experts, hidden, inner, activation.gated, format, device, dtype)
+        gate_up, down = make_weights(
+            format, device, experts, hidden, inner, gated=activation.gated, dtype=dtype
+        )
         # Ids repeat, some are unused, and no tensor is dense.
         ids = torch.randint(-1, experts, (top_k, tokens), device=device).T
         x = (2 * torch.randn(tokens, hidden + 8, device=device)).to(dtype)[:, 8:]
@@ -122,7 +115,7 @@ def test_any_few_slots_match_the_reference(format, device):
 @pytest.mark.portable_too
 @pytest.mark.parametrize("format", FORMATS)
 def test_gate_and_up_may_be_apart_and_one_expert_may_take_most_slots(format, device):
-    both, down = make_weights(200, 96, 160, False, format, device)
+    both, down = make_weights(format, device, 200, 96, 160, gated=False)
     down = down[:100]
     batch = random_batch(200, 100, 3, 96, device)
     batch.ids[:, 1] = 77
@@ -147,7 +140,7 @@ def test_gate_and_up_may_be_apart_and_one_expert_may_take_most_slots(format, dev
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_real_model_decodes(name, format, tokens, device):
     model = MODELS[name]
-    gate_up, down = make_weights(4, model.hidden, model.inner, True, format, device)
+    gate_up, down = make_weights(format, device, 4, model.hidden, model.inner)
     batch = random_batch(tokens, model.experts, model.top_k, model.hidden, device)
     check(batch._replace(ids=batch.ids % 4), gate_up, down, model.activation)
 
@@ -156,7 +149,7 @@ def test_real_model_decodes(name, format, tokens, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("format", [None, "fp8_block", "mxfp4"])
 def test_invariant_call_has_the_bits_of_the_three_steps_whatever_the_batch(format, dtype, device):
-    gate_up, down = make_weights(5, 1056, 384, True, format, device, dtype)
+    gate_up, down = make_weights(format, device, 5, 1056, 384, dtype=dtype)
     batch = random_batch(300, 5, 3, 1056, device, dtype)
     whole = ty.moe(*batch, gate_up, down, invariant=True)
     for tokens in (1, 8):
@@ -168,7 +161,7 @@ def test_invariant_call_has_the_bits_of_the_three_steps_whatever_the_batch(forma
 
 
 def test_invariant_call_refuses_an_exchange_that_is_not(device):
-    gate_up, down = make_weights(3, 64, 16, True, None, device)
+    gate_up, down = make_weights(None, device, 3, 64, 16)
     batch = random_batch(3, 3, 2, 64, device)
     with ty.Exchange(None, num_experts=3, top_k=2, hidden=64, max_tokens=3, device=device) as ex:
         for x in (batch.x, batch.x.clone().requires_grad_()):

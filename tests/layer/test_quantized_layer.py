@@ -10,9 +10,11 @@ from support.plain import (
     assert_same,
     default_row_format,
     make_groups,
+    make_weights,
     quantize_weights,
     random_batch,
     random_weight,
+    rounded,
     spans,
     uneven,
     widened,
@@ -26,16 +28,6 @@ FORMATS = ["fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32", "int4_g128"]
 
 # For the worst row, by the format of the intermediate, which the reference does not round.
 TOLERANCE = {None: 1e-2, "fp8": 6e-2, "fp8_row": 6e-2, "mxfp8": 6e-2, "nvfp4": 0.16}
-
-
-def make_weights(format, device, experts=3, hidden=384, inner=256, gated=True, dtype=torch.bfloat16):
-    shapes = ((2 * inner if gated else inner, hidden), (hidden, inner))
-    plain = [uneven(random_weight(experts, n, k, device, dtype)) for n, k in shapes]
-    return [quantize_weights(w, format) for w in plain] if format else plain
-
-
-def rounded(values, format):
-    return widened(ty.quantize(values.float(), format)) if format else values
 
 
 def expected_rows(

@@ -175,3 +175,13 @@ def default_row_format(weight_format):
 
 def widened(values):
     return values.dequantize(torch.float64) if isinstance(values, ty.Quantized) else values.double()
+
+
+def make_weights(format, device, experts=3, hidden=384, inner=256, gated=True, dtype=torch.bfloat16):
+    shapes = ((2 * inner if gated else inner, hidden), (hidden, inner))
+    plain = [uneven(random_weight(experts, n, k, device, dtype)) for n, k in shapes]
+    return [quantize_weights(w, format) for w in plain] if format else plain
+
+
+def rounded(values, format):
+    return widened(ty.quantize(values.float(), format)) if format else values
