@@ -105,7 +105,7 @@ typedef struct ty_groups {
   size_t size;
   const ty_tensor* starts;
   const ty_tensor* counts;
-  int64_t expected_rows; /* In a typical group, or 0 if unknown. It never changes the bits. */
+  int64_t expected_rows; /* In a typical group, or 0 if unknown. Only 1 may change the last bits. */
 } ty_groups;
 #define TY_GROUPS_INIT {sizeof(ty_groups), TY_NULL, TY_NULL, 0}
 

@@ -18,10 +18,11 @@ struct Scaling {
   Tensor scales;
   Tensor outer_scale;    // Optional, and for kNvfp4 alone.
   Tensor zero_points{};  // Optional, and for INT4 alone.
+  Repacking repacking = Repacking::kNone;
 };
 
 inline Scaling scaling_of(const Values& weights) {
-  return {weights.format, weights.scales, weights.outer_scale, weights.zero_points};
+  return {weights.format, weights.scales, weights.outer_scale, weights.zero_points, weights.repacking};
 }
 
 // One rank's experts. Expert e computes down[e] · act(gate_up[e] · row + gate_up_bias[e]) + down_bias[e].
@@ -46,7 +47,8 @@ struct ExpertsOptions {
   std::optional<Tensor> out;      // Its rows in no group stay untouched.
 
   // Of the rows that enter each GEMM. By default that is kFp8 for kFp8Block weights and kFp8Row for
-  // kFp8Row weights. Others take their rows as they come. kFp8 quantises plain weights too, on every call.
+  // kFp8Row weights and those repacked for it. Others take their rows as they come. kFp8 quantises plain
+  // weights too, on every call.
   Format format = Format::kPlain;
 
   // [capacity, 2 × inner], or `inner` wide if there is no gate, of the type of the result. It receives the

@@ -32,6 +32,9 @@ enum class Format : std::uint8_t {
 
 std::string to_string(Format format);
 
+// How repack() has laid out 4-bit weights. Their `data`, `scales` and `zero_points` then only give shapes.
+enum class Repacking : std::uint8_t { kNone, kFor16BitRows, kForFp8Rows };
+
 // A matrix in any format. A plain tensor converts to one.
 struct Values {
   Values() = default;
@@ -48,6 +51,7 @@ struct Values {
   Tensor scales;
   Tensor outer_scale;
   Tensor zero_points;
+  Repacking repacking = Repacking::kNone;
 };
 
 struct QuantizeOptions {

@@ -57,8 +57,12 @@ struct Tensor {
 struct Groups {
   Tensor starts;
   Tensor counts;
-  std::int64_t expected_rows = 0;  // Rows in a typical group, or 0 if unknown. It never changes the bits.
+  std::int64_t expected_rows = 0;  // Rows in a typical group, or 0 if unknown.
 };
+
+// An expected_rows of 1 allows a kernel whose last bits depend on the other rows. No other value changes any
+// bits.
+inline constexpr std::int64_t kLeastInvariantRows = 2;
 
 std::string to_string(DType dtype);
 std::string to_string(Device device);

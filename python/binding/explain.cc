@@ -18,6 +18,7 @@
 
 #include "tokenyard/errors.h"
 #include "tokenyard/explain.h"
+#include "tokenyard/repack.h"
 
 namespace tokenyard::python {
 namespace {
@@ -31,8 +32,9 @@ using Count = std::optional<std::int64_t>;
 using TensorSpec = std::tuple<std::uintptr_t, int, int, Sizes, Sizes>;
 using OptionalSpec = std::optional<TensorSpec>;
 
-// The Format, the data, the scales, the outer scale and the zero points.
-using ValuesSpec = std::tuple<int, TensorSpec, OptionalSpec, OptionalSpec, OptionalSpec>;
+// The Format, the data, the scales, the outer scale, the zero points and the layout of repacked weights.
+using ValuesSpec =
+    std::tuple<int, TensorSpec, OptionalSpec, OptionalSpec, OptionalSpec, std::optional<std::string>>;
 
 // The starts, the counts and the expected rows.
 using GroupsSpec = std::tuple<TensorSpec, TensorSpec, std::int64_t>;
@@ -61,7 +63,9 @@ std::optional<Tensor> tensor_of(const OptionalSpec& spec) {
 }
 
 Values values_of(const ValuesSpec& spec) {
-  const auto& [format, data, scales, outer_scale, zero_points] = spec;
+  const auto& [format, data, scales, outer_scale, zero_points, layout] = spec;
+  if (layout)
+    return tokenyard::values_of({tensor_of(data), *layout, tensor_of(outer_scale).value_or(Tensor{})});
   return {static_cast<Format>(format), tensor_of(data), tensor_of(scales).value_or(Tensor{}),
           tensor_of(outer_scale).value_or(Tensor{}), tensor_of(zero_points).value_or(Tensor{})};
 }

@@ -5,6 +5,7 @@
 #include "explain.h"
 #include "tensors.h"
 #include "tokenyard/errors.h"
+#include "tokenyard/repack.h"
 
 namespace tokenyard::python {
 namespace {
@@ -16,6 +17,27 @@ nb::tuple call_quantize(const nb::capsule& x, int format, bool round_scale, cons
   const Values values =
       without_gil([&] { return quantize(input, static_cast<Format>(format), options, to_context(where)); });
   return nb::make_tuple(to_python(values), to_python(values.zero_points));
+}
+
+// The panels and their layout, or None.
+nb::object call_repack(const ValuesTuple& stack, int row_format, const ContextTuple& where) {
+  const Values values = to_values("w", stack);
+  const auto repacked =
+      without_gil([&] { return repack(values, static_cast<Format>(row_format), to_context(where)); });
+  if (!repacked) return nb::none();
+  return nb::make_tuple(to_python(repacked->panels), repacked->layout);
+}
+
+// The data, the scales and the zero points.
+nb::tuple call_unpack(const ValuesTuple& repacked, const ContextTuple& where) {
+  const Values given = to_values("w", repacked);
+  const Values values = without_gil([&] { return unpack(given, to_context(where)); });
+  return nb::make_tuple(to_python(values.data), to_python(values.scales), to_python(values.zero_points));
+}
+
+// Throws unless `layout` is one whose panels have `bytes`.
+void check_layout(const std::string& layout, std::int64_t bytes) {
+  values_of({Tensor::dense(nullptr, {0, 1, bytes}, DType::kUInt8), layout, {}});
 }
 
 template <class... Args>
@@ -57,6 +79,9 @@ NB_MODULE(_C, module) {
   bind_router(module);
   bind_explain(module);
   module.def("quantize", call_quantize);
+  module.def("repack", call_repack);
+  module.def("unpack", call_unpack);
+  module.def("check_layout", check_layout);
   module.def("describe_kernels", [](std::optional<int> gpu) {
     return tokenyard::describe_kernels(gpu ? tokenyard::Device::cuda(*gpu) : tokenyard::Device::cpu());
   });

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "tokenyard/errors.h"
+#include "tokenyard/repack.h"
 
 namespace tokenyard::python {
 namespace {
@@ -61,7 +62,11 @@ std::optional<Tensor> to_tensor(const char* name, const Capsule& capsule) {
 }
 
 Values to_values(const std::string& name, const ValuesTuple& tuple) {
-  const auto& [format, data, scales, outer_scale, zero_points] = tuple;
+  const auto& [format, data, scales, outer_scale, zero_points, layout] = tuple;
+  if (layout) {
+    return values_of(Repacked{to_tensor(name.c_str(), data), *layout,
+                              to_tensor((name + ".outer_scale").c_str(), outer_scale).value_or(Tensor{})});
+  }
   if (!scales) return to_tensor(name.c_str(), data);
   return {static_cast<Format>(format), to_tensor(name.c_str(), data),
           to_tensor((name + ".scales").c_str(), *scales),

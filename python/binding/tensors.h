@@ -26,8 +26,9 @@ using Capsule = std::optional<nb::capsule>;
 // The stream, `sms`, and allocate(shape, dtype), which returns a tensor and its address.
 using ContextTuple = std::tuple<std::uintptr_t, std::optional<int>, nb::callable>;
 
-// The format, the data, and the scales, outer scale and zero points if there are any.
-using ValuesTuple = std::tuple<int, nb::capsule, Capsule, Capsule, Capsule>;
+// The format, the data, and the scales, outer scale and zero points if there are any. Last is the layout of
+// repacked weights.
+using ValuesTuple = std::tuple<int, nb::capsule, Capsule, Capsule, Capsule, std::optional<std::string>>;
 
 // The plan, the tokens, the capacity and the expected rows.
 using RouteTuple = std::tuple<nb::capsule, std::int64_t, std::int64_t, std::int64_t>;

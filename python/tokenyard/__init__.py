@@ -13,6 +13,7 @@ from tokenyard.group import RankGroup, local_group
 from tokenyard.layer import experts, moe
 from tokenyard.placement import balance
 from tokenyard.quantized import Quantized, quantize
+from tokenyard.repacked import Repacked, repack
 from tokenyard.route import Dispatched, Route
 from tokenyard.router import route
 from tokenyard.shards import ExpertShard, clip_grad_norm_
@@ -32,6 +33,7 @@ __all__ = [
     "Pending",
     "Quantized",
     "RankGroup",
+    "Repacked",
     "Route",
     "RoutingError",
     "Stats",
@@ -45,5 +47,6 @@ __all__ = [
     "local_group",
     "moe",
     "quantize",
+    "repack",
     "route",
 ]

@@ -61,6 +61,22 @@ LAYOUTS: dict[str | None, Layout] = {
 }
 
 
+class RepackedLayout(NamedTuple):
+    """What the name of a layout of repacked weights says. The native module writes and checks such names."""
+
+    format: str
+    row_format: str | None
+    width: int
+
+    @staticmethod
+    def named(name: str) -> "RepackedLayout":
+        _, format, *_, rows, width = name.split("/")
+        return RepackedLayout(format, rows if rows in LAYOUTS else None, int(width))
+
+    def values_shape(self, panels: Sequence[int]) -> tuple[int, ...]:
+        return *panels[:-2], panels[-2] * 64, self.width
+
+
 def checked_format(format: str | None) -> str | None:
     if format is not None:
         require_choice("format", format, CODES)

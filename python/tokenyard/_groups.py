@@ -13,7 +13,8 @@ class Groups:
 
     Args:
         starts, counts: `[groups]` int32, on the rows' device.
-        expected_rows: The rows in a typical group. It is a hint for choosing tiles, and never changes the bits.
+        expected_rows: The rows in a typical group. It is a hint for choosing tiles. A hint of 1 allows a kernel
+            whose last bits depend on the other rows, and no other changes any bits.
     """
 
     starts: Tensor

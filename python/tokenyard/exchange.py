@@ -217,7 +217,7 @@ class Exchange:
             # of one of PyTorch's kernels would then wait for that thread.
             with torch.inference_mode(False):
                 self.status = torch.zeros((), dtype=torch.int32, device=self.device)
-            sizes = Sizes(0, self.size, 0, 0, self.top_k, self.max_tokens, 1)
+            sizes = Sizes(0, self.size, 0, 0, self.top_k, self.max_tokens, 1, bool(invariant))
             self._endpoint = Endpoint(sizes, training=bool(training))
             self._endpoint.make_tensors(self.device)
         native = _C.Exchange(

@@ -107,7 +107,7 @@ def _explain_moe(native: _C.Explainer, describe: Describer, given: dict[str, Any
         _bridge.optional_integer("capacity", given["capacity"]),
         CODES[checked_format(given["format"])],
         torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
-        bool(given["invariant"]),
+        bool(given["invariant"]) or (exchange is not None and exchange._endpoint.sizes.invariant),
     )
 
 

@@ -74,9 +74,9 @@ def _run_experts(call: Experts) -> Tensor:
     return result
 
 
-def _local_endpoint(x: Tensor, topk_ids: Tensor, down: Weight) -> Endpoint:
+def _local_endpoint(x: Tensor, topk_ids: Tensor, down: Weight, invariant: bool) -> Endpoint:
     experts = _size(down, 0)
-    return Endpoint(Sizes(0, 1, experts, experts, _size(topk_ids, 1), _size(x, 0), 1))
+    return Endpoint(Sizes(0, 1, experts, experts, _size(topk_ids, 1), _size(x, 0), 1, invariant))
 
 
 def _size(tensor: object, dim: int) -> int:
@@ -177,7 +177,7 @@ def moe(
         down, gate_up_bias = stacks[-1], local_experts("gate_up_bias", gate_up_bias, exchange)
         down_bias = local_experts("down_bias", down_bias, exchange)
     if exchange is None:
-        endpoint = _local_endpoint(x, topk_ids, down)
+        endpoint = _local_endpoint(x, topk_ids, down, bool(invariant))
     else:
         endpoint = exchange._endpoint
         use_weights(endpoint.sizes.handle, (*stacks, gate_up_bias, down_bias))

@@ -149,9 +149,33 @@ class Quantized:
         return self._indexed(index)
 
     def _indexed(self, index: Any) -> "Quantized":
-        some = from_parts(self.format, {name: part[index] for name, part in parts_of(self).items()})
+        some = self._with_parts({name: part[index] for name, part in self._parts().items()})
         some._grad_proxy = None if self._grad_proxy is None else self._grad_proxy[index]
         return some
+
+    def _parts(self) -> dict[str, Tensor]:
+        """Its tensors, by name. In a stack, a scale that all the rows of a matrix share is there only once."""
+        scales = self.scales
+        if self.format == "fp8_row" and self.data.ndim > 2 and scales.stride(-2) == 0:
+            scales = scales[..., :1, :]
+        zero_points = {} if self.zero_points is None else {"zero_points": self.zero_points}
+        return {"data": self.data, "scales": scales, **self._outer_part(), **zero_points}
+
+    def _outer_part(self) -> dict[str, Tensor]:
+        if (scale := self.outer_scale) is None:
+            return {}
+        return {"outer_scale": scale[..., :1] if self.data.ndim > 2 and scale.stride(-1) == 0 else scale}
+
+    def _with_parts(self, parts: dict[str, Tensor]) -> "Quantized":
+        return from_parts(self.format, parts)
+
+    def _operand(self, as_rows: bool) -> Operand:
+        scales = self.scales.view(torch.uint8) if self.scales.itemsize == 1 else self.scales
+        outer_scale = self.outer_scale
+        if as_rows and self.format == "nvfp4" and outer_scale is None:
+            outer_scale = _per_row(1.0, self.data)
+        data = self.data.view(torch.uint8)
+        return Operand(data, self.format, scales, outer_scale, self._grad_proxy, self.zero_points)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The `[..., n, k]` values, as a tensor of type `dtype`."""
@@ -190,19 +214,8 @@ _pytrees.register(Quantized, ("data", "scales", "outer_scale", "zero_points", "_
 
 
 def parts_of(values: Quantized) -> dict[str, Tensor]:
-    """Its tensors, by name. In a stack, a scale that all the rows of a matrix share is there only once."""
-    scales, outer_scale = values.scales, values.outer_scale
-    is_stack = values.data.ndim > 2
-    if values.format == "fp8_row" and is_stack and scales.stride(-2) == 0:
-        scales = scales[..., :1, :]
-    parts = {"data": values.data, "scales": scales}
-    if outer_scale is not None:
-        parts["outer_scale"] = (
-            outer_scale[..., :1] if is_stack and outer_scale.stride(-1) == 0 else outer_scale
-        )
-    if values.zero_points is not None:
-        parts["zero_points"] = values.zero_points
-    return parts
+    """Its tensors, by name."""
+    return values._parts()
 
 
 def from_parts(format: str, parts: dict[str, Tensor]) -> Quantized:
@@ -219,20 +232,7 @@ def as_stack(matrix: Quantized) -> Quantized:
 
 def to_operand(values: Tensor | Quantized, as_rows: bool = False) -> Operand:
     """As an operator takes them. Unlike weights, NVFP4 rows always have an outer scale."""
-    if not isinstance(values, Quantized):
-        return Operand(values)
-    scales = values.scales.view(torch.uint8) if values.scales.itemsize == 1 else values.scales
-    outer_scale = values.outer_scale
-    if as_rows and values.format == "nvfp4" and outer_scale is None:
-        outer_scale = _per_row(1.0, values.data)
-    return Operand(
-        values.data.view(torch.uint8),
-        values.format,
-        scales,
-        outer_scale,
-        values._grad_proxy,
-        values.zero_points,
-    )
+    return values._operand(as_rows) if isinstance(values, Quantized) else Operand(values)
 
 
 def from_operand(operand: Operand) -> Any:

@@ -13,6 +13,10 @@ std::string_view why_supported(KernelKind kernel) {
     case KernelKind::kHopperFp8Row: return "both operands are FP8 with a scale for each row";
     case KernelKind::kHopper4BitFp8:
       return "the weights are MXFP4 and the rows are FP8 with a scale for each row";
+    case KernelKind::kHopperRepacked: return "the weights are repacked for 16-bit rows";
+    case KernelKind::kHopperRepackedFp8: return "the weights are repacked for FP8 rows with one scale each";
+    case KernelKind::kSplitK:
+      return "there are so few rows that only reading their experts' weights takes time";
     case KernelKind::kHopperFp8: return "both operands are block-scaled FP8";
     case KernelKind::kFewTokens:
       return "a few tokens on one rank take less time than sorting their rows and summing their slots";
@@ -33,6 +37,9 @@ std::string_view name_of(KernelKind kernel) {
     case KernelKind::kHopperFp8: return "hopper_fp8";
     case KernelKind::kHopperFp8Row: return "hopper_fp8_row";
     case KernelKind::kHopper4BitFp8: return "hopper_4bit_fp8";
+    case KernelKind::kHopperRepacked: return "hopper_repacked";
+    case KernelKind::kHopperRepackedFp8: return "hopper_repacked_fp8";
+    case KernelKind::kSplitK: return "hopper_split_k";
     case KernelKind::kFewTokens: return "few_tokens";
     case KernelKind::kStreamK: return "stream_k";
     case KernelKind::kUnfused: return "unfused";
@@ -55,6 +62,8 @@ std::string_view reason_for(const KernelPlan& plan) {
     case Reason::kScaleType:
       return "the INT4 weights' scales do not have the 16-bit type in which the rows are multiplied. Convert "
              "the scales, or the rows";
+    case Reason::kRepackedRows:
+      return "a panel of the repacked weights has rows of both gate and up. Make inner a multiple of 64";
     case Reason::kGateUpStrides:
       return "gate and up have different strides, or do not start a multiple of 16 bytes apart";
     case Reason::kGatedWidth: return "inner is not a multiple of 8";
@@ -83,7 +92,7 @@ std::string_view reason_for(const KernelPlan& plan) {
     case Reason::kSavesForBackward: return "the call saves its route for a backward pass";
     case Reason::kHasCapacity: return "the call has a capacity";
     case Reason::kCustomActivation: return "the activation is a callable";
-    case Reason::kLayerFormats: return "it does not take these formats together";
+    case Reason::kLayerFormats: return "it does not take repacked weights, or these formats together";
     case Reason::kSlotCount: return "there are no slots, more than 2048, or more than 4096 experts";
     case Reason::kSlotArguments: return "topk_ids or topk_weights has a wrong type or shape";
     case Reason::kLayerAlignment:
@@ -108,6 +117,7 @@ KernelChoice describe(std::string_view gemm, const KernelPlan& plan) {
                       .cluster = plan.kernel == KernelKind::kCpu ? 0 : tiles.cluster,
                       .expected_rows = tiles.expected_rows};
   const std::string type = to_string(plan.scratch_type);
+  if (plan.weights_via_scratch) choice.passes.emplace_back("unpack the repacked weights");
   if (plan.rows_via_scratch) choice.passes.push_back(text("copy the rows to aligned ", type, " rows"));
   if (plan.result_via_scratch)
     choice.passes.push_back(text("convert the result from ", type, " scratch rows"));

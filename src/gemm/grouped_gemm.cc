@@ -38,6 +38,7 @@ void check_operands(const Values& rows, const Values& w, std::int64_t groups, co
   require_range("n, the second dimension of w,", w.data.shape[1], 1, std::int64_t{2} * kMaxWidth);
   check_bias("bias", options.bias, rows, {count, {"n", w.data.shape[1]}});
   require_row_format(options.format, "k", width_of(rows));
+  check_row_format("w", w, options.format);
   check_row_weights(options.weights, rows.data.shape[0], rows.data.device);
 }
 

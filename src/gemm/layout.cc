@@ -45,7 +45,7 @@ std::int64_t flatten_scales(Tensor& scales, std::int64_t groups, std::int64_t bl
 std::int64_t guess_rows(const RowLayout& layout, std::int64_t capacity, std::int64_t groups) {
   const bool aligned = layout.kind == Kind::kIndices || layout.kind == Kind::kEnds;
   const std::int64_t room = capacity / groups;
-  return std::max({std::int64_t{1}, room / 2, room - (aligned ? layout.block / 2 : 0)});
+  return std::max({kLeastInvariantRows, room / 2, room - (aligned ? layout.block / 2 : 0)});
 }
 
 void find_runs(Spans& spans, int groups, const Context& context) {

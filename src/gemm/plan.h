@@ -15,12 +15,15 @@ enum class KernelKind : std::uint8_t {
   kHopper16Bit,  // Hopper's are in sm90/. These three take 16-bit rows, and are named for their weights.
   kHopper8Bit,
   kHopper4Bit,
-  kHopperFp8,      // Both operands are FP8 in blocks of 128.
-  kHopperFp8Row,   // Both are FP8 with a scale for each row.
-  kHopper4BitFp8,  // MXFP4 weights, and such rows.
-  kFewTokens,      // The whole layer in two kernels, in layer/cuda/.
-  kStreamK,        // Both of a layer's GEMMs, in layer/cuda/stream_k/.
-  kUnfused,        // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
+  kHopperFp8,          // Both operands are FP8 in blocks of 128.
+  kHopperFp8Row,       // Both are FP8 with a scale for each row.
+  kHopper4BitFp8,      // MXFP4 weights, and such rows.
+  kHopperRepacked,     // Repacked 4-bit weights, with 16-bit rows,
+  kHopperRepackedFp8,  // or with FP8 rows that have one scale each.
+  kSplitK,             // A GEMM of a few rows, or both of a layer's, in gemm/sm90/split_k/.
+  kFewTokens,          // The whole layer in two kernels, in layer/cuda/.
+  kStreamK,            // Both of a layer's GEMMs, in layer/cuda/stream_k/.
+  kUnfused,            // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
 };
 
 // Why a plan has its kernel. For all but kSupported, that is why it has no faster one.
@@ -36,6 +39,7 @@ enum class Reason : std::uint8_t {
   kWeightAlignment,
   kScaleStrides,
   kScaleType,
+  kRepackedRows,
   kGateUpStrides,
   kGatedWidth,
   kFp8RowFormat,
@@ -102,6 +106,7 @@ struct TilePlan {
   bool evict_weights_first = false;  // From L2, where only one tile reads them.
   bool dynamic_scheduling = false;   // Clusters take their tiles from a counter, and not round-robin.
   PdlRole pdl_role = PdlRole::kNone;
+  int reported_rows = 0;  // A primary reports its progress on this many.
 };
 
 struct KernelPlan {
@@ -118,8 +123,11 @@ struct KernelPlan {
   // GemmProblem.
   bool can_save_preactivation = false;  // Into the saved_gate and saved_up that the problem has.
   bool can_round_to_fp8 = false;
+  bool gathers_well = false;  // Its producer gathers rows in less time than a pass would take to copy them.
+  bool reports_progress = false;  // For GemmChain::overlaps.
 
   // Passes around a GEMM.
+  bool weights_via_scratch = false;      // Repacked weights are first unpacked.
   DType scratch_type = DType::kFloat32;  // Of the plain rows in these two.
   bool rows_via_scratch = false;         // The rows are first copied, or widened.
   bool result_via_scratch = false;       // The kernel writes scratch rows, which a pass converts into `out`.

@@ -3,6 +3,7 @@
 #include "gemm/common/device_info.h"
 #include "gemm/common/gradient_passes.h"
 #include "gemm/common/layout.h"
+#include "gemm/common/panels.h"
 #include "gemm/fallback_log.h"
 #include "gemm/select.h"
 
@@ -10,15 +11,33 @@ namespace tokenyard {
 namespace {
 
 // For an `out` that the kernel cannot write.
-void run_via_scratch(DType dtype, const GemmProblem& problem, const Context& context) {
+void run_via_scratch(const KernelPlan& plan, const GemmProblem& problem, const Context& context) {
   const Tensor& out = problem.out.data;
   GemmProblem plain = problem;
-  plain.out = scratch_rows(Format::kPlain, dtype, out.shape[0], problem.w.n(), out.device, context);
+  plain.out =
+      scratch_rows(Format::kPlain, plan.scratch_type, out.shape[0], problem.w.n(), out.device, context);
   plain.padded_out = true;
   plain.zero_padding = false;
   run(plain, context);
+#ifdef TOKENYARD_CUDA
+  if (plan.tiles.pdl_role == PdlRole::kPrimary)
+    return gpu::convert_rows(plain.out, problem.out, problem.groups, context, true);
+#endif
   convert_rows(plain.out, problem.out, problem.groups, context);
   zero_padding(problem, context);
+}
+
+void launch(const GemmProblem& problem, [[maybe_unused]] const KernelPlan& plan, const Context& context) {
+#ifdef TOKENYARD_CUDA
+  if (plan.kernel != KernelKind::kCpu) return gpu::run(problem, plan, context);
+#endif
+  cpu::run(problem, context);
+}
+
+GemmProblem with_unpacked_weights(GemmProblem problem, const Context& context) {
+  problem.w = unpacked(problem.w, context);
+  if (problem.up) problem.up = unpacked(*problem.up, context);
+  return problem;
 }
 
 Tensor rounded_to_fp8(const Tensor& rows, const Groups& groups, const Context& context) {
@@ -35,12 +54,10 @@ void run(const GemmProblem& problem, const Context& context) {
   if (is_empty(problem)) return;
   const DeviceInfo device = supported_device_info(problem.rows.data.device, context.sms);
   const KernelPlan plan = select_kernel(problem, device);
-  if (plan.result_via_scratch) return run_via_scratch(plan.scratch_type, problem, context);
+  if (plan.result_via_scratch) return run_via_scratch(plan, problem, context);
   FallbackLog::of_process().note(plan, device, problem.w.data);
-#ifdef TOKENYARD_CUDA
-  if (plan.kernel != KernelKind::kCpu) return gpu::run(problem, plan, context);
-#endif
-  cpu::run(problem, context);
+  if (plan.weights_via_scratch) return launch(with_unpacked_weights(problem, context), plan, context);
+  launch(problem, plan, context);
 }
 
 void run_derivative(GemmProblem problem, const Derivative& derivative, const Context& context) {

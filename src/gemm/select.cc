@@ -7,6 +7,8 @@
 #include <cstdlib>
 
 #include "gemm/common/alignment.h"
+#include "gemm/common/panels.h"
+#include "gemm/select_split_k.h"
 #include "gemm/sm90/tile_configs.h"
 #include "gemm/tuning.h"
 
@@ -44,10 +46,6 @@ Reason check_fp8(const GemmProblem& problem, Format out) {
   return out == stored ? Reason::kSupported : Reason::kFp8ResultFormat;
 }
 
-bool is_contiguous_along_k(const Tensor& scales) {
-  return scales.ndim == 0 || scales.shape[kK] == 1 || scales.strides[kK] == 1;
-}
-
 // The 16-bit type in which a GPU kernel stores, and multiplies unless it does so in FP8.
 DType working_type(const GemmProblem& problem) {
   if (problem.w.format == Format::kPlain) return problem.w.data.dtype;
@@ -55,17 +53,28 @@ DType working_type(const GemmProblem& problem) {
   return problem.out.format == Format::kPlain ? problem.out.data.dtype : DType::kBFloat16;
 }
 
+Reason check_scale_type(const GemmProblem& problem) {
+  const bool multiplies = !is_int4(problem.w.format) || problem.w.scales.dtype == working_type(problem);
+  return multiplies ? Reason::kSupported : Reason::kScaleType;
+}
+
 Reason check_scales(const GemmProblem& problem) {
   for (const Weights* w : {&problem.w, &problem.up_or_w()}) {
     if (!is_contiguous_along_k(w->scales) || !is_contiguous_along_k(w->zero_points))
       return Reason::kScaleStrides;
   }
-  const bool multiplies = !is_int4(problem.w.format) || problem.w.scales.dtype == working_type(problem);
-  return multiplies ? Reason::kSupported : Reason::kScaleType;
+  return check_scale_type(problem);
+}
+
+Reason check_repacked(const GemmProblem& problem) {
+  if (!fills_panels(problem)) return Reason::kRepackedRows;
+  if (problem.w.repacking == Repacking::kFor16BitRows) return check_scale_type(problem);
+  return is_aligned_along(problem.rows.data, kWidth) ? Reason::kSupported : Reason::kFp8RowAlignment;
 }
 
 // The swap_ab kernels take any rows, since those can be copied.
 Reason check_swap_ab(const GemmProblem& problem) {
+  if (is_repacked(problem.w)) return check_repacked(problem);
   const Tensor& w = problem.w.data;
   const Weights& up = problem.up_or_w();
   const auto require_aligned = [](bool aligned) {
@@ -90,6 +99,8 @@ Reason check_swap_ab(const GemmProblem& problem) {
 
 // Rows with one scale each stay FP8 if TMA can read them, and the weights can be FP8 too. Others are widened.
 KernelKind swap_ab_kernel(const GemmProblem& problem) {
+  if (problem.w.repacking == Repacking::kFor16BitRows) return KernelKind::kHopperRepacked;
+  if (problem.w.repacking == Repacking::kForFp8Rows) return KernelKind::kHopperRepackedFp8;
   const Format format = problem.w.format;
   if (problem.rows.format == Format::kFp8Row && is_aligned_along(problem.rows.data, kWidth)) {
     if (format == Format::kFp8Row) return KernelKind::kHopperFp8Row;
@@ -99,8 +110,23 @@ KernelKind swap_ab_kernel(const GemmProblem& problem) {
   return has_4_bits(format) ? KernelKind::kHopper4Bit : KernelKind::kHopper8Bit;
 }
 
+bool multiplies_fp8_rows(KernelKind kernel) {
+  return kernel == KernelKind::kHopperFp8Row || kernel == KernelKind::kHopper4BitFp8 ||
+         kernel == KernelKind::kHopperRepackedFp8;
+}
+
+// Only Hopper's kernels for gated weights that are contiguous along k have the code.
+void offer_chaining(KernelPlan& plan, const GemmProblem& problem) {
+  const bool gated =
+      plan.kernel == KernelKind::kHopperFp8 ? problem.up.has_value() : plan.layout == WeightLayout::kGated;
+  plan.gathers_well = gated && !plan.rows_via_scratch && gathering_pays(plan.kernel, plan.tiles);
+  plan.reports_progress =
+      gated && plan.tiles.pdl_role == PdlRole::kPrimary && !plan.result_via_scratch && !plan.round_result;
+}
+
 WeightLayout layout_of(const GemmProblem& problem) {
-  if (is_aligned_along(problem.w.data, kK)) return problem.up ? WeightLayout::kGated : WeightLayout::kPlain;
+  if (is_repacked(problem.w) || is_aligned_along(problem.w.data, kK))
+    return problem.up ? WeightLayout::kGated : WeightLayout::kPlain;
   return problem.up ? WeightLayout::kTransposedGated : WeightLayout::kTransposed;
 }
 
@@ -148,11 +174,14 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
   KernelPlan plan{.reason = check_hopper(device)};
   if (!device.is_gpu()) {
     plan.can_save_preactivation = true;
+    plan.weights_via_scratch = is_repacked(problem.w);
     plan.result_via_scratch = problem.out.format != Format::kPlain;
     return plan;
   }
 
-  // Every kernel stores 16 bytes at a time.
+  if (const auto split_k = plan_split_k(problem, device)) return *split_k;
+
+  // Every other kernel stores 16 bytes at a time.
   const Values& out = problem.out;
   const bool writable = problem.padded_out || (is_aligned_along(out.data, kWidth) && problem.w.n() % 8 == 0);
   plan.scratch_type = working_type(problem);
@@ -167,6 +196,7 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
     if (plan.reason == Reason::kSupported) {
       plan.kernel = KernelKind::kHopperFp8;
       plan.tiles = hopper_tiles(plan.kernel, problem, device);
+      offer_chaining(plan, problem);
       return plan;
     }
   } else if (has_hopper_kernels) {
@@ -177,20 +207,23 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
       problem.rows.format != Format::kPlain || !is_aligned_along(problem.rows.data, kWidth);
   if (plan.reason == Reason::kSupported) {
     plan.kernel = swap_ab_kernel(problem);
-    if (plan.kernel == KernelKind::kHopperFp8Row || plan.kernel == KernelKind::kHopper4BitFp8)
-      plan.rows_via_scratch = false;
+    if (multiplies_fp8_rows(plan.kernel)) plan.rows_via_scratch = false;
     plan.layout = layout_of(problem);
     plan.tiles = hopper_tiles(plan.kernel, problem, device);
     plan.can_save_preactivation = can_save_preactivation(problem, plan);
     // Whatever the tile, since the answer decides the types, and so the bits.
-    plan.can_round_to_fp8 = plan.kernel == KernelKind::kHopper4Bit;
+    plan.can_round_to_fp8 =
+        plan.kernel == KernelKind::kHopper4Bit || plan.kernel == KernelKind::kHopperRepacked;
     plan.round_result = problem.round_to_fp8 && !sm90::config_of(plan).rounds_to_fp8;
+    offer_chaining(plan, problem);
   } else if (is_faster_unfused(problem, has_hopper_kernels)) {
     plan.kernel = KernelKind::kUnfused;
   } else {
     plan.kernel = KernelKind::kPortable;
     plan.load = portable_load(problem);
-    plan.loads_vec8 = has_vec8_rows(problem.w) && has_vec8_rows(problem.up_or_w());
+    plan.weights_via_scratch = is_repacked(problem.w);
+    plan.loads_vec8 =
+        plan.weights_via_scratch || (has_vec8_rows(problem.w) && has_vec8_rows(problem.up_or_w()));
     plan.tiles = portable_tiles(problem, device);
   }
   return plan;

@@ -2,8 +2,8 @@
 //
 // It is a pure function of shapes, strides, types and addresses. It reads no tensor's memory, asks CUDA
 // nothing, allocates nothing and formats no text. So every call can afford it, and it is tested without a
-// GPU. A GEMM's kernel never depends on the number of rows, only its tiles do, so a row's bits do not depend
-// on the other rows.
+// GPU. But for kSplitK, a GEMM's kernel never depends on the number of rows, only its tiles do, so a row's
+// bits do not depend on the other rows.
 #pragma once
 
 #include "gemm/common/layer_problem.h"

@@ -4,7 +4,8 @@
 #include "gemm/common/alignment.h"
 #include "gemm/common/few_tokens.h"
 #include "gemm/common/stream_k.h"
-#include "gemm/select.h"
+#include "gemm/select_split_k.h"
+#include "gemm/tuning.h"
 
 namespace tokenyard {
 namespace {
@@ -14,12 +15,9 @@ constexpr int kN = 1;
 constexpr int kK = 2;
 constexpr int kWidth = 1;
 
-// Measured on an H100. The second is as in tuning.cc.
-constexpr std::int64_t kManyWeightBytes = std::int64_t{512} << 20;
-constexpr std::int64_t kFewWeightBytes = std::int64_t{128} << 20;
-
-// Every block of sort_rows counts them all, in 15 bits.
-constexpr std::int64_t kMaxSortedSlots = 1 << 15;
+// Every block of sort_rows counts all the slots, and has two counters for each expert.
+constexpr std::int64_t kMaxSortedSlots = 1 << 17;
+constexpr std::int64_t kMaxSortedExperts = 8192;
 
 // What every way needs. Bad arguments are left for dispatch to refuse.
 Reason check_call(const LayerProblem& layer, const DeviceInfo& device) {
@@ -34,12 +32,13 @@ Reason check_call(const LayerProblem& layer, const DeviceInfo& device) {
   const Tensor& ids = layer.topk_ids;
   const Tensor& weights = layer.topk_weights;
   const std::int64_t groups = layer.experts.down.shape[0];
-  if (ids.elements() == 0 || ids.elements() > kMaxSortedSlots) return Reason::kSlotCount;
+  if (ids.elements() == 0 || ids.elements() > kMaxSortedSlots || groups > kMaxSortedExperts)
+    return Reason::kSlotCount;
   const bool valid = (ids.dtype == DType::kInt32 || ids.dtype == DType::kInt64) && ids.shape[1] <= kMaxTopK &&
                      weights.ndim == 2 && weights.data != nullptr && weights.device == x.device &&
                      weights.shape[0] == ids.shape[0] && weights.shape[1] == ids.shape[1] &&
                      (weights.dtype == DType::kFloat32 || weights.dtype == x.dtype) && groups > 0 &&
-                     groups <= kMaxExperts && x.shape[kWidth] > 0 && x.shape[kWidth] <= kMaxWidth;
+                     x.shape[kWidth] > 0 && x.shape[kWidth] <= kMaxWidth;
   if (!valid) return Reason::kSlotArguments;
   if (layer.format != Format::kPlain && layer.format != Format::kFp8 && layer.format != Format::kFp8Row)
     return Reason::kLayerFormats;
@@ -64,7 +63,7 @@ bool is_read_in_chunks(const Tensor& stack) {
   if (stack.ndim == 0) return true;
   std::int64_t end = 1;
   for (int dim = 0; dim < stack.ndim; ++dim) end += (stack.shape[dim] - 1) * stack.strides[dim];
-  return (stack.shape[kK] == 1 || stack.strides[kK] == 1) &&
+  return is_contiguous_along_k(stack) &&
          (reinterpret_cast<std::uintptr_t>(stack.data) + end * size_of(stack.dtype)) % 16 == 0;
 }
 
@@ -95,16 +94,6 @@ int batch_rows(const LayerProblem& layer, const DeviceInfo& device) {
   return rows;
 }
 
-// The most that the slots can read, less the scales.
-std::int64_t weight_bytes_in_use(const LayerProblem& layer) {
-  const Experts& experts = layer.experts;
-  const auto of_one = [](const Tensor& stack) {
-    return stack.shape[kN] * stack.shape[kK] * size_of(stack.dtype);
-  };
-  return std::min(experts.down.shape[0], layer.topk_ids.elements()) *
-         (of_one(experts.gate_up) * (experts.up ? 2 : 1) + of_one(experts.down));
-}
-
 // Whether the grouped GEMMs read the weights so much faster that it makes up for sorting the rows.
 bool grouped_gemms_are_faster(const LayerProblem& layer, const DeviceInfo& device) {
   const Format format = layer.experts.down_scaling.format;
@@ -131,6 +120,11 @@ KernelPlan plan_few_tokens(const LayerProblem& layer) {
                     .stages = kWarpStages}};
 }
 
+bool has_repacked_weights(const LayerProblem& layer) {
+  return layer.experts.gate_up_scaling.repacking != Repacking::kNone ||
+         layer.experts.down_scaling.repacking != Repacking::kNone;
+}
+
 KernelPlan plan_stream_k(const LayerProblem& layer, const DeviceInfo& device) {
   const auto grouped_gemms = [](Reason reason) {
     return KernelPlan{.kernel = KernelKind::kUnfused, .reason = reason};
@@ -138,6 +132,7 @@ KernelPlan plan_stream_k(const LayerProblem& layer, const DeviceInfo& device) {
   const std::int64_t slots = layer.topk_ids.elements();
   const std::int64_t groups = layer.experts.down.shape[0];
   if (layer.invariant) return grouped_gemms(Reason::kInvariant);
+  if (has_repacked_weights(layer)) return grouped_gemms(Reason::kLayerFormats);
   if (slots > stream_k::kMaxSlots || groups > stream_k::kMaxGroups) return grouped_gemms(Reason::kSlotCount);
   for (const Reason reason : {check_formats(layer), check_layouts(layer)}) {
     if (reason != Reason::kSupported) return grouped_gemms(reason);
@@ -161,7 +156,10 @@ KernelPlan plan_stream_k(const LayerProblem& layer, const DeviceInfo& device) {
 KernelPlan select_kernel(const LayerProblem& problem, const DeviceInfo& device) {
   const Reason reason = check_call(problem, device);
   if (reason != Reason::kSupported) return {.kernel = KernelKind::kUnfused, .reason = reason};
-  KernelPlan plan = is_for_few_tokens(problem) ? plan_few_tokens(problem) : plan_stream_k(problem, device);
+  const auto split_k = plan_split_k(problem, device);
+  KernelPlan plan = split_k                      ? *split_k
+                    : is_for_few_tokens(problem) ? plan_few_tokens(problem)
+                                                 : plan_stream_k(problem, device);
   plan.without_exchange = true;
   return plan;
 }

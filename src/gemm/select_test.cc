@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "gemm/testing.h"
+#include "tokenyard/limits.h"
 
 namespace tokenyard {
 namespace {
@@ -168,6 +169,24 @@ TEST(SelectKernel, RunsALayerOnKernelsOfItsOwnOnlyWithFewRowsAnExpertOnAWholeGpu
   EXPECT_EQ(layer(8, 1020, kH100), unfused(Reason::kLayerAlignment));
   EXPECT_EQ(layer(8, 1024, part), unfused(Reason::kPartOfDevice));
   EXPECT_EQ(layer(8, 1024, kH100, true), unfused(Reason::kHasExchange));
+}
+
+TEST(SelectKernel, SplitsKOnlyForAHintOfOneRowOnAWholeHopper) {
+  GemmProblem problem = fake_gemm(Format::kFp8Block, 512, 1024, 1);
+  EXPECT_EQ(choice(problem), tuned(KernelKind::kHopperFp8));
+  problem.groups.expected_rows = kLeastInvariantRows;
+  EXPECT_EQ(choice(problem), tuned(KernelKind::kHopperFp8));
+  problem.groups.expected_rows = 1;
+  EXPECT_EQ(choice(problem), tuned(KernelKind::kSplitK));
+  EXPECT_EQ(choice(problem, kA100), portable(Reason::kNotHopper));
+  DeviceInfo part = kH100;
+  part.whole_device = false;
+  EXPECT_EQ(choice(problem, part), tuned(KernelKind::kHopperFp8));
+
+  // Its rows would not fit in shared memory.
+  problem = fake_gemm(Format::kFp8Block, 512, kMaxWidth, 1);
+  problem.groups.expected_rows = 1;
+  EXPECT_EQ(choice(problem), tuned(KernelKind::kHopperFp8));
 }
 
 TEST(Tiles, GrowWithTheExpectedRowsAndFitInSharedMemory) {

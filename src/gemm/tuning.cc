@@ -1,6 +1,7 @@
 #include "gemm/tuning.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "gemm/common/alignment.h"
 #include "gemm/sm80/tile_configs.h"
@@ -19,22 +20,21 @@ std::int64_t expected_rows(const Groups& groups, std::int64_t capacity) {
   return capacity / std::max<std::int64_t>(groups.counts.shape[0], 1);
 }
 
-// The most rows in a swap_ab tile. Smaller tiles leave room for more weights in flight, which few rows need.
+// The most rows in a swap_ab tile. Its kernel may have a lower limit. Smaller tiles leave room for more
+// weights in flight, which few rows need.
 int swap_ab_tile_rows(std::int64_t expected, bool has_short_tile) {
   if (expected <= 20) return 32;
   if (expected <= 34) return 48;
   if (expected <= 48) return 64;
   if (expected <= 68 && has_short_tile) return sm90::kShortRows;
-  return expected <= kFewRows ? 128 : 256;
+  return expected <= kFewRows ? 128 : std::numeric_limits<int>::max();
 }
 
-// Evicting weights first spares what else is in L2, but costs a few percent of memory's speed. That pays
-// while the weights are not much larger than L2.
-bool has_few_weights(const GemmProblem& problem) {
-  const Tensor& w = problem.w.data;
-  const std::int64_t in_use = std::min(w.shape[0], problem.rows.data.shape[0]) * (problem.up ? 2 : 1);
-  return in_use * w.shape[1] * w.shape[2] * size_of(w.dtype) <= std::int64_t{128} << 20;
+std::int64_t bytes_of_one(const Tensor& stack) {
+  return stack.shape[1] * stack.shape[2] * size_of(stack.dtype);
 }
+
+bool has_few_weights(const GemmProblem& problem) { return weight_bytes_in_use(problem) <= kFewWeightBytes; }
 
 // Given out round-robin, tiles of different heights let some blocks fall behind, so that they no longer share
 // their operands in L2. A counter prevents that, but clearing it takes a couple of microseconds.
@@ -53,14 +53,16 @@ int scale_slots(int stages, int stages_a_chunk, int k_steps) {
 // Where rows of 4-bit weights straddle the 256 bytes that L2 fetches, as gpt-oss's 1440 do, memory delivers a
 // short tile's weights faster with fewer of them in flight.
 int most_stages(const tma::TileConfig& config, const GemmProblem& problem) {
-  const bool straddles = config.max_rows == sm90::kShortRows && problem.w.data.strides[1] % 256 != 0;
+  const bool straddles =
+      !config.repacked && config.max_rows == sm90::kShortRows && problem.w.data.strides[1] % 256 != 0;
   return straddles && !has_few_weights(problem) ? 4 : tma::kMaxStages;
 }
 
 // As many of those as shared memory holds.
 void fit_stages(TilePlan& tiles, const tma::TileConfig& config, const GemmProblem& problem) {
   const bool fp8_block = problem.w.format == Format::kFp8Block;
-  const auto chunks = config.scaled && !fp8_block ? sm90::ScaleChunks(problem, config) : sm90::ScaleChunks();
+  const auto chunks = config.scaled && !fp8_block && !config.repacked ? sm90::ScaleChunks(problem, config)
+                                                                      : sm90::ScaleChunks();
   tiles.stage_bytes = config.weight_bytes() + tiles.m * config.row_lines * tma::kLineBytes;
   tiles.scale_slot_bytes = fp8_block ? sm90::kFp8ScaleBytes : chunks.slot_bytes;
   const int room = sm90::kBufferBytes - config.staging_bytes;
@@ -70,7 +72,27 @@ void fit_stages(TilePlan& tiles, const tma::TileConfig& config, const GemmProble
   }
 }
 
+// A secondary's early blocks need about one more wave of work, and each report stalls a consumer.
+int reported_rows(const TilePlan& tiles, const GemmProblem& problem, const DeviceInfo& device) {
+  const std::int64_t expected = std::max<std::int64_t>(tiles.expected_rows, 1);
+  const std::int64_t a_group =
+      ceil_div<std::int64_t>(expected, tiles.m) * tiles.column_clusters * tiles.cluster;
+  const std::int64_t groups = ceil_div(2 * std::int64_t{device.sms}, a_group) + 1;
+  return static_cast<int>(std::min(groups * (expected + 1), problem.rows.data.shape[0]));
+}
+
 }  // namespace
+
+std::int64_t weight_bytes_in_use(const GemmProblem& problem) {
+  return std::min(problem.w.data.shape[0], problem.rows.data.shape[0]) * (problem.up ? 2 : 1) *
+         bytes_of_one(problem.w.data);
+}
+
+std::int64_t weight_bytes_in_use(const LayerProblem& layer) {
+  const Experts& experts = layer.experts;
+  return std::min(experts.down.shape[0], layer.topk_ids.elements()) *
+         (bytes_of_one(experts.gate_up) * (experts.up ? 2 : 1) + bytes_of_one(experts.down));
+}
 
 TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const DeviceInfo& device) {
   const std::int64_t expected = expected_rows(problem.groups, problem.rows.data.shape[0]);
@@ -81,8 +103,10 @@ TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const Devic
   const int columns = ceil_div(problem.w.n(), config.columns(problem.up.has_value()));
   // Where a tile's rows take more bytes than its weights, L2 cannot keep up unless two blocks share loads.
   // With few rows, that gains less than a block with no columns would lose.
-  const bool shares_loads = many_rows || (has_4_bits(problem.w.format) && columns % 2 == 0);
-  const int cluster = shares_loads && columns > 1 && device.sms > 1 ? 2 : 1;
+  const bool has_heavy_rows = has_4_bits(problem.w.format) && (!config.repacked || expected > 16);
+  const bool shares_loads = many_rows || (has_heavy_rows && columns % 2 == 0);
+  const bool gathers = problem.gathered && kernel != KernelKind::kHopperFp8;
+  const int cluster = shares_loads && !gathers && columns > 1 && device.sms > 1 ? 2 : 1;
   TilePlan tiles{
       .expected_rows = expected,
       .m = kernel == KernelKind::kHopperFp8 ? config.max_rows : std::min(tile_rows, config.max_rows),
@@ -91,12 +115,25 @@ TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const Devic
       .cluster = cluster,
       .column_clusters = ceil_div(columns, cluster),
       .promotion = few_weights && !many_rows ? L2Promotion::k128Bytes : L2Promotion::k256Bytes,
-      .evict_weights_first = few_weights,
+      .evict_weights_first = few_weights || (config.repacked && !many_rows),
       .dynamic_scheduling = many_rows && repays_a_tile_counter(problem, expected),
       // A kernel that starts early holds its SMs early, which a part of the device has no room for.
       .pdl_role = device.whole_device ? problem.pdl_role : PdlRole::kNone};
   fit_stages(tiles, config, problem);
+  tiles.reported_rows = reported_rows(tiles, problem, device);
   return tiles;
+}
+
+// One warp copies the rows, and no two blocks share them. That keeps up only while reading the weights takes
+// the time. Kernels that unpack to 16 bits have no cycles to spare for it.
+bool gathering_pays(KernelKind kernel, const TilePlan& tiles) {
+  switch (kernel) {
+    case KernelKind::kHopper16Bit: return tiles.expected_rows <= 128;
+    case KernelKind::kHopperFp8:
+    case KernelKind::kHopperFp8Row: return tiles.expected_rows <= 64;
+    case KernelKind::kHopperRepackedFp8: return tiles.expected_rows <= 32;
+    default: return false;
+  }
 }
 
 TilePlan portable_tiles(const GemmProblem& problem, const DeviceInfo& device) {

@@ -3,6 +3,7 @@
 
 #include "core/trace.h"
 #include "gemm/common/gradient_passes.h"
+#include "gemm/common/panels.h"
 #include "gemm/common/problem.h"
 #include "gemm/common/wgrad.h"
 #include "layer/experts.h"
@@ -86,7 +87,7 @@ class GemmGradients {
   Tensor widened(const Weights& w) const {
     const std::int64_t rows = std::int64_t{w.groups()} * w.n();
     const Tensor lines = scratch_rows(Format::kPlain, dtype_, rows, w.k(), device_, context_).data;
-    passes_->widen_weights(w, Matrix(lines));
+    passes_->widen_weights(is_repacked(w) ? unpacked(w, context_) : w, Matrix(lines));
     return as_stack(lines, w.groups(), w.n());
   }
 

@@ -5,6 +5,7 @@
 
 #include "core/trace.h"
 #include "formats/values.h"
+#include "gemm/common/alignment.h"
 #include "gemm/plan.h"
 #include "tokenyard/limits.h"
 
@@ -22,10 +23,6 @@ void check_activation(const Activation& activation, bool separate_up) {
   if (separate_up && (!activation.gated() || activation.interleaved)) {
     throw ValueError("gate_up is a pair, so the activation must have a gate and must not be interleaved.");
   }
-}
-
-Weights weights_of(const Tensor& data, const Scaling& scaling) {
-  return Weights({scaling.format, data, scaling.scales, scaling.outer_scale, scaling.zero_points});
 }
 
 // The type of the plain rows that `weights` take or give.
@@ -48,6 +45,37 @@ bool save_preactivation(GemmProblem& first, const Tensor& preactivation, const A
   first.saved_gate.reset();
   first.saved_up.reset();
   return false;
+}
+
+// Whether both GEMMs have the kernel that can leave the intermediate in bfloat16, and quantise it to `format`
+// as it loads it.
+bool second_quantizes(GemmProblem first, GemmProblem second, Format format, const Launcher& launcher) {
+  const Tensor& out = second.out.data;
+  first.out = second.rows =
+      Tensor::dense(nullptr, {out.shape[0], second.w.k()}, DType::kBFloat16, out.device);
+  second.round_rows_to = format;
+  return launcher.plan(first).kernel == KernelKind::kSplitK &&
+         launcher.plan(second).kernel == KernelKind::kSplitK;
+}
+
+// For matrices that a kernel takes as they are, whose rows are contiguous and in order.
+bool ends_before(const Tensor& a, const Tensor& b) {
+  return bytes_between(a, b) >= ((a.shape[0] - 1) * a.strides[0] + a.shape[1]) * size_of(a.dtype);
+}
+
+// For GemmChain::overlaps. Only GEMMs that have counters can, so the others are spared the question.
+bool can_overlap(const GemmProblem& first, const GemmProblem& second, const Launcher& launcher) {
+  const KernelPlan primary = launcher.plan(first);
+  if (!primary.reports_progress ||
+      (first.chain->counters.data == nullptr && !primary.tiles.dynamic_scheduling))
+    return false;
+  const Tensor& rows = first.rows.data;
+  const Tensor& out = second.out.data;
+  const bool in_place = out.data == rows.data && out.strides == rows.strides && out.dtype == rows.dtype;
+  const KernelPlan secondary = launcher.plan(second);
+  return (in_place || ends_before(out, rows) || ends_before(rows, out)) &&
+         secondary.tiles.pdl_role == PdlRole::kSecondary && secondary.kernel != KernelKind::kSplitK &&
+         !secondary.rows_via_scratch && !secondary.result_via_scratch;
 }
 
 // The intermediate, from the whole preactivation and the caller's own activation.
@@ -124,6 +152,8 @@ void check_stacks(const Experts& weights, std::int64_t count, const Values& rows
   require_range("inner, the last dimension of down,", width, 1, kMaxWidth);
   require_row_format(format, "hidden", width_of(rows));
   require_row_format(format, "inner", width);
+  check_row_format("gate_up", stacks.gate_up, format);
+  check_row_format("down", stacks.down, format);
   const bool gated = weights.custom_activation ? weights.up || weights.gate_up.shape[1] != width
                                                : weights.activation.gated();
   const Dim both = gated ? Dim{"2 × inner", 2 * width} : inner;
@@ -192,55 +222,69 @@ Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
   return out;
 }
 
-// `out` may be `rows`: the first GEMM has finished with them before the second writes.
+ExpertGemms::ExpertGemms(const Values& rows, const Experts& weights, const Spans& groups,
+                         const ExpertsOptions& options, const Tensor& out, const Launcher& launcher)
+    : weights_(weights),
+      options_(options),
+      launcher_(launcher),
+      given_(weights),
+      stacks_(given_.first_for(options.format, launcher)) {
+  first = {.rows = rows_in(gemm_row_format(options.format, given_.gate_up), rows, groups, launcher),
+           .w = stacks_.gate_up,
+           .up = stacks_.up,
+           .bias = weights.gate_up_bias,
+           .groups = groups};
+  second = {.w = weights_for(options.format, stacks_.down, launcher),
+            .bias = weights.down_bias,
+            .row_weights = options.weights,
+            .groups = groups,
+            .out = out};
+  if (weights.custom_activation) return;
+
+  const int inner = stacks_.down.k();
+  Format intermediate = gemm_row_format(options.format, second.w);
+  if (weights.activation.gated()) split_gate(first, inner, weights.activation);
+  first.activation = weights.activation;
+  first.row_weights = options.weights;
+  DType type = intermediate_type(plain_type_for(given_.down, out.dtype), out.device);
+  if (groups.expected_rows == 1 && intermediate != Format::kPlain &&
+      second_quantizes(first, second, intermediate, launcher)) {
+    second.round_rows_to = std::exchange(intermediate, Format::kPlain);
+    type = DType::kBFloat16;
+  }
+  // The kernel for 4-bit weights takes FP8 rows widened to 16 bits. Storing them like that saves two passes.
+  first.round_to_fp8 =
+      intermediate == Format::kFp8 && has_4_bits(second.w.format) && launcher.plan(first).can_round_to_fp8;
+  first.out = second.rows = scratch_rows(first.round_to_fp8 ? Format::kPlain : intermediate, type,
+                                         out.shape[0], inner, out.device, launcher.context());
+  first.large_weights_last = second.large_weights_last = options.weights && runs_in_float16(first);
+  first.padded_out = second.weigh_bias_only = true;
+  first.pdl_role = PdlRole::kPrimary;
+  second.pdl_role = PdlRole::kSecondary;
+  first.chain = second.chain = &chain;
+}
+
+void ExpertGemms::run() {
+  if (weights_.custom_activation) {
+    const DType dtype = second.out.data.dtype;
+    const Tensor intermediate =
+        activate_custom(first, stacks_, weights_, plain_type_for(given_.gate_up, dtype),
+                        plain_type_for(given_.down, dtype), launcher_);
+    second.rows = rows_in(gemm_row_format(options_.format, second.w), intermediate, first.groups, launcher_);
+  } else {
+    if (const auto& preactivation = options_.preactivation;
+        preactivation && !save_preactivation(first, *preactivation, weights_.activation, launcher_))
+      compute_preactivation(first.rows, stacks_, weights_.gate_up_bias, first.groups, *preactivation,
+                            launcher_);
+    chain.overlaps = can_overlap(first, second, launcher_);
+    launcher_.gemm("gate_up", first);
+  }
+  launcher_.gemm("down", second);
+}
+
 void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
                  const ExpertsOptions& options, const Tensor& out, const Launcher& launcher) {
-  const Stacks given(weights);
-  const Stacks stacks = given.first_for(options.format, launcher);
-  const DType intermediate_dtype = plain_type_for(given.down, out.dtype);
-
-  GemmProblem first{.rows = rows_in(first_format(weights, options.format), rows, groups, launcher),
-                    .w = stacks.gate_up,
-                    .up = stacks.up,
-                    .bias = weights.gate_up_bias,
-                    .groups = groups};
-  GemmProblem second{.w = weights_for(options.format, stacks.down, launcher),
-                     .bias = weights.down_bias,
-                     .row_weights = options.weights,
-                     .groups = groups,
-                     .out = out};
-  const int inner = stacks.down.k();
-  const Format intermediate = gemm_row_format(options.format, second.w);
-  Tensor shared_counters;
-  if (weights.custom_activation) {
-    const DType preactivation_type = plain_type_for(given.gate_up, out.dtype);
-    second.rows =
-        rows_in(intermediate,
-                activate_custom(first, stacks, weights, preactivation_type, intermediate_dtype, launcher),
-                groups, launcher);
-  } else {
-    if (weights.activation.gated()) split_gate(first, inner, weights.activation);
-    first.activation = weights.activation;
-    first.row_weights = options.weights;
-    // The kernel for 4-bit weights takes FP8 rows widened to 16 bits. Storing them like that saves two
-    // passes.
-    first.round_to_fp8 =
-        intermediate == Format::kFp8 && has_4_bits(second.w.format) && launcher.plan(first).can_round_to_fp8;
-    first.out = second.rows = scratch_rows(first.round_to_fp8 ? Format::kPlain : intermediate,
-                                           intermediate_type(intermediate_dtype, out.device), out.shape[0],
-                                           inner, out.device, launcher.context());
-    first.large_weights_last = second.large_weights_last = options.weights && runs_in_float16(first);
-    first.padded_out = second.weigh_bias_only = true;
-    first.pdl_role = PdlRole::kPrimary;
-    second.pdl_role = PdlRole::kSecondary;
-    first.shared_counters = second.shared_counters = &shared_counters;
-    if (options.preactivation &&
-        !save_preactivation(first, *options.preactivation, weights.activation, launcher))
-      compute_preactivation(first.rows, stacks, weights.gate_up_bias, groups, *options.preactivation,
-                            launcher);
-    launcher.gemm("gate_up", first);
-  }
-  launcher.gemm("down", second);
+  ExpertGemms(rows, weights, groups, options, out, launcher).run();
 }
 
 }  // namespace tokenyard

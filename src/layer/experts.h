@@ -40,7 +40,31 @@ void check_row_options(const Experts& weights, const ExpertsOptions& options, st
 void check_inputs(const Values& rows, const Experts& weights, const Groups& groups,
                   const ExpertsOptions& options, DType dtype, const Context& context);
 
-// `experts`, once its arguments have been checked.
+// The two GEMMs of `experts`, once its arguments have been checked. A caller may change them before they run.
+// `out` may be `rows`: the first GEMM has finished with a row before the second writes it.
+class ExpertGemms {
+ public:
+  // It launches any passes that convert the rows or the weights, and keeps references to its arguments.
+  ExpertGemms(const Values& rows, const Experts& weights, const Spans& groups, const ExpertsOptions& options,
+              const Tensor& out, const Launcher& launcher);
+  ExpertGemms(const ExpertGemms&) = delete;
+  ExpertGemms& operator=(const ExpertGemms&) = delete;
+
+  void run();
+
+  GemmProblem first;
+  GemmProblem second;
+  GemmChain chain;
+
+ private:
+  const Experts& weights_;
+  const ExpertsOptions& options_;
+  const Launcher& launcher_;
+  Stacks given_;
+  Stacks stacks_;
+};
+
+// Both, unchanged.
 void run_experts(const Values& rows, const Experts& weights, const Spans& groups,
                  const ExpertsOptions& options, const Tensor& out, const Launcher& launcher);
 

@@ -49,10 +49,12 @@ void check_layer(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_wei
 
 // The experts, on the rows and the groups that a dispatch of `slots` evenly routed slots would give.
 void list_routed_experts(const Tensor& x, std::int64_t slots, const Experts& weights, Format format,
-                         const DryRun& dry) {
+                         bool invariant, const DryRun& dry) {
   const std::int64_t count = weights.down.shape[0];
   const Tensor counts = dry.context().allocate({count}, DType::kInt32, x.device);
-  const Groups groups{counts, counts, ceil_div(slots, std::max<std::int64_t>(count, 1))};
+  const Groups groups{
+      counts, counts,
+      std::max(ceil_div(slots, std::max<std::int64_t>(count, 1)), invariant ? kLeastInvariantRows : 1)};
   const Format travels_as = first_format(weights, format);
   const RowShape shape(travels_as, x.dtype, static_cast<int>(x.shape[1]));
   const Values rows = allocate_values(travels_as, shape, slots, false, x.device, dry.context());
@@ -101,7 +103,7 @@ std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, c
   if (plan.kernel != KernelKind::kUnfused) {
     dry.add("gate_up", plan, weights.gate_up);
     dry.add("down", plan, weights.down);
-    if (plan.kernel == KernelKind::kStreamK) choices.back().passes.emplace_back(kSumPass);
+    if (plan.kernel != KernelKind::kFewTokens) choices.back().passes.emplace_back(kSumPass);
     return choices;
   }
 
@@ -110,7 +112,7 @@ std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, c
                                  ? std::min(*traits.exchange_slots, traits.capacity.value_or(kMaxRows))
                                  : topk_ids.elements();
   const std::size_t first = choices.size();
-  list_routed_experts(x, slots, weights, traits.format, dry);
+  list_routed_experts(x, slots, weights, traits.format, traits.invariant || plan.without_exchange, dry);
   if (choices.size() == first) return choices;
   std::vector<std::string>& before = choices[first].passes;
   const std::string gather = plan.without_exchange ? "sort the rows by expert" : "dispatch";

@@ -1,4 +1,5 @@
 // What joins the exchange to the experts: the whole layer both ways, and combine's backward.
+#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -127,8 +128,10 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
     if (plain) steps.preactivation = allocate(Stacks(weights).preactivation_width());
     *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.preactivation, topk_ids.shape[1]};
   }
-  return layer.exchange().combine(experts(got.rows, weights, got.route.groups, steps, layer.context),
-                                  got.route, summing, layer.context);
+  Groups groups = got.route.groups;
+  if (options.invariant) groups.expected_rows = std::max(groups.expected_rows, kLeastInvariantRows);
+  return layer.exchange().combine(experts(got.rows, weights, groups, steps, layer.context), got.route,
+                                  summing, layer.context);
 }
 
 Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& saved, const Experts& weights,

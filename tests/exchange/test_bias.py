@@ -89,7 +89,7 @@ def test_biases_are_added_in_every_kind_of_combine(how, device):
 
 
 def test_rank_that_owns_every_expert_adds_them_too(device):
-    local = ExchangeArgs(Sizes(0, 1, EXPERTS, EXPERTS, TOP_K, 9, 1), None)
+    local = ExchangeArgs(Sizes(0, 1, EXPERTS, EXPERTS, TOP_K, 9, 1, False), None)
     for dtype in value_types(device):
         batch = random_batch(9, EXPERTS, TOP_K, 72, device, dtype)
         biases = make_biases(batch, 2)

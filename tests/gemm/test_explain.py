@@ -67,6 +67,18 @@ def test_mxfp4_runs_on_the_fp8_tensor_cores_only_if_asked():
     assert kernels(ty.moe, *layer(format="mxfp4"), format="fp8_row") == ["hopper_4bit_fp8"] * 2
 
 
+@pytest.mark.parametrize(
+    ("format", "kernel"), [(None, "hopper_repacked"), ("fp8_row", "hopper_repacked_fp8")]
+)
+def test_repacked_weights_have_kernels_of_their_own_on_hopper(format, kernel):
+    *batch, gate_up, down = layer()
+    ones = (ty.repack(ty.quantize(torch.zeros(w.shape[1:]), "mxfp4"), format) for w in (gate_up, down))
+    weights = [ty.Repacked(meta(EXPERTS, *one.data.shape, dtype=torch.uint8), one.layout) for one in ones]
+    assert kernels(ty.moe, *batch, *weights) == [kernel] * 2
+    assert kernels(ty.moe, *(tensor[:1] for tensor in batch), *weights) == ["hopper_split_k"] * 2
+    assert "unpack the repacked weights" in str(explain(ty.moe, *batch, *weights, device="A100"))
+
+
 def test_explanation_prints_the_device_the_kernels_their_tiles_and_the_reasons():
     said = str(explain(ty.moe, *layer(hidden=1020), device="h100"))
     assert said.startswith("moe on H100 (compute capability 9.0, 132 SMs)\n  gate_up: portable, because ")

@@ -7,6 +7,7 @@ import tokenyard as ty
 from support.plain import (
     assert_same,
     make_groups,
+    padded_rows,
     quantize_weights,
     random_weight,
     spans,
@@ -27,14 +28,6 @@ each_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 # For tiles of 32 rows, of 128 and of 256.
 HINTS = (4, 90, 1000)
 TOLERANCE = 2**-7
-
-
-def padded_rows(groups, k, dtype, format):
-    """Those in no group are NaN."""
-    rows = torch.full((spans(groups)[-1].stop + 3, k), torch.nan, dtype=dtype, device=groups.counts.device)
-    for span in spans(groups):
-        rows[span] = uneven(torch.randn_like(rows[span]))
-    return ty.quantize(rows, format) if format else rows
 
 
 def identity_in_fp8(size, device):

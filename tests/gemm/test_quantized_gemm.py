@@ -173,7 +173,7 @@ def test_bits_of_a_row_depend_on_nothing_but_the_row(format, device):
     rows = torch.randn(600, 1024, device=device).bfloat16()
     w = quantize_weights(random_weight(1, 520, 1024, device), format)
     together = ty.grouped_gemm(rows, w, make_groups([600], device))
-    for first, count, hint, sms in [(0, 1, 1, None), (599, 1, 500, 3), (131, 17, 30, None), (250, 200, 1, 1)]:
+    for first, count, hint, sms in [(0, 1, 2, None), (599, 1, 500, 3), (131, 17, 30, None), (250, 200, 2, 1)]:
         part = slice(first, first + count)
         assert_same(
             ty.grouped_gemm(rows[part], w, make_groups([count], device, 0, hint), sms=sms), together[part]

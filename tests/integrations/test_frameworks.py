@@ -85,7 +85,7 @@ def test_every_operator_passes_opcheck(device):
             (layouts.ListGroups.op, (ends, 8, 24)),
             (
                 layouts.GemmByLayout.op,
-                (x, *[None] * 5, w, *[None] * 5, 1, ends, 8, True, 0, None, torch.zeros_like(x)),
+                (x, *[None] * 6, w, *[None] * 6, 1, ends, 8, True, 0, None, torch.zeros_like(x)),
             ),
         ]
         assert {op._opname for op, _ in calls} == set(OPS)

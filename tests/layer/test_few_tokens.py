@@ -11,13 +11,13 @@ import tokenyard as ty
 from support.plain import (
     ACTIVATIONS,
     Batch,
+    assert_layer,
     assert_rows_close,
     assert_same,
     default_row_format,
     make_weights,
     random_batch,
     random_weight,
-    rounded,
     widened,
 )
 from tokenyard import _reference
@@ -49,32 +49,16 @@ def three_steps(batch, gate_up, down, **options):
     ) as ex:
         got = ex.dispatch(*batch)
         early, late = (got.weights, None) if batch.x.dtype == torch.float16 else (None, got.weights)
-        y = ty.experts(got.rows, gate_up, down, got.route.groups, weights=early, **options)
+        groups = ty.Groups(got.route.groups.starts, got.route.groups.counts)  # A hint of 1 may change bits.
+        y = ty.experts(got.rows, gate_up, down, groups, weights=early, **options)
         return ex.combine(y, got.route, weights=late)
-
-
-def plain_layer(batch, gate_up, down, activation, format, gate_up_bias=None, down_bias=None):
-    """In float64, but that the rows entering each GEMM are rounded to `format`."""
-
-    x = rounded(batch.x.double(), format)
-    preactivations = torch.einsum("tk,enk->etn", x, widened(gate_up))
-    if gate_up_bias is not None:
-        preactivations += gate_up_bias[:, None]
-    results = rounded(_reference.activate(preactivations, activation), format) @ widened(down).mT
-    if down_bias is not None:
-        results += down_bias[:, None]
-    chosen = results[batch.ids.clamp(min=0), torch.arange(len(x), device=x.device)[:, None]]
-    return (chosen * (batch.weights * (batch.ids >= 0))[..., None]).sum(1)
 
 
 def check(batch, gate_up, down, activation, format=None, **biases):
     call = functools.partial(ty.moe, *batch, gate_up, down, activation=activation, format=format, **biases)
     found = call()
     entering = format or default_row_format(getattr(down, "format", None))
-    exact = plain_layer(batch, gate_up, down, activation, entering, **biases)
-    # An intermediate that lies between two FP8 values may round to either.
-    limit = 0.06 if entering else 0.03 if found.dtype == torch.bfloat16 else 0.004
-    assert _reference.worst_gradient_error(found, exact) < limit
+    assert_layer(found, batch, gate_up, down, activation, entering, **biases)
     assert_same(call(), found)
     if not isinstance(down, ty.Quantized):
         assert_same(call(invariant=True), three_steps(batch, gate_up, down, activation=activation, **biases))
@@ -123,8 +107,7 @@ def test_gate_and_up_may_be_apart_and_one_expert_may_take_most_slots(format, dev
     assert explained.kernels[0].kernel == "stream_k"
     found = ty.moe(*batch, (both[100:], both[:100]), down)
     gate_up = torch.cat([widened(both[100:]), widened(both[:100])], 1)
-    exact = plain_layer(batch, gate_up, down, ty.Activation("swiglu"), default_row_format(format))
-    assert _reference.worst_gradient_error(found, exact) < (0.06 if default_row_format(format) else 0.03)
+    assert_layer(found, batch, gate_up, down, ty.Activation("swiglu"), default_row_format(format))
 
 
 @pytest.mark.gpu

@@ -17,6 +17,13 @@ ACTIVATIONS = [
     ty.Activation("swiglu", alpha=0.5, limit=1.5, up_offset=-2),
 ]
 
+# A format of weights, and of the rows that they are repacked for.
+REPACKINGS = [
+    *((format, None) for format in ("mxfp4", "nvfp4", "int4_g32", "int4_g64", "int4_g128")),
+    ("mxfp4", "fp8_row"),
+    ("int4_g128", "fp8_row"),
+]
+
 
 class Batch(NamedTuple):
     x: torch.Tensor
@@ -185,3 +192,31 @@ def make_weights(format, device, experts=3, hidden=384, inner=256, gated=True, d
 
 def rounded(values, format):
     return widened(ty.quantize(values.float(), format)) if format else values
+
+
+def padded_rows(groups, k, dtype, format):
+    """Those in no group are NaN."""
+    rows = torch.full((spans(groups)[-1].stop + 3, k), torch.nan, dtype=dtype, device=groups.counts.device)
+    for span in spans(groups):
+        rows[span] = uneven(torch.randn_like(rows[span]))
+    return ty.quantize(rows, format) if format else rows
+
+
+def plain_layer(batch, gate_up, down, activation, format, gate_up_bias=None, down_bias=None):
+    """In float64, but that the rows entering each GEMM are rounded to `format`."""
+    x = rounded(batch.x.double(), format)
+    preactivations = torch.einsum("tk,enk->etn", x, widened(gate_up))
+    if gate_up_bias is not None:
+        preactivations += gate_up_bias[:, None]
+    results = rounded(_reference.activate(preactivations, activation), format) @ widened(down).mT
+    if down_bias is not None:
+        results += down_bias[:, None]
+    chosen = results[batch.ids.clamp(min=0), torch.arange(len(x), device=x.device)[:, None]]
+    return (chosen * (batch.weights * (batch.ids >= 0))[..., None]).sum(1)
+
+
+def assert_layer(found, batch, gate_up, down, activation, format, **biases):
+    # An intermediate that lies between two FP8 values may round to either.
+    limit = 0.06 if format else 0.03 if found.dtype == torch.bfloat16 else 0.004
+    exact = plain_layer(batch, gate_up, down, activation, format, **biases)
+    assert _reference.worst_gradient_error(found, exact) < limit

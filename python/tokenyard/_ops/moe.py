@@ -13,7 +13,7 @@ from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tokenyard import _C, _bridge
-from tokenyard._formats import CODES, ROW_FORMATS
+from tokenyard._formats import CODES
 from tokenyard._ops import gradients
 from tokenyard._ops.autograd import Needs, Tensors, tracked
 from tokenyard._ops.collective import Collective
@@ -101,7 +101,7 @@ class Moe(Collective):
         """
         x, experts, exchange, sms = self.x, self.experts, self.exchange, self.sms
         # Tokens travel in the format that the first GEMM takes.
-        format = experts.format or ROW_FORMATS.get(experts.gate_up.format)
+        format = experts.format or experts.gate_up.row_format
         max_tokens, capacity = (self.max_tokens, self.capacity) if exchange.sizes.handle else (None, None)
         if endpoint is not None:
             own = tracked(*self.inputs()[:-1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenyard import _bridge
-from tokenyard._formats import CODES, LAYOUTS
+from tokenyard._formats import CODES, LAYOUTS, ROW_FORMATS, RepackedLayout
 from tokenyard._groups import Groups
 from tokenyard._ops.autograd import Tensors, replace_all
 from tokenyard._ops.schema import EagerOnly
@@ -32,6 +32,7 @@ class Operand:
     outer_scale: Tensor | None = None
     grad_proxy: Tensor | None = None
     zero_points: Tensor | None = None
+    layout: str | None = None  # Of repacked weights, whose `data` has their scales and zero points too.
 
     @property
     def differentiable(self) -> Tensor | None:
@@ -39,21 +40,29 @@ class Operand:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.layout:
+            return RepackedLayout.named(self.layout).values_shape(self.data.shape)
         *leading, width = self.data.shape
         return *leading, width * LAYOUTS[self.format].per_element if self.format else width
+
+    @property
+    def row_format(self) -> str | None:
+        """In which rows meet these weights, unless the caller asks for another."""
+        return RepackedLayout.named(self.layout).row_format if self.layout else ROW_FORMATS.get(self.format)
 
     @property
     def dtype(self) -> torch.dtype:
         """Of a GEMM's result, by default."""
         return torch.bfloat16 if self.format else self.data.dtype
 
-    def native(self, name: str, view: View = _bridge.view) -> tuple[int, Any, Any, Any, Any]:
+    def native(self, name: str, view: View = _bridge.view) -> tuple[int, Any, Any, Any, Any, str | None]:
         if not self.format:
-            return 0, view(name, self.data), None, None, None
-        data, scales = view(f"{name}.data", self.data), view(f"{name}.scales", self.scales)
+            return 0, view(name, self.data), None, None, None, None
+        data = view(f"{name}.data", self.data)
+        scales = None if self.layout else view(f"{name}.scales", self.scales)
         outer_scale = None if self.outer_scale is None else view(f"{name}.outer_scale", self.outer_scale)
         zero_points = None if self.zero_points is None else view(f"{name}.zero_points", self.zero_points)
-        return CODES[self.format], data, scales, outer_scale, zero_points
+        return CODES[self.format], data, scales, outer_scale, zero_points, self.layout
 
 
 def operand_of(format: str | None, values: Any, data: Any, scales: Any, outer_scale: Any) -> Operand:

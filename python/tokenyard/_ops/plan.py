@@ -43,6 +43,7 @@ class Sizes(NamedTuple):
     top_k: int
     max_tokens: int
     hosts: int
+    invariant: bool
 
     def plan_words(self, tokens: int) -> int:
         """The size is linear in both numbers of tokens, so three layouts give it for symbolic ones too."""
@@ -66,4 +67,5 @@ class Sizes(NamedTuple):
     def new_plan(self, words: Tensor, tokens: int, capacity: int, max_tokens: int | None) -> Plan:
         slots = (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
         groups = max(self.local_experts, 1)
-        return Plan(words, tokens, capacity, max((min(capacity, slots) + groups - 1) // groups, 1))
+        least = 2 if self.invariant else 1  # See Groups.
+        return Plan(words, tokens, capacity, max((min(capacity, slots) + groups - 1) // groups, least))

@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenyard._rebalance.memory import Span, base_of, is_plain, span_of, tensors_of
 from tokenyard._rebalance.tracking import Use, UsedWeights
 from tokenyard._rebalance.transfers import Transfer
-from tokenyard.quantized import Quantized, from_parts, parts_of
+from tokenyard.quantized import Quantized, parts_of
 
 
 class _Stack:
@@ -94,9 +94,8 @@ class Move:
             stack.commit()
         for weight, stacks in self.quantized.items():
             if parts := [stack.resized for stack in stacks if stack.resized is not None]:
-                new = from_parts(weight.format, dict(zip(parts_of(weight), parts, strict=True)))
-                weight.data, weight.scales, weight.zero_points = new.data, new.scales, new.zero_points
-                weight.outer_scale, weight._grad_proxy = new.outer_scale, None
+                new = weight._with_parts(dict(zip(parts_of(weight), parts, strict=True)))
+                vars(weight).update(vars(new), _grad_proxy=None)
 
     def note(self) -> None:
         """Records the new experts in the tracker, once the endpoint has the new placement."""

@@ -19,6 +19,7 @@ from tokenyard._rebalance.tracking import PlacementLists
 from tokenyard._rebalance.transfers import Mover, bytes_per_expert, flatten
 from tokenyard.placement import Placement, as_lists
 from tokenyard.quantized import Quantized
+from tokenyard.repacked import Repacked
 
 
 def _like_view(view: Tensor, leaf: Tensor, other: Tensor) -> Tensor:
@@ -85,7 +86,8 @@ class Rebalance:
         self._transfers = self._mover.plan_move(self._target)
         for stack in stacks if len(self._move.experts) != len(source[self._rank]) else ():
             stack.allocate_resized(len(self._move.experts))
-        layout = repr([source, [(stack.data.shape[1:], stack.data.dtype) for stack in stacks]])
+        repacked = [weight.layout for weight in self._move.quantized if isinstance(weight, Repacked)]
+        layout = repr([source, [(stack.data.shape[1:], stack.data.dtype) for stack in stacks], repacked])
         return (
             "weights {} other_weights_in_use {}{} gradients {} optimizer_tensors {} ".format(*counts)
             + f"bytes_per_expert {sum(bytes_per_expert(stack.data) for stack in stacks)} "

@@ -70,7 +70,7 @@ def _gemm(batch: Batch, w: Weight) -> Row:
     return row | _errors(out, baselines, exact, _GEMM_ERROR)
 
 
-def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[ty.Quantized]) -> Row:
+def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[Weight]) -> Row:
     out, mxfp4_out = (batch.blank(batch.rows.shape[1]) for _ in range(2))
     baselines = _baseline_runs(batch, lambda layout: layout.chain(*fp8))
     ours: dict[str, Work] = {
@@ -95,7 +95,8 @@ def _capacity_cost(batch: Batch, fp8: list[ty.Quantized]) -> float:
 
 def _measure(model: str) -> Iterable[Row]:
     weights = random_experts(MODELS[model])
-    fp8, mxfp4 = ([ty.quantize(w, format) for w in weights] for format in ("fp8_block", "mxfp4"))
+    fp8 = [ty.quantize(w, "fp8_block") for w in weights]
+    mxfp4 = [ty.repack(ty.quantize(w, "mxfp4")) for w in weights]
     for mean in MEAN_ROWS[model]:
         case = {"model": model, "rows": mean}
         for stack in (0, 1):

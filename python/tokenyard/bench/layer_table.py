@@ -66,6 +66,9 @@ class Layers:
 
     def __init__(self, line: Line, experts: Experts, peers: Iterable[str]) -> None:
         self.line, self.experts = line, experts
+        self._format = None if line.rows == "bf16" else line.rows
+        # As an engine would at load, and as the peers do.
+        self._weights = [ty.repack(w, self._format) for w in (experts.gate_up, experts.down)]
         self.binders: dict[str, Callable[[Tokens], Call]] = {OURS: self._ours}
         self.failures: dict[str, str] = {}
         for name in peers:
@@ -80,12 +83,11 @@ class Layers:
                 self.failures[name] = _reason(error)
 
     def _ours(self, tokens: Tokens) -> Call:
-        experts, format = self.experts, None if self.line.rows == "bf16" else self.line.rows
-        options: dict[str, Any] = experts.options | {
-            "format": format,
+        options: dict[str, Any] = self.experts.options | {
+            "format": self._format,
             "out": torch.full_like(tokens.x, torch.nan),
         }
-        return functools.partial(ty.moe, *tokens, experts.gate_up, experts.down, **options)
+        return functools.partial(ty.moe, *tokens, *self._weights, **options)
 
     def measure(self, batches: Sequence[Batch], rounds: int = ROUNDS) -> list[Row]:
         model = self.experts.model

@@ -69,7 +69,8 @@ class DispatchJob {
       call.count_on_host = !options_.capacity && worst_case * call.shape.bytes(kData) >= kWorstCaseBytes &&
                            !sequencer.communicator().capturing(context);
       if (call.count_on_host) return;
-      set_capacity(route_, options_.capacity.value_or(worst_case), max_tokens * sequencer.config().top_k);
+      set_capacity(route_, options_.capacity.value_or(worst_case), max_tokens * sequencer.config().top_k,
+                   sequencer.config().invariant);
     }
     got_ = allocate_rows(call, route_, weighted_, options_, context);
   }
@@ -91,7 +92,7 @@ class DispatchJob {
       if (!call.count_on_host) return;
       sequencer.communicator().drain(context);
       const std::int64_t needed = round_up<std::int64_t>(call.at.report->rows_needed, options_.align);
-      set_capacity(route_, needed, needed);
+      set_capacity(route_, needed, needed, sequencer.config().invariant);
       got_ = allocate_rows(call, route_, weighted_, options_, context);
     });
     return result(sequencer);

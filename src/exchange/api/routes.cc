@@ -43,11 +43,11 @@ Route route_over(const Endpoint& at, Device device, const Tensor& plan, std::int
   return route;
 }
 
-void set_capacity(Route& route, std::int64_t capacity, std::int64_t expected_total) {
+void set_capacity(Route& route, std::int64_t capacity, std::int64_t expected_total, bool invariant) {
   route.capacity = capacity;
   const std::int64_t groups = std::max<std::int64_t>(route.groups.counts.shape[0], 1);
-  route.groups.expected_rows =
-      std::max<std::int64_t>(ceil_div(std::min(capacity, expected_total), groups), 1);
+  route.groups.expected_rows = std::max<std::int64_t>(ceil_div(std::min(capacity, expected_total), groups),
+                                                      invariant ? kLeastInvariantRows : 1);
 }
 
 }  // namespace tokenyard

@@ -18,6 +18,6 @@ void check_route(const Endpoint& at, Device device, const Tensor& plan, std::int
 Route allocate_route(const Endpoint& at, std::int64_t tokens, Device device, const Context& context);
 Route route_over(const Endpoint& at, Device device, const Tensor& plan, std::int64_t tokens,
                  std::int64_t capacity);
-void set_capacity(Route& route, std::int64_t capacity, std::int64_t expected_total);
+void set_capacity(Route& route, std::int64_t capacity, std::int64_t expected_total, bool invariant = false);
 
 }  // namespace tokenyard

@@ -1,4 +1,4 @@
-// The activations, for the host and the device. A NaN comes out as a NaN, so comparisons stand in for fmin.
+// The activations, for the host and the device. A NaN comes out as a NaN.
 #pragma once
 
 #include <cmath>
@@ -25,11 +25,25 @@ template <bool kApprox>
 TY_HD float times_sigmoid(float value, float slope, float of) {
   if constexpr (kApprox) return fmaf(0.5F * value, tanh_of<true>(0.5F * slope * of), 0.5F * value);
 #ifdef __CUDA_ARCH__
-  return __fdividef(value, 1.0F + __expf(-slope * of));
+  // As __expf and __fdividef, but those spend more instructions on subnormals than on all the rest.
+  float x = -slope * 1.44269504F * of;
+  asm("{ ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0; }" : "+f"(x));
+  return value * x;
 #else
   return value / (1.0F + expf(-slope * of));
 #endif
 }
+
+// Unlike fminf and fmaxf, these keep a NaN.
+TY_HD float at_most(float x, float limit) {
+#ifdef __CUDA_ARCH__
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return x > limit ? limit : x;
+#endif
+}
+TY_HD float at_least(float x, float limit) { return -at_most(-x, -limit); }
 
 TY_HD float gelu(float x) { return 0.5F * x * (1.0F + erff(x * 0.70710678F)); }
 
@@ -52,8 +66,7 @@ TY_HD void with_activation(const Activation& activation, Body body) {
       return body([](float gate, float up) { return times_sigmoid<kApprox>(gate, 1.0F, gate) * up; });
     const auto clamped = [&](auto function) {
       body([&](float gate, float up) {
-        return function(gate > limit ? limit : gate,
-                        (fabsf(up) > limit ? copysignf(limit, up) : up) + offset);
+        return function(at_most(gate, limit), at_least(at_most(up, limit), -limit) + offset);
       });
     };
     if (kind == Kind::kSwiglu)

@@ -27,6 +27,11 @@ inline bool is_aligned_along(const Tensor& tensor, int dim) {
   return reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
 }
 
+// For a stack's scales or zero points, which it need not have.
+inline bool is_contiguous_along_k(const Tensor& scales) {
+  return scales.ndim == 0 || scales.shape[2] == 1 || scales.strides[2] == 1;
+}
+
 // Whether quantised weights can be read 8 at a time.
 inline bool has_vec8_rows(const Weights& weights) {
   const WeightView view(weights);

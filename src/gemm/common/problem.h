@@ -20,6 +20,29 @@ namespace tokenyard {
 // groups. The secondary starts while the primary ends, and loads its first weights meanwhile.
 enum class PdlRole : std::uint8_t { kNone, kPrimary, kSecondary };
 
+// What those two share.
+struct GemmChain {
+  // int32 zeros: each GEMM's tile counter, and then the primary's progress in each group. If the caller gives
+  // none, the primary makes them if it needs a tile counter.
+  Tensor counters;
+  static constexpr std::int64_t kTileCounters = 2;
+
+  // The secondary may start on a group as soon as the primary has finished that. So nothing runs between
+  // them, and it writes no other group's rows of the primary.
+  bool overlaps = false;
+  unsigned progress_a_row = 0;  // The primary sets it.
+
+  bool starts_next_kernel = false;  // The kernel after the secondary may start early too.
+};
+
+// Rows that are not copied into their groups: row r is row indices[r] of `source`. Their scales are.
+struct GatheredRows {
+  static constexpr std::int64_t kMaxBytes = std::int64_t{16} << 32;
+
+  Tensor source;   // Aligned, and within kMaxBytes.
+  Tensor indices;  // int32 [capacity]
+};
+
 struct GemmProblem {
   Values rows;                // [capacity, k]
   Weights w;                  // [groups, n, k]
@@ -40,8 +63,13 @@ struct GemmProblem {
   // `out` is 16-bit, but receives what quantising to kFp8 would leave. Only if KernelPlan::can_round_to_fp8.
   bool round_to_fp8 = false;
 
+  // Plain rows are quantised to this as they are loaded. Only for KernelKind::kSplitK.
+  Format round_rows_to = Format::kPlain;
+
   PdlRole pdl_role = PdlRole::kNone;
-  Tensor* shared_counters = nullptr;  // The primary clears both GEMMs' tile counters, and leaves them here.
+  GemmChain* chain = nullptr;
+
+  std::optional<GatheredRows> gathered;  // In place of rows.data. Only if KernelPlan::gathers_well.
 
   // [capacity, n] each. They receive the preactivation. Only if KernelPlan::can_save_preactivation.
   std::optional<Tensor> saved_gate, saved_up;

@@ -36,7 +36,8 @@ inline DType intermediate_type(DType dtype, Device device) {
 inline Format gemm_row_format(Format asked, const Values& weights) {
   if (asked != Format::kPlain) return asked;
   if (weights.format == Format::kFp8Block) return Format::kFp8;
-  return weights.format == Format::kFp8Row ? Format::kFp8Row : Format::kPlain;
+  const bool by_row = weights.format == Format::kFp8Row || weights.repacking == Repacking::kForFp8Rows;
+  return by_row ? Format::kFp8Row : Format::kPlain;
 }
 
 // Scratch rows of `format`, or of `dtype` if that is plain. Each is padded to a multiple of 16 bytes.
@@ -56,7 +57,9 @@ namespace cpu {
 void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context);
 }
 namespace gpu {
-void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context);
+// `after_primary` says that it runs between two GEMMs of a GemmChain, so the second may start early.
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context,
+                  bool after_primary = false);
 void check_disjoint(const Groups& groups, std::int64_t capacity, const Context& context);
 }  // namespace gpu
 

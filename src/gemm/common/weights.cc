@@ -28,10 +28,9 @@ Tensor as_stack(const Tensor& matrix, std::int64_t groups, std::int64_t rows) {
 Weights Weights::rows(int first, int count, int step) const {
   Weights some = *this;
   some.data = data.slice(1, first, count, step);
-  if (format == Format::kFp8Block) {
-    some.first_row += first * row_step;
-    some.row_step *= step;
-  } else if (format != Format::kPlain) {
+  some.first_row += first * row_step;
+  some.row_step *= step;
+  if (format != Format::kPlain && format != Format::kFp8Block) {
     some.scales = scales.slice(1, first, count, step);
     if (outer_scale.ndim != 0) some.outer_scale = outer_scale.slice(1, first, count, step);
     if (zero_points.ndim != 0) some.zero_points = zero_points.slice(1, first, count, step);
@@ -84,7 +83,18 @@ void check_weights(std::string_view name, const Values& weights, const Values& r
   require_dtype(text(name, ".outer_scale"), weights.outer_scale, {DType::kFloat32});
 }
 
+void check_row_format(std::string_view name, const Values& weights, Format format) {
+  if (weights.repacking != Repacking::kForFp8Rows || format == Format::kPlain || format == Format::kFp8Row)
+    return;
+  throw ValueError(text("format is ", to_string(format), ", but ", name,
+                        " is repacked for 'fp8_row' rows. Use that, or repack it with no format."));
+}
+
 void check_alike(const Values& gate, const Values& up) {
+  if (up.repacking != gate.repacking) {
+    throw ValueError(
+        "gate_up[0] and gate_up[1] are not repacked alike. Repack both or neither, and for the same rows.");
+  }
   if (up.format != gate.format) {
     throw ValueError(text("gate_up[0] has format ", to_string(gate.format), " and gate_up[1] has ",
                           to_string(up.format), ", but they must have the same."));
@@ -104,6 +114,12 @@ Tensor transposed(Tensor stack) {
   std::swap(stack.shape[1], stack.shape[2]);
   std::swap(stack.strides[1], stack.strides[2]);
   return stack;
+}
+
+Weights weights_of(const Tensor& data, const Scaling& scaling) {
+  Weights weights({scaling.format, data, scaling.scales, scaling.outer_scale, scaling.zero_points});
+  weights.repacking = scaling.repacking;
+  return weights;
 }
 
 Weights weights_for(Format format, const Weights& weights, const Launcher& launcher) {

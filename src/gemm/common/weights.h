@@ -8,6 +8,7 @@
 #include "core/checks.h"
 #include "formats/decoding.h"
 #include "gemm/common/launcher.h"
+#include "tokenyard/layer.h"
 
 namespace tokenyard {
 
@@ -16,7 +17,8 @@ struct Weights : Values {
   Weights() = default;
   explicit Weights(Values whole) : Values(std::move(whole)) {}
 
-  // kFp8Block keeps the larger stack's scales. There, row r is row first_row + r × row_step.
+  // kFp8Block keeps the larger stack's scales, and repacked weights its panels. There, row r is row first_row
+  // + r × row_step.
   int first_row = 0;
   int row_step = 1;
 
@@ -76,8 +78,14 @@ struct WeightView {
 void check_weights(std::string_view name, const Values& weights, const Values& rows, Dim groups, Dim n,
                    Dim k);
 
+// Weights that are repacked for FP8 rows take no others. `format` is the caller's.
+void check_row_format(std::string_view name, const Values& weights, Format format);
+
 // One kernel reads gate and up, so they must be stored alike. Each has passed check_weights.
 void check_alike(const Values& gate, const Values& up);
+
+// Those of a layer, which has their elements apart.
+Weights weights_of(const Tensor& data, const Scaling& scaling);
 
 // The weights by which rows of `format` are multiplied: kFp8 quantises plain ones to 128 × 128 blocks of FP8.
 Weights weights_for(Format format, const Weights& weights, const Launcher& launcher);

@@ -2,9 +2,9 @@
 // rest: see tma/concepts.cuh.
 //
 //   warp 0        the producer: loads weights and rows by TMA
-//   warp 1        loads scales
+//   warp 1        loads scales, and repacked weights with them
 //   warp 2        the scheduler
-//   warp 3        prefetches tensor maps, and zeroes padding
+//   warp 3        prefetches tensor maps, and gathers rows or zeroes padding
 //   the others    the consumers, a warpgroup each: main loop, epilogue and row sink
 #pragma once
 
@@ -15,6 +15,7 @@
 #include "gemm/common/cuda/padding.cuh"
 #include "gemm/sm90/pipeline.cuh"
 #include "gemm/tma/concepts.cuh"
+#include "gemm/tma/gather.cuh"
 #include "gemm/tma/producer.cuh"
 #include "gemm/tma/row_source.cuh"
 
@@ -47,8 +48,9 @@ class Consumer {
 
 template <class Loop, class Epilogue, class Sink>
 __device__ __forceinline__ void run_consumer(const GemmArgs& args, int index) {
-  gpu::await_previous_kernel();
-  if (args.pdl_role == PdlRole::kPrimary) gpu::let_next_kernel_start();
+  // With the primary's progress to go by, a full stage says that a tile may start.
+  if (args.progress.a_row == 0) gpu::await_previous_kernel();
+  if (args.starts_next_kernel) gpu::let_next_kernel_start();
   Pipeline pipeline(args);
   Consumer<Loop, Epilogue, Sink> consumer(args, index);
   for (;;) {
@@ -57,9 +59,12 @@ __device__ __forceinline__ void run_consumer(const GemmArgs& args, int index) {
     if (tile.rows == 0) break;
     consumer.multiply(pipeline, tile);
     consumer.store(tile);
+    if constexpr (Loop::kCanBePrimary) tma::report_progress(args, tile);
   }
   // Shared memory must outlive the stores that read it.
   if (gpu::lane_index() == 0) cute::tma_store_wait<0>();
+  // Whatever waits for this kernel has then waited for the one before it too.
+  gpu::await_previous_kernel();
 }
 
 // None of these depends on the kernel before, and each would otherwise be a cache miss on the way to the
@@ -91,7 +96,7 @@ __global__ void __launch_bounds__(Loop::kTile.threads(), 1) grouped_gemm(const _
   constexpr int kProducerRegisters =
       512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers) - kConsumers * Loop::kConsumerRegisters;
   const int warp = gpu::warp_index();
-  if (warp == 0) tma::init_barriers(args, Loop::kTile.producers(), kConsumers);
+  if (warp == 0) tma::init_barriers(args, tma::producer_warps<Loop>(args), kConsumers);
   tma::Scheduler<GemmArgs, Loop> scheduler(args);
   const bool schedules = warp == 2 && tma::block_in_cluster(args) == 0;
   if (schedules) scheduler.find_first();
@@ -108,6 +113,9 @@ __global__ void __launch_bounds__(Loop::kTile.threads(), 1) grouped_gemm(const _
     if (warp == 0) tma::run_producer<GemmArgs, Source, Loop>(args);
     if constexpr (Loop::kTile.producers() == 2) {
       if (warp == 1) tma::run_scale_producer<GemmArgs, Loop>(args);
+    }
+    if constexpr (Loop::kCanBePrimary) {
+      if (warp == 3 && args.gather.indices != nullptr) tma::run_gather_producer<GemmArgs, Loop>(args);
     }
     // Last, or ptxas would no longer know that the producers' warps are converged, and slow their loops.
     if constexpr (Sink::kCanZeroPadding) {

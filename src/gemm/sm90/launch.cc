@@ -12,6 +12,7 @@ namespace {
 
 using tma::Axis;
 using tma::matrix_map;
+using tma::stack_map;
 using tma::tensor_map;
 
 // All but the weights' maps and the result's.
@@ -35,6 +36,12 @@ GemmArgs common_args(const GemmProblem& problem, const KernelPlan& plan) {
                 .row_scales = Matrix(problem.rows.scales)};
   for (int box = 0; 8 << box <= tiles.m; ++box)
     args.rows[box] = matrix_map(rows, tiles.promotion, 8 << box, kLineBytes);
+  if (problem.gathered) {
+    const Matrix source(problem.gathered->source);
+    args.gather = {problem.gathered->indices.as<int>(), source.data,
+                   static_cast<unsigned>(source.row_step / 16),
+                   static_cast<int>(rows.shape[1]) * size_of(rows.dtype)};
+  }
   return args;
 }
 
@@ -42,15 +49,35 @@ GemmArgs common_args(const GemmProblem& problem, const KernelPlan& plan) {
 // So a secondary has a counter if its primary had one, whatever its own plan says.
 Tensor tile_counter(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
                     const Context& context) {
-  if (problem.pdl_role == PdlRole::kSecondary)
-    return problem.shared_counters->data != nullptr ? problem.shared_counters->slice(0, 1, 1) : Tensor{};
+  const bool secondary = problem.pdl_role == PdlRole::kSecondary;
+  if (problem.chain != nullptr && problem.chain->counters.data != nullptr)
+    return problem.chain->counters.slice(0, secondary ? 1 : 0, 1);
+  if (secondary) return {};
   if (!plan.tiles.dynamic_scheduling) return {};
   if (const Tensor& table = problem.groups.table; table.data != nullptr)
     return table.slice(1, offsetof(RunTable, tile_counter) / sizeof(int), 1);
-  Tensor counters = context.allocate({2}, DType::kInt32, queue.device);
-  gpu::check(cudaMemsetAsync(counters.data, 0, 2 * sizeof(int), queue.stream), "cudaMemsetAsync");
-  if (problem.pdl_role == PdlRole::kPrimary) *problem.shared_counters = counters;
+  Tensor counters =
+      context.allocate({GemmChain::kTileCounters + problem.w.groups()}, DType::kInt32, queue.device);
+  gpu::check(cudaMemsetAsync(counters.data, 0, counters.elements() * sizeof(int), queue.stream),
+             "cudaMemsetAsync");
+  if (problem.pdl_role == PdlRole::kPrimary) problem.chain->counters = counters;
   return counters;
+}
+
+void link_chain(GemmArgs& args, const GemmProblem& problem, const KernelPlan& plan) {
+  const TilePlan& tiles = plan.tiles;
+  if (tiles.pdl_role == PdlRole::kNone) return;
+  GemmChain& chain = *problem.chain;
+  args.starts_next_kernel = tiles.pdl_role == PdlRole::kPrimary || chain.starts_next_kernel;
+  if (!chain.overlaps || chain.counters.data == nullptr) return;
+  args.progress.counts = chain.counters.as<unsigned>() + GemmChain::kTileCounters;
+  if (tiles.pdl_role == PdlRole::kSecondary) {
+    args.progress.a_row = chain.progress_a_row;
+    return;
+  }
+  args.progress.reported_rows = tiles.reported_rows;
+  chain.progress_a_row =
+      tiles.column_clusters * tiles.cluster * config_of(plan).consumers * kWarpgroup / gpu::kWarp;
 }
 
 template <class Args>
@@ -58,15 +85,10 @@ void launch_persistent(const gpu::Kernel<Args>& kernel, Args& args, const GemmPr
                        const KernelPlan& plan, const gpu::Queue& queue, const Context& context) {
   const Tensor counter = tile_counter(problem, plan, queue, context);
   args.counter = counter.as<int>();
+  link_chain(args, problem, plan);
   const int cluster = plan.tiles.cluster;
   kernel.launch(queue, {queue.sms / cluster * cluster, config_of(plan).threads(), kSharedBytes, cluster},
                 args);
-}
-
-// For weights that are contiguous along k: boxes of `rows` weight rows by `k` elements.
-CUtensorMap plain_map(const Tensor& w, L2Promotion promotion, int rows, int k) {
-  return tensor_map(w, promotion,
-                    {{w.shape[2], 1, k}, {w.shape[1], w.strides[1], rows}, {w.shape[0], w.strides[0], 1}});
 }
 
 CUtensorMap transposed_map(const Tensor& w, L2Promotion promotion) {
@@ -88,7 +110,7 @@ CUtensorMap gated_map(const Tensor& gate, const Tensor& up, L2Promotion promotio
 
 // For 16 rows, and for a whole subtile.
 void set_store_maps(CUtensorMap (&maps)[2], const Tensor& to, const TileConfig& config, bool gated) {
-  const int bytes = config.columns(gated) / config.consumers * 2;
+  const int bytes = (gated ? kWgmmaM / 2 : kWgmmaM) * 2;
   maps[0] = matrix_map(to, L2Promotion::k256Bytes, kRowUnit, bytes);
   maps[1] = matrix_map(to, L2Promotion::k256Bytes, config.subtile_rows(), bytes);
 }
@@ -101,8 +123,12 @@ GemmArgs swap_ab_args(const GemmProblem& problem, const KernelPlan& plan) {
   const Tensor& up = problem.up_or_w().data;
   const L2Promotion promotion = plan.tiles.promotion;
   const TileConfig& config = config_of(plan);
+  if (config.repacked) {
+    args.panels = PanelArgs(problem);
+    return args;
+  }
   const int box_k = config.weight_line_bytes / size_of(w.dtype);
-  if (config.scaled) args.chunks = ScaleChunks(problem, config);
+  if (config.scaled && !config.repacked) args.chunks = ScaleChunks(problem, config);
   if (problem.w.format == Format::kFp8Row) {
     // To a kernel, a scale for a whole weight row is an outer scale.
     for (WeightView& view : args.views) {
@@ -111,7 +137,7 @@ GemmArgs swap_ab_args(const GemmProblem& problem, const KernelPlan& plan) {
     }
   }
   switch (plan.layout) {
-    case WeightLayout::kPlain: args.weights[0] = plain_map(w, promotion, plan.tiles.n, box_k); break;
+    case WeightLayout::kPlain: args.weights[0] = stack_map(w, promotion, plan.tiles.n, box_k); break;
     case WeightLayout::kTransposed: args.weights[0] = transposed_map(w, promotion); break;
     case WeightLayout::kGated:
       args.weights[0] = gated_map(w, up, promotion, plan.tiles.n, box_k);
@@ -136,6 +162,15 @@ const gpu::Kernel<GemmArgs>& swap_ab_kernel_for(Format format, const KernelPlan&
   if (plan.kernel == KernelKind::kHopper16Bit) return swap_ab_kernel<kType>(plan.layout);
   const bool tall = plan.tiles.m > kShortRows;
   const bool gated = plan.layout == WeightLayout::kGated;
+  if (plan.kernel == KernelKind::kHopperRepackedFp8) {
+    return is_int4(format) ? quantized_kernel<kType, QuantizedLoop::kRepackedInt4Fp8>(tall, gated)
+                           : quantized_kernel<kType, QuantizedLoop::kRepackedMxfp4Fp8>(tall, gated);
+  }
+  if (plan.kernel == KernelKind::kHopperRepacked) {
+    if (is_int4(format)) return quantized_kernel<kType, QuantizedLoop::kRepackedInt4>(tall, gated);
+    return format == Format::kMxfp4 ? quantized_kernel<kType, QuantizedLoop::kRepackedMxfp4>(tall, gated)
+                                    : quantized_kernel<kType, QuantizedLoop::kRepackedNvfp4>(tall, gated);
+  }
   if (plan.kernel == KernelKind::kHopperFp8Row)
     return quantized_kernel<kType, QuantizedLoop::kFp8Row>(tall, gated);
   if (plan.kernel == KernelKind::kHopper4BitFp8)
@@ -179,7 +214,7 @@ void launch_fp8(const GemmProblem& problem, const KernelPlan& plan, const gpu::Q
   GemmArgs args = common_args(problem, plan);
   for (int half = 0; half < 2; ++half) {
     const Weights& w = half == 0 ? problem.w : problem.up_or_w();
-    args.weights[half] = plain_map(w.data, plan.tiles.promotion, kHalfWeights, kLineBytes);
+    args.weights[half] = stack_map(w.data, plan.tiles.promotion, kHalfWeights, kLineBytes);
     args.splits[half] = w.rows_in_first_block();
     args.split = args.split || args.splits[half] != kHalfWeights;
   }

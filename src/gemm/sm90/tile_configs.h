@@ -55,6 +55,15 @@ constexpr TileConfig short_tile(int row_bits) {
           .rounds_to_fp8 = row_bits == 16};
 }
 
+// A weight row's line has room for the most scales and zero points that any format has. A tall tile may take
+// two wgmmas for each A operand, so that groups of about 256 rows unpack their weights only once.
+constexpr TileConfig for_panels(TileConfig config) {
+  config.weight_line_bytes = config.k * 5 / 8;
+  config.repacked = true;
+  if (config.max_rows > kShortRows) config.max_rows = 288;
+  return config;
+}
+
 inline constexpr TileConfig k16Bit = tall_tile(16, 16, false);
 inline constexpr TileConfig kFp8Row = tall_tile(8, 8, false);
 inline constexpr TileConfig k8Bit = tall_tile(8, 16);
@@ -62,6 +71,10 @@ inline constexpr TileConfig kTall4Bit = tall_tile(4, 16);
 inline constexpr TileConfig kShort4Bit = short_tile(16);
 inline constexpr TileConfig kTall4BitFp8 = tall_tile(4, 8);
 inline constexpr TileConfig kShort4BitFp8 = short_tile(8);
+inline constexpr TileConfig kTallRepacked = for_panels(kTall4Bit);
+inline constexpr TileConfig kShortRepacked = for_panels(kShort4Bit);
+inline constexpr TileConfig kTallRepackedFp8 = for_panels(kTall4BitFp8);
+inline constexpr TileConfig kShortRepackedFp8 = for_panels(kShort4BitFp8);
 
 inline constexpr TileConfig kFp8{.consumers = 2,
                                  .weights = 2 * kHalfWeights,
@@ -70,7 +83,8 @@ inline constexpr TileConfig kFp8{.consumers = 2,
                                  .weight_line_bytes = 128,
                                  .row_lines = 1,
                                  .staging_bytes = 32 * 1024,
-                                 .scaled = true};
+                                 .scaled = true,
+                                 .loads_row_scales = true};
 
 // `rows` is the most that a tile is to have.
 inline const TileConfig& config_of(KernelKind kernel, int rows) {
@@ -79,6 +93,8 @@ inline const TileConfig& config_of(KernelKind kernel, int rows) {
     case KernelKind::kHopper8Bit: return k8Bit;
     case KernelKind::kHopper4Bit: return tall ? kTall4Bit : kShort4Bit;
     case KernelKind::kHopper4BitFp8: return tall ? kTall4BitFp8 : kShort4BitFp8;
+    case KernelKind::kHopperRepacked: return tall ? kTallRepacked : kShortRepacked;
+    case KernelKind::kHopperRepackedFp8: return tall ? kTallRepackedFp8 : kShortRepackedFp8;
     case KernelKind::kHopperFp8Row: return kFp8Row;
     case KernelKind::kHopperFp8: return kFp8;
     default: return k16Bit;

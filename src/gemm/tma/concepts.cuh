@@ -31,7 +31,8 @@ concept RowSource = std::constructible_from<Source, const Args&, const Tile&> &&
                       source.load(args, tile, step, to, barrier);
                     };
 
-// Brings scales into a stage by cp.async. A whole warp calls it, and load() says if this lane began a copy.
+// Brings scales into a stage, and repacked weights with them. A whole warp calls it, and load() says if this
+// lane began a cp.async.
 template <class Scales, class Args>
 concept ScaleLoader =
     std::default_initializable<Scales> &&
@@ -53,7 +54,9 @@ concept MainLoop = std::constructible_from<Loop, const Args&, int> &&
                      { Loop::kConsumerRegisters } -> std::convertible_to<int>;
                      // For the scheduler: the tile of one block of a cluster.
                      { Loop::tile(tiling, place, block) } -> std::same_as<Tile>;
-                     // For the producer: one thread loads kTile.weight_bytes().
+                     // Whether the kernel has the code to gather rows and to report progress.
+                     { Loop::kCanBePrimary } -> std::convertible_to<bool>;
+                     // For the producer: one thread loads kTile.weight_bytes(), unless they are repacked.
                      Loop::load_weights(args, tile, step, to, barrier);
                      // For a consumer: overwrites `acc`, and releases every stage of the tile.
                      loop.multiply(pipeline, tile, acc);

@@ -119,6 +119,24 @@ class Pipeline {
         : "memory");
   }
 
+  // For a producer warp that copies by cp.async. The stage is not full until each lane that `copied` has had
+  // its copies land. As in CUTLASS, wgmma then reads them with no other fence.
+  __device__ void arrive_after_copies(bool copied) const {
+    if (copied)
+      asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(barrier()))
+                   : "memory");
+    __syncwarp();
+    if (gpu::lane_index() == 0) full().arrive_and_expect_tx(0);
+  }
+
+  // For a consumer that has no part in a tile.
+  __device__ void skip(int steps) {
+    for (int step = 0; step < steps; ++step, advance()) {
+      await_full();
+      release(stage_);
+    }
+  }
+
   __device__ void advance() {
     if (++stage_ < args_.stages) return;
     stage_ = 0;

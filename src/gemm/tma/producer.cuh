@@ -1,5 +1,5 @@
 // The producer warps. One fills the stages with weights and rows, and another adds their scales, which may
-// lie in ways that TMA cannot read.
+// lie in ways that TMA cannot read. Repacked weights come with their scales. gather.cuh has a third warp.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -7,9 +7,15 @@
 
 #include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/tma/concepts.cuh"
+#include "gemm/tma/progress.cuh"
 #include "gemm/tma/scheduler.cuh"
 
 namespace tokenyard::tma {
+
+template <class Loop, class Args>
+__device__ int producer_warps(const Args& args) {
+  return Loop::kTile.producers() + (Loop::kCanBePrimary && args.gather.indices != nullptr ? 1 : 0);
+}
 
 // Fills the empty ring with a first tile's weights, and returns for how many steps.
 template <class Args, MainLoop<Args> Loop>
@@ -35,56 +41,55 @@ __device__ void run_producer(const Args& args) {
   Tile tile{};
   bool more = tiles.take(tile);
   // Only a secondary kernel's rows come from its primary, so its first weights need not wait.
-  int early = more && args.pdl_role == PdlRole::kSecondary ? load_weights_early<Args, Loop>(args, tile) : 0;
-  gpu::await_previous_kernel();
+  int early = more && !kTile.repacked && args.pdl_role == PdlRole::kSecondary
+                  ? load_weights_early<Args, Loop>(args, tile)
+                  : 0;
+  const bool gathers = Loop::kCanBePrimary && args.gather.indices != nullptr;
+  RowsGate gate;
   for (; more; more = tiles.take(tile), early = 0) {
+    gate.pass(args, tile);
     const Source rows(args, tile);
+    const int row_bytes = gathers ? 0 : rows.bytes();
     for (int step = 0; step < args.k_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
-        pipeline.full().arrive_and_expect_tx((step < early ? 0 : kTile.weight_bytes()) + rows.bytes());
         std::byte* to = &gpu::in_shared<std::byte>(pipeline.operands());
-        if (step >= early) Loop::load_weights(args, tile, step, to, pipeline.barrier());
-        rows.load(args, tile, step, to + kTile.weight_bytes(), pipeline.barrier());
+        const bool weights = !kTile.repacked && step >= early;
+        pipeline.full().arrive_and_expect_tx((weights ? kTile.weight_bytes() : 0) + row_bytes);
+        if (weights) Loop::load_weights(args, tile, step, to, pipeline.barrier());
+        if (!gathers) rows.load(args, tile, step, to + kTile.weight_bytes(), pipeline.barrier());
       }
       tiles.at_step(step);
       __syncwarp();
     }
   }
 
-  // Post the end, for both producers. In a cluster, stay until every stage is released: the other block's
+  // Post the end, for all the producers. In a cluster, stay until every stage is released: the other block's
   // warps arrive on barriers in here.
   for (int stage = 0; stage < (args.tiling.cluster > 1 ? args.stages : 1); ++stage, pipeline.advance()) {
     pipeline.await_empty();
     if (stage == 0 && cute::elect_one_sync()) {
       pipeline.tile() = {};
-      for (int producer = 0; producer < kTile.producers(); ++producer)
+      for (int producer = 0; producer < producer_warps<Loop>(args); ++producer)
         pipeline.full().arrive_and_expect_tx(0);
     }
     __syncwarp();
   }
 }
 
-// Args::row_scales is set if the rows have scales too.
 template <SchedulerArgs Args, MainLoop<Args> Loop>
 __device__ void run_scale_producer(const Args& args) {
   Pipeline<Args> pipeline(args);
   TileReceiver<Args> tiles(args);
-  if (args.pdl_role != PdlRole::kSecondary || args.row_scales) gpu::await_previous_kernel();
+  RowsGate gate;
   typename Loop::Scales scales;
   for (Tile tile{}; tiles.take(tile);) {
+    if (args.pdl_role != PdlRole::kSecondary || Loop::kTile.loads_row_scales) gate.pass(args, tile);
     scales.begin(args, tile);
     for (int step = 0; step < args.k_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
-      if (scales.load(args, pipeline, step)) {
-        // The stage is not full until this lane's copies have landed.
-        asm volatile(
-            "cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(pipeline.barrier()))
-            : "memory");
-      }
-      __syncwarp();
-      if (gpu::lane_index() == 0) pipeline.full().arrive_and_expect_tx(0);
+      pipeline.arrive_after_copies(scales.load(args, pipeline, step));
       tiles.at_step(step);
     }
   }

@@ -46,4 +46,9 @@ CUtensorMap matrix_map(const Tensor& matrix, L2Promotion promotion, int box_rows
                      {matrix.shape[0], matrix.strides[0], box_rows}});
 }
 
+CUtensorMap stack_map(const Tensor& w, L2Promotion promotion, int rows, int k) {
+  return tensor_map(w, promotion,
+                    {{w.shape[2], 1, k}, {w.shape[1], w.strides[1], rows}, {w.shape[0], w.strides[0], 1}});
+}
+
 }  // namespace tokenyard::tma

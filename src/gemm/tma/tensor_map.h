@@ -25,4 +25,7 @@ CUtensorMap tensor_map(const Tensor& first, L2Promotion promotion, std::initiali
 
 CUtensorMap matrix_map(const Tensor& matrix, L2Promotion promotion, int box_rows, int box_bytes);
 
+// For weights that are contiguous along k: boxes of `rows` weight rows by `k` elements.
+CUtensorMap stack_map(const Tensor& w, L2Promotion promotion, int rows, int k);
+
 }  // namespace tokenyard::tma

@@ -23,10 +23,12 @@ struct TileConfig {
   int max_rows;
   int k;  // Of one stage.
   int weight_line_bytes;
-  int row_lines;               // In a stage, for each of the tile's rows.
-  int staging_bytes;           // For the results.
-  bool scaled;                 // Stages come with scales. A second producer warp loads them.
-  bool rounds_to_fp8 = false;  // The epilogue has the code for GemmProblem::round_to_fp8.
+  int row_lines;                  // In a stage, for each of the tile's rows.
+  int staging_bytes;              // For the results.
+  bool scaled;                    // Stages come with scales. A second producer warp loads them.
+  bool rounds_to_fp8 = false;     // The epilogue has the code for GemmProblem::round_to_fp8.
+  bool loads_row_scales = false;  // The rows' scales too.
+  bool repacked = false;          // The weights come in panels, with their scales.
 
   TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
   TY_HD constexpr int producers() const { return scaled ? 2 : 1; }

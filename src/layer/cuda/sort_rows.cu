@@ -18,19 +18,21 @@ constexpr int kSpan = kVectors * kWarp * 8;
 struct Args : SortRowsArgs {
   int block_tokens;
   Divisor spans;  // In a row.
+  bool dense_ids;
 };
 
 __device__ int expert_of(const Args& args, int slot) {
-  const std::int64_t id = args.ids.integer(slot / args.top_k, slot % args.top_k);
+  const std::int64_t id =
+      args.dense_ids ? args.ids.integer(0, slot) : args.ids.integer(slot / args.top_k, slot % args.top_k);
   return id >= 0 && id < args.experts ? static_cast<int>(id) : -1;
 }
 
-// Leaves, for each expert, the row of this block's first slot.
+// Leaves, for each expert, the row of this block's first slot. `rows` has room for twice as many.
 __device__ void find_first_rows(const Args& args, int first_slot, int* rows) {
   const int thread = static_cast<int>(threadIdx.x);
-  for (int expert = thread; expert < args.experts; expert += kThreads) rows[expert] = 0;
+  int* later = rows + args.experts;  // `rows` counts the slots of earlier blocks, and this the rest.
+  for (int expert = thread; expert < 2 * args.experts; expert += kThreads) rows[expert] = 0;
   __syncthreads();
-  // All of an expert's slots count in the low half, and those of earlier blocks in the high half too.
   const int slots = args.tokens * args.top_k;
 #pragma unroll 1
   for (int first = thread; first < slots; first += 8 * kThreads) {
@@ -40,7 +42,7 @@ __device__ void find_first_rows(const Args& args, int first_slot, int* rows) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int slot = first + i * kThreads;
-      if (slot < slots && experts[i] >= 0) atomicAdd(&rows[experts[i]], slot < first_slot ? 0x10001 : 1);
+      if (slot < slots && experts[i] >= 0) atomicAdd((slot < first_slot ? rows : later) + experts[i], 1);
     }
   }
   __syncthreads();
@@ -48,15 +50,17 @@ __device__ void find_first_rows(const Args& args, int first_slot, int* rows) {
   const int share = ceil_div(args.experts, kThreads);
   const int end = min((thread + 1) * share, args.experts);
   int own = 0;
-  for (int expert = thread * share; expert < end; ++expert) own += rows[expert] & 0xffff;
+#pragma unroll 1
+  for (int expert = thread * share; expert < end; ++expert) own += rows[expert] + later[expert];
   int start = block_sum(own).before;
+#pragma unroll 1
   for (int expert = thread * share; expert < end; ++expert) {
-    const int count = rows[expert] & 0xffff;
+    const int count = rows[expert] + later[expert];
     if (blockIdx.x == 0) {
       args.starts[expert] = start;
       args.counts[expert] = count;
     }
-    rows[expert] = start + (rows[expert] >> 16);
+    rows[expert] += start;
     start += count;
   }
   __syncthreads();
@@ -67,11 +71,12 @@ __device__ uint4 fetch(const Args& args, int token, int column) {
                               : uint4{};
 }
 
+// Of the columns from `first` to `end`.
 template <DType kType>
-__device__ std::uint32_t amax_of_token(const Args& args, int token) {
+__device__ std::uint32_t amax_of_columns(const Args& args, int token, int first, int end) {
   std::uint32_t amax = 0;
 #pragma unroll 4
-  for (int column = lane_index() * 8; column < args.hidden; column += kWarp * 8) {
+  for (int column = first + lane_index() * 8; column < end; column += kWarp * 8) {
     Vec8 values;
     unpack_vec8<kType>(fetch(args, token, column), values);
     amax = max(amax, amax_of(values));
@@ -109,11 +114,22 @@ __device__ void copy_span(const Args& args, int token, int first, const int* pos
         block_scale(Format::kFp8, by_row ? row_amax : max_across(amax_of(values), kBlock / 8), false, 1.0F);
     divide(values, scale.divisor);
     const uint2 codes = encode_e4m3(values);
-    const bool starts_block = (by_row ? column : column % kBlock) == 0;
-    to_rows([&](int row) {
+    const auto store_codes = [&](int row) {
       *reinterpret_cast<uint2*>(args.rows.of[kData].row(row).data + column) = codes;
-      if (starts_block) args.rows.of[kScales].row(row).at<std::uint32_t>(column / kBlock) = scale.bits;
-    });
+    };
+    if (args.row_tokens == nullptr) {
+      to_rows(store_codes);
+    } else if (column < args.hidden) {
+      store_codes(token);
+    }
+    // The lanes of a block share out its slots.
+    const int first_of_block = column / kBlock * kBlock;
+    if (first_of_block >= (by_row ? 1 : args.hidden)) continue;
+#pragma unroll 1
+    for (int slot = column % kBlock / 8; slot < args.top_k; slot += kBlock / 8) {
+      if (const int row = positions[slot]; row >= 0)
+        args.rows.of[kScales].row(row).at<std::uint32_t>(column / kBlock) = scale.bits;
+    }
   }
 }
 
@@ -122,15 +138,20 @@ __global__ void __launch_bounds__(kThreads, 1) sort_rows_kernel(const __grid_con
   await_previous_kernel();
   let_next_kernel_start();
   auto* next_rows = reinterpret_cast<int*>(shared_memory());
-  int* positions = next_rows + args.experts;
+  int* positions = next_rows + 2 * args.experts;
   auto* amaxes = reinterpret_cast<std::uint32_t*>(positions + args.block_tokens * args.top_k);
   const int thread = static_cast<int>(threadIdx.x);
   const int first_token = static_cast<int>(blockIdx.x) * args.block_tokens;
   const int tokens = min(args.block_tokens, args.tokens - first_token);
   const int first_slot = first_token * args.top_k;
 
+  if (blockIdx.x == 0) {
+    for (int i = thread; i < args.zero_count; i += kThreads) args.zeros[i] = 0;
+  }
+  if (thread < tokens) amaxes[thread] = 0;
+  const int spans = args.rows.of[kData] ? tokens * args.spans : 0;
   // The first spans arrive while the slots are counted.
-  if (const int span = thread / 8; span < tokens * args.spans) {
+  if (const int span = thread / 8; span < spans) {
     if (const int column = span % args.spans * kSpan + thread % 8 * 64; column < args.hidden)
       prefetch_to_l2(args.x.row(first_token + span / args.spans).data + 2 * column);
   }
@@ -140,21 +161,33 @@ __global__ void __launch_bounds__(kThreads, 1) sort_rows_kernel(const __grid_con
     const int expert = expert_of(args, slot);
     const int row = expert < 0 ? -1 : atomicAdd(&next_rows[expert], 1);
     args.positions[slot] = positions[own] = row;
+    if (row >= 0 && args.row_tokens != nullptr) args.row_tokens[row] = slot / args.top_k;
     if (row >= 0 && args.row_weights != nullptr)
       args.row_weights[row] = args.topk_weights.real(slot / args.top_k, slot % args.top_k);
   }
-  if (args.format == Format::kFp8Row) {
-    for (int token = warp_index(); token < tokens; token += kThreads / kWarp) {
-      const std::uint32_t amax = amax_of_token<kType>(args, first_token + token);
-      if (lane_index() == 0) amaxes[token] = amax;
+  // A scale for a whole row needs the row read first. With many tokens, a warp takes one at a time, so that
+  // it finds that in the cache again. With few, the warps share each.
+  const bool by_row = args.format == Format::kFp8Row;
+  const int run = by_row && tokens >= kThreads / kWarp ? int{args.spans} : 1;
+  if (by_row && run == 1) {
+#pragma unroll 1
+    for (int span = warp_index(); span < spans; span += kThreads / kWarp) {
+      const int first = span % args.spans * kSpan;
+      const std::uint32_t amax =
+          amax_of_columns<kType>(args, first_token + span / args.spans, first, first + kSpan);
+      if (lane_index() == 0) atomicMax(&amaxes[span / args.spans], amax);
     }
   }
   __syncthreads();
 #pragma unroll 1
-  for (int span = warp_index(); span < tokens * args.spans; span += kThreads / kWarp) {
-    const int token = span / args.spans;
-    copy_span<kType>(args, first_token + token, span % args.spans * kSpan, positions + token * args.top_k,
-                     args.format == Format::kFp8Row ? amaxes[token] : 0);
+  for (int first = warp_index() * run; first < spans; first += kThreads / kWarp * run) {
+    const int token = first / args.spans;
+    const std::uint32_t amax =
+        run > 1 ? amax_of_columns<kType>(args, first_token + token, 0, args.hidden) : amaxes[token];
+#pragma unroll 1
+    for (int span = first; span < first + run; ++span)
+      copy_span<kType>(args, first_token + token, span % args.spans * kSpan, positions + token * args.top_k,
+                       amax);
   }
 }
 
@@ -164,11 +197,13 @@ const Kernel<Args> kFloat16Sort(sort_rows_kernel<DType::kFloat16>);
 }  // namespace
 
 void sort_rows(const Queue& queue, const SortRowsArgs& args) {
-  const int block_tokens = std::min(ceil_div(args.tokens, queue.sms), std::max(kThreads / args.top_k, 1));
-  const int shared_bytes = 4 * (args.experts + block_tokens * (args.top_k + 1));
+  const int blocks = args.rows.of[kData] ? queue.sms : 1;
+  const int block_tokens = std::min(ceil_div(args.tokens, blocks), std::max(kThreads / args.top_k, 1));
+  const int shared_bytes = 4 * (2 * args.experts + block_tokens * (args.top_k + 1));
   const auto& kernel = args.x.dtype == DType::kBFloat16 ? kBFloat16Sort : kFloat16Sort;
   kernel.launch(queue, {ceil_div(args.tokens, block_tokens), kThreads, shared_bytes},
-                {args, block_tokens, ceil_div(args.hidden, kSpan)});
+                {args, block_tokens, ceil_div(args.hidden, kSpan),
+                 args.ids.row_step == args.top_k * args.ids.column_step});
 }
 
 }  // namespace tokenyard::gpu

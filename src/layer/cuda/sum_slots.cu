@@ -45,10 +45,11 @@ __global__ void __launch_bounds__(kThreads) sum_slots_kernel(const __grid_consta
   const int token = static_cast<int>(blockIdx.x) / blocks_a_token(args);
   const int column = (static_cast<int>(blockIdx.x) % blocks_a_token(args) * kThreads + thread) * 8;
   Term own = thread < args.top_k ? term_of(args, token, thread) : Term{-1, 0.0F};
-  await_previous_kernel();
   if (own.row >= 0 && args.positions != nullptr) own.row = args.positions[own.row];
   if (thread < kMaxTopK) terms[thread] = own;
   __syncthreads();
+  // The ids and the positions were complete before the kernel ahead of this one began.
+  await_previous_kernel();
   if (column >= args.hidden) return;
 
   Vec8 sums = {};

@@ -79,6 +79,18 @@ void launch(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue
 void launch(const GemmProblem& problem, const Derivative& derivative, const KernelPlan& plan,
             const gpu::Queue& queue, const Context& context);
 
+namespace split_k {
+// In place of a GEMM's groups and row weights: slot s goes to expert ids[s], and is row s of the result. A
+// primary GEMM's rows are then the tokens.
+struct Slots {
+  Tensor ids;
+  Matrix weights;
+};
+
+void launch(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue);
+void launch(const GemmProblem& problem, const Slots& slots, const KernelPlan& plan, const gpu::Queue& queue);
+}  // namespace split_k
+
 namespace wgrad {
 void launch_16_bit(const WgradProblem& problem, const KernelPlan& plan, const gpu::Queue& queue);
 void launch_fp8(const WgradProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,

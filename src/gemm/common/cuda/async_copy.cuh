@@ -21,6 +21,15 @@ __device__ void copy_async(std::uint32_t to, const std::byte* from, int valid = 
   }
 }
 
+// 16 bytes, or else zeros. It takes fewer instructions than a count of valid bytes does.
+__device__ inline void copy_or_clear_async(std::uint32_t to, const std::byte* from, bool copy) {
+  asm volatile(
+      "{ .reg .pred clear; setp.eq.u32 clear, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, "
+      "clear; }" ::"r"(to),
+      "l"(from), "r"(copy ? 1U : 0U)
+      : "memory");
+}
+
 // The 128 bytes that `address` lies in.
 __device__ inline void prefetch_to_l2(const std::byte* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -1,18 +1,10 @@
 // Carries out a KernelPlan on a GPU: the copies that it asks for, and then its kernel.
 #include "gemm/common/cuda/args.h"
+#include "gemm/common/cuda/with_sm90.h"
 #include "gemm/common/layout.h"
 
 namespace tokenyard::gpu {
 namespace {
-
-// A build for other GPUs leaves out sm90/. On Hopper it fails as any kernel does that was not built for it.
-#ifdef TOKENYARD_WITHOUT_SM90
-constexpr bool kWithSm90 = false;
-#else
-constexpr bool kWithSm90 = true;
-#endif
-
-[[maybe_unused]] void refuse_sm90() { check(cudaErrorNoKernelImageForDevice, "Launching a kernel"); }
 
 Tensor aligned_copy(const Values& rows, DType dtype, const Spans& groups, const Context& context) {
   const Values copy =
@@ -38,6 +30,7 @@ void launch(const GemmProblem& problem, const KernelPlan& plan, const Queue& que
     sm80::launch(problem, plan, queue);
     tokenyard::zero_padding(problem, context);
   } else if constexpr (kWithSm90) {
+    if (plan.kernel == KernelKind::kSplitK) return sm90::split_k::launch(problem, plan, queue);
     sm90::launch(problem, plan, queue, context);
     if (plan.round_result) round_to_fp8(problem.out.data, problem.groups, context);
   } else {

@@ -8,6 +8,7 @@ namespace tokenyard::gpu {
 namespace {
 
 constexpr int kWarps = 16;
+constexpr int kFewRows = 1024;
 constexpr int kSpan = RowQuantizer::kSpan;
 
 struct GateArgs {
@@ -80,6 +81,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) widen_rows(const __grid_cons
 struct QuantizeArgs {
   SpanList list;
   QuantizeJob job;
+  bool after_primary;
 };
 
 __global__ void __launch_bounds__(kWarps* kWarp, 1) quantize_rows(const __grid_constant__ QuantizeArgs args) {
@@ -95,10 +97,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) quantize_rows(const __grid_c
 template <int kRowWarps>
 __global__ void __launch_bounds__(kRowWarps* kWarp, 1)
     quantize_fp8_rows(const __grid_constant__ QuantizeArgs args) {
-  await_previous_kernel();
+  // After a primary, the groups can be read at once.
+  args.after_primary ? let_next_kernel_start() : await_previous_kernel();
   for_each_span<kRowWarps>(args.list, 1, [&](int /*group*/, int row, int /*span*/) {
+    await_previous_kernel();
     quantize_held_row<kRowWarps>(args.job, row);
   });
+  await_previous_kernel();
 }
 
 const Kernel kGate(gate_rows);
@@ -115,15 +120,22 @@ void apply_gate(const Queue& queue, const GemmProblem& problem, const Tensor& ga
                {{problem.groups, gate.shape[0]}, Matrix(gate), Matrix(up), EpilogueArgs(problem)});
 }
 
-void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context) {
-  const Queue queue(to.data.device, context);
+void convert_rows(const Values& from, const Values& to, const Spans& groups, const Context& context,
+                  bool after_primary) {
+  Queue queue(to.data.device, context);
   const Grid grid{queue.sms, kWarps * kWarp};
   const SpanList list(groups, to.data.shape[0]);
   const int width = static_cast<int>(width_of(from));
   if (to.format != Format::kPlain) {
-    const QuantizeArgs args{list, {to.format, false, width, Matrix(from.data), {}, Planes(to)}};
-    if (kQuantizeFp8Rows.take(args.job)) return kQuantizeFp8Rows.launch(queue, args);
-    return kQuantize.launch(queue, grid, args);
+    QuantizeArgs args{list, {to.format, false, width, Matrix(from.data), {}, Planes(to)}, after_primary};
+    if (!kQuantizeFp8Rows.take(args.job)) return kQuantize.launch(queue, grid, args);
+    // A few rows leave most SMs to the secondary, which loads its first weights meanwhile. They are scratch
+    // rows, and quantising all of them takes less time than finding the groups'.
+    if (after_primary && list.capacity <= kFewRows) {
+      args.list = {whole_span(queue.device), list.capacity};
+      queue.sms = std::min({ceil_div(list.capacity, 16), 32, queue.sms});
+    }
+    return kQuantizeFp8Rows.launch(queue, args);
   }
   (to.data.dtype == DType::kBFloat16 ? kWidenToBFloat16 : kWidenToFloat16)
       .launch(queue, grid, {list, ValueMatrix(from), Matrix(to.data), width});

@@ -39,8 +39,10 @@ class SwapAbEpilogue {
     const bool round_to_fp8 = Loop::kTile.rounds_to_fp8 && all_.round_to_fp8;
     if (column >= args_.n && !round_to_fp8) return;
     weights_.after_loop(args_, tile);
-    if constexpr (kQuantized) apply_outer_scales(acc, tile, column);
-    if (args_.bias[0]) add_bias(acc, tile, column);
+    // A bias that takes no weight costs nothing beside the scales.
+    const bool bias_with_scales = kQuantized && (kGated || !args_.weighs_bias());
+    if constexpr (kQuantized) apply_outer_scales(acc, tile, column, bias_with_scales && args_.bias[0]);
+    if (!bias_with_scales && args_.bias[0]) add_bias(acc, tile, column);
     if constexpr (kSaves) {
       const auto& training = static_cast<const TrainingArgs&>(all_);
 #pragma unroll
@@ -86,22 +88,36 @@ class SwapAbEpilogue {
   }
 
   // Those that hold for a whole weight row, or a whole row.
-  __device__ __forceinline__ void apply_outer_scales(Acc& acc, const Tile& tile, int column) const {
+  __device__ __forceinline__ void apply_outer_scales(Acc& acc, const Tile& tile, int column,
+                                                     bool with_bias) const {
     float scales[2];
+    float bias[2];
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
+    for (int h = 0; h < 2; ++h) {
       scales[h] = all_.views[kGated ? h : 0].outer(tile.group, own_column(column, h)) * Loop::kResultScale;
+      bias[h] = with_bias ? bias_of(tile, column, h) : -0.0F;
+    }
     for_each_pair(tile, [&](int i) {
       const float of_row = kFp8Rows ? row_scales_.of_acc(i, [](float scale) { return scale; }) : 1.0F;
-      acc[i] = acc[i] * scales[0] * of_row;
-      acc[i + 2] = acc[i + 2] * scales[1] * of_row;
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float& sum = acc[i + 2 * h];
+        if constexpr (kFp8Rows) {
+          // Of the weights that meet FP8 rows, only FP8 ones have outer scales.
+          sum = fmaf(Loop::kTile.scaled ? sum : sum * scales[h], of_row, bias[h]);
+        } else {
+          sum = fmaf(sum, scales[h], bias[h]);
+        }
+      }
     });
   }
 
+  __device__ float bias_of(const Tile& tile, int column, int h) const {
+    return args_.bias[kGated ? h : 0].real(tile.group, own_column(column, h));
+  }
+
   __device__ __forceinline__ void add_bias(Acc& acc, const Tile& tile, int column) const {
-    float bias[2];
-#pragma unroll
-    for (int h = 0; h < 2; ++h) bias[h] = args_.bias[kGated ? h : 0].real(tile.group, own_column(column, h));
+    const float bias[2] = {bias_of(tile, column, 0), bias_of(tile, column, 1)};
     const bool weighted = !kGated && args_.weighs_bias();
     const auto early = [&](float weight) { return args_.early_part<kType>(weight); };
     for_each_pair(tile, [&](int i) {
@@ -113,7 +129,7 @@ class SwapAbEpilogue {
 
   // A gated result replaces the accumulator with h = 0.
   __device__ __forceinline__ void apply_activation(Acc& acc, const Tile& tile) const {
-    const bool swap = kGated && all_.up_first;
+    const bool swap = kGated && !Loop::kTile.repacked && all_.up_first;
     with_activation<kGated>(args_.activation, [&](auto activate) {
       for_each_pair(tile, [&](int i) {
         acc[i] = activate(swap ? acc[i + 2] : acc[i], swap ? acc[i] : acc[i + 2]);

@@ -51,6 +51,7 @@ class LoopFp8 {
   static constexpr TileConfig kTile = kFp8;
   static constexpr int kWeightMaps = 2;
   static constexpr int kConsumerRegisters = 232;
+  static constexpr bool kCanBePrimary = kGated;
   using Scales = Fp8ScaleLoader<kGated>;
   using Acc = HalfAcc[2];
 
@@ -83,7 +84,7 @@ class LoopFp8 {
     if (Fp8Tile<kGated>::takes_one_half(args_, tile)) {
       multiply_stages<1, false>(pipeline, 0, consumer_, acc);
     } else if (tile.rows <= consumer_ * kWgmmaM) {
-      skip_stages(pipeline);
+      pipeline.skip(args_.k_steps);
     } else if (!args_.split) {
       multiply_stages<2, false>(pipeline, consumer_ * kWgmmaM, 0, acc);
     } else {
@@ -121,13 +122,6 @@ class LoopFp8 {
       asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                    : "=f"(four[1]), "=f"(four[0]), "=f"(four[3]), "=f"(four[2])
                    : "r"(gpu::shared_address(&storage().zeros)));
-    }
-  }
-
-  __device__ void skip_stages(Pipeline& pipeline) const {
-    for (int step = 0; step < args_.k_steps; ++step, pipeline.advance()) {
-      pipeline.await_full();
-      pipeline.release(pipeline.stage());
     }
   }
 

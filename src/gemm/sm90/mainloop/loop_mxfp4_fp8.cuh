@@ -48,8 +48,8 @@ class ExponentWindow {
   __device__ std::uint32_t to_e4m3(std::uint32_t codes, int exponent, std::uint32_t ones) const {
     const std::uint32_t place = place_of(exponent);
     const std::uint32_t negative =
-        permute(0x94908880U + place * 0x08080800U, 0xa4a09c98U + place * 0x08080808U, codes & 0x7777U);
-    const std::uint32_t is_positive = permute(ones, ones, codes);
+        gpu::permute(0x94908880U + place * 0x08080800U, 0xa4a09c98U + place * 0x08080808U, codes & 0x7777U);
+    const std::uint32_t is_positive = gpu::permute(ones, ones, codes);
     return negative - is_positive * 0x80U;
   }
 
@@ -102,11 +102,7 @@ class KLoopMxfp4Fp8 {
 #pragma unroll
         for (int k = 0; k < kSpans; ++k) unpack(windows, spans[k], fragments[k]);
         Mma::pin(acc);
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int k = 0; k < kSpans; ++k)
-          Mma::from_registers(acc, fragments[k], rows + k * kDescriptorStep, first && k == 0);
-        cute::warpgroup_commit_batch();
+        Mma::start_line(acc, fragments, rows, first);
         reader_.next_stage(args_, pipeline, ++step);
         read(pipeline, spans);  // After a tile's last stage, nothing uses them.
         cute::warpgroup_wait<0>();
@@ -114,7 +110,7 @@ class KLoopMxfp4Fp8 {
       }
       pipeline.release(stage);
     } while (step < args_.k_steps);
-    scale<kRows>(acc, windows[0].unit(), windows[1].unit());
+    scale_weight_rows<kRows>(acc, windows[0].unit(), windows[1].unit());
   }
 
  private:
@@ -133,7 +129,7 @@ class KLoopMxfp4Fp8 {
       stored.exponents[h] = static_cast<int>(reader_.at(pipeline, h, span).template scale<1>());
       for (int i = 0; i < 2; ++i)
         stored.codes[h][i] =
-            load_widened<2>(lines_.address(pipeline, 0, span), 8 * i + 8 * h * kTile.weight_line_bytes);
+            gpu::load_widened<2>(lines_.address(pipeline, 0, span), 8 * i + 8 * h * kTile.weight_line_bytes);
     }
     return stored;
   }
@@ -176,7 +172,7 @@ class KLoopMxfp4Fp8 {
     for (int k = 0; k < kSpans; ++k) {
       Span span = read(pipeline, k);
       const float factor = windows[0].take_in(span.exponents[0], span.codes[0]);
-      scale<kRows>(acc, factor, windows[1].take_in(span.exponents[1], span.codes[1]));
+      scale_weight_rows<kRows>(acc, factor, windows[1].take_in(span.exponents[1], span.codes[1]));
       std::uint32_t fragment[4];
       unpack(windows, span, fragment);
       Mma::pin(acc);
@@ -186,13 +182,6 @@ class KLoopMxfp4Fp8 {
       cute::warpgroup_wait<0>();
       Mma::pin(acc);
     }
-  }
-
-  // Multiplies the accumulators of each of the two weight rows.
-  template <int kRows, class Acc>
-  __device__ __forceinline__ static void scale(Acc& acc, float first, float second) {
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) acc[i] *= i / 2 % 2 == 0 ? first : second;
   }
 
   const GemmArgs& args_;

@@ -24,7 +24,7 @@ class KLoopUnpacking {
   using Scales = ChunkLoader<kTile.weights, kLayout>;
 
   __device__ KLoopUnpacking(const GemmArgs& args, int consumer)
-      : args_(args), lines_(consumer, gpu::lane_index() % 4 * Unpack::kQuadStep) {}
+      : args_(args), rows_(args), lines_(consumer, gpu::lane_index() % 4 * Unpack::kQuadStep) {}
 
   __device__ void begin(const Tile& tile) { reader_.begin(args_, tile, lines_.row()); }
 
@@ -140,17 +140,11 @@ class KLoopUnpacking {
   template <int kRows, class Acc>
   __device__ __forceinline__ void start(const Pipeline& pipeline, int line, const Fragments& fragments,
                                         bool zero_init, Acc& acc) const {
-    const std::uint64_t rows =
-        descriptor(pipeline.operands() + kTile.weight_bytes() + line * args_.tiling.max_rows * kLineBytes);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < 4; ++k)
-      Wgmma<Element<kIn>, kRows>::from_registers(acc, fragments[k], rows + k * kDescriptorStep,
-                                                 zero_init && k == 0);
-    cute::warpgroup_commit_batch();
+    Wgmma<Element<kIn>, kRows>::start_line(acc, fragments, rows_.at(pipeline, line), zero_init);
   }
 
   const GemmArgs& args_;
+  RowDescriptors<kTile.weight_bytes()> rows_;
   WeightLines<kTile.weight_line_bytes> lines_;
   ChunkReader<kTile.weights, kLayout, kSpans> reader_;
 };

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/cuda/bits.cuh"
 #include "gemm/common/cuda/async_copy.cuh"
 #include "gemm/sm90/pipeline.cuh"
 
@@ -108,17 +109,6 @@ class ChunkLoader {
   int chunk_ = 0;
 };
 
-// kSize bytes of shared memory. In C++, the compiler would carry them around a loop in 16 bits, and clear the
-// rest of the register again.
-template <int kSize>
-__device__ std::uint32_t load_widened(std::uint32_t address, int offset) {
-  std::uint32_t value = 0;
-  asm volatile("{ .reg .u32 at; add.u32 at, %1, %2; ld.shared.u%3 %0, [at]; }"
-               : "=r"(value)
-               : "r"(address), "r"(offset), "n"(8 * kSize));
-  return value;
-}
-
 // The scales of one span of one weight row, in shared memory.
 struct SpanScales {
   std::uint32_t scales;  // These two are where the row's chunk starts.
@@ -129,12 +119,12 @@ struct SpanScales {
   // One of the span's kCount scales, if 2^shift spans share them.
   template <int kSize, int kCount = 1>
   __device__ std::uint32_t scale(int shift = 0, int index = 0) const {
-    return load_widened<kSize>(scales + (first_span >> shift) * kCount * kSize,
-                               ((span >> shift) * kCount + index) * kSize);
+    return gpu::load_widened<kSize>(scales + (first_span >> shift) * kCount * kSize,
+                                    ((span >> shift) * kCount + index) * kSize);
   }
 
   __device__ std::uint32_t zero_point(int shift) const {
-    return load_widened<1>(zero_points + (first_span >> shift), span >> shift);
+    return gpu::load_widened<1>(zero_points + (first_span >> shift), span >> shift);
   }
 };
 

@@ -22,6 +22,32 @@ concept KLoop =
       loop.template multiply<Loop::kRowStep>(pipeline, acc);
     };
 
+// The descriptors of the stages' rows, which follow kWeightBytes in each.
+template <int kWeightBytes>
+class RowDescriptors {
+ public:
+  __device__ explicit RowDescriptors(const GemmArgs& args)
+      : first_(descriptor(gpu::shared_address(&storage()) + args.first_stage + kWeightBytes)),
+        stage_step_(args.stage_bytes / 16U),
+        line_step_(args.tiling.max_rows * (kLineBytes / 16)) {}
+
+  __device__ std::uint64_t at(const Pipeline& pipeline, int line) const {
+    return first_ + (pipeline.stage() * stage_step_ + line * line_step_);
+  }
+
+ private:
+  std::uint64_t first_;
+  std::uint32_t stage_step_;
+  std::uint32_t line_step_;
+};
+
+// Multiplies the accumulators of each of a thread's two weight rows.
+template <int kRows, class Acc>
+__device__ __forceinline__ void scale_weight_rows(Acc& acc, float first, float second) {
+#pragma unroll
+  for (int i = 0; i < kRows / 2; ++i) acc[i] *= i / 2 % 2 == 0 ? first : second;
+}
+
 template <WeightLayout kWeightLayout, KLoop Inner>
 class SwapAbLoop {
  public:
@@ -29,8 +55,9 @@ class SwapAbLoop {
   static constexpr DType kIn = Inner::kIn;
   static constexpr float kResultScale = Inner::kResultScale;
   static constexpr TileConfig kTile = Inner::kTile;
-  static constexpr int kWeightMaps = kLayout == WeightLayout::kTransposedGated ? 2 : 1;
+  static constexpr int kWeightMaps = kTile.repacked ? 0 : kLayout == WeightLayout::kTransposedGated ? 2 : 1;
   static constexpr int kConsumerRegisters = kTile.consumers == 2 ? 224 : 104;
+  static constexpr bool kCanBePrimary = kLayout == WeightLayout::kGated;
   using Scales = typename Inner::Scales;
   using Acc = float[kTile.max_rows / 2];  // In the order of Wgmma.
 
@@ -61,11 +88,22 @@ class SwapAbLoop {
     }
   }
 
-  __device__ SwapAbLoop(const GemmArgs& args, int consumer) : inner_(args, consumer) {}
+  __device__ SwapAbLoop(const GemmArgs& args, int consumer)
+      : args_(args), consumer_(consumer), inner_(args, consumer) {}
 
   __device__ __forceinline__ void multiply(Pipeline& pipeline, const Tile& tile, Acc& acc) {
     inner_.begin(tile);
-    multiply_sized(pipeline, ceil_div(tile.rows, Inner::kRowStep), acc);
+    // A consumer whose columns all lie past the last has nothing to do. In a tall tile it takes the least N
+    // instead, since with a way around the wgmmas ptxas would run out of registers and serialise them.
+    const int first = tile.column * kTile.weights + consumer_ * kWgmmaM;
+    const bool idle = kTile.repacked && first >= args_.epilogue.n * (kLayout == WeightLayout::kGated ? 2 : 1);
+    if (idle && kTile.consumers > 2) {
+      pipeline.skip(args_.k_steps);
+#pragma unroll
+      for (float& value : acc) value = 0.0F;
+      return;
+    }
+    multiply_sized(pipeline, idle ? 1 : ceil_div(tile.rows, Inner::kRowStep), acc);
   }
 
  private:
@@ -81,6 +119,8 @@ class SwapAbLoop {
     }
   }
 
+  const GemmArgs& args_;
+  int consumer_;
   Inner inner_;
 };
 

@@ -36,38 +36,10 @@ concept SpanUnpacker = requires(const GemmArgs& args, std::uint32_t (*address)(i
   Unpack::unpack(Unpack::load(address), Unpack::multipliers(args, at), h, pairs);
 };
 
-// Arithmetic on two 16-bit floats in a register.
-template <DType kType>
-struct Pairs {
-  using Pair = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162, __half2>;
-  using Raw = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162_raw, __half2_raw>;
-
-  __device__ static Pair of(std::uint32_t bits) { return Pair(same_bits<Raw>(bits)); }
-  __device__ static std::uint32_t bits(const Pair& pair) { return same_bits<std::uint32_t>(Raw(pair)); }
-  __device__ static Pair twice(const Pair& pair, int half) {
-    return half == 0 ? Pair(pair.x, pair.x) : Pair(pair.y, pair.y);
-  }
-};
-
-// Any function of three operands, as one instruction.
-template <int kTable>
-__device__ std::uint32_t lop3(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
-  std::uint32_t result = 0;
-  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(a), "r"(b), "r"(c), "n"(kTable));
-  return result;
-}
-inline constexpr int kAndOr = 0xea;   // (a & b) | c
-inline constexpr int kSelect = 0xe4;  // c ? a : b
-
 // As __byte_perm. Each digit of kDigits that is in kOwn counts from this thread's own byte.
 template <std::uint32_t kDigits, std::uint32_t kOwn>
 __device__ std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high) {
-  return permute(low, high, kDigits + kOwn * (gpu::lane_index() % 4));
-}
-
-// The low halves of two registers.
-__device__ inline std::uint32_t join(std::uint32_t first, std::uint32_t second) {
-  return __byte_perm(first, second, 0x5410);
+  return gpu::permute(low, high, kDigits + kOwn * (gpu::lane_index() % 4));
 }
 
 // What the formats of 4 bits have in common.
@@ -92,7 +64,7 @@ template <DType kType, Format kFormat>
 struct E2m1Unpacker : NibbleUnpacker<kType> {
   using Codes = typename NibbleUnpacker<kType>::Codes;
   using Scaling = gpu::Unpacker<kType, kFormat>;
-  using P = Pairs<kType>;
+  using P = gpu::Pairs<kType>;
   static constexpr float kResultScale = static_cast<float>(std::uint64_t{1} << Scaling::kShrinkBits);
   static constexpr int kWords = kSpan / block_width(kFormat);
 
@@ -101,8 +73,8 @@ struct E2m1Unpacker : NibbleUnpacker<kType> {
     Multipliers<kWords> both;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      both.words[i] = join(Scaling::multiplier(at[0].scale<1, kWords>(0, i)),
-                           Scaling::multiplier(at[1].scale<1, kWords>(0, i)));
+      both.words[i] = gpu::join(Scaling::multiplier(at[0].scale<1, kWords>(0, i)),
+                                Scaling::multiplier(at[1].scale<1, kWords>(0, i)));
     }
     return both;
   }
@@ -112,29 +84,27 @@ struct E2m1Unpacker : NibbleUnpacker<kType> {
     constexpr bool kBFloat16 = kType == DType::kBFloat16;
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const std::uint32_t multiplier = P::bits(P::twice(P::of(by.words[i / 2 % kWords]), h));
+      const std::uint32_t multiplier = P::twice(by.words[i / 2 % kWords], h);
       // Two bytes' nibbles go where Scaling takes two pairs that share their work.
       const std::uint32_t bytes =
           pick_bytes<kBFloat16 ? 0x4004 : 0x4040, 0x1111>(codes.words[i], codes.words[i + 1]);
-      const std::uint32_t word = kBFloat16 ? lop3<kSelect>(bytes, bytes << 12, 0xf0000f00U)
-                                           : lop3<kSelect>(bytes, bytes << 4, 0xffff0000U);
+      const std::uint32_t word = kBFloat16 ? gpu::lop3<gpu::kSelect>(bytes, bytes << 12, 0xf0000f00U)
+                                           : gpu::lop3<gpu::kSelect>(bytes, bytes << 4, 0xffff0000U);
       pairs[i] = Scaling::unpack(word, kBFloat16 ? 2 : 1, multiplier);
       pairs[i + 1] = Scaling::unpack(word, 3, multiplier);
     }
   }
 };
 
-// A nibble in the lowest bits of 128 or 1024 adds itself to that number. So a subtraction gives it less its
-// zero point exactly, and only the product with the scale is rounded. The scales have the rows' type.
+// The scales have the rows' type.
 template <DType kType>
 struct Int4Unpacker : NibbleUnpacker<kType> {
   using Codes = typename NibbleUnpacker<kType>::Codes;
-  using P = Pairs<kType>;
+  using P = gpu::Pairs<kType>;
   static constexpr float kResultScale = 1.0F;
   static constexpr int kWords = 2;
-  static constexpr std::uint32_t kBase = kType == DType::kBFloat16 ? 0x43004300U : 0x64006400U;
 
-  // The two scales, and the two zero points plus kBase.
+  // The two scales, and the two zero points, biased.
   __device__ static Multipliers<kWords> multipliers(const GemmArgs& args, const SpanScales (&at)[2]) {
     const int shift = args.chunks.span_shift;
     std::uint32_t zero_points[2] = {kDefaultZeroPoint, kDefaultZeroPoint};
@@ -142,19 +112,19 @@ struct Int4Unpacker : NibbleUnpacker<kType> {
     for (int h = 0; h < 2; ++h) {
       if (args.chunks.zero_points != 0) zero_points[h] = at[h].zero_point(shift);
     }
-    return {
-        {join(at[0].scale<2>(shift), at[1].scale<2>(shift)), kBase + join(zero_points[0], zero_points[1])}};
+    return {{gpu::join(at[0].scale<2>(shift), at[1].scale<2>(shift)),
+             gpu::Int4Pairs<kType>::biased(gpu::join(zero_points[0], zero_points[1]))}};
   }
 
   __device__ static void unpack(const Codes& codes, const Multipliers<kWords>& by, int h,
                                 std::uint32_t (&pairs)[4]) {
-    const auto scale = P::twice(P::of(by.words[0]), h);
-    const auto zero = P::twice(P::of(by.words[1]), h);
+    const auto scale = P::twice(by.words[0], h);
+    const auto zero = P::twice(by.words[1], h);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // The product has a second copy of the byte, 12 bits up.
       const std::uint32_t copies = pick_bytes<0x4440, 1>(codes.words[i], 0) * 0x1001U;
-      pairs[i] = P::bits(__hmul2(__hsub2(P::of(lop3<kAndOr>(copies, 0x000f000fU, kBase)), zero), scale));
+      pairs[i] = gpu::Int4Pairs<kType>::unpack(copies, zero, scale);
     }
   }
 };

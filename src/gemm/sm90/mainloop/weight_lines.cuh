@@ -32,11 +32,4 @@ class WeightLines {
   std::uint32_t offset_;
 };
 
-// As __byte_perm, but a digit with its top bit set gives 8 copies of its byte's top bit.
-__device__ inline std::uint32_t permute(std::uint32_t low, std::uint32_t high, std::uint32_t digits) {
-  std::uint32_t bytes = 0;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(digits));
-  return bytes;
-}
-
 }  // namespace tokenyard::sm90

@@ -1,6 +1,5 @@
 // Launches a layer's two GEMMs for a few rows an expert.
 #include "layer/cuda/stream_k/args.h"
-#include "layer/experts.h"
 #include "layer/local_moe.h"
 
 namespace tokenyard::stream_k {
@@ -48,36 +47,19 @@ void launch_gemm(const gpu::Queue& queue, Args args, const GemmProblem& problem,
 
 void run_experts(const LayerProblem& layer, const KernelPlan& plan, const Tensor& results,
                  const Context& context) {
-  const Tensor& x = layer.x;
-  const Experts& experts = layer.experts;
-  const Stacks stacks(experts);
-  const std::int64_t slots = layer.topk_ids.elements();
-  const Format row_format = first_format(experts, layer.format);
-  // FP8 values times their scales may not fit in float16.
-  const DType type = row_format == Format::kPlain ? x.dtype : DType::kBFloat16;
-  const Tensor intermediate = context.allocate({slots, stacks.down.k()}, type, x.device);
-
-  GemmProblem first{.rows = x,
-                    .w = stacks.gate_up,
-                    .up = stacks.up,
-                    .bias = experts.gate_up_bias,
-                    .activation = experts.activation,
-                    .out = intermediate};
-  if (experts.activation.gated()) split_gate(first, stacks.down.k(), experts.activation);
-  const GemmProblem second{.rows = intermediate, .w = stacks.down, .bias = experts.down_bias, .out = results};
-
+  const SlotGemms gemms(layer, results, context);
   const Args shared{.ids = Matrix(layer.topk_ids),
-                    .slots = static_cast<int>(slots),
+                    .slots = static_cast<int>(layer.topk_ids.elements()),
                     .top_k = static_cast<int>(layer.topk_ids.shape[1]),
-                    .groups = stacks.down.groups(),
+                    .groups = gemms.first.w.groups(),
                     .batch_rows = plan.tiles.m,
-                    .row_format = row_format,
+                    .row_format = gemms.row_format,
                     .evict_weights_first = plan.tiles.evict_weights_first,
-                    .topk_weights = weighs_in_experts(x.dtype) ? Matrix(layer.topk_weights) : Matrix(),
-                    .activation = experts.activation};
-  const gpu::Queue queue(x.device, context);
-  launch_gemm(queue, shared, first, type);
-  launch_gemm(queue, shared, second, type);
+                    .topk_weights = gemms.topk_weights,
+                    .activation = layer.experts.activation};
+  const gpu::Queue queue(layer.x.device, context);
+  launch_gemm(queue, shared, gemms.first, gemms.type);
+  launch_gemm(queue, shared, gemms.second, gemms.type);
 }
 
 }  // namespace tokenyard::stream_k

@@ -80,13 +80,8 @@ struct Codes<kType, kFormat> {
   }
 };
 
-// At the foot of the mantissa of a power of two whose last place is 1, an integer's bits add its value to
-// that.
 template <DType kType>
 struct Codes<kType, Format::kInt4G32> {
-  using Pair = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162, __half2>;
-  using Raw = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162_raw, __half2_raw>;
-  static constexpr std::uint32_t kPower = kType == DType::kBFloat16 ? 0x43004300U : 0x64006400U;
   static constexpr float kResultScale = 1.0F;
   uint4 codes;
   std::uint32_t scale;
@@ -98,17 +93,13 @@ struct Codes<kType, Format::kInt4G32> {
     const float wide = stage.scale_dtype() == DType::kFloat16 ? gpu::unpack<DType::kFloat16>(bits).x
                                                               : gpu::unpack<DType::kBFloat16>(bits).x;
     scale = gpu::pack<kType>(wide, wide);
-    zero = kPower + gpu::in_shared<std::uint8_t>(stage.zero_point(j, block)) * 0x00010001U;
+    zero =
+        gpu::Int4Pairs<kType>::biased(gpu::in_shared<std::uint8_t>(stage.zero_point(j, block)) * 0x00010001U);
   }
 
   __device__ uint4 vec8(int v) const {
-    const auto as_pair = [](std::uint32_t bits) { return Pair(same_bits<Raw>(bits)); };
     const auto pair = [&](int i) {
-      std::uint32_t biased = 0;
-      asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
-          : "=r"(biased)
-          : "r"(word_of(codes, v) >> 4 * i), "r"(kPower));
-      return same_bits<std::uint32_t>(Raw(__hmul2(__hsub2(as_pair(biased), as_pair(zero)), as_pair(scale))));
+      return gpu::Int4Pairs<kType>::unpack(word_of(codes, v) >> 4 * i, zero, scale);
     };
     return {pair(0), pair(1), pair(2), pair(3)};
   }

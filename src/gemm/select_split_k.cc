@@ -1,0 +1,81 @@
+#include "gemm/select_split_k.h"
+
+#include "gemm/common/alignment.h"
+#include "gemm/sm90/split_k/sizes.h"
+#include "gemm/tuning.h"
+
+namespace tokenyard {
+namespace {
+
+namespace split_k = sm90::split_k;
+
+// Of the groups of a GEMM, which only the device can count. With more, the grouped GEMM fills the SMs too.
+constexpr std::int64_t kMaxGroups = 128;
+constexpr int kBatchRows = 4;
+constexpr std::int64_t kMaxCapacity = 1 << 19;  // So that an int counts the tiles.
+
+bool is_whole_hopper(const DeviceInfo& device) {
+  return device.is_hopper() && !device.portable && device.whole_device;
+}
+
+// Whether it has a kernel for these weights with rows that it multiplies in `format`, or else in `type`.
+// 16-bit weights are as fast on the other kernels.
+bool takes(const Weights& w, Format format, DType type) {
+  const bool fp8 = format == Format::kFp8 || format == Format::kFp8Row;
+  if (w.repacking == Repacking::kForFp8Rows) return format == Format::kFp8Row;
+  if (!is_repacked(w))
+    return has_float_scales(w.format) && fp8 && is_aligned_along(w.data, 2) && w.k() % 8 == 0;
+  return (format == Format::kPlain || (fp8 && type == DType::kBFloat16)) &&
+         (!is_int4(w.format) || w.scales.dtype == type);
+}
+
+std::optional<KernelPlan> plan_for(const Weights& w, int batch_rows, std::int64_t bytes_in_use) {
+  const split_k::SharedLayout layout(w, batch_rows, false);
+  if (layout.stages == 0) return std::nullopt;
+  return KernelPlan{.kernel = KernelKind::kSplitK,
+                    .tiles = {.expected_rows = 1,
+                              .m = batch_rows,
+                              .n = kPanelRows,
+                              .k = split_k::stage_width(w),
+                              .stages = layout.stages,
+                              .evict_weights_first = is_repacked(w) || bytes_in_use <= 2 * kFewWeightBytes}};
+}
+
+}  // namespace
+
+std::optional<KernelPlan> plan_split_k(const GemmProblem& problem, const DeviceInfo& device) {
+  const Tensor& rows = problem.rows.data;
+  if (problem.groups.expected_rows != 1 || !is_whole_hopper(device) || problem.w.groups() > kMaxGroups ||
+      rows.shape[0] > kMaxCapacity || !is_aligned_along(rows, 1) || problem.zero_padding ||
+      problem.round_to_fp8 || problem.groups.table.data != nullptr)
+    return std::nullopt;
+  const bool quantized = problem.rows.format != Format::kPlain;
+  const Format format = quantized ? problem.rows.format : problem.round_rows_to;
+  const Tensor& out = problem.out.data;
+  if (problem.out.format != Format::kPlain || out.dtype == DType::kFloat32 ||
+      (quantized && !split_k::multiplies_in_fp8(problem.w)) || !takes(problem.w, format, rows.dtype) ||
+      !takes(problem.up_or_w(), format, rows.dtype) || (is_repacked(problem.w) && !fills_panels(problem)))
+    return std::nullopt;
+  auto plan = plan_for(problem.w, kBatchRows, weight_bytes_in_use(problem));
+  if (plan) plan->tiles.pdl_role = problem.pdl_role;
+  return plan;
+}
+
+std::optional<KernelPlan> plan_split_k(const LayerProblem& layer, const DeviceInfo& device) {
+  const Experts& experts = layer.experts;
+  const int tokens = static_cast<int>(layer.x.shape[0]);
+  if (!is_whole_hopper(device) || layer.invariant || layer.topk_ids.elements() > split_k::kMaxSlots ||
+      tokens > split_k::kMaxBatch || weight_bytes_in_use(layer) > kManyWeightBytes)
+    return std::nullopt;
+  const Weights first = weights_of(experts.gate_up, experts.gate_up_scaling);
+  const Weights second = weights_of(experts.down, experts.down_scaling);
+  const Format format = gemm_row_format(layer.format, first);
+  const auto taken = [&](const Weights& w) { return takes(w, format, layer.x.dtype); };
+  if (format != gemm_row_format(layer.format, second) || !taken(first) || !taken(second) ||
+      (experts.up && !taken(weights_of(*experts.up, experts.up_scaling))) ||
+      (is_repacked(first) && second.k() % kPanelRows != 0) || !plan_for(second, tokens, 0))
+    return std::nullopt;
+  return plan_for(first, tokens, weight_bytes_in_use(layer));
+}
+
+}  // namespace tokenyard
