@@ -61,7 +61,7 @@ if(TOKENYARD_ARCHITECTURES MATCHES "(^|;)90")
     list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/SwapAb${type}.cu")
     configure_file(src/gemm/sm90/swap_ab.cu.in kernels/SwapAb${type}.cu @ONLY)
     foreach(loop Mxfp4 Nvfp4 Int4 E4m3 Mxfp4Fp8 Fp8Row
-        RepackedMxfp4 RepackedNvfp4 RepackedInt4 RepackedMxfp4Fp8 RepackedInt4Fp8)
+        RepackedMxfp4 RepackedNvfp4 RepackedInt4 RepackedMxfp4Fp8 RepackedInt4Fp8 RepackedMxfp4Fp8Blocks)
       list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/${loop}${type}.cu")
       configure_file(src/gemm/sm90/quantized.cu.in kernels/${loop}${type}.cu @ONLY)
     endforeach()

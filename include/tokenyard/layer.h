@@ -82,7 +82,7 @@ struct MoeOptions {
   const Experts* shared = nullptr;  // One expert that takes every token. It runs while the tokens travel.
 
   // A token's bits then depend on no other token, and are those of dispatch, experts and combine called in
-  // turn. An exchange must itself be invariant.
+  // turn with an expected_rows other than 1. An exchange must itself be invariant.
   bool invariant = false;
 };
 

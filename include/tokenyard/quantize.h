@@ -33,7 +33,7 @@ enum class Format : std::uint8_t {
 std::string to_string(Format format);
 
 // How repack() has laid out 4-bit weights. Their `data`, `scales` and `zero_points` then only give shapes.
-enum class Repacking : std::uint8_t { kNone, kFor16BitRows, kForFp8Rows };
+enum class Repacking : std::uint8_t { kNone, kFor16BitRows, kForFp8Rows, kForFp8Blocks };
 
 // A matrix in any format. A plain tensor converts to one.
 struct Values {

@@ -18,9 +18,9 @@ struct Repacked {
   Tensor outer_scale;  // As in Values.
 };
 
-// For rows of `row_format`: kFp8Row, or else any that is multiplied in 16 bits. No value changes. Weights
-// that the FP8 tensor cores cannot take exactly get the layout for 16 bits. It returns nothing unless the
-// weights have 4 bits, and n and k are multiples of 64. On a GPU it waits for the stream.
+// For rows of `row_format`: kFp8Row, kFp8, or else any that is multiplied in 16 bits. No value changes.
+// Weights that the FP8 tensor cores cannot take exactly get the layout for 16 bits. It returns nothing unless
+// the weights have 4 bits, and n and k are multiples of 64. On a GPU it waits for the stream.
 std::optional<Repacked> repack(const Values& stack, Format row_format, const Context& context = {});
 
 // What the GEMMs take as weights. It views the same memory.

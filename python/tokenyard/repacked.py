@@ -45,7 +45,7 @@ class Repacked(Quantized):
 
     @property
     def row_format(self) -> str | None:
-        """`"fp8_row"` if it takes only such rows, or None if it is multiplied in 16 bits."""
+        """`"fp8_row"` or `"fp8"` if it takes only such rows, or None if it is multiplied in 16 bits."""
         return RepackedLayout.named(self.layout).row_format
 
     def __getitem__(self, index: int | slice | list[int] | Tensor) -> Quantized:
@@ -79,7 +79,7 @@ class Repacked(Quantized):
             raise ValueError(
                 f"w repacks to {getattr(new, 'layout', None)!r}, but these weights have the layout {self.layout!r}. "
                 "Its scales must have the same type, and zero points if these do. If they are too far apart for "
-                "'fp8_row' rows, repack the layer with no format."
+                "FP8 rows, repack the layer with no format."
             )
         scale, new_scale = self._outer_part().get("outer_scale"), new._outer_part().get("outer_scale")
         if scale is not None and new_scale is not None and scale.stride().count(0) == 0:

@@ -15,6 +15,7 @@ std::string_view why_supported(KernelKind kernel) {
       return "the weights are MXFP4 and the rows are FP8 with a scale for each row";
     case KernelKind::kHopperRepacked: return "the weights are repacked for 16-bit rows";
     case KernelKind::kHopperRepackedFp8: return "the weights are repacked for FP8 rows with one scale each";
+    case KernelKind::kHopperRepackedFp8Blocks: return "the weights are repacked for block-scaled FP8 rows";
     case KernelKind::kSplitK:
       return "there are so few rows that only reading their experts' weights takes time";
     case KernelKind::kHopperFp8: return "both operands are block-scaled FP8";
@@ -39,6 +40,7 @@ std::string_view name_of(KernelKind kernel) {
     case KernelKind::kHopper4BitFp8: return "hopper_4bit_fp8";
     case KernelKind::kHopperRepacked: return "hopper_repacked";
     case KernelKind::kHopperRepackedFp8: return "hopper_repacked_fp8";
+    case KernelKind::kHopperRepackedFp8Blocks: return "hopper_repacked_fp8_blocks";
     case KernelKind::kSplitK: return "hopper_split_k";
     case KernelKind::kFewTokens: return "few_tokens";
     case KernelKind::kStreamK: return "stream_k";
@@ -118,6 +120,8 @@ KernelChoice describe(std::string_view gemm, const KernelPlan& plan) {
                       .expected_rows = tiles.expected_rows};
   const std::string type = to_string(plan.scratch_type);
   if (plan.weights_via_scratch) choice.passes.emplace_back("unpack the repacked weights");
+  if (plan.kernel == KernelKind::kHopperRepackedFp8Blocks)
+    choice.passes.emplace_back("divide each of the rows' scales by the next");
   if (plan.rows_via_scratch) choice.passes.push_back(text("copy the rows to aligned ", type, " rows"));
   if (plan.result_via_scratch)
     choice.passes.push_back(text("convert the result from ", type, " scratch rows"));

@@ -15,15 +15,16 @@ enum class KernelKind : std::uint8_t {
   kHopper16Bit,  // Hopper's are in sm90/. These three take 16-bit rows, and are named for their weights.
   kHopper8Bit,
   kHopper4Bit,
-  kHopperFp8,          // Both operands are FP8 in blocks of 128.
-  kHopperFp8Row,       // Both are FP8 with a scale for each row.
-  kHopper4BitFp8,      // MXFP4 weights, and such rows.
-  kHopperRepacked,     // Repacked 4-bit weights, with 16-bit rows,
-  kHopperRepackedFp8,  // or with FP8 rows that have one scale each.
-  kSplitK,             // A GEMM of a few rows, or both of a layer's, in gemm/sm90/split_k/.
-  kFewTokens,          // The whole layer in two kernels, in layer/cuda/.
-  kStreamK,            // Both of a layer's GEMMs, in layer/cuda/stream_k/.
-  kUnfused,            // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
+  kHopperFp8,                // Both operands are FP8 in blocks of 128.
+  kHopperFp8Row,             // Both are FP8 with a scale for each row.
+  kHopper4BitFp8,            // MXFP4 weights, and such rows.
+  kHopperRepacked,           // Repacked 4-bit weights, with 16-bit rows,
+  kHopperRepackedFp8,        // or with FP8 rows that have one scale each,
+  kHopperRepackedFp8Blocks,  // or one for each 128.
+  kSplitK,                   // A GEMM of a few rows, or both of a layer's, in gemm/sm90/split_k/.
+  kFewTokens,                // The whole layer in two kernels, in layer/cuda/.
+  kStreamK,                  // Both of a layer's GEMMs, in layer/cuda/stream_k/.
+  kUnfused,  // No one kernel takes the problem. It runs in parts, and each gets a plan of its own.
 };
 
 // Why a plan has its kernel. For all but kSupported, that is why it has no faster one.

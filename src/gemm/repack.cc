@@ -14,6 +14,11 @@
 namespace tokenyard {
 namespace {
 
+std::string unquoted(Format format) {
+  const std::string quoted = to_string(format);
+  return quoted.substr(1, quoted.size() - 2);
+}
+
 // All of a layout but k.
 struct Layout {
   Format format;
@@ -23,26 +28,30 @@ struct Layout {
 
   // Users store it, so a change of panels.h needs a new number here.
   std::string name() const {
-    const std::string quoted = to_string(format);
+    const Format rows = needed_row_format(repacking);
     const char* type = scales == DType::kUInt8 ? "byte" : scales == DType::kFloat16 ? "float16" : "bfloat16";
-    return text("repacked-1/", quoted.substr(1, quoted.size() - 2), "/", type, "/",
-                zero_points ? "zero_points" : "symmetric", "/",
-                repacking == Repacking::kForFp8Rows ? "fp8_row" : "16_bit", "/");
+    return text("repacked-1/", unquoted(format), "/", type, "/", zero_points ? "zero_points" : "symmetric",
+                "/", rows == Format::kPlain ? "16_bit" : unquoted(rows), "/");
   }
 
   int panel_bytes(int k) const { return UnitLayout(format, zero_points).start(k / kUnitWidth); }
 };
 
 // A wgmma in FP8 takes 32 of k, and INT4's sums are rescaled between blocks, which pays only for wide ones.
-bool has_fp8_layout(Format format) { return format == Format::kMxfp4 || format == Format::kInt4G128; }
+// Its scales and the rows' together could take the sums out of float32's range.
+Repacking fastest_repacking(Format weights, Format rows) {
+  if (rows == Format::kFp8Row && (weights == Format::kMxfp4 || weights == Format::kInt4G128))
+    return Repacking::kForFp8Rows;
+  return rows == Format::kFp8 && weights == Format::kMxfp4 ? Repacking::kForFp8Blocks
+                                                           : Repacking::kFor16BitRows;
+}
 
 std::map<std::string, Layout, std::less<>> list_layouts() {
   std::map<std::string, Layout, std::less<>> layouts;
   const auto add = [&](Format format, DType scales, bool zero_points) {
-    for (const Repacking repacking : {Repacking::kFor16BitRows, Repacking::kForFp8Rows}) {
-      const Layout layout{format, scales, zero_points, repacking};
-      if (repacking == Repacking::kFor16BitRows || has_fp8_layout(format))
-        layouts.emplace(layout.name(), layout);
+    for (const Format rows : {Format::kPlain, Format::kFp8Row, Format::kFp8}) {
+      const Layout layout{format, scales, zero_points, fastest_repacking(format, rows)};
+      layouts.emplace(layout.name(), layout);
     }
   };
   for (const Format format : {Format::kMxfp4, Format::kNvfp4}) add(format, DType::kUInt8, false);
@@ -122,8 +131,7 @@ std::optional<Repacked> repack(const Values& stack, Format row_format, const Con
     repacked.layout = text(layout.name(), stored.k());
     return run(stored, Weights(values_of(repacked)), true, context);
   };
-  if (row_format != Format::kFp8Row || !has_fp8_layout(stack.format) || !fill(Repacking::kForFp8Rows))
-    fill(Repacking::kFor16BitRows);
+  if (!fill(fastest_repacking(stack.format, row_format))) fill(Repacking::kFor16BitRows);
   return repacked;
 }
 

@@ -101,6 +101,7 @@ Reason check_swap_ab(const GemmProblem& problem) {
 KernelKind swap_ab_kernel(const GemmProblem& problem) {
   if (problem.w.repacking == Repacking::kFor16BitRows) return KernelKind::kHopperRepacked;
   if (problem.w.repacking == Repacking::kForFp8Rows) return KernelKind::kHopperRepackedFp8;
+  if (problem.w.repacking == Repacking::kForFp8Blocks) return KernelKind::kHopperRepackedFp8Blocks;
   const Format format = problem.w.format;
   if (problem.rows.format == Format::kFp8Row && is_aligned_along(problem.rows.data, kWidth)) {
     if (format == Format::kFp8Row) return KernelKind::kHopperFp8Row;
@@ -112,7 +113,7 @@ KernelKind swap_ab_kernel(const GemmProblem& problem) {
 
 bool multiplies_fp8_rows(KernelKind kernel) {
   return kernel == KernelKind::kHopperFp8Row || kernel == KernelKind::kHopper4BitFp8 ||
-         kernel == KernelKind::kHopperRepackedFp8;
+         kernel == KernelKind::kHopperRepackedFp8 || kernel == KernelKind::kHopperRepackedFp8Blocks;
 }
 
 // Only Hopper's kernels for gated weights that are contiguous along k have the code.

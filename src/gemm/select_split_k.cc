@@ -22,7 +22,7 @@ bool is_whole_hopper(const DeviceInfo& device) {
 // 16-bit weights are as fast on the other kernels.
 bool takes(const Weights& w, Format format, DType type) {
   const bool fp8 = format == Format::kFp8 || format == Format::kFp8Row;
-  if (w.repacking == Repacking::kForFp8Rows) return format == Format::kFp8Row;
+  if (const Format needed = needed_row_format(w.repacking); needed != Format::kPlain) return format == needed;
   if (!is_repacked(w))
     return has_float_scales(w.format) && fp8 && is_aligned_along(w.data, 2) && w.k() % 8 == 0;
   return (format == Format::kPlain || (fp8 && type == DType::kBFloat16)) &&
@@ -64,8 +64,10 @@ std::optional<KernelPlan> plan_split_k(const GemmProblem& problem, const DeviceI
 std::optional<KernelPlan> plan_split_k(const LayerProblem& layer, const DeviceInfo& device) {
   const Experts& experts = layer.experts;
   const int tokens = static_cast<int>(layer.x.shape[0]);
+  // With weights for FP8 rows, the grouped GEMMs also need a pass between them, which quantises.
+  const bool spares_a_pass = needed_row_format(experts.down_scaling.repacking) != Format::kPlain;
   if (!is_whole_hopper(device) || layer.invariant || layer.topk_ids.elements() > split_k::kMaxSlots ||
-      tokens > split_k::kMaxBatch || weight_bytes_in_use(layer) > kManyWeightBytes)
+      tokens > split_k::kMaxBatch || weight_bytes_in_use(layer) > (spares_a_pass ? 2 : 1) * kManyWeightBytes)
     return std::nullopt;
   const Weights first = weights_of(experts.gate_up, experts.gate_up_scaling);
   const Weights second = weights_of(experts.down, experts.down_scaling);

@@ -131,7 +131,8 @@ bool gathering_pays(KernelKind kernel, const TilePlan& tiles) {
     case KernelKind::kHopper16Bit: return tiles.expected_rows <= 128;
     case KernelKind::kHopperFp8:
     case KernelKind::kHopperFp8Row: return tiles.expected_rows <= 64;
-    case KernelKind::kHopperRepackedFp8: return tiles.expected_rows <= 32;
+    case KernelKind::kHopperRepackedFp8:
+    case KernelKind::kHopperRepackedFp8Blocks: return tiles.expected_rows <= 32;
     default: return false;
   }
 }

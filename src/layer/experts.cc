@@ -75,7 +75,8 @@ bool can_overlap(const GemmProblem& first, const GemmProblem& second, const Laun
   const KernelPlan secondary = launcher.plan(second);
   return (in_place || ends_before(out, rows) || ends_before(rows, out)) &&
          secondary.tiles.pdl_role == PdlRole::kSecondary && secondary.kernel != KernelKind::kSplitK &&
-         !secondary.rows_via_scratch && !secondary.result_via_scratch;
+         secondary.kernel != KernelKind::kHopperRepackedFp8Blocks && !secondary.rows_via_scratch &&
+         !secondary.result_via_scratch;
 }
 
 // The intermediate, from the whole preactivation and the caller's own activation.
@@ -253,8 +254,9 @@ ExpertGemms::ExpertGemms(const Values& rows, const Experts& weights, const Spans
     type = DType::kBFloat16;
   }
   // The kernel for 4-bit weights takes FP8 rows widened to 16 bits. Storing them like that saves two passes.
-  first.round_to_fp8 =
-      intermediate == Format::kFp8 && has_4_bits(second.w.format) && launcher.plan(first).can_round_to_fp8;
+  first.round_to_fp8 = intermediate == Format::kFp8 && has_4_bits(second.w.format) &&
+                       second.w.repacking != Repacking::kForFp8Blocks &&
+                       launcher.plan(first).can_round_to_fp8;
   first.out = second.rows = scratch_rows(first.round_to_fp8 ? Format::kPlain : intermediate, type,
                                          out.shape[0], inner, out.device, launcher.context());
   first.large_weights_last = second.large_weights_last = options.weights && runs_in_float16(first);

@@ -7,6 +7,7 @@ import tokenyard as ty
 from support.plain import (
     assert_same,
     make_groups,
+    mxfp4_with,
     padded_rows,
     quantize_weights,
     random_weight,
@@ -32,13 +33,6 @@ TOLERANCE = 2**-7
 
 def identity_in_fp8(size, device):
     return ty.Quantized(torch.eye(size, device=device).to(torch.float8_e4m3fn), 1.0, "fp8_row")
-
-
-def mxfp4_with(exponents, device):
-    """Every code occurs in every row."""
-    n, blocks = exponents.shape
-    data = (torch.arange(n)[:, None] * 7 + torch.arange(16 * blocks) * 5).to(torch.uint8)
-    return ty.Quantized(data[None].to(device), exponents.to(device, torch.uint8)[None], "mxfp4")
 
 
 @pytest.mark.memcheck

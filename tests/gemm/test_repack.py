@@ -12,6 +12,7 @@ from support.plain import (
     assert_same,
     assert_same_quantized,
     make_groups,
+    mxfp4_with,
     padded_rows,
     quantize_weights,
     random_weight,
@@ -42,13 +43,6 @@ def identity(size, rows_format, device):
     return ty.Quantized(eye.to(torch.float8_e4m3fn), 1.0, "fp8_row") if rows_format else eye.bfloat16()
 
 
-def mxfp4_with(exponents, device):
-    """Every code occurs in every row."""
-    n, blocks = exponents.shape
-    data = (torch.arange(n)[:, None] * 7 + torch.arange(16 * blocks) * 5).to(torch.uint8)
-    return ty.Quantized(data[None].to(device), exponents.to(device, torch.uint8)[None], "mxfp4")
-
-
 @pytest.mark.memcheck
 @each_type
 @each_layout
@@ -68,6 +62,7 @@ def test_repacking_keeps_every_value_in_as_many_bytes(format, rows_format, dtype
     [
         ("mxfp4", None, "repacked-1/mxfp4/byte/symmetric/16_bit/192", 11037451236602),
         ("mxfp4", "fp8_row", "repacked-1/mxfp4/byte/symmetric/fp8_row/192", 10808906476905),
+        ("mxfp4", "fp8", "repacked-1/mxfp4/byte/symmetric/fp8/192", 10808906476905),
         ("nvfp4", None, "repacked-1/nvfp4/byte/symmetric/16_bit/192", 12984381269968),
         ("int4_g32", None, "repacked-1/int4_g32/bfloat16/zero_points/16_bit/192", 13538753066882),
         ("int4_g128", "fp8_row", "repacked-1/int4_g128/bfloat16/zero_points/fp8_row/192", 10406291153043),
@@ -131,6 +126,28 @@ def test_mxfp4_goes_to_the_fp8_cores_only_if_that_is_exact(spread, row_format, d
     assert repacked.row_format == row_format
     out = ty.grouped_gemm(identity(896, "fp8_row", device), repacked, make_groups([896], device))
     assert_same(out.double(), widened(w[0]).T)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("hint", [1, *HINTS])
+def test_rows_may_have_any_block_scales(hint, device):
+    """Far apart, negative, zero or the tiny one of a block of zeros, in rows of either order."""
+    w = stored("mxfp4", device, 1, 64, 4416)
+    values = torch.randn(300, 4416, device=device)
+    values[::3, 128:256] = values[::5, -64:] = values[7] = 0
+    rows = ty.quantize(values, "fp8")
+    scales = rows.scales * (-2.0) ** torch.randint(-25, 25, rows.scales.shape, device=device)
+    scales[::4, 0] = scales[1::4, -1] = scales[2] = 0
+    scales[9, 4] = torch.nan
+    expected = widened(ty.Quantized(rows.data, scales, "fp8")) @ widened(w[0]).T
+    for laid_out in (scales, scales.T.contiguous().T):
+        given = ty.Quantized(rows.data, laid_out, "fp8")
+        out = ty.grouped_gemm(given, ty.repack(w, "fp8"), make_groups([300], device, 0, hint))
+        assert out.isnan().any(1).nonzero().flatten().tolist() == [9]
+        assert out[9].isnan().all()
+        assert float(out[[2, 7]].abs().max()) < 1e-30
+        rest = [row for row in range(300) if row not in (2, 7, 9)]
+        assert worst_row_error(out[rest], expected[rest]) < 2**-7
 
 
 def test_blocks_of_zeros_may_have_any_scale_and_a_nan_stays_one(device):

@@ -10,15 +10,16 @@ from support.graphs import captured
 from support.plain import (
     ACTIVATIONS,
     REPACKINGS,
+    TOLERANCE,
     Batch,
     assert_layer,
-    assert_rows_close,
     assert_same,
     make_weights,
     random_batch,
     widened,
 )
 from support.ranks import on_exchanges
+from tokenyard._reference import worst_row_error
 from tokenyard.models import MODELS
 
 each_layout = pytest.mark.parametrize(("format", "rows_format"), REPACKINGS)
@@ -76,6 +77,21 @@ def test_gate_and_up_may_be_repacked_apart(tokens, format, rows_format, device):
         ty.moe(*batch, (gate, both[:3]), down_repacked)
 
 
+@pytest.mark.parametrize("tokens", [1, 30, 900])
+@pytest.mark.parametrize("tuned", [0, 1])
+@pytest.mark.parametrize(
+    ("rows_format", "other"),
+    [("fp8", "stored"), ("fp8", "repacked"), ("fp8", "fp8_block"), ("fp8_row", "repacked")],
+)
+def test_only_one_gemm_may_have_the_layout_for_fp8(rows_format, other, tuned, tokens, device):
+    weights = list(make_weights("fp8_block" if other == "fp8_block" else "mxfp4", device, 3, 256, 384))
+    weights[tuned] = make_weights("mxfp4", device, 3, 256, 384)[tuned]
+    layer = repacked(weights) if other == "repacked" else list(weights)
+    layer[tuned] = ty.repack(weights[tuned], rows_format)
+    batch = random_batch(tokens, 3, 2, 256, device)
+    assert_layer(ty.moe(*batch, *layer, format=rows_format), batch, *weights, SWIGLU, rows_format)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("tokens", [1, 50])
 def test_inner_may_end_inside_a_panel(tokens, interleaved, device):
@@ -125,7 +141,7 @@ def test_captured_graph_sees_an_update(tokens, device):
     assert_layer(out, batch, *new, SWIGLU, None)
 
 
-@pytest.mark.parametrize("rows_format", [None, "fp8_row"])
+@pytest.mark.parametrize("rows_format", [None, "fp8_row", "fp8"])
 def test_shared_expert_gradients_and_compilation_work_as_with_stored_weights(rows_format, device):
     weights = make_weights("mxfp4", device)
     batch = random_batch(9, 3, 2, 384, device)
@@ -140,10 +156,15 @@ def test_shared_expert_gradients_and_compilation_work_as_with_stored_weights(row
     compiled = run(*layer, lambda function: torch.compile(function, fullgraph=True, backend="aot_eager"))
     for ours, theirs, expected in zip(found, compiled, run(*weights), strict=True):
         assert_same(theirs, ours)
-        assert_rows_close(ours, expected.double())
+        # These round their intermediates after sums in FP8 and in 16 bits, and so at times to other values.
+        assert worst_row_error(ours, expected.double()) < (
+            0.03 if rows_format == "fp8" else TOLERANCE[ours.dtype]
+        )
 
 
-@pytest.mark.parametrize(("format", "rows_format"), [("nvfp4", None), ("int4_g128", "fp8_row")])
+@pytest.mark.parametrize(
+    ("format", "rows_format"), [("nvfp4", None), ("int4_g128", "fp8_row"), ("mxfp4", "fp8")]
+)
 def test_repacked_experts_serve_an_exchange_and_move_in_a_rebalance(format, rows_format, device):
     weights = make_weights(format, device, 6, 128, 64)
     batch = random_batch(20, 6, 2, 128, device)

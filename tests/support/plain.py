@@ -21,6 +21,7 @@ ACTIVATIONS = [
 REPACKINGS = [
     *((format, None) for format in ("mxfp4", "nvfp4", "int4_g32", "int4_g64", "int4_g128")),
     ("mxfp4", "fp8_row"),
+    ("mxfp4", "fp8"),
     ("int4_g128", "fp8_row"),
 ]
 
@@ -174,6 +175,13 @@ def uneven(values):
 def quantize_weights(w, format):
     """Blocks of 128 get zero points, as GPTQ's and AWQ's have."""
     return ty.quantize(w, format, zero_points=format == "int4_g128")
+
+
+def mxfp4_with(exponents, device):
+    """Every code occurs in every row."""
+    n, blocks = exponents.shape
+    data = (torch.arange(n)[:, None] * 7 + torch.arange(16 * blocks) * 5).to(torch.uint8)
+    return ty.Quantized(data[None].to(device), exponents.to(device, torch.uint8)[None], "mxfp4")
 
 
 def default_row_format(weight_format):

@@ -2,9 +2,9 @@
 //
 // A *panel* is 64 weight rows, the M of one wgmma, and is contiguous. It is a run of *units*, each 64 of k:
 //
-//   elements      32 bytes for each weight row: 8 for each thread of a quad, in the order that it unpacks
-//   them scales        for each weight row, those of the blocks that start in this unit zero points likewise,
-//   if there are any
+//   elements      32 bytes for each weight row: 8 for each thread of a quad, in the order of its unpacking
+//   scales        for each weight row, those of the blocks that start in this unit
+//   zero points   likewise, if there are any
 //
 // So a stage is one long copy for each panel, and a thread loads only its own weights.
 #pragma once

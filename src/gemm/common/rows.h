@@ -31,13 +31,18 @@ inline DType intermediate_type(DType dtype, Device device) {
   return dtype == DType::kFloat16 && !device.is_cuda() ? DType::kFloat32 : dtype;
 }
 
+// The only rows that weights so repacked take, or kPlain if they take any.
+inline Format needed_row_format(Repacking repacking) {
+  if (repacking == Repacking::kForFp8Rows) return Format::kFp8Row;
+  return repacking == Repacking::kForFp8Blocks ? Format::kFp8 : Format::kPlain;
+}
+
 // The format in which rows enter a GEMM with `weights`, if the caller asked for `asked`. kPlain takes them as
 // they are.
 inline Format gemm_row_format(Format asked, const Values& weights) {
   if (asked != Format::kPlain) return asked;
   if (weights.format == Format::kFp8Block) return Format::kFp8;
-  const bool by_row = weights.format == Format::kFp8Row || weights.repacking == Repacking::kForFp8Rows;
-  return by_row ? Format::kFp8Row : Format::kPlain;
+  return weights.format == Format::kFp8Row ? Format::kFp8Row : needed_row_format(weights.repacking);
 }
 
 // Scratch rows of `format`, or of `dtype` if that is plain. Each is padded to a multiple of 16 bytes.

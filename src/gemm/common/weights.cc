@@ -1,6 +1,7 @@
 #include "gemm/common/weights.h"
 
 #include "formats/values.h"
+#include "gemm/common/rows.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -84,10 +85,10 @@ void check_weights(std::string_view name, const Values& weights, const Values& r
 }
 
 void check_row_format(std::string_view name, const Values& weights, Format format) {
-  if (weights.repacking != Repacking::kForFp8Rows || format == Format::kPlain || format == Format::kFp8Row)
-    return;
-  throw ValueError(text("format is ", to_string(format), ", but ", name,
-                        " is repacked for 'fp8_row' rows. Use that, or repack it with no format."));
+  const Format needed = needed_row_format(weights.repacking);
+  if (needed == Format::kPlain || format == Format::kPlain || format == needed) return;
+  throw ValueError(text("format is ", to_string(format), ", but ", name, " is repacked for ",
+                        to_string(needed), " rows. Use that, or repack it with no format."));
 }
 
 void check_alike(const Values& gate, const Values& up) {

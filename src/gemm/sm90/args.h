@@ -108,7 +108,8 @@ enum class QuantizedLoop : std::uint8_t {
   kRepackedNvfp4,
   kRepackedInt4,
   kRepackedMxfp4Fp8,
-  kRepackedInt4Fp8
+  kRepackedInt4Fp8,
+  kRepackedMxfp4Fp8Blocks
 };
 
 template <DType kType, QuantizedLoop kLoop>

@@ -5,6 +5,7 @@
 
 #include "gemm/common/alignment.h"
 #include "gemm/sm90/args.h"
+#include "gemm/sm90/scale_ratios.h"
 #include "gemm/tma/tensor_map.h"
 
 namespace tokenyard::sm90 {
@@ -166,6 +167,8 @@ const gpu::Kernel<GemmArgs>& swap_ab_kernel_for(Format format, const KernelPlan&
     return is_int4(format) ? quantized_kernel<kType, QuantizedLoop::kRepackedInt4Fp8>(tall, gated)
                            : quantized_kernel<kType, QuantizedLoop::kRepackedMxfp4Fp8>(tall, gated);
   }
+  if (plan.kernel == KernelKind::kHopperRepackedFp8Blocks)
+    return quantized_kernel<kType, QuantizedLoop::kRepackedMxfp4Fp8Blocks>(tall, gated);
   if (plan.kernel == KernelKind::kHopperRepacked) {
     if (is_int4(format)) return quantized_kernel<kType, QuantizedLoop::kRepackedInt4>(tall, gated);
     return format == Format::kMxfp4 ? quantized_kernel<kType, QuantizedLoop::kRepackedMxfp4>(tall, gated)
@@ -202,6 +205,12 @@ void launch_swap_ab(const GemmProblem& problem, const KernelPlan& plan, const gp
       set_store_maps(saving.saved_maps[part], to, config, true);
     }
     return launch_training(saving, problem, plan, queue, context);
+  }
+  Tensor ratios;
+  if (config.rescales_rows) {
+    ratios = scale_ratios(problem, plan, queue, context);
+    args.row_scales = Matrix(ratios);
+    args.list.scale_skip = 0;
   }
   const auto& kernel = problem.out.data.dtype == DType::kBFloat16
                            ? swap_ab_kernel_for<DType::kBFloat16>(problem.w.format, plan)

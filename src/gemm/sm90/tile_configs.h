@@ -64,6 +64,11 @@ constexpr TileConfig for_panels(TileConfig config) {
   return config;
 }
 
+constexpr TileConfig with_row_scales(TileConfig config) {
+  config.rescales_rows = true;
+  return config;
+}
+
 inline constexpr TileConfig k16Bit = tall_tile(16, 16, false);
 inline constexpr TileConfig kFp8Row = tall_tile(8, 8, false);
 inline constexpr TileConfig k8Bit = tall_tile(8, 16);
@@ -75,6 +80,8 @@ inline constexpr TileConfig kTallRepacked = for_panels(kTall4Bit);
 inline constexpr TileConfig kShortRepacked = for_panels(kShort4Bit);
 inline constexpr TileConfig kTallRepackedFp8 = for_panels(kTall4BitFp8);
 inline constexpr TileConfig kShortRepackedFp8 = for_panels(kShort4BitFp8);
+inline constexpr TileConfig kTallRepackedFp8Blocks = with_row_scales(kTallRepackedFp8);
+inline constexpr TileConfig kShortRepackedFp8Blocks = with_row_scales(kShortRepackedFp8);
 
 inline constexpr TileConfig kFp8{.consumers = 2,
                                  .weights = 2 * kHalfWeights,
@@ -95,6 +102,7 @@ inline const TileConfig& config_of(KernelKind kernel, int rows) {
     case KernelKind::kHopper4BitFp8: return tall ? kTall4BitFp8 : kShort4BitFp8;
     case KernelKind::kHopperRepacked: return tall ? kTallRepacked : kShortRepacked;
     case KernelKind::kHopperRepackedFp8: return tall ? kTallRepackedFp8 : kShortRepackedFp8;
+    case KernelKind::kHopperRepackedFp8Blocks: return tall ? kTallRepackedFp8Blocks : kShortRepackedFp8Blocks;
     case KernelKind::kHopperFp8Row: return kFp8Row;
     case KernelKind::kHopperFp8: return kFp8;
     default: return k16Bit;

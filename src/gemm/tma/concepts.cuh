@@ -31,6 +31,12 @@ concept RowSource = std::constructible_from<Source, const Args&, const Tile&> &&
                       source.load(args, tile, step, to, barrier);
                     };
 
+// One that also copies scales by cp.async. A whole warp calls it, and each lane returns whether it copied.
+template <class Source, class Args>
+concept ScaledRowSource = requires(const Source source, const Pipeline<Args>& pipeline, int step) {
+  { source.load_scales(pipeline, step) } -> std::same_as<bool>;
+};
+
 // Brings scales into a stage, and repacked weights with them. A whole warp calls it, and load() says if this
 // lane began a cp.async.
 template <class Scales, class Args>

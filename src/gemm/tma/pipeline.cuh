@@ -121,11 +121,14 @@ class Pipeline {
 
   // For a producer warp that copies by cp.async. The stage is not full until each lane that `copied` has had
   // its copies land. As in CUTLASS, wgmma then reads them with no other fence.
-  __device__ void arrive_after_copies(bool copied) const {
+  __device__ void expect_copies(bool copied) const {
     if (copied)
       asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(gpu::shared_address(barrier()))
                    : "memory");
     __syncwarp();
+  }
+  __device__ void arrive_after_copies(bool copied) const {
+    expect_copies(copied);
     if (gpu::lane_index() == 0) full().arrive_and_expect_tx(0);
   }
 

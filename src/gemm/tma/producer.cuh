@@ -52,6 +52,7 @@ __device__ void run_producer(const Args& args) {
     const int row_bytes = gathers ? 0 : rows.bytes();
     for (int step = 0; step < args.k_steps; ++step, pipeline.advance()) {
       pipeline.await_empty();
+      if constexpr (ScaledRowSource<Source, Args>) pipeline.expect_copies(rows.load_scales(pipeline, step));
       if (cute::elect_one_sync()) {
         if (step == 0) pipeline.tile() = tile;
         std::byte* to = &gpu::in_shared<std::byte>(pipeline.operands());
@@ -63,6 +64,11 @@ __device__ void run_producer(const Args& args) {
       tiles.at_step(step);
       __syncwarp();
     }
+  }
+
+  if constexpr (ScaledRowSource<Source, Args>) {
+    gpu::commit_copies();
+    gpu::await_copies<0>();
   }
 
   // Post the end, for all the producers. In a cluster, stay until every stage is released: the other block's

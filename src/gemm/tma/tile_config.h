@@ -29,6 +29,7 @@ struct TileConfig {
   bool rounds_to_fp8 = false;     // The epilogue has the code for GemmProblem::round_to_fp8.
   bool loads_row_scales = false;  // The rows' scales too.
   bool repacked = false;          // The weights come in panels, with their scales.
+  bool rescales_rows = false;     // The accumulators count in units of each row's current block scale.
 
   TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
   TY_HD constexpr int producers() const { return scaled ? 2 : 1; }

@@ -7,6 +7,7 @@
 // After swap_ab.cuh, which configures CuTe.
 #include "gemm/sm90/mainloop/panel_loader.cuh"
 #include "gemm/sm90/mainloop/panel_unpackers.cuh"
+#include "gemm/sm90/mainloop/rescaled_rows.cuh"
 
 namespace tokenyard::sm90 {
 
@@ -77,6 +78,7 @@ class KLoopRepacked {
       typename Line::Fragments fragments;
       line.unpack(fragments);
       change_units<kRows>(line, units, acc);
+      if constexpr (kTile.rescales_rows) RescaledRows<kConfig>::template rescale<kRows>(pipeline, acc);
       Mma<kRows>::pin(acc);
       start<kRows>(pipeline, 0, fragments, step == 0, acc);
       pipeline.advance();

@@ -139,6 +139,7 @@ const Kernels<DType::kBFloat16> kBFloat16Kernels;
 const Kernels<DType::kFloat16> kFloat16Kernels;
 const gpu::Kernel<Args> kFp8Kernel(split_k_gemm<Fp8Weights>);
 const gpu::Kernel<Args> kMxfp4Fp8Kernel(split_k_gemm<PanelWeights<PanelMxfp4Fp8>>);
+const gpu::Kernel<Args> kMxfp4Fp8BlocksKernel(split_k_gemm<PanelWeights<PanelMxfp4Fp8, true>>);
 const gpu::Kernel<Args> kInt4Fp8Kernel(split_k_gemm<PanelWeights<PanelInt4Fp8>>);
 
 }  // namespace
@@ -147,6 +148,7 @@ const gpu::Kernel<Args>& kernel_for(const Values& w, DType type) {
   if (!multiplies_in_fp8(w))
     return type == DType::kBFloat16 ? kBFloat16Kernels.of(w.format) : kFloat16Kernels.of(w.format);
   if (!is_repacked(w)) return kFp8Kernel;
+  if (w.repacking == Repacking::kForFp8Blocks) return kMxfp4Fp8BlocksKernel;
   return is_int4(w.format) ? kInt4Fp8Kernel : kMxfp4Fp8Kernel;
 }
 

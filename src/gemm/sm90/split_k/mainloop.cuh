@@ -131,7 +131,8 @@ class Fp8Weights {
 };
 
 // Repacked weights, which are unpacked in registers as in the grouped GEMM.
-template <PanelUnpacker Unpack>
+// kRowBlocks is for FP8 rows with a scale for each line, and not one in all.
+template <PanelUnpacker Unpack, bool kRowBlocks = false>
 class PanelWeights {
  public:
   static constexpr DType kIn = Unpack::kIn;
@@ -186,20 +187,22 @@ class PanelWeights {
         for (int h = 0; h < 2; ++h) scales[h] = line.unit(h);
       }
       Mma::pin(acc);
-      Mma::start_line(acc, fragments, rows, Unpack::kRescales || number == 0, args_.descriptor_step);
+      Mma::start_line(acc, fragments, rows, kScalesLines || number == 0, args_.descriptor_step);
       if (number + 1 < kLines) read(number + 1);
       cute::warpgroup_wait<0>();
       Mma::pin(acc);
-      if (Unpack::kRescales || number + 1 == kLines) {
+      if (kScalesLines || number + 1 == kLines) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums_[i] = fmaf(acc[i], scales[i / 2], sums_[i]);
+        for (int i = 0; i < 4; ++i) {
+          const float of_row = kRowBlocks ? row_scale(args_, step * kLines + number, i) : 1.0F;
+          sums_[i] = fmaf(acc[i] * of_row, scales[i / 2], sums_[i]);
+        }
       }
     }
   }
 
-  // FP8 rows have one scale each.
   __device__ const Acc& finish() {
-    if constexpr (Line::kFp8) {
+    if constexpr (Line::kFp8 && !kRowBlocks) {
       for (int i = 0; i < 4; ++i) sums_[i] *= row_scale(args_, 0, i);
     }
     return sums_;
@@ -209,6 +212,7 @@ class PanelWeights {
   using Line = PanelLine<Unpack>;
   using Mma = Wgmma<Element<kIn>, kMaxBatch, gmma::Major::K, gmma::Major::K, typename Unpack::Weight>;
   static constexpr int kLines = kStageUnits / Line::kUnits;
+  static constexpr bool kScalesLines = Unpack::kRescales || kRowBlocks;
 
   const Args& args_;
   PanelRow rows_[2];
