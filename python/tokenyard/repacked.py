@@ -1,5 +1,7 @@
 """4-bit weights in the order in which Hopper's kernels read them fastest."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from tokenyard import _C, _bridge, _pytrees
 from tokenyard._formats import CODES, RepackedLayout, checked_format
 from tokenyard._ops.operands import Operand
 from tokenyard.quantized import Quantized, _per_row, _typed, as_stack, to_operand
+
+_Weight = TypeVar("_Weight", Tensor, Quantized, Tensor | Quantized)
 
 
 class Repacked(Quantized):
@@ -129,7 +133,7 @@ def _repacked(w: Quantized, format: str | None) -> Quantized:
     return Repacked(data[0] if w.data.ndim == 2 else data, layout, w.outer_scale)
 
 
-def repack(w: Tensor | Quantized, format: str | None = None) -> Tensor | Quantized:
+def repack(w: _Weight, format: str | None = None) -> _Weight:
     """Lays weights out for the fastest kernels, once, as a model loads. No value changes. It waits for the GPU.
 
     Args:

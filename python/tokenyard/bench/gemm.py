@@ -70,7 +70,7 @@ def _gemm(batch: Batch, w: Weight) -> Row:
     return row | _errors(out, baselines, exact, _GEMM_ERROR)
 
 
-def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[Weight]) -> Row:
+def _chain(batch: Batch, fp8: list[ty.Quantized], mxfp4: list[ty.Quantized]) -> Row:
     out, mxfp4_out = (batch.blank(batch.rows.shape[1]) for _ in range(2))
     baselines = _baseline_runs(batch, lambda layout: layout.chain(*fp8))
     ours: dict[str, Work] = {

@@ -67,7 +67,9 @@ def _time(tokens: int, stacks: Stacks) -> Row:
 def measure(results: Results) -> None:
     print(SHARED_GPU)
     for format, targets in _TARGETS.items():
-        stacks = [[ty.quantize(w, format) for w in random_experts(_MODEL)] for _ in range(Case(0).ranks)]
+        stacks = [
+            [ty.repack(ty.quantize(w, format)) for w in random_experts(_MODEL)] for _ in range(Case(0).ranks)
+        ]
         for tokens, target in targets.items():
             results.times.append(row := _time(tokens, stacks))
             what = f"{format}, {tokens} tokens: × DeepEP plus DeepGEMM, as recorded"
