@@ -76,7 +76,7 @@ class Batches {
     int own = 0;
 #pragma unroll 1
     for (int first = 0; first < args_.list.groups; first += gpu::kWarp) own += batches_in(own_span(first));
-    return __reduce_add_sync(kAllLanes, own);
+    return static_cast<int>(__reduce_add_sync(kAllLanes, own));
   }
 
   __device__ Batch of_slots(int index) const {

@@ -16,19 +16,19 @@ class TileSums {
 
   // For the consumers.
   __device__ __forceinline__ void store(int consumer, int half, const Acc& sums) {
-    if (half == 0 && tiles_ >= 2) gpu::sync_threads(kFirstRead + tiles_ % 2, kBoth);
+    if (half == 0 && tiles_ >= 2) gpu::sync_threads(kFirstRead + buffer_of(tiles_), kBoth);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (const int row = gpu::lane_index() % 4 * 2 + i % 2; row < args_.batch_rows)
         at(consumer, row, half * kPanelRows + own_row() + i / 2 * 8) = sums[i];
     }
     __syncwarp();
-    if (half + 1 == args_.halves) gpu::arrive_threads(kFirstFull + tiles_++ % 2, kBoth);
+    if (half + 1 == args_.halves) gpu::arrive_threads(kFirstFull + buffer_of(tiles_++), kBoth);
   }
 
   // These three are for the epilogue.
-  __device__ void await() const { gpu::sync_threads(kFirstFull + tiles_ % 2, kBoth); }
-  __device__ void release() { gpu::arrive_threads(kFirstRead + tiles_++ % 2, kBoth); }
+  __device__ void await() const { gpu::sync_threads(kFirstFull + buffer_of(tiles_), kBoth); }
+  __device__ void release() { gpu::arrive_threads(kFirstRead + buffer_of(tiles_++), kBoth); }
   __device__ float total(int row, int weight_row) const {
     float sum = 0.0F;
     for (int consumer = 0; consumer < kConsumers; ++consumer) sum += at(consumer, row, weight_row);
@@ -40,8 +40,10 @@ class TileSums {
   static constexpr int kFirstRead = 4;
   static constexpr int kBoth = kConsumerThreads + kPanelRows;
 
+  __device__ static int buffer_of(unsigned tile) { return static_cast<int>(tile % 2); }
+
   __device__ float& at(int consumer, int row, int weight_row) const {
-    const int line = (static_cast<int>(tiles_ % 2) * kConsumers + consumer) * args_.batch_rows + row;
+    const int line = (buffer_of(tiles_) * kConsumers + consumer) * args_.batch_rows + row;
     return gpu::in_shared<float>(in_block(args_.layout.sums) + (line * 2 * kPanelRows + weight_row) * 4);
   }
 
