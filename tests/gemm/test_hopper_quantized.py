@@ -15,6 +15,7 @@ from support.plain import (
     uneven,
     widened,
 )
+from support.tiles import HINTS, TOLERANCE, assert_tiles_of_every_height, each_type, identity_in_fp8
 from tokenyard._reference import activate, worst_row_error
 
 # The weights' format and the rows', for each main loop and each way of reading scales.
@@ -24,15 +25,6 @@ OPERANDS = [
     ("fp8_row", "fp8_row"),
 ]
 each_loop = pytest.mark.parametrize(("format", "rows_format"), OPERANDS)
-each_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-
-# For tiles of 32 rows, of 128 and of 256.
-HINTS = (4, 90, 1000)
-TOLERANCE = 2**-7
-
-
-def identity_in_fp8(size, device):
-    return ty.Quantized(torch.eye(size, device=device).to(torch.float8_e4m3fn), 1.0, "fp8_row")
 
 
 @pytest.mark.memcheck
@@ -40,19 +32,7 @@ def identity_in_fp8(size, device):
 @each_loop
 def test_tiles_of_every_height_are_right_and_give_the_same_bits(format, rows_format, dtype, device):
     """k ends inside a stage, and rows of scales start on odd bytes."""
-    counts, n, k = [*range(1, 256, 15), 0, 256, 530], 264, 1120
-    rows = padded_rows(make_groups(counts, device, 2), k, dtype, rows_format)
-    w = quantize_weights(uneven(random_weight(len(counts), n, k, device, dtype)), format)
-    results = []
-    for hint in HINTS if device == "cuda" else HINTS[:1]:
-        groups = make_groups(counts, device, 2, hint)
-        out = torch.zeros(rows.shape[0], n, dtype=dtype, device=device)
-        results.append(ty.grouped_gemm(rows, w, groups, out=out, sms=6))
-        assert_same(results[-1], results[0])
-    expected = torch.zeros_like(out, dtype=torch.float64)
-    for group, span in enumerate(spans(groups)):
-        expected[span] = widened(rows[span]) @ widened(w[group]).T
-    assert worst_row_error(out, expected) < TOLERANCE
+    assert_tiles_of_every_height(format, rows_format, dtype, device, n=264, k=1120)
 
 
 @pytest.mark.memcheck

@@ -13,21 +13,16 @@ from support.plain import (
     assert_same_quantized,
     make_groups,
     mxfp4_with,
-    padded_rows,
     quantize_weights,
     random_weight,
-    spans,
     uneven,
     widened,
 )
+from support.tiles import HINTS, assert_tiles_of_every_height, each_type, identity_in_fp8
 from tokenyard._reference import worst_row_error
 from tokenyard.quantized import parts_of
 
 each_layout = pytest.mark.parametrize(("format", "rows_format"), REPACKINGS)
-each_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-
-# For short tiles, and for those of many rows.
-HINTS = (4, 90, 1000)
 
 
 def stored(format, device, experts=2, n=128, k=192, dtype=torch.bfloat16):
@@ -39,8 +34,7 @@ def size_of(w):
 
 
 def identity(size, rows_format, device):
-    eye = torch.eye(size, device=device)
-    return ty.Quantized(eye.to(torch.float8_e4m3fn), 1.0, "fp8_row") if rows_format else eye.bfloat16()
+    return identity_in_fp8(size, device) if rows_format else torch.eye(size, device=device).bfloat16()
 
 
 @pytest.mark.memcheck
@@ -88,20 +82,7 @@ def test_layouts_stay_as_users_have_stored_them(format, rows_format, layout, che
 @each_layout
 def test_tiles_of_every_height_are_right_and_give_the_same_bits(format, rows_format, dtype, device):
     """k ends inside a stage, and n inside a tile."""
-    counts, n, k = [*range(1, 256, 15), 0, 256, 530], 320, 1088
-    rows = padded_rows(make_groups(counts, device, 2), k, dtype, rows_format)
-    w = stored(format, device, len(counts), n, k, dtype)
-    repacked = ty.repack(w, rows_format)
-    results = []
-    for hint in HINTS if device == "cuda" else HINTS[:1]:
-        groups = make_groups(counts, device, 2, hint)
-        out = torch.zeros(rows.shape[0], n, dtype=dtype, device=device)
-        results.append(ty.grouped_gemm(rows, repacked, groups, out=out, sms=6))
-        assert_same(results[-1], results[0])
-    expected = torch.zeros_like(out, dtype=torch.float64)
-    for group, span in enumerate(spans(groups)):
-        expected[span] = widened(rows[span]) @ widened(w[group]).T
-    assert worst_row_error(out, expected) < 2**-7
+    assert_tiles_of_every_height(format, rows_format, dtype, device, n=320, k=1088, repack=True)
 
 
 @pytest.mark.parametrize("rows_format", [None, "fp8_row"])
