@@ -129,7 +129,7 @@ GemmArgs swap_ab_args(const GemmProblem& problem, const KernelPlan& plan) {
     return args;
   }
   const int box_k = config.weight_line_bytes / size_of(w.dtype);
-  if (config.scaled && !config.repacked) args.chunks = ScaleChunks(problem, config);
+  if (config.scaled) args.chunks = ScaleChunks(problem, config);
   if (problem.w.format == Format::kFp8Row) {
     // To a kernel, a scale for a whole weight row is an outer scale.
     for (WeightView& view : args.views) {
