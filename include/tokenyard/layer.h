@@ -46,9 +46,9 @@ struct ExpertsOptions {
   std::optional<Tensor> weights;  // float32 [capacity]: scales each row's result.
   std::optional<Tensor> out;      // Its rows in no group stay untouched.
 
-  // Of the rows that enter each GEMM. By default that is kFp8 for kFp8Block weights and kFp8Row for
-  // kFp8Row weights and those repacked for it. Others take their rows as they come. kFp8 quantises plain
-  // weights too, on every call.
+  // Of the rows that enter each GEMM. By default that is kFp8 for kFp8Block weights, kFp8Row for kFp8Row
+  // weights, and for weights that are repacked for FP8 rows, the format of those. Others take their rows as
+  // they come. kFp8 quantises plain weights too, on every call.
   Format format = Format::kPlain;
 
   // [capacity, 2 × inner], or `inner` wide if there is no gate, of the type of the result. It receives the
