@@ -366,9 +366,15 @@ def test_bad_argument_is_named(change, error, message):
         )
 
 
-def test_mask_refuses_too_many_rows_and_signals():
+def test_mask_refuses_too_many_rows_and_bad_signals():
     a, b, d, *_ = problem("fp8", [4, 20], "cpu")
     with pytest.raises(ValueError, match="from 0 to 20 rows"):
         deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, ints(COUNTS), 1)
-    with pytest.raises(NotImplementedError, match="signal"):
-        deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, ints(COUNTS), 1, enable_overlap=True)
+    for message, options in [
+        ("only one of them", {"enable_overlap": True}),
+        ("only one of them", {"signal": ints([0] * 4)}),
+        ("3 entries, but blocks of 64 rows need 4", {"enable_overlap": True, "signal": ints([0] * 3)}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            deep_gemm.m_grouped_fp8_gemm_nt_masked(a, b, d, ints([1] * 4), 1, **options)
+    assert (d == UNTOUCHED).all()

@@ -1,7 +1,7 @@
-"""DeepGEMM's interface, on tokenyard's GEMMs. Names that are not here come from the real DeepGEMM, if there is one."""
+"""DeepGEMM's interface, on tokenyard's GEMMs. An installed DeepGEMM has the other names, and the newer GPUs."""
 
 # ruff: noqa: F401
-from deep_gemm import _real, utils
+from deep_gemm import _handover, _real, utils
 from deep_gemm._dense import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -51,6 +51,9 @@ m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
 m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
+
+_GEMMS = [name for name in globals() if "_gemm_" in name]
+_handover.hand_over(globals(), [*_GEMMS, "get_num_sms", "get_pdl", "get_tc_util"])
 
 __getattr__ = _real.fallback(__name__)
 _real.forward_submodules()

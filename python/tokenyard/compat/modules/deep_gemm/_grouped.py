@@ -9,6 +9,10 @@ from torch import Tensor
 from deep_gemm import _groups
 from deep_gemm._checks import require, require_layout, require_shape
 from deep_gemm._operands import Operand, Pair, Recipe, native, plain, scaled, transposing
+from deep_gemm.utils.math import ceil_div
+
+# The rows that share a signal. SGLang makes room for blocks as small as this.
+_SIGNAL_ROWS = 64
 
 
 @torch.no_grad()
@@ -97,6 +101,17 @@ m_grouped_fp8_gemm_nn_contiguous = transposing(m_grouped_fp8_gemm_nt_contiguous,
 m_grouped_bf16_gemm_nn_contiguous = transposing(m_grouped_bf16_gemm_nt_contiguous, "nn")
 
 
+def _signals_for(signal: Tensor, d: Tensor) -> Tensor:
+    require("d", d, [torch.bfloat16], groups=None, m=None, n=None)
+    require_layout("signal", signal, d, blocks=None)
+    needed = len(d) * ceil_div(d.shape[1], _SIGNAL_ROWS)
+    if len(signal) < needed:
+        raise ValueError(
+            f"signal has {len(signal)} entries, but blocks of {_SIGNAL_ROWS} rows need {needed}."
+        )
+    return signal[:needed]
+
+
 def m_grouped_fp8_gemm_nt_masked(
     a: Pair,
     b: Pair,
@@ -112,7 +127,7 @@ def m_grouped_fp8_gemm_nt_masked(
     enable_overlap: bool = False,
     max_block_n: int = 256,
     signal: Tensor | None = None,
-) -> None:
+) -> tuple[int, int] | None:
     """Group `g` is the first `masked_m[g]` rows of `a[g]`.
 
     Args:
@@ -120,14 +135,20 @@ def m_grouped_fp8_gemm_nt_masked(
         d: `[groups, m, n]` bfloat16, the result.
         masked_m: int32 `[groups]`.
         expected_m: int, the typical rows of a group, for choosing tiles.
-        enable_overlap, signal: from SGLang's DeepGEMM. They raise if they are set.
+        enable_overlap, signal: from SGLang's DeepGEMM. `signal` is int32, with an entry for each block of each
+            group's `m` rows. All of them are raised together, after the GEMM.
+
+    Returns:
+        With `enable_overlap`, the rows in a block, and the value of a finished block's signal.
     """
-    if enable_overlap or signal is not None:
-        raise NotImplementedError(
-            "enable_overlap or signal is given, but tokenyard's GEMM does not signal finished tiles. "
-            "Turn off SGLang's single-batch overlap."
-        )
+    if bool(enable_overlap) != (signal is not None):
+        raise ValueError("enable_overlap and signal go together, but only one of them is given.")
+    signals = None if signal is None else _signals_for(signal, d)
     _masked(*scaled(a, b, recipe, recipe_a, recipe_b), d, masked_m, expected_m)
+    if signals is None:
+        return None
+    signals.fill_(1)
+    return _SIGNAL_ROWS, 1
 
 
 def m_grouped_bf16_gemm_nt_masked(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deep_gemm import _groups, _real
+from deep_gemm import _groups, _handover, _real
 from deep_gemm._checks import require, require_layout, require_scales
 from deep_gemm._settings import (
     get_mk_alignment_for_contiguous_layout,
@@ -116,5 +116,8 @@ def transform_sf_into_required_layout(
         return _by_column(sf) if block_mn == 1 else sf
     return get_mn_major_tma_aligned_packed_ue8m0_tensor(sf.repeat_interleave(block_mn, -2)[..., :mn, :])
 
+
+_GETTERS = [name for name in __all__ if name.startswith("get_") and name != "get_tma_aligned_size"]
+_handover.hand_over(globals(), [*_GETTERS, "transform_sf_into_required_layout"])
 
 __getattr__ = _real.fallback(__name__)

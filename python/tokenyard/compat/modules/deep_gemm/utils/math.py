@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deep_gemm import _real
+from deep_gemm import _handover, _real
 from deep_gemm._checks import require, require_shape
 
 __all__ = [
@@ -88,5 +88,7 @@ def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tupl
     """As `per_token_cast_to_fp8`, in blocks of `gran_k × gran_k`."""
     return _cast(x, gran_k, gran_k, use_ue8m0)
 
+
+_handover.hand_over(globals(), set(__all__) - {"align", "ceil_div"})
 
 __getattr__ = _real.fallback(__name__)
