@@ -1,4 +1,4 @@
-"""The stand-in for DeepEP: `ElasticBuffer`."""
+"""The stand-in for DeepEP: `ElasticBuffer`, and the same calls of `EPBuffer`."""
 
 import itertools
 import time
@@ -14,8 +14,8 @@ from support.ranks import on_threads
 MOST, ALIGN = 40, 8
 
 
-def make(group, **options):
-    return deep_ep.EPBuffer(group, num_max_tokens_per_rank=64, **options)
+def make(group, kind=deep_ep.ElasticBuffer, **options):
+    return kind(group, num_max_tokens_per_rank=64, **options)
 
 
 def waited(*results):
@@ -45,8 +45,8 @@ def check_handle(handle, world, sync, one_host):
     return list(itertools.accumulate(aligned))
 
 
-def by_rank(group, device, one_host=True):
-    world, buffer = World(group, device), make(group)
+def by_rank(group, device, kind=deep_ep.ElasticBuffer, one_host=True):
+    world, buffer = World(group, device), make(group, kind)
     count, totals = len(world.local_ids), torch.zeros(LOCAL, dtype=torch.int32, device=device)
     with closing(buffer):
         for sync, asynchronous in itertools.product((True, False), repeat=2):
@@ -78,12 +78,12 @@ def by_rank(group, device, one_host=True):
         buffer.barrier(with_cpu_sync=True)
 
 
-def expanded(group, device, one_host=True):
+def expanded(group, device, kind=deep_ep.ElasticBuffer, one_host=True):
     world = World(group, device)
     quantized = ty.quantize(world.all.x, "fp8")
     own = quantized[world.sources == world.rank]
     for sync in (True, False):
-        buffer = make(group, allow_multiple_reduction=sync)
+        buffer = make(group, kind, allow_multiple_reduction=sync)
         way = {"do_expand": True, "async_with_compute_stream": sync}
         with closing(buffer):
             rows, ids, weights, handle = dispatch(buffer, world, do_cpu_sync=sync, **way)
@@ -120,8 +120,9 @@ def expanded(group, device, one_host=True):
 
 
 @pytest.mark.parametrize("layout", [by_rank, expanded])
-def test_layout_matches_the_reference(layout, device):
-    on_ranks(4, device, layout)
+@pytest.mark.parametrize("kind", [deep_ep.ElasticBuffer, deep_ep.EPBuffer])
+def test_layout_matches_the_reference(layout, kind, device):
+    on_ranks(4, device, layout, kind)
 
 
 @pytest.mark.parametrize("layout", [by_rank, expanded])
@@ -145,6 +146,44 @@ def test_graph_replays_with_new_routing(expand, device):
 
     with closing(buffer):
         check_replays(group, world, layer)
+
+
+def deferred_layer(buffer, world, biases, sync):
+    """The biases are written only after the combine has been queued, as a shared expert's result is."""
+    way = {"async_with_compute_stream": True, "defer_epilogue": True}
+    event = buffer.dispatch(*world.own, num_experts=world.experts, do_cpu_sync=sync, **way)
+    rows, ids, weights, handle = event.wait()
+    late = tuple(torch.full_like(world.own.x, torch.nan) for _ in range(biases))
+    event = buffer.combine(world.experts_by_rank(rows, ids, weights), handle, weights, late, **way)
+    for bias in late:
+        bias.copy_(world.own.x)
+    return *event.current_stream_wait(), event
+
+
+def deferred(group, device):
+    world, buffer = World(group, device), make(group, deep_ep.EPBuffer)
+    with closing(buffer):
+        for biases, sync in itertools.product((0, 1, 2), (True, False)):
+            out, back, event = deferred_layer(buffer, world, biases, sync)
+            same(out, world.layer() + biases * world.mine.x)
+            same(back, world.mine.weights * (world.mine.ids >= 0))
+            assert event.wait() is None
+        with pytest.raises(ValueError, match="needs async_with_compute_stream"):
+            buffer.dispatch(*world.own, num_experts=world.experts, defer_epilogue=True)
+        deep_ep.comm.barrier(buffer, wait_comm_stream=True, with_cpu_sync=True)
+        assert deep_ep.get_logical_domain_size(buffer) == (1, world.size)
+
+
+def test_deferred_results_come_from_the_wait_which_reads_the_bias(device):
+    on_ranks(3, device, deferred)
+
+
+@pytest.mark.gpu
+def test_graph_replays_deferred_calls(device):
+    (group,) = ty.local_group(1)
+    world, buffer = World(group, device), make(group, deep_ep.EPBuffer)
+    with closing(buffer):
+        check_replays(group, world, lambda: deferred_layer(buffer, world, 1, False)[0] - world.own.x)
 
 
 def test_barrier_waits_for_the_last_rank():

@@ -8,11 +8,12 @@ import tokenyard as ty
 from tokenyard import compat, engine
 
 PUBLIC = {"tokenyard": {*ty.__all__, "engine"}, "tokenyard.engine": set(engine.__all__)}
-OF_NAMED_TUPLES = ("_replace", "_fields", "_asdict")
+# Public, for all their underscores: those of named tuples, and one of PyTorch's.
+DOCUMENTED = ("_replace", "_fields", "_asdict", "_assert_async")
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in OF_NAMED_TUPLES
+    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED
 
 
 def private_uses(source):

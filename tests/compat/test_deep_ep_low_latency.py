@@ -5,32 +5,24 @@ import itertools
 import deep_ep
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 import tokenyard as ty
 from support.deep_ep_layers import (
     HIDDEN,
     LOCAL,
+    WAYS_TO_WAIT,
     World,
     check_layer,
     check_replays,
     closing,
     dispatch,
+    finished,
     on_ranks,
     same,
 )
 from support.ranks import on_threads
 
 MOST = 40
-WAYS_TO_WAIT = ({}, {"async_finish": True}, {"return_recv_hook": True})
-
-
-def finished(*results):
-    *results, event, hook = results
-    # Views that are taken before the hook see what it writes.
-    results = tree_map_only(torch.Tensor, lambda tensor: tensor[:], results)
-    hook() if hook else event.current_stream_wait()
-    return results
 
 
 def start(buffer, world, use_fp8=False, **options):

@@ -4,10 +4,12 @@ import contextlib
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from support.ranks import on_processes, on_threads
 
 LOCAL, TOP_K, HIDDEN, TOKENS = 2, 3, 512, (37, 0, 9, 40)
+WAYS_TO_WAIT = ({}, {"async_finish": True}, {"return_recv_hook": True})
 
 
 class Tokens(NamedTuple):
@@ -74,6 +76,14 @@ def closing(buffer):
     stack = contextlib.ExitStack()
     stack.callback(buffer.destroy)
     return stack
+
+
+def finished(*results):
+    *results, event, hook = results
+    # Views that are taken before the hook see what it writes.
+    results = tree_map_only(torch.Tensor, lambda tensor: tensor[:], results)
+    hook() if hook else event.current_stream_wait()
+    return results
 
 
 def dispatch(buffer, world, x=None, slots=True, **options):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import tokenyard as ty
+from deep_ep import _nvfp4
 from deep_ep._arguments import (
     FLOAT32,
     FP8_BLOCK,
@@ -23,10 +24,12 @@ from deep_ep._arguments import (
     require_room,
     require_slots,
 )
-from deep_ep._base import BufferBase
 from deep_ep._config import bytes_per_token
 from deep_ep._exchanges import Shape
 from deep_ep._low_latency_layout import LowLatencyHandle, weights_shape
+from deep_ep._signals import Signals
+from deep_ep._streams import wait_for
+from deep_ep.buffers.base import BufferBase
 from deep_ep.utils.event import EventOverlap
 from tokenyard import engine
 
@@ -109,6 +112,9 @@ class LowLatencyCalls(BufferBase):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Gives a row for each slot, in a fixed place for each expert.
 
@@ -116,10 +122,12 @@ class LowLatencyCalls(BufferBase):
             x, topk_idx: `[tokens, hidden]` bfloat16 or float16, and `[tokens, top_k]` int64 or int32.
             cumulative_local_expert_recv_stats: `[local experts]` int32, to which each one's count is added.
             dispatch_wait_recv_cost_stats: `[ranks]` or `[ranks, ranks]` int64, to which the waits are added.
+            x_global_scale: With `use_nvfp4`, one float32, by which `x` is multiplied before it is quantised.
 
         Returns:
             `[local experts, ranks × max tokens, hidden]` rows, with `use_fp8` beside their scales. Their
-            `[local experts]` int32 counts, the handle, the event and the hook.
+            `[local experts]` int32 counts, the handle, the event and the hook. With `use_nvfp4` the rows are
+            `[ranks × max tokens, hidden / 2, local experts]` uint8, beside their tiled scales.
         """
         payload, max_tokens = Payload(require("x", x, (None, None), VALUES)), num_max_dispatch_tokens_per_rank
         totals, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
@@ -130,6 +138,9 @@ class LowLatencyCalls(BufferBase):
             require("cumulative_local_expert_recv_stats", totals, (local_experts,), INT32, x.device)
         self._require_wait_totals("dispatch_wait_recv_cost_stats", waits, x.device)
         _require_one_way_to_wait(async_finish, return_recv_hook)
+        _nvfp4.require_options(
+            x, use_nvfp4, x_global_scale, use_fp8=use_fp8, round_scale=round_scale, use_ue8m0=use_ue8m0
+        )
         packed = use_fp8 and use_ue8m0
         if packed and (not round_scale or payload.hidden % _PACKED_WIDTH):
             raise ValueError(
@@ -148,8 +159,9 @@ class LowLatencyCalls(BufferBase):
             with torch.inference_mode(False):
                 self._mask = torch.zeros(exchange.size, dtype=torch.int32, device=x.device)
 
-        with self._streams.call(x.device, async_finish, [x, topk_idx, totals, waits]) as call:
+        with self._streams.call(x.device, async_finish, [x, topk_idx, totals, waits, x_global_scale]) as call:
             handle = LowLatencyHandle(exchange, for_weights, topk_idx, max_tokens)
+            handle.stream = call.caller
             experts, stride, hidden = handle.shape
             options = engine.DispatchOptions(max_tokens=max_tokens, group_stride=stride)
             if use_fp8:
@@ -157,20 +169,29 @@ class LowLatencyCalls(BufferBase):
             counts = x.new_empty(experts, dtype=torch.int32)
             scales = counts.new_empty(experts, hidden // _PACKED_WIDTH, stride).mT if packed else None
             outputs = engine.DispatchOutputs(counts, totals, topk_ids=handle.topk_idx, exponents=scales)
-            ready = engine.Dispatch(exchange, x, topk_idx, None, outputs)
+            tokens = x if x_global_scale is None else _nvfp4.quantized(x, x_global_scale)
+            ready = engine.Dispatch(exchange, tokens, topk_idx, None, outputs)
             with _counting_waits(exchange, None if return_recv_hook else waits):
                 pending = ready.start(options) if return_recv_hook else None
                 got = pending.reserve() if pending else ready.launch(options)
-            handle.received = None if pending else got.route
-            rows = got.rows.view(handle.shape)
-            if got.scales is not None:
-                scales = got.scales.unflatten(0, (experts, stride))
+            nvfp4 = None
+            if use_nvfp4 and got.scales is not None:
+                nvfp4 = _nvfp4.Nvfp4Rows(got.rows, got.scales, experts)
+                rows, scales = nvfp4.rows, nvfp4.scales
+            else:
+                rows = got.rows.view(handle.shape)
+                scales = scales if got.scales is None else got.scales.unflatten(0, (experts, stride))
+
+            def receive() -> None:
+                handle.received = (pending.finish() if pending else got).route
+                if nvfp4:
+                    nvfp4.tile_scales()
+
+            if not pending:
+                receive()
             call.share(counts, rows, scales, handle.topk_idx)
 
-        def receive(pending: ty.Pending[engine.DispatchResult]) -> None:
-            handle.received = pending.finish().route
-
-        hook = _as_hook(functools.partial(receive, pending), exchange, waits) if pending else None
+        hook = _as_hook(receive, exchange, waits) if pending else None
         return rows if scales is None else (rows, scales), counts, handle, call.event, hook
 
     def low_latency_combine(
@@ -185,6 +206,15 @@ class LowLatencyCalls(BufferBase):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int | None = None,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Gives each token's weighted sum.
 
@@ -192,6 +222,11 @@ class LowLatencyCalls(BufferBase):
             x: `[local experts, ranks × max tokens, hidden]` bfloat16 or float16.
             topk_idx: The dispatch's. A slot that has been set to -1 since gets no weight.
             topk_weights: `[tokens, top_k]` float32.
+            overlap: Whether a GEMM on the dispatch's stream may still be writing `x`. The call then starts after it,
+                and so does without `num_sms`, which would leave that GEMM its SMs.
+            packed_recv_count, comp_signal, block_m, threshold: The dispatch's counts, and an int32 for each `block_m`
+                rows of each expert, which that GEMM raises to `threshold`.
+            src_signals, src_signal_expect_value: Or a uint32 for each expert, which it raises to that value.
 
         Returns:
             `out`, or `[tokens, hidden]` of the type of `x`. The event and the hook.
@@ -209,16 +244,30 @@ class LowLatencyCalls(BufferBase):
             require("out", out, (len(topk_idx), exchange.hidden), (y.dtype,), y.device)
         self._require_wait_totals("combine_wait_recv_cost_stats", waits, y.device)
         _require_one_way_to_wait(async_finish, return_recv_hook)
+        signals = Signals(
+            packed_recv_count, comp_signal, block_m, threshold, src_signals, src_signal_expect_value
+        )
+        signals.require_valid(overlap, y)
 
-        inputs = [y, handle.topk_idx, topk_idx, topk_weights, waits]
+        inputs = [y, handle.topk_idx, topk_idx, topk_weights, waits, signals]
         with self._streams.call(y.device, async_finish, inputs) as call:
+            if overlap:
+                wait_for(handle.stream)
+                signals.check(y)
             out = y.new_empty(len(topk_idx), exchange.hidden) if out is None else out
             format = "logfmt" if use_logfmt else None
             ready = handle.combine(y.flatten(0, 1), route, topk_weights, topk_idx, format, out)
             with _counting_waits(exchange, waits):
                 pending = ready.start() if return_recv_hook else None
                 call.share(out if pending else ready.launch())
-        return out, call.event, _as_hook(pending.finish, exchange, waits) if pending else None
+
+        def receive(pending: ty.Pending[Tensor]) -> None:
+            pending.finish()
+            # Only now may their own stream reuse their memory, if the sending half ran on a side stream.
+            inputs.clear()
+
+        hook = _as_hook(functools.partial(receive, pending), exchange, waits) if pending else None
+        return out, call.event, hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What a `zero_copy` combine of `handle` reads in place of `x`. No combine copies its input."""

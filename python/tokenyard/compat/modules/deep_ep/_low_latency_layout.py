@@ -33,6 +33,7 @@ class LowLatencyHandle:
         self.shape = (exchange.num_experts // exchange.size, exchange.size * max_tokens, exchange.hidden)
         self.staged: Tensor | None = None
         self.received: ty.Route | None = None
+        self.stream: torch.cuda.Stream | None = None  # That the dispatch was called on.
 
     @property
     def route(self) -> ty.Route:

@@ -24,6 +24,12 @@ def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
             yield value
 
 
+def keep_for_current_stream(values: Iterable[object]) -> None:
+    """For tensors, or tuples of them, that another stream may have allocated."""
+    for tensor in _tensors(values):
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def _handle_of(event: AnyEvent) -> EventHandle | None:
     handle = event.event if isinstance(event, EventOverlap) else event
     if handle is not None and not isinstance(handle, EventHandle):
@@ -38,11 +44,21 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def wait_for(other: torch.cuda.Stream | None) -> None:
+    """The current stream of its GPU waits for what `other` has been given so far."""
+    if other is not None:
+        current = torch.cuda.current_stream(other.device)
+        # A graph cannot wait for a stream that is outside its capture.
+        if _is_capturing(other) == _is_capturing(current):
+            current.wait_stream(other)
+
+
 class Call:
-    """`event` is set when the call ends."""
+    """`event` is set when the call ends. `caller` is the stream that was current before it, or None on the CPU."""
 
     def __init__(self, tensors: Iterable[object]) -> None:
         self.event = EventOverlap()
+        self.caller: torch.cuda.Stream | None = None
         self.tensors = list(tensors)
 
     def share(self, *tensors: object) -> None:
@@ -80,16 +96,13 @@ class Streams:
             call.event.event = EventHandle() if asynchronous else None
             return
 
-        caller = stream = torch.cuda.current_stream(device)
+        call.caller = caller = stream = torch.cuda.current_stream(device)
         if asynchronous:
             stream = self.communication(device)
             if first is None:
                 stream.wait_stream(caller)
         else:
-            # A graph cannot wait for a stream that is outside its capture.
-            side = self._streams.get(device)
-            if side is not None and _is_capturing(side) == _is_capturing(caller):
-                caller.wait_stream(side)
+            wait_for(self._streams.get(device))
         with torch.no_grad(), torch.cuda.stream(stream):
             for event in filter(None, (first, second)):
                 event.current_stream_wait()

@@ -1,1 +1,1 @@
-"""The two buffers, under the module names that DeepEP gives them."""
+"""The buffers, under the module names that DeepEP gives them."""

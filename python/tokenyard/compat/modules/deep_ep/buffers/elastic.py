@@ -19,33 +19,25 @@ from deep_ep._arguments import (
     require_room,
     require_slots,
 )
-from deep_ep._base import BufferBase
 from deep_ep._config import Config, bytes_per_token
 from deep_ep._counts import trade_counts
 from deep_ep._elastic_handle import EPHandle
 from deep_ep._exchanges import Group, Shape, blank_words, rank_and_size
 from deep_ep._streams import AnyEvent
+from deep_ep.buffers.allocator import get_num_allocation_alignment
+from deep_ep.buffers.base import BufferBase
+from deep_ep.comm import get_physical_domain_size
 from deep_ep.utils.event import EventHandle, EventOverlap
 from tokenyard import engine
 
-__all__ = ["EPHandle", "ElasticBuffer", "get_logical_domain_size", "get_physical_domain_size"]
+__all__ = ["EPHandle", "ElasticBuffer"]
 
-_BYTES_ALIGN = 2 << 20
 _ABSENT = (
     "engram_write", "engram_fetch", "get_engram_storage_size_hint",
     "pp_set_config", "pp_send", "pp_recv", "get_pp_buffer_size_hint",
     "create_agrs_session", "destroy_agrs_session", "agrs_new_session", "agrs_set_config", "agrs_get_inplace_tensor",
     "all_gather", "get_agrs_num_max_session_bytes", "get_agrs_buffer_size_hint",
 )  # fmt: skip
-
-
-def get_physical_domain_size(group: Group) -> tuple[int, int]:
-    """One domain of all the ranks: an exchange hides its hosts."""
-    return 1, rank_and_size(group)[1]
-
-
-def get_logical_domain_size(group: Group, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    return get_physical_domain_size(group)
 
 
 class ElasticBuffer(BufferBase):
@@ -94,7 +86,7 @@ class ElasticBuffer(BufferBase):
     ) -> int:
         """About what one layout's calls will allocate."""
         size = num_max_tokens_per_rank * bytes_per_token(2 * hidden, rank_and_size(group)[1], num_topk)
-        return size + -size % _BYTES_ALIGN
+        return size + -size % get_num_allocation_alignment()
 
     @staticmethod
     def capture() -> EventHandle:

@@ -65,6 +65,8 @@ class Buffer(LowLatencyCalls):
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: object = None,
+        *,
+        use_fabric: bool | None = None,
     ) -> None:
         if group is None and comm is not None:
             raise NotImplementedError("tokenyard's deep_ep takes no MPI comm. Pass a process group.")

@@ -1,6 +1,7 @@
 """Points in a stream that other streams wait for. CPU calls are done when they return, so nothing waits for them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -25,14 +26,18 @@ class EventOverlap:
         self.hook_after_wait: Callable[[], object] | None = None
         self._release_on_exit = False
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Returns what the hook does, such as a call's deferred results."""
         if self.event is not None:
             self.event.current_stream_wait()
         hook, self.hook_after_wait = self.hook_after_wait, None
-        if hook is not None:
-            hook()
+        result = None if hook is None else hook()
         if release_handle:
             self.event = None
+        return result
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
         """It runs once, after the next wait."""

@@ -1,4 +1,4 @@
-"""What the two buffers have in common."""
+"""What the buffers have in common."""
 
 import torch
 
