@@ -118,6 +118,12 @@ def _process_main(rank, size, folder, hosts, environment, body, args):
     (Path(folder) / str(rank)).write_bytes(pickle.dumps(outcome))
 
 
+def _raise_errors(outcomes):
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+
+
 def on_processes(size, body, *args, hosts=None, environment=(), doomed=(), seconds=200):
     """Returns body(group, *args) of each rank that is not `doomed`. Those ranks must then exit cleanly."""
     context = multiprocessing.get_context("forkserver")
@@ -136,16 +142,16 @@ def on_processes(size, body, *args, hosts=None, environment=(), doomed=(), secon
                 process.start()
             for rank in survivors:
                 processes[rank].join(max(deadline - time.monotonic(), 0))
-                assert processes[rank].exitcode == 0, f"rank {rank} ended with {processes[rank].exitcode}"
+                if processes[rank].exitcode != 0:
+                    _raise_errors(pickle.loads(path.read_bytes()) for path in Path(folder).glob("[0-9]*"))
+                    raise AssertionError(f"rank {rank} ended with {processes[rank].exitcode}")
         finally:
             for process in processes:
                 if process.is_alive():
                     process.kill()
                     process.join()
         outcomes = [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in survivors]
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
+    _raise_errors(outcomes)
     return outcomes
 
 
