@@ -213,8 +213,7 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
     plan.tiles = hopper_tiles(plan.kernel, problem, device);
     plan.can_save_preactivation = can_save_preactivation(problem, plan);
     // Whatever the tile, since the answer decides the types, and so the bits.
-    plan.can_round_to_fp8 =
-        plan.kernel == KernelKind::kHopper4Bit || plan.kernel == KernelKind::kHopperRepacked;
+    plan.can_round_to_fp8 = sm90::config_of(plan.kernel, sm90::kShortRows).rounds_to_fp8;
     plan.round_result = problem.round_to_fp8 && !sm90::config_of(plan).rounds_to_fp8;
     offer_chaining(plan, problem);
   } else if (is_faster_unfused(problem, has_hopper_kernels)) {

@@ -96,10 +96,7 @@ int batch_rows(const LayerProblem& layer, const DeviceInfo& device) {
 
 // Whether the grouped GEMMs read the weights so much faster that it makes up for sorting the rows.
 bool grouped_gemms_are_faster(const LayerProblem& layer, const DeviceInfo& device) {
-  const Format format = layer.experts.down_scaling.format;
-  const bool needs_no_unpacking =
-      format == Format::kPlain || format == Format::kFp8Block || format == Format::kFp8Row;
-  return device.is_hopper() && !device.portable && needs_no_unpacking &&
+  return device.is_hopper() && !device.portable && !has_4_bits(layer.experts.down_scaling.format) &&
          weight_bytes_in_use(layer) > kManyWeightBytes;
 }
 

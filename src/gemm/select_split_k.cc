@@ -18,13 +18,21 @@ bool is_whole_hopper(const DeviceInfo& device) {
   return device.is_hopper() && !device.portable && device.whole_device;
 }
 
+// It loads a word of scales for each 128 of k.
+bool has_words_of_scales(const Weights& w) {
+  if (w.format != Format::kMxfp8) return has_float_scales(w.format);
+  const Tensor& scales = w.scales;
+  const auto address = reinterpret_cast<std::intptr_t>(scales.data);
+  return scales.strides[2] == 1 &&
+         (address | scales.strides[0] | scales.strides[1] | scales.shape[2]) % 4 == 0;
+}
+
 // Whether it has a kernel for these weights with rows that it multiplies in `format`, or else in `type`.
 // 16-bit weights are as fast on the other kernels.
 bool takes(const Weights& w, Format format, DType type) {
   const bool fp8 = format == Format::kFp8 || format == Format::kFp8Row;
   if (const Format needed = needed_row_format(w.repacking); needed != Format::kPlain) return format == needed;
-  if (!is_repacked(w))
-    return has_float_scales(w.format) && fp8 && is_aligned_along(w.data, 2) && w.k() % 8 == 0;
+  if (!is_repacked(w)) return has_words_of_scales(w) && fp8 && is_aligned_along(w.data, 2) && w.k() % 8 == 0;
   return (format == Format::kPlain || (fp8 && type == DType::kBFloat16)) &&
          (!is_int4(w.format) || w.scales.dtype == type);
 }
@@ -64,10 +72,12 @@ std::optional<KernelPlan> plan_split_k(const GemmProblem& problem, const DeviceI
 std::optional<KernelPlan> plan_split_k(const LayerProblem& layer, const DeviceInfo& device) {
   const Experts& experts = layer.experts;
   const int tokens = static_cast<int>(layer.x.shape[0]);
-  // With weights for FP8 rows, the grouped GEMMs also need a pass between them, which quantises.
-  const bool spares_a_pass = needed_row_format(experts.down_scaling.repacking) != Format::kPlain;
+  // For these weights, the grouped GEMMs need a pass between them, or multiply in 16 bits.
+  const Scaling& scaling = experts.down_scaling;
+  const bool gains_more = needed_row_format(scaling.repacking) != Format::kPlain ||
+                          scaling.format == Format::kFp8 || scaling.format == Format::kMxfp8;
   if (!is_whole_hopper(device) || layer.invariant || layer.topk_ids.elements() > split_k::kMaxSlots ||
-      tokens > split_k::kMaxBatch || weight_bytes_in_use(layer) > (spares_a_pass ? 2 : 1) * kManyWeightBytes)
+      tokens > split_k::kMaxBatch || weight_bytes_in_use(layer) > (gains_more ? 2 : 1) * kManyWeightBytes)
     return std::nullopt;
   const Weights first = weights_of(experts.gate_up, experts.gate_up_scaling);
   const Weights second = weights_of(experts.down, experts.down_scaling);

@@ -96,7 +96,8 @@ std::int64_t weight_bytes_in_use(const LayerProblem& layer) {
 
 TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const DeviceInfo& device) {
   const std::int64_t expected = expected_rows(problem.groups, problem.rows.data.shape[0]);
-  const int tile_rows = swap_ab_tile_rows(expected, has_4_bits(problem.w.format));
+  const bool has_short_tile = sm90::config_of(kernel, sm90::kShortRows).max_rows == sm90::kShortRows;
+  const int tile_rows = swap_ab_tile_rows(expected, has_short_tile);
   const tma::TileConfig& config = sm90::config_of(kernel, tile_rows);
   const bool many_rows = expected > kFewRows;
   const bool few_weights = has_few_weights(problem);

@@ -253,8 +253,8 @@ ExpertGemms::ExpertGemms(const Values& rows, const Experts& weights, const Spans
     second.round_rows_to = std::exchange(intermediate, Format::kPlain);
     type = DType::kBFloat16;
   }
-  // The kernel for 4-bit weights takes FP8 rows widened to 16 bits. Storing them like that saves two passes.
-  first.round_to_fp8 = intermediate == Format::kFp8 && has_4_bits(second.w.format) &&
+  // A kernel that unpacks its weights takes FP8 rows widened to 16 bits. Storing them so saves two passes.
+  first.round_to_fp8 = intermediate == Format::kFp8 && second.w.format != Format::kFp8Block &&
                        second.w.repacking != Repacking::kForFp8Blocks &&
                        launcher.plan(first).can_round_to_fp8;
   first.out = second.rows = scratch_rows(first.round_to_fp8 ? Format::kPlain : intermediate, type,
@@ -264,6 +264,14 @@ ExpertGemms::ExpertGemms(const Values& rows, const Experts& weights, const Spans
   first.pdl_role = PdlRole::kPrimary;
   second.pdl_role = PdlRole::kSecondary;
   first.chain = second.chain = &chain;
+}
+
+bool ExpertGemms::take_rounded_rows(const Tensor& rows) {
+  const KernelPlan plan = launcher_.plan(first);
+  const bool widens = first.rows.format != Format::kPlain && plan.rows_via_scratch &&
+                      plan.kernel != KernelKind::kPortable && plan.scratch_type == rows.dtype;
+  if (widens) first.rows = rows;
+  return widens;
 }
 
 void ExpertGemms::run() {

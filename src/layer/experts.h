@@ -50,6 +50,10 @@ class ExpertGemms {
   ExpertGemms(const ExpertGemms&) = delete;
   ExpertGemms& operator=(const ExpertGemms&) = delete;
 
+  // If a pass would widen the first GEMM's quantised rows to the type of `rows`, it takes those instead and
+  // returns true. The caller then fills them with the values that the quantised ones would have.
+  bool take_rounded_rows(const Tensor& rows);
+
   void run();
 
   GemmProblem first;

@@ -16,7 +16,7 @@ namespace {
 constexpr const char* kSumPass = "sum each token's slots";
 
 void list_experts(const Values& rows, Experts weights, const Spans& groups, const ExpertsOptions& options,
-                  const Tensor& out, const DryRun& dry) {
+                  const Tensor& out, const DryRun& dry, bool sorted = false) {
   if (weights.custom_activation) {
     const Weights down = Stacks(weights).down;
     const DType dtype = down.format == Format::kPlain ? down.data.dtype : out.dtype;
@@ -25,8 +25,10 @@ void list_experts(const Values& rows, Experts weights, const Spans& groups, cons
       return dry.context().allocate({preactivation.shape[0], inner}, dtype, out.device);
     };
   }
-  if (out.elements() > 0 && groups.counts.elements() > 0)
-    run_experts(rows, weights, groups, options, out, dry);
+  if (out.elements() == 0 || groups.counts.elements() == 0) return;
+  ExpertGemms gemms(rows, weights, groups, options, out, dry);
+  if (sorted) gemms.take_rounded_rows(out);
+  gemms.run();
 }
 
 void check_layer(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, const Experts& weights,
@@ -47,19 +49,20 @@ void check_layer(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_wei
   require_range("capacity", traits.capacity.value_or(0), 0, kMaxRows);
 }
 
-// The experts, on the rows and the groups that a dispatch of `slots` evenly routed slots would give.
+// The experts, on the rows and the groups that a dispatch of `slots` evenly routed slots would give, or with
+// `sorted` a layer with no exchange.
 void list_routed_experts(const Tensor& x, std::int64_t slots, const Experts& weights, Format format,
-                         bool invariant, const DryRun& dry) {
+                         bool invariant, bool sorted, const DryRun& dry) {
   const std::int64_t count = weights.down.shape[0];
   const Tensor counts = dry.context().allocate({count}, DType::kInt32, x.device);
-  const Groups groups{
-      counts, counts,
-      std::max(ceil_div(slots, std::max<std::int64_t>(count, 1)), invariant ? kLeastInvariantRows : 1)};
+  const Groups groups{counts, counts,
+                      std::max(ceil_div(slots, std::max<std::int64_t>(count, 1)),
+                               invariant || sorted ? kLeastInvariantRows : 1)};
   const Format travels_as = first_format(weights, format);
   const RowShape shape(travels_as, x.dtype, static_cast<int>(x.shape[1]));
   const Values rows = allocate_values(travels_as, shape, slots, false, x.device, dry.context());
   const Tensor out = dry.context().allocate({slots, x.shape[1]}, x.dtype, x.device);
-  list_experts(rows, weights, groups, {.format = format}, out, dry);
+  list_experts(rows, weights, groups, {.format = format}, out, dry, sorted);
 }
 
 }  // namespace
@@ -112,7 +115,7 @@ std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, c
                                  ? std::min(*traits.exchange_slots, traits.capacity.value_or(kMaxRows))
                                  : topk_ids.elements();
   const std::size_t first = choices.size();
-  list_routed_experts(x, slots, weights, traits.format, traits.invariant || plan.without_exchange, dry);
+  list_routed_experts(x, slots, weights, traits.format, traits.invariant, plan.without_exchange, dry);
   if (choices.size() == first) return choices;
   std::vector<std::string>& before = choices[first].passes;
   const std::string gather = plan.without_exchange ? "sort the rows by expert" : "dispatch";

@@ -140,6 +140,9 @@ def test_passes_and_extra_gemms_are_listed():
     assert (first.kernel, second.kernel) == ("hopper_fp8", "hopper_fp8")
     assert "quantise the rows to 'fp8'" in first.passes
 
+    for gemm in explain(ty.moe, *layer(tokens=999, format="mxfp4"), format="fp8", device="H100").kernels:
+        assert not any(step.startswith("copy the rows") for step in gemm.passes)
+
     def gemms(*arguments, **options):
         return [choice.gemm for choice in explain(ty.moe, *arguments, **options, device="H100").kernels]
 

@@ -67,12 +67,13 @@ def test_gate_and_up_keep_their_own_scales_and_biases(format, rows_format, order
 @each_type
 @pytest.mark.parametrize("rows_format", [None, "fp8", "fp8_row"])
 @pytest.mark.parametrize("activation", ["swiglu", "relu2"])
-def test_bits_of_mxfp4_experts_do_not_depend_on_the_tile(activation, rows_format, dtype, device):
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "fp8_row"])
+def test_bits_of_experts_do_not_depend_on_the_tile(format, activation, rows_format, dtype, device):
     """Short tiles round the intermediate to FP8 themselves, and tall ones leave that to other kernels."""
     counts, hidden, inner = [5, 300], 256, 352
     rows, weights = torch.randn(305, hidden, device=device).to(dtype), 2 * torch.rand(305, device=device)
     gate_up, down = (
-        ty.quantize(random_weight(2, n, k, device), "mxfp4")
+        ty.quantize(random_weight(2, n, k, device), format)
         for n, k in ((inner * (2 if activation == "swiglu" else 1), hidden), (hidden, inner))
     )
     options = {"activation": activation, "weights": weights, "format": rows_format}
@@ -102,12 +103,13 @@ def test_every_int4_meets_every_zero_point_exactly(hint, dtype, device):
 
 
 @each_type
-def test_every_fp8_code_unpacks_exactly_and_a_nan_stays_one(dtype, device):
+@pytest.mark.parametrize("hint", HINTS[::2])
+def test_every_fp8_code_unpacks_exactly_and_a_nan_stays_one(hint, dtype, device):
     codes = ((torch.arange(64)[:, None] * 3 + torch.arange(256)) % 256).to(torch.uint8)
     codes[1:][codes[1:] % 128 == 127] = 0
     scales = (120 + (torch.arange(64)[:, None] + torch.arange(8)) % 14).to(torch.uint8)
     w = ty.Quantized(codes.view(torch.float8_e4m3fn)[None].to(device), scales[None].to(device), "mxfp8")
-    out = ty.grouped_gemm(torch.eye(256, dtype=dtype, device=device), w, make_groups([256], device))
+    out = ty.grouped_gemm(torch.eye(256, dtype=dtype, device=device), w, make_groups([256], device, 0, hint))
     assert out[:, 0].isnan().all()
     assert_same(out[:, 1:].double(), widened(w[0]).T[:, 1:])
 

@@ -173,3 +173,12 @@ def test_blocks_of_16_bit_weights_are_those_of_the_same_values_in_float32(transp
     given = w.to(device).T.contiguous().T if transposed else w.to(device)
     found, expected = ty.quantize(given, "fp8_block"), ty.quantize(w.float(), "fp8_block")
     assert_same(found.dequantize().cpu(), expected.dequantize())
+
+
+def test_mxfp8_as_blocks_changes_only_the_smallest_weights(device):
+    values = torch.randn(128, 128, device=device) * 2.0 ** -torch.randint(20, (128, 1), device=device)
+    before = ty.quantize(values, "mxfp8").dequantize(torch.bfloat16)
+    change = (ty.quantize(before, "fp8_block", round_scale=True).dequantize() - before).abs()
+    largest = before.abs().max()
+    assert 0 < change.max() <= 2**-17 * largest
+    assert before[change > 0].abs().max() < 2**-13 * largest

@@ -23,7 +23,15 @@ from support.ranks import on_exchanges
 from tokenyard._reference import worst_row_error
 
 each_format = pytest.mark.parametrize(
-    ("format", "rows_format"), [*REPACKINGS, ("fp8_block", "fp8"), ("fp8_row", "fp8_row"), ("fp8", "fp8")]
+    ("format", "rows_format"),
+    [
+        *REPACKINGS,
+        ("fp8_block", "fp8"),
+        ("fp8_row", "fp8_row"),
+        ("fp8", "fp8"),
+        ("mxfp8", "fp8"),
+        ("mxfp8", "fp8_row"),
+    ],
 )
 
 
@@ -32,7 +40,7 @@ each_format = pytest.mark.parametrize(
 def test_gemm_is_right_however_wrong_the_hint(format, rows_format, device):
     counts = [0, 1, 4, 5, *[0] * 30, 2, 37, 1]
     groups = make_groups(counts, device, 2, expected_rows=1)
-    n, k = (192, 1088) if format[0] != "f" else (200, 1104)
+    n, k = (200, 1136) if "fp8" in format else (192, 1088)
     stored, _ = make_weights(format, device, len(counts), k, n, gated=False)
     w = ty.repack(stored, rows_format)
     rows = padded_rows(groups, k, torch.bfloat16, rows_format)
@@ -53,7 +61,7 @@ def test_any_experts_match_the_reference(format, rows_format, device):
     @settings(max_examples=2 if device == "cpu" else 12)
     @given(
         counts=st.lists(st.sampled_from([0, 0, 1, 2, 9]), min_size=1, max_size=40).filter(any),
-        hidden=st.sampled_from([64, 704]),
+        hidden=st.sampled_from([64, 640, 704]),
         inner=st.sampled_from([64, 384]),
         activation=st.sampled_from(ACTIVATIONS),
         dtype=st.sampled_from([torch.bfloat16, torch.float16]),

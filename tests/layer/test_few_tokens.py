@@ -96,6 +96,19 @@ def test_any_few_slots_match_the_reference(format, device):
     run()
 
 
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [5, 300])
+@pytest.mark.parametrize(("format", "rows"), [("mxfp8", "fp8"), ("mxfp4", "fp8"), ("nvfp4", "fp8_row")])
+def test_rows_that_the_sort_rounds_have_the_bits_of_quantised_ones(format, rows, tokens, dtype, device):
+    layer = make_weights(format, device, 3, 352, 160, dtype=dtype)
+    batch = random_batch(tokens, 3, 2, 352, device, dtype)
+    found = ty.moe(*batch, *layer, format=rows, invariant=True)
+    assert_layer(found, batch, *layer, ty.Activation("swiglu"), rows)
+    assert_same(found, three_steps(batch, *layer, format=rows))
+
+
 @pytest.mark.portable_too
 @pytest.mark.parametrize("format", FORMATS)
 def test_gate_and_up_may_be_apart_and_one_expert_may_take_most_slots(format, device):

@@ -105,6 +105,12 @@ __device__ inline void decode_e4m3(uint2 codes, Vec8& values) {
   }
 }
 
+// As decode_scale(), with no branch. E8M0's 0 is 2^-127, and its 255 is a NaN, as is an infinity times 0.
+__device__ inline float decode_e8m0(std::uint32_t exponent) {
+  const float power = __uint_as_float(max(exponent << 23, 1U << 22));
+  return fmaf(power, 0.0F, power);
+}
+
 // What quantising to FP8 with this scale would leave of them.
 __device__ inline void round_to_e4m3(Vec8& values, float scale) {
   divide(values, scale);

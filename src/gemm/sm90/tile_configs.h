@@ -38,17 +38,16 @@ constexpr TileConfig tall_tile(int weight_bits, int row_bits, bool scaled = true
           .scaled = scaled};
 }
 
-// With few rows, unpacking 4-bit weights is most of the work. A *short* tile has more warps to hide its
-// waits.
+// With few rows, unpacking the weights is most of the work. A *short* tile has more warps to hide its waits.
 inline constexpr int kShortRows = 80;
 
-constexpr TileConfig short_tile(int row_bits) {
+constexpr TileConfig short_tile(int weight_bits, int row_bits) {
   constexpr int kK = 128;
   return {.consumers = 4,
           .weights = 256,
           .max_rows = kShortRows,
           .k = kK,
-          .weight_line_bytes = kK / 2,
+          .weight_line_bytes = kK * weight_bits / 8,
           .row_lines = kK * row_bits / 8 / kLineBytes,
           .staging_bytes = 24 * 1024,
           .scaled = true,
@@ -71,11 +70,12 @@ constexpr TileConfig with_row_scales(TileConfig config) {
 
 inline constexpr TileConfig k16Bit = tall_tile(16, 16, false);
 inline constexpr TileConfig kFp8Row = tall_tile(8, 8, false);
-inline constexpr TileConfig k8Bit = tall_tile(8, 16);
+inline constexpr TileConfig kTall8Bit = tall_tile(8, 16);
+inline constexpr TileConfig kShort8Bit = short_tile(8, 16);
 inline constexpr TileConfig kTall4Bit = tall_tile(4, 16);
-inline constexpr TileConfig kShort4Bit = short_tile(16);
+inline constexpr TileConfig kShort4Bit = short_tile(4, 16);
 inline constexpr TileConfig kTall4BitFp8 = tall_tile(4, 8);
-inline constexpr TileConfig kShort4BitFp8 = short_tile(8);
+inline constexpr TileConfig kShort4BitFp8 = short_tile(4, 8);
 inline constexpr TileConfig kTallRepacked = for_panels(kTall4Bit);
 inline constexpr TileConfig kShortRepacked = for_panels(kShort4Bit);
 inline constexpr TileConfig kTallRepackedFp8 = for_panels(kTall4BitFp8);
@@ -97,7 +97,7 @@ inline constexpr TileConfig kFp8{.consumers = 2,
 inline const TileConfig& config_of(KernelKind kernel, int rows) {
   const bool tall = rows > kShortRows;
   switch (kernel) {
-    case KernelKind::kHopper8Bit: return k8Bit;
+    case KernelKind::kHopper8Bit: return tall ? kTall8Bit : kShort8Bit;
     case KernelKind::kHopper4Bit: return tall ? kTall4Bit : kShort4Bit;
     case KernelKind::kHopper4BitFp8: return tall ? kTall4BitFp8 : kShort4BitFp8;
     case KernelKind::kHopperRepacked: return tall ? kTallRepacked : kShortRepacked;

@@ -42,6 +42,7 @@ Tensor run_sorted_experts(const LayerProblem& layer, const Tensor& results, cons
   const Launcher launcher(context);
   ExpertGemms gemms(rows, layer.experts, groups, options, results, launcher);
   const KernelPlan first = launcher.plan(gemms.first);
+  if (gemms.take_rounded_rows(results)) rows = results;
   gemms.chain = {.counters = zeros, .starts_next_kernel = true};
   const bool gathers = first.gathers_well && x.shape[0] * Matrix(x).row_step <= GatheredRows::kMaxBytes;
   if (gathers) {

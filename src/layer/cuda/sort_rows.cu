@@ -100,10 +100,13 @@ __device__ void copy_span(const Args& args, int token, int first, const int* pos
         if (const int row = positions[slot]; row >= 0 && column < args.hidden) store(row);
       }
     };
-    if (args.format == Format::kPlain) {
+    const auto store_plain = [&](uint4 packed) {
       to_rows([&](int row) {
-        *reinterpret_cast<uint4*>(args.rows.of[kData].row(row).data + 2 * column) = fetched[i];
+        *reinterpret_cast<uint4*>(args.rows.of[kData].row(row).data + 2 * column) = packed;
       });
+    };
+    if (args.format == Format::kPlain) {
+      store_plain(fetched[i]);
       continue;
     }
     Vec8 values;
@@ -112,6 +115,11 @@ __device__ void copy_span(const Args& args, int token, int first, const int* pos
     const bool by_row = args.format == Format::kFp8Row;
     const BlockScale scale =
         block_scale(Format::kFp8, by_row ? row_amax : max_across(amax_of(values), kBlock / 8), false, 1.0F);
+    if (!args.rows.of[kScales]) {
+      round_to_e4m3(values, scale.divisor);
+      store_plain(pack_vec8<kType>(values));
+      continue;
+    }
     divide(values, scale.divisor);
     const uint2 codes = encode_e4m3(values);
     const auto store_codes = [&](int row) {

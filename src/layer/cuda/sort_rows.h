@@ -19,7 +19,7 @@ struct SortRowsArgs {
   Matrix topk_weights;
 
   Format format = Format::kPlain;  // Or kFp8, or kFp8Row.
-  Planes rows;
+  Planes rows;  // With no scales, they have the type of `x`, and their values are only rounded to `format`.
   // If the first GEMM gathers: each row's token. The elements of `rows` are then a row for each token, or
   // with kPlain nothing.
   int* row_tokens = nullptr;

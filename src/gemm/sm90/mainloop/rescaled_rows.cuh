@@ -4,7 +4,7 @@
 #pragma once
 
 #include "gemm/common/cuda/async_copy.cuh"
-#include "gemm/sm90/pipeline.cuh"
+#include "gemm/sm90/mainloop/panel_loader.cuh"
 #include "gemm/tma/row_source.cuh"
 
 namespace tokenyard::sm90 {
@@ -46,7 +46,7 @@ class RescaledRows : public tma::ContiguousRows<GemmArgs, kConfig.k, 1> {
   }
 
  private:
-  static constexpr int kSlotBytes = kPanelRows * kTile.weight_line_bytes;
+  static constexpr int kSlotBytes = PanelLoader<kConfig, WeightLayout::kPlain>::kSlotBytes;
   static constexpr int kWeightBytes = 2 * (kUnitElementBytes + 2 * kPanelRows);
   static constexpr int kRowsASlot = (kSlotBytes - kWeightBytes) / 4;
   static_assert(kRowsASlot % gpu::kWarp == 0 && kTile.max_rows <= kTile.weights / kPanelRows * kRowsASlot);

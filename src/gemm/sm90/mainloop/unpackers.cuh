@@ -11,6 +11,7 @@
 #include <cstdint>
 
 #include "formats/cuda/unpack_4_bit.cuh"
+#include "formats/cuda/vec8.cuh"
 #include "formats/scaling.h"
 #include "gemm/sm90/mainloop/scales.cuh"
 #include "gemm/sm90/mainloop/weight_lines.cuh"
@@ -155,13 +156,10 @@ struct E4m3Unpacker {
     Multipliers<kWords> both;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      both.words[h] = same_bits<std::uint32_t>(1.0F);
-      if (args.chunks.scale_size == 4) both.words[h] = at[h].scale<4>(args.chunks.span_shift);
-      // E8M0's 0 is 2^-127, and its 255 is a NaN, as is an infinity times 0.
       std::uint32_t exponent = 127;
       if (args.chunks.scale_size == 1) exponent = at[h].scale<1>();
-      const float power = __uint_as_float(max(exponent << 23, 1U << 22));
-      both.words[h] = __float_as_uint(fmaf(power, __uint_as_float(both.words[h]), power * 0.0F));
+      both.words[h] = __float_as_uint(gpu::decode_e8m0(exponent));
+      if (args.chunks.scale_size == 4) both.words[h] = at[h].scale<4>(args.chunks.span_shift);
     }
     return both;
   }

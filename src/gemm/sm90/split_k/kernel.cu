@@ -68,6 +68,7 @@ class Warp {
 #pragma unroll 1
       for (int step = 0; step < args_.steps; ++step, cursor_.advance(args_, 1)) {
         if (--step_ <= args_.lead) gpu::let_next_kernel_start();
+        Weights::prefetch_scales(args_, half, step);
         barriers_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
         if (cute::elect_one_sync()) {
           auto& full = barriers_.full[cursor_.stage];
@@ -137,7 +138,8 @@ struct Kernels {
 
 const Kernels<DType::kBFloat16> kBFloat16Kernels;
 const Kernels<DType::kFloat16> kFloat16Kernels;
-const gpu::Kernel<Args> kFp8Kernel(split_k_gemm<Fp8Weights>);
+const gpu::Kernel<Args> kFp8Kernel(split_k_gemm<Fp8Weights<false>>);
+const gpu::Kernel<Args> kMxfp8Kernel(split_k_gemm<Fp8Weights<true>>);
 const gpu::Kernel<Args> kMxfp4Fp8Kernel(split_k_gemm<PanelWeights<PanelMxfp4Fp8>>);
 const gpu::Kernel<Args> kMxfp4Fp8BlocksKernel(split_k_gemm<PanelWeights<PanelMxfp4Fp8, true>>);
 const gpu::Kernel<Args> kInt4Fp8Kernel(split_k_gemm<PanelWeights<PanelInt4Fp8>>);
@@ -147,7 +149,7 @@ const gpu::Kernel<Args> kInt4Fp8Kernel(split_k_gemm<PanelWeights<PanelInt4Fp8>>)
 const gpu::Kernel<Args>& kernel_for(const Values& w, DType type) {
   if (!multiplies_in_fp8(w))
     return type == DType::kBFloat16 ? kBFloat16Kernels.of(w.format) : kFloat16Kernels.of(w.format);
-  if (!is_repacked(w)) return kFp8Kernel;
+  if (!is_repacked(w)) return w.format == Format::kMxfp8 ? kMxfp8Kernel : kFp8Kernel;
   if (w.repacking == Repacking::kForFp8Blocks) return kMxfp4Fp8BlocksKernel;
   return is_int4(w.format) ? kInt4Fp8Kernel : kMxfp4Fp8Kernel;
 }

@@ -43,7 +43,9 @@ __device__ inline float row_scale(const Args& args, int line, int i) {
                                          line);
 }
 
-// FP8 weights with float32 scales, as checkpoints store them. wgmma reads them from shared memory.
+// FP8 weights as checkpoints store them. wgmma reads them from shared memory. A weight row has one word of
+// scales for each line: a float32, or with kMxfp8 a byte for each of the line's four wgmmas.
+template <bool kMxfp8>
 class Fp8Weights {
  public:
   static constexpr DType kIn = DType::kUInt8;
@@ -64,6 +66,19 @@ class Fp8Weights {
                                    half.expert);
     }
     return kStageLines * kBoxBytes;
+  }
+
+  // The producer's warp calls it as it loads a stage. Behind the whole ring's weights, a miss in L2 would
+  // take longer than the consumer has.
+  __device__ static void prefetch_scales(const Args& args, const Half& half, int step) {
+    const WeightView& view = args.views[half.index];
+    if (view.format != Format::kFp8 && !kMxfp8) return;
+    const int line = min((step + 1) * kStageLines - 1, last_line(args));
+#pragma unroll
+    for (int row = 0; row < kPanelRows; row += gpu::kWarp) {
+      const int own = min(half.tile * kPanelRows + row + gpu::lane_index(), args.epilogue.n - 1);
+      gpu::prefetch_to_l2(word_of(view.line(kScales, half.expert, own), line));
+    }
   }
 
   __device__ explicit Fp8Weights(const Args& args) : args_(args) {}
@@ -87,47 +102,67 @@ class Fp8Weights {
 
   // Before the stage is waited for, which hides these loads.
   __device__ __forceinline__ void prepare(int step) {
-    const int last = args_.views[0].format == Format::kFp8Row ? 0 : (args_.k - 1) / kLineBytes;
 #pragma unroll
-    for (int i = 0; i < 2 * kStageLines; ++i)
-      scales_[i / 2][i % 2] = scale_rows_[i % 2].at<float>(min(step * kStageLines + i / 2, last));
+    for (int i = 0; i < 2 * kStageLines; ++i) {
+      const int line = min(step * kStageLines + i / 2, last_line(args_));
+      scales_[i / 2][i % 2] = *reinterpret_cast<const std::uint32_t*>(word_of(scale_rows_[i % 2], line));
+    }
   }
 
-  // Each line has accumulators of its own, since it has scales of its own.
   __device__ __forceinline__ void multiply(int step, std::uint32_t stage) {
-    using Mma = Wgmma<Element<kIn>, kMaxBatch>;
-    const std::uint64_t rows = rows_descriptor<kIn>(args_, step * kStageLines);
-    Acc acc[kStageLines] = {};
-    for (Acc& one : acc) Mma::pin(one);
-    cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < 4 * kStageLines; ++i) {
-      const int line = i % kStageLines;
-      const int k = i / kStageLines;
-      Mma::from_shared(acc[line], descriptor(stage) + (line * kBoxBytes / 16 + k * kDescriptorStep),
-                       rows + (4 * line + k) * args_.descriptor_step, k == 0);
-    }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-#pragma unroll
-    for (int line = 0; line < kStageLines; ++line) {
-      Mma::pin(acc[line]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sums_[i] = fmaf(acc[line][i] * scales_[line][i / 2], row_scale(args_, step * kStageLines + line, i),
-                        sums_[i]);
-    }
+    for (int line = 0; line < kStageLines; line += kLinesAtOnce) multiply_lines(step, stage, line);
   }
 
   __device__ const Acc& finish() const { return sums_; }
 
  private:
   static constexpr int kBoxBytes = kPanelRows * kLineBytes;
+  static constexpr int kBlocks = kMxfp8 ? 4 : 1;  // In a line.
+  static constexpr int kLinesAtOnce = kMxfp8 ? 1 : kStageLines;
+
+  __device__ static int last_line(const Args& args) {
+    return args.views[0].format == Format::kFp8Row ? 0 : (args.k - 1) / kLineBytes;
+  }
+
+  __device__ static const std::byte* word_of(const Row& scales, int line) {
+    return scales.from(line * kBlocks).data;
+  }
+
+  // Each block has accumulators of its own, since it has scales of its own.
+  __device__ __forceinline__ void multiply_lines(int step, std::uint32_t stage, int first) {
+    using Mma = Wgmma<Element<kIn>, kMaxBatch>;
+    const std::uint64_t rows = rows_descriptor<kIn>(args_, step * kStageLines);
+    Acc acc[kLinesAtOnce * kBlocks] = {};
+    for (Acc& one : acc) Mma::pin(one);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 4 * kLinesAtOnce; ++i) {
+      const int line = first + i % kLinesAtOnce;
+      const int k = i / kLinesAtOnce;
+      Mma::from_shared(acc[kMxfp8 ? k : line],
+                       descriptor(stage) + (line * kBoxBytes / 16 + k * kDescriptorStep),
+                       rows + (4 * line + k) * args_.descriptor_step, kMxfp8 || k == 0);
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+#pragma unroll
+    for (int block = 0; block < kLinesAtOnce * kBlocks; ++block) {
+      const int line = first + block / kBlocks;
+      Mma::pin(acc[block]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const std::uint32_t word = scales_[line][i / 2];
+        const float scale = kMxfp8 ? gpu::decode_e8m0(word >> 8 * block & 0xffU) : __uint_as_float(word);
+        sums_[i] = fmaf(acc[block][i] * scale, row_scale(args_, step * kStageLines + line, i), sums_[i]);
+      }
+    }
+  }
 
   const Args& args_;
   Acc sums_ = {};
   Row scale_rows_[2];
-  float scales_[kStageLines][2] = {};
+  std::uint32_t scales_[kStageLines][2] = {};
 };
 
 // Repacked weights, which are unpacked in registers as in the grouped GEMM.
@@ -160,6 +195,7 @@ class PanelWeights {
   }
 
   __device__ static void expect(const Args& /*args*/, int /*expert*/, int /*first*/, int /*end*/) {}
+  __device__ static void prefetch_scales(const Args& /*args*/, const Half& /*half*/, int /*step*/) {}
   __device__ void prepare(int /*step*/) const {}
 
   // Units past the last repeat the first. The rows are zeros there.

@@ -34,16 +34,16 @@ template <DType kType, Format kFormat>
 struct Codes<kType, kFormat> {
   static constexpr float kResultScale = 1.0F;
   uint4 codes;
-  float scale;
+  std::uint32_t stored_scale;
 
   __device__ void read_scales(const Stage<kFormat>& stage, int j, int part) {
-    scale =
-        kFormat == Format::kMxfp8
-            ? decode_scale(Format::kMxfp8, gpu::in_shared<std::uint8_t>(stage.scale(j, stage.block(part))))
-            : gpu::in_shared<float>(stage.scale(j, 0));
+    stored_scale = kFormat == Format::kMxfp8 ? gpu::in_shared<std::uint8_t>(stage.scale(j, stage.block(part)))
+                                             : gpu::in_shared<std::uint32_t>(stage.scale(j, 0));
   }
 
   __device__ uint4 vec8(int v) const {
+    const float scale =
+        kFormat == Format::kMxfp8 ? gpu::decode_e8m0(stored_scale) : __uint_as_float(stored_scale);
     gpu::Vec8 values;
     gpu::decode_e4m3(v == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w}, values);
 #pragma unroll
