@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tokenyard import __version__, bench, compat, demo, doctor, report
-from tokenyard.bench import cpu_layer, layer_cells
+from tokenyard.bench import cpu_layer, layer_cells, vllm_engine, vllm_models
 from tokenyard.bench.peers import PEERS
 from tokenyard.models import MODELS
 
@@ -32,11 +32,19 @@ def _require(package: str, what: str) -> None:
 def _selection(args: argparse.Namespace) -> layer_cells.Selection | None:
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(layer_cells.Selection)}
     given = {name: values for name, values in options.items() if values is not None}
+    if args.cases:
+        raise ValueError("--cases is only for `vllm`.")
     if given and (args.what, args.device) != ("layer", "cuda"):
         raise ValueError(
             f"--{next(iter(given))} is only for `layer` on a GPU, where it chooses a part of the table."
         )
     return layer_cells.Selection(**given) if given else None
+
+
+def _bench_vllm(args: argparse.Namespace) -> bool:
+    if args.device == "cpu" or args.models or args.formats or args.routings or args.tokens:
+        raise ValueError("vllm runs only on a GPU, and only --cases and --peers choose a part of it.")
+    return vllm_engine.run(args.output, args.cases, args.peers)
 
 
 def _bench(what: str, device: str, output: Path, selection: layer_cells.Selection | None) -> bool:
@@ -89,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     command("compat-path", about)
 
     add = command("bench", "measure speed on this machine, and exit with 1 if a target is missed")
-    add("what", choices=bench.NAMES)
+    add("what", choices=[*bench.NAMES, "vllm"])
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for `layer` (default: %(default)s)")
     folder = "for the JSON, and any plot (default: here)"
     add("--output", type=Path, default=".", metavar="FOLDER", help=folder)
@@ -101,8 +109,15 @@ def _parser() -> argparse.ArgumentParser:
     ):
         add(option, nargs="+", choices=choices, metavar="NAME", help=f"{only} {about}: {', '.join(choices)}")
     add("--tokens", nargs="+", type=_positive, metavar="N", help=f"{only} batch sizes, which may be any")
+    peers = f"of `layer` or `vllm`, run only these peers, or none: {', '.join(PEERS)}"
+    add("--peers", nargs="*", choices=PEERS, metavar="NAME", help=peers)
+    cases = vllm_models.CASES
     add(
-        "--peers", nargs="*", choices=PEERS, metavar="NAME", help=f"{only} peers, or none: {', '.join(PEERS)}"
+        "--cases",
+        nargs="+",
+        choices=cases,
+        metavar="NAME",
+        help=f"of `vllm`, run only these: {', '.join(cases)}",
     )
     return parser
 
@@ -122,6 +137,8 @@ def main() -> None:
         elif args.command == "report":
             _require("matplotlib", "its plot")
             report.run(args.files, args.output)
+        elif args.what == "vllm":
+            passed = _bench_vllm(args)
         else:
             passed = _bench(args.what, args.device, args.output, _selection(args))
     except (ValueError, RuntimeError, OSError) as error:

@@ -103,18 +103,19 @@ FP8_64 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_s
         (FP8_64, {}, "blocks of [64, 64]"),
     ],
 )
-def test_other_layers_are_left_to_vllm_with_one_line(device, messages, config, options, why):
+def test_other_layers_are_left_to_vllm_with_one_line(device, messages, config, options, why, monkeypatch):
+    def outcome():
+        """vLLM may have no kernel for it either, on the CPU above all."""
+        try:
+            method = empty_layer(with_config(**config), **options).routed_experts.quant_method
+        except (AssertionError, NotImplementedError, ValueError) as error:
+            return repr(error)
+        return type(method), method.experts_cls
+
     with engine():
-        for _ in range(2):
-            try:
-                method = empty_layer(with_config(**config), **options).routed_experts.quant_method
-            except (NotImplementedError, ValueError) as error:
-                # vLLM has few kernels for the CPU, and says so as it would without tokenyard.
-                assert device == "cpu"
-                assert "backend" in str(error)  # noqa: PT017
-            else:
-                assert type(method).__module__.startswith("vllm.")
-                assert "RequantizationSource" not in str(method.experts_cls)
+        found = [outcome(), outcome()]
+        monkeypatch.setattr(RoutedExperts, "_get_quant_method", RoutedExperts._get_quant_method.__wrapped__)
+        assert found == [outcome()] * 2
     (message,) = messages()
     assert "on vLLM's own kernel, because" in message
     assert why in message

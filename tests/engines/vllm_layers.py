@@ -152,5 +152,5 @@ def step_output(nans=None):
     """What a GPU's model runner makes of one request's sampled token."""
     one = torch.ones(1, dtype=torch.int32, device=DEVICE)
     sampled = SamplerOutput(one[None] * 0, None, nans, one, one * 0)
-    output = ModelRunnerOutput(req_ids=["a"], req_id_to_index={"a": 0}, prompt_logprobs_dict={})
+    output = ModelRunnerOutput(req_ids=["a"])
     return AsyncOutput(output, sampled, one, torch.cuda.current_stream(), torch.cuda.Stream(), False, None)

@@ -1,6 +1,7 @@
 """The *peers* of the table of whole layers: the kernels that vLLM can be told to run a layer with."""
 
 import importlib.util
+import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _HUMMING = [
     _FP8_ROW,
     *((weights, rows) for weights in ("mxfp4", *_INT4) for rows in ("bf16", "fp8", "fp8_row")),
 ]
+_HUMMING_ROWS = {"fp8": {"dtype": "float8e4m3", "group_size": 128}, "fp8_row": {"dtype": "float8e4m3"}}
 
 
 class Peer(NamedTuple):
@@ -35,6 +37,16 @@ PEERS = {
     "flashinfer": Peer("flashinfer_cutedsl", [_BF16], "flashinfer"),
     "flashinfer_cutlass": Peer("flashinfer_cutlass", [_BF16, _FP8_BLOCK, ("mxfp4", "bf16")], "flashinfer"),
 }
+
+
+def environment_of(peer: Peer, rows: str) -> dict[str, str]:
+    """The variables with which vLLM runs `peer` on rows of this format."""
+    # By default vLLM rounds block FP8 weights again, to scales that are powers of two. That makes them other
+    # weights, and on Hopper it only costs Triton's path a fused kernel.
+    environment = {"VLLM_USE_DEEP_GEMM_E8M0": "0", **peer.environment}
+    if peer.backend == "humming" and rows != "bf16":
+        environment["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps(_HUMMING_ROWS[rows])
+    return environment
 
 
 def why_not(peer: Peer, weights: str, rows: str) -> str | None:

@@ -6,7 +6,6 @@ The calls are those of vLLM 0.36.
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -24,15 +23,14 @@ from vllm.utils.flashinfer import autotune
 from vllm.v1.worker import workspace
 
 from tokenyard.bench.layer_inputs import ZERO_POINTS, Experts, Tokens, stored_tensors
-from tokenyard.bench.peers import Peer
+from tokenyard.bench.peers import Peer, environment_of
 from tokenyard.layer import Weight
 
-_ACTIVATIONS: dict[str, dict[str, Any]] = {
+ACTIVATIONS: dict[str, dict[str, Any]] = {
     "swiglu": {"activation": "silu"},
     "gpt_oss": {"activation": "swigluoai"},
     "situ": {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0},
 }
-_HUMMING_ROWS = {"fp8": {"dtype": "float8e4m3", "group_size": 128}, "fp8_row": {"dtype": "float8e4m3"}}
 
 
 def _compressed_tensors(format: str, weights: dict[str, Any], rows: dict[str, Any] | None = None) -> Any:
@@ -119,11 +117,7 @@ class Layer:
 
     def __init__(self, peer: Peer, experts: Experts, rows: str) -> None:
         self.peer, self.hidden = peer, experts.model.hidden
-        # By default vLLM rounds block FP8 weights again, to scales that are powers of two. That makes them other
-        # weights, and on Hopper it only costs Triton's path a fused kernel.
-        self.environment = {"VLLM_USE_DEEP_GEMM_E8M0": "0", **peer.environment}
-        if peer.backend == "humming" and rows != "bf16":
-            self.environment["VLLM_HUMMING_INPUT_QUANT_CONFIG"] = json.dumps(_HUMMING_ROWS[rows])
+        self.environment = environment_of(peer, rows)
         with self._engine() as config, torch.device("cuda"):
             self.layer = self._empty(experts)
             # vLLM lists a model's layers by name, which would keep these weights alive.
@@ -149,7 +143,7 @@ class Layer:
             tp_size=1,
             dp_size=1,
             pcp_size=1,
-            **_ACTIVATIONS[model.activation.kind],
+            **ACTIVATIONS[model.activation.kind],
         ).routed_experts
 
     @contextlib.contextmanager
