@@ -158,12 +158,18 @@ def test_distributed_checkpoint_is_refused(tmp_path):
 FAULTS = {
     "would not use: .*_scale": lambda all: all.update({EXPERT.format(2) + "_scale": torch.ones(())}),
     "would not use: stray": lambda all: all.update(stray=torch.ones(3)),
-    "has .*experts.3.w1.weight, but": lambda all: all.update({EXPERT.format(3): all.pop(EXPERT.format(2))}),
+    "has .*experts.3.w1.weight in .*safetensors, but": lambda all: all.update(
+        {EXPERT.format(3): all.pop(EXPERT.format(2))}
+    ),
     "has both .*norm.weight": lambda all: all.update({"norm.weight": all["model.norm.weight"] + 1}),
     "lacks: model.norm.weight": lambda all: all.pop("model.norm.weight"),
-    "lacks expert 2's .*w1": lambda all: all.pop(EXPERT.format(2)),
-    r"wrong shape: model.norm.weight is \[3\]": lambda all: all.update({"model.norm.weight": torch.ones(3)}),
-    "layers.1.mlp.experts.gate_up_proj": lambda all: all.update({EXPERT.format(2): torch.ones(3, 3)}),
+    "safetensors, but lacks .*experts.2.w1": lambda all: all.pop(EXPERT.format(2)),
+    r"wrong shape: model.norm.weight in .*safetensors is \[3\]": lambda all: all.update(
+        {"model.norm.weight": torch.ones(3)}
+    ),
+    r"experts.2.w1.weight in .*safetensors has shape \[3, 3\]": lambda all: all.update(
+        {EXPERT.format(2): torch.ones(3, 3)}
+    ),
 }
 
 
@@ -183,7 +189,7 @@ def test_stack_of_too_many_experts_is_an_error(tmp_path):
     make_model("granitemoe").save_pretrained(tmp_path)
     key = "model.layers.0.block_sparse_moe.input_linear.weight"
     edit_tensors(tmp_path, lambda tensors: tensors.update({key: tensors[key].repeat(2, 1, 1)}))
-    with pytest.raises(ValueError, match=r"input_linear\.weight has shape \[12,"):
+    with pytest.raises(ValueError, match=r"input_linear\.weight in .* has shape \[12,"):
         on_two_ranks(tmp_path)
 
 

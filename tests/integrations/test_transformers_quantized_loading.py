@@ -13,6 +13,7 @@ from support.plain import uneven
 from support.quantized_models import (
     FP8,
     SIZES,
+    assert_same_tensors,
     dequantizing,
     expert_results,
     load_dequantized,
@@ -25,6 +26,7 @@ from support.ranks import on_processes
 from support.small_models import generate, make_model
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, shard_experts
+from tokenyard.integrations.transformers.modules import activation_of
 
 
 def _load_and_generate(group, folder):
@@ -94,26 +96,36 @@ def test_transformers_own_quantised_experts(format, scale_format, sharded, devic
     assert worst_row_error(found, torch.einsum("tnk,tk->tn", used[1][ids[:, 0]], intermediate)) < 0.08
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"quant_method": "awq"}, "quantised by 'awq'"),
-        (FP8 | {"weight_block_size": [64, 64]}, r"\[64, 64\]"),
-        (FP8, "multiple of 128"),
-    ],
-)
-def test_checkpoint_that_cannot_be_read_is_refused(settings, message, tmp_path):
-    save_quantized("mixtral", tmp_path, intermediate_size=64)
-    set_quantization(tmp_path, settings)
-    with pytest.raises(ValueError, match=message):
-        from_pretrained(tmp_path, None, max_tokens=8)
+@pytest.mark.parametrize("inner", [64, 200, 320])
+def test_gate_and_up_keep_their_own_blocks_at_any_width(inner, device, tmp_path):
+    """At 200, blocks that ran on from gate into up would be as many."""
+    save_quantized("mixtral", tmp_path, intermediate_size=inner, num_hidden_layers=1)
+    tensors, plain = (
+        load_file(tmp_path / "model.safetensors"),
+        make_model("mixtral", **SIZES | {"intermediate_size": inner}),
+    )
+
+    def stack(name):
+        keys = [f"model.layers.0.block_sparse_moe.experts.{expert}.{name}.weight" for expert in range(3)]
+        elements, scales = (
+            torch.stack([tensors[key + end].float() for key in keys]) for end in ("", "_scale_inv")
+        )
+        scales = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+        return elements * scales[:, : elements.shape[1], : elements.shape[2]]
+
+    experts = plain.model.layers[0].mlp.experts
+    experts.gate_up_proj.data, experts.down_proj.data = torch.cat([stack("w1"), stack("w3")], 1), stack("w2")
+    model = from_pretrained(tmp_path, None, max_tokens=16, device=device)
+    assert worst_row_error(*expert_results([model, plain.to(device)], device, layer=0)) < 0.08
+    model.save_pretrained(tmp_path / "again")
+    assert_same_tensors(tmp_path / "again", tmp_path)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda scales: None, "no .*w2.weight_scale_inv"),
-        (lambda scales: scales.flatten()[0], r"cannot read .*w2.weight as fp8_block"),
+        (lambda scales: scales.flatten()[0], r"w2.weight_scale_inv in .*safetensors has shape \[\]"),
     ],
 )
 def test_missing_or_misshapen_scales_are_refused(change, message, tmp_path):
@@ -157,17 +169,47 @@ def test_fp4_experts_with_scales_under_another_name_load_and_save(device, tmp_pa
     )
 
 
-def test_scales_that_only_another_file_declares_are_not_dropped(tmp_path):
-    """ModelOpt's FP8 has one scale a tensor."""
-    make_model("qwen3_moe").save_pretrained(tmp_path)
+def test_deepseek_v4_loads_as_it_is_published(device, tmp_path):
+    """Its experts are in MXFP4 and its attention in FP8, all with E8M0 scales that are named `scale`."""
+    sizes = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "head_dim": 64,
+        "q_lora_rank": 128,
+        "o_lora_rank": 32,
+    }
+    kinds = {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"], "num_hidden_layers": 1}
+    plain = make_model(
+        "deepseek_v4", **SIZES, **sizes, **kinds, num_key_value_heads=1, o_groups=2, swiglu_limit=0.7
+    )
+    plain.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
-    for key in [key for key in tensors if ".experts." in key]:
-        tensors[key + "_scale"] = tensors[key].abs().max() / 448
-        tensors[key] = (tensors[key] / tensors[key + "_scale"]).to(torch.float8_e4m3fn)
+    for key in [key for key in tensors if ".experts." in key or key.endswith("wq_a.weight")]:
+        if ".experts." in key:
+            stored = ty.quantize(uneven(tensors[key]), "mxfp4")
+            data, scales = stored.data.view(torch.int8), stored.scales.view(torch.float8_e8m0fnu)
+        else:
+            stored = ty.quantize(uneven(tensors[key]), "fp8_block", round_scale=True)
+            data, scales = stored.data, stored.scales.to(torch.float8_e8m0fnu)
+        tensors[key], tensors[key.replace(".weight", ".scale")] = data, scales
     save_file(tensors, tmp_path / "model.safetensors")
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    with pytest.raises(ValueError, match=r"would not use: .*_scale"):
-        from_pretrained(tmp_path, None, max_tokens=16)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"expert_dtype": "fp4"}))
+    set_quantization(tmp_path, FP8 | {"scale_fmt": "ue8m0"})
+    model = from_pretrained(tmp_path, None, max_tokens=16, device=device)
+    assert worst_row_error(logits(model).cpu(), logits(load_dequantized("deepseek_v4", tmp_path))) < 0.02
+    assert isinstance(activation_of(model.model.layers[0].mlp.experts), ty.Activation)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_tensors(tmp_path / "again", tmp_path)
+
+
+def test_kimi_k2_runs_as_deepseek_v3_without_its_own_code(tmp_path):
+    save_quantized("deepseek_v3", tmp_path)
+    expected = logits(from_pretrained(tmp_path, None, max_tokens=16))
+    config = json.loads((tmp_path / "config.json").read_text())
+    own = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config | own))
+    assert torch.equal(logits(from_pretrained(tmp_path, None, max_tokens=16)), expected)
 
 
 @pytest.mark.parametrize("option", ["dtype", "torch_dtype"])

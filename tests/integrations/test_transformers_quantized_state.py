@@ -82,7 +82,8 @@ def test_sharded_model_is_saved_whole(checkpoint, device, tmp_path):
 def loaded_by_transformers(tmp_path, monkeypatch):
     """With `FP8Experts`, which transformers otherwise makes only if it finds a recent GPU."""
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
-    save_quantized("mixtral", tmp_path / "first")
+    attention = tuple(f"model.layers.{layer}.self_attn" for layer in range(3))
+    save_quantized("mixtral", tmp_path / "first", unquantized=attention)
     from_pretrained(tmp_path / "first", None, max_tokens=16).save_pretrained(tmp_path / "second")
     model, report = AutoModelForCausalLM.from_pretrained(
         tmp_path / "second", experts_implementation="tokenyard", output_loading_info=True
@@ -134,9 +135,11 @@ def test_live_model_takes_quantised_weights_and_refuses_others_untouched(checkpo
         values = parameter.detach()
         values.copy_(values.view(torch.uint8).flip(0).view(values.dtype))
     state = other.state_dict()
-    elements_alone = {key: tensor for key, tensor in state.items() if not key.endswith("_scale_inv")}
+    # A GPU's repacked weights have their scales within them.
+    on_host = from_pretrained(folder, None, max_tokens=16).state_dict()
+    elements_alone = {key: tensor for key, tensor in on_host.items() if not key.endswith("_scale_inv")}
     plain, last = load_dequantized(kind, folder).state_dict(), "model.layers.2.mlp.experts.down_proj"
-    for bad in (elements_alone, state | {last: plain[last]}, plain | {last: plain[last][:1]}):
+    for bad in (elements_alone, on_host | {last: plain[last]}, plain | {last: plain[last][:1]}):
         with pytest.raises(ValueError, match=r"_proj (is quantised|has shape)"):
             model.load_state_dict(bad, strict=False)
     assert torch.equal(logits(model), before)

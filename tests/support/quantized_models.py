@@ -10,6 +10,8 @@ import tokenyard as ty
 from support.plain import uneven
 from support.sharded_models import whole
 from support.small_models import make_model
+from tokenyard.integrations.transformers import stacks
+from tokenyard.integrations.transformers.new_weights import quantized_weights
 
 SIZES = {
     "hidden_size": 256,
@@ -68,13 +70,29 @@ def logits(model):
 
 
 def stored_bits(model):
-    """The type and the bytes of the quantised weights' elements and scales."""
-    state = model.state_dict()
-    return {
-        key: (tensor.dtype, whole(tensor).view(torch.uint8).numpy().tobytes())
-        for key, tensor in state.items()
-        if key.endswith("_scale_inv") or key + "_scale_inv" in state
-    }
+    """The type and the bytes of the quantised weights' parameters, before any repacking."""
+    state, found = model.state_dict(), {}
+    for key, module, name in quantized_weights(model):
+        parts = {part: whole(tensor) for part, tensor in stacks.parts_in(state, key).items()}
+        for part, tensor in stacks.unpacked(stacks.storage_of(module, name), parts).items():
+            found[key + stacks.SUFFIXES[part]] = tensor.dtype, tensor.view(torch.uint8).numpy().tobytes()
+    assert found
+    return found
+
+
+def assert_same_tensors(folder, original, only=""):
+    """Those with `only` in their keys. The model holds the reciprocals of NVFP4's global scales."""
+    found, expected = (load_file(one / "model.safetensors") for one in (folder, original))
+    found, expected = ({key: one for key, one in all.items() if only in key} for all in (found, expected))
+    assert found.keys() == expected.keys() != set()
+    for key, tensor in expected.items():
+        if key.endswith(".weight") and tensor.itemsize > 1:
+            tensor = tensor.to(found[key].dtype)  # It has the model's type.
+        assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape), key
+        if key.endswith("weight_global_scale"):
+            torch.testing.assert_close(found[key], tensor, rtol=2**-22, atol=0)
+        else:
+            assert torch.equal(*(one.flatten().view(torch.uint8) for one in (found[key], tensor))), key
 
 
 @torch.no_grad()

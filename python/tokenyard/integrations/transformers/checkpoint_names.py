@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from tokenyard.integrations.transformers.modules import SCALES
+from tokenyard.integrations.transformers.stacks import SCALES, SUFFIXES, storage_of
 from tokenyard.shards import ExpertShard, local
 
 
@@ -24,7 +24,7 @@ def accept_checkpoint_names(model: Any, state: dict[str, Any], prefix: str, *hoo
     # A stored tensor holds one stack of experts, or parameters of one layer and type.
     groups: dict[object, dict[str, Tensor]] = {}
     for name, tensor in own.items():
-        if prefix + name not in state:
+        if prefix + name not in state and not _has_storage(model, name):
             layer = re.sub(r"\D*$", "", name.rpartition(".")[0]), tensor.dtype, name.endswith(SCALES)
             groups.setdefault(name if _is_expert_weight(model, name) else layer, {})[name] = tensor
 
@@ -73,6 +73,14 @@ def _on_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of this rank's part. If it has another type, all of it will be overwritten."""
     values = torch.empty(local(tensor).shape, dtype=dtype, device="cpu")
     return values.copy_(local(tensor)) if dtype == tensor.dtype else values
+
+
+def _has_storage(model: Any, name: str) -> bool:
+    """Whether it is a part of a quantised weight, whose stored names quantized.py takes."""
+    path, _, own = name.rpartition(".")
+    return any(
+        storage_of(model.get_submodule(path), own.removesuffix(suffix)) for suffix in SUFFIXES.values()
+    )
 
 
 def _is_expert_weight(model: Any, name: str) -> bool:

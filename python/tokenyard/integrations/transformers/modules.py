@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate, use_experts_implementation
 
 import tokenyard as ty
-from tokenyard.layer import AnyActivation, Weight
+from tokenyard.integrations.transformers.stacks import SCALES, SUFFIXES, quantized_weight, storage_of
+from tokenyard.layer import AnyActivation, GateUp
 from tokenyard.shards import local
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
@@ -28,8 +29,17 @@ _OTHER_FLAGS = [
 _GATED = {"SiLU": "swiglu", "SiLUActivation": "swiglu", "GELUActivation": "geglu", "GELUTanh": "geglu_tanh"}
 _UNGATED = {"ReLU": "relu", "ReLUSquaredActivation": "relu2", "GELUActivation": "gelu"}
 
-# A quantised weight's scales are a parameter with this after its name.
-SCALES = "_scale_inv"
+# Modules with a gate of their own that tokenyard has: its kind, and the attributes that hold `limit` and `alpha`.
+_OWN_GATES = {
+    "DeepseekV4Experts": ("swiglu", "limit", None),
+    "GptOssExperts": ("gpt_oss", "limit", "alpha"),
+    "MiniMaxM3VLExperts": ("gpt_oss", "swiglu_limit", "swiglu_alpha"),
+    "OpenAIPrivacyFilterExperts": ("gpt_oss", "limit", "alpha"),
+    **dict.fromkeys(
+        ("Glm5NextTextExperts", "HYV4Experts", "HYV4VLExperts"), ("swiglu", "swiglu_limit", None)
+    ),
+}
+
 UNQUANTIZED_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -37,20 +47,19 @@ def weight_names(module: Any) -> list[str]:
     return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
-def is_quantized(module: Any) -> bool:
-    return "down_proj" + SCALES in module._parameters
+def is_quantized(module: Any, name: str | None = None) -> bool:
+    """Whether the module's weight `name` is, or either of them."""
+    names = [name] if name else ["gate_up_proj", "up_proj", "down_proj"]
+    return any(own + SCALES in module._parameters or storage_of(module, own) for own in names)
 
 
 def parameter_names(module: Any) -> list[str]:
-    """The two weights, and any biases and scales that they have."""
-    suffixes = [""] + ["_bias"] * module.has_bias + [SCALES] * is_quantized(module)
-    return [name + suffix for suffix in suffixes for name in weight_names(module)]
-
-
-def format_name(elements: Tensor, scales: Tensor) -> str:
-    if elements.dtype in (torch.int8, torch.uint8):
-        return "mxfp4"
-    return "mxfp8" if scales.itemsize == 1 and scales.shape[:-1] == elements.shape[:-1] else "fp8_block"
+    """The two weights, their biases, and the other parts of any that are quantised."""
+    names = [name + suffix for suffix in [""] + ["_bias"] * module.has_bias for name in weight_names(module)]
+    for name in weight_names(module):
+        suffixes = filter(None, SUFFIXES.values()) if storage_of(module, name) else [SCALES]
+        names += [name + suffix for suffix in suffixes if name + suffix in module._parameters]
+    return names
 
 
 def refuse_adapter(name: str) -> None:
@@ -60,17 +69,15 @@ def refuse_adapter(name: str) -> None:
     )
 
 
-def _weight(module: Any, name: str) -> Weight:
-    """As `[experts, n, k]`, without a copy of the elements."""
-    data = local(getattr(module, name))
-    if not is_quantized(module):
+def weight_of(module: Any, name: str) -> Any:
+    """This rank's experts as `[experts, n, k]`, without a copy of the elements."""
+    if not is_quantized(module, name):
+        data = local(getattr(module, name))
         return data.mT if module.is_transposed else data
     if name not in module._parameters:
         refuse_adapter(name)
-    scales = local(getattr(module, name + SCALES))
-    format = format_name(data, scales)
-    data = data.view(torch.uint8) if format == "mxfp4" else data
-    return ty.Quantized(data, scales.float() if format == "fp8_block" else scales, format)
+    weight: GateUp = quantized_weight(module, name)
+    return weight
 
 
 def configured_type(config: Any) -> torch.dtype:
@@ -104,10 +111,10 @@ def _problem(module: Any) -> str | None:
     found = sorted([*own, *module._modules.get("parametrizations", ())])
     if found != sorted(parameter_names(module)):
         return f"its parameters are {found}, rather than {sorted(parameter_names(module))}"
-    if "down_proj" not in own:
+    if "down_proj" not in own or storage_of(module, "down_proj"):
         return None
     dtype = module.down_proj.dtype
-    if not is_quantized(module):
+    if not is_quantized(module, "down_proj"):
         known = dtype in UNQUANTIZED_TYPES
         return None if known else f"its weights are {dtype}, rather than bfloat16, float16 or float32"
     if dtype.itemsize > 1:
@@ -158,14 +165,19 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
 
 
 def hidden_size(module: Any) -> int:
+    if storage := storage_of(module, "down_proj"):
+        return storage.n
     return int(module.down_proj.shape[2 if module.is_transposed else 1])
 
 
-def _activation(module: Any) -> AnyActivation:
+def activation_of(module: Any) -> AnyActivation:
     if not module.has_gate:
         return _UNGATED.get(type(module.act_fn).__name__, module.act_fn)
-    if type(module).__name__ == "GptOssExperts":
-        return ty.Activation("gpt_oss", alpha=module.alpha, limit=module.limit, interleaved=True)
+    is_silu = _GATED.get(type(getattr(module, "act_fn", nn.SiLU())).__name__) == "swiglu"
+    if own := _OWN_GATES.get(type(module).__name__):
+        limit, alpha = (getattr(module, name) if name else None for name in own[1:])
+        if is_silu or own[0] == "gpt_oss":
+            return ty.Activation(own[0], alpha=alpha, limit=limit, interleaved=not module.is_concatenated)
     gate: AnyActivation = module._apply_gate
     if type(module).__name__ == "FP8Experts":
         if getattr(module, "gate_softcap", None) is not None or getattr(module, "limit_after_act", False):
@@ -181,12 +193,12 @@ def _activation(module: Any) -> AnyActivation:
 
 def run_moe(module: Any, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
     """`ty.moe` with the module's experts."""
-    gate_up, down = (_weight(module, name) for name in weight_names(module))
+    gate_up, down = (weight_of(module, name) for name in weight_names(module))
     if module.has_bias:
         options["gate_up_bias"], options["down_bias"] = (
             local(getattr(module, name + "_bias")) for name in weight_names(module)
         )
-    return ty.moe(x, ids, weights, gate_up, down, activation=_activation(module), **options)
+    return ty.moe(x, ids, weights, gate_up, down, activation=activation_of(module), **options)
 
 
 def moe_inputs(

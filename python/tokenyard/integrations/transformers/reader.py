@@ -1,207 +1,238 @@
 """One rank's share of a checkpoint's tensors.
 
-transformers' own conversions say which parameter a tensor is for. A checkpoint either numbers its experts in their
-tensors' names, or stacks them along the first dimension.
+All headers are checked before any tensor is read. Experts that are quantised, or stored one by one, are read here,
+a matrix at a time and straight into their parameters. The other tensors go to transformers, which converts them.
 """
 
-import copy
-import itertools
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import dot_natural_key
 
 from tokenyard.group import default_experts
-from tokenyard.integrations.transformers.formats import FP8, MXFP4, Format, as_quantized
-from tokenyard.integrations.transformers.modules import SCALES, find_experts
+from tokenyard.integrations.transformers import dense
+from tokenyard.integrations.transformers.files import Files, Header
+from tokenyard.integrations.transformers.places import Place
+from tokenyard.integrations.transformers.schemes import Rule, Scheme
+from tokenyard.integrations.transformers.sources import Source, Sources
+from tokenyard.integrations.transformers.storage import ACTIVATION_SCALES, Storage, fit, stored_of
 
-_LAST_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)(?!.*\.\d+\.)")
-# What some FP8 checkpoints, such as DeepSeek-V4's, call `weight_scale_inv`.
-_OTHER_SCALES = re.compile(r"\.(scale|qscale_weight)$")
+# Scales for a cache of keys and values in FP8, which transformers does not have.
+_CACHE_SCALES = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")
 
-
-class _Source(NamedTuple):
-    """Where a tensor of the checkpoint goes."""
-
-    parameter: str
-    converter: Any
-    pattern: str | None  # The one of the converter's that it matches.
-    experts: int | None  # How many the parameter has, if it is an expert module's.
-    expert: int | None  # Which of them it is, unless it has them all.
+Found = dict[str, Header]  # A weight's tensors, by the names that layouts have for them.
 
 
 class Reader:
-    """Picks a rank's tensors from a checkpoint. `meta_model` is the whole model, on the meta device.
+    """Sorts a checkpoint's tensors for one rank of `size`."""
 
-    Experts that are stored in `format` stay so, unless `dequantize`.
-    """
+    def __init__(self, sources: Sources, scheme: Scheme, rank: int, size: int) -> None:
+        self.sources, self._scheme, self._rank, self._size = sources, scheme, rank, size
+        self.listed: dict[str, str] = {}  # The file of each key that the index has for this rank.
+        self.storages: dict[str, Storage] = {}  # By parameter, for the experts that are read here.
+        self.dense: dict[str, dense.Dense] = {}  # By the weight's name in the checkpoint.
+        self.unused: dict[str, Tensor] = {}  # What is only kept, for saving.
+        self.origins: dict[str, Header] = {}  # A tensor of each parameter, and of each unknown key.
+        # The parameters that some rank reads here. One that has no experts learns their storage from the others.
+        self.claimed: dict[str, dict[int, Place]] = {}
 
-    def __init__(
-        self, meta_model: Any, rank: int, size: int, format: Format | None, dequantize: bool, key_mapping: Any
-    ) -> None:
-        self.experts = {name: len(module.down_proj) for name, module in find_experts(meta_model).items()}
-        self._meta_model, self._state = meta_model, meta_model.state_dict()
-        self._rank, self._size, self._format, self._dequantize = rank, size, format, dequantize
-        self._transforms = transforms = get_model_conversion_mapping(meta_model, key_mapping)
-        self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
-        self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
-        # Both are by `_name`. The second has the weights for which the checkpoint has scales.
-        self._sources: dict[str, _Source | None] = {}
-        self._scaled: set[str] = set()
-
-    def learn(self, keys: Iterable[str]) -> None:
-        """Takes note of tensors that the checkpoint has, for any rank."""
-        for key in sorted(map(self._canonical, keys), key=dot_natural_key):
-            name = self._name(key)
-            if name not in self._sources:
-                self._sources[name] = self._source(name)
-            if self._format and key == name + self._format.suffixes[1]:
-                self._scaled.add(name)
-
-    def needs(self, key: str) -> bool:
-        source = self._sources[self._name(self._canonical(key))]
-        if source is None or source.experts is None or source.expert is None:
-            return True
-        return source.expert in self._local_experts(source.experts)
-
-    def quantized_modules(self) -> set[str]:
-        """The expert modules that stay quantised."""
-        sources = [self._sources[name] for name in self._scaled if not self._dequantize]
-        return {source.parameter.rpartition(".")[0] for source in sources if source and source.experts}
-
-    def conversions(self) -> list[Any]:
-        """Those that any rank's tensors need. Saving reverses them, also on a rank that has no experts."""
-        return [one for one in self._transforms if one.was_used()]
-
-    def take(self, stored: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """This rank's part of one file. Its tensors are mapped, so the rest is not read."""
-        self.learn(stored)
-        for given in filter(self.needs, stored):
-            key = self._canonical(given)
-            if key != given and key in stored:
-                raise ValueError(f"The checkpoint has both {given} and {key}.")
-            source, tensor = self._sources[self._name(key)], stored[given]
-            if source and source.experts and source.expert is None:
-                if tensor.shape[:1] != (source.experts,):
-                    raise ValueError(
-                        f"The checkpoint's {key} has shape {list(tensor.shape)}, but the model's layer has "
-                        f"{source.experts} experts."
-                    )
-                if not (own := self._local_experts(source.experts)):
-                    continue
-                tensor = tensor[own.start : own.stop].clone()
-            yield key, tensor
-
-    def prepare(self, tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """Makes `tensors`, in place, what transformers can load. Returns the experts' scales, by parameter."""
-        self._require_one_of_each(tensors)
-        quantized = self.quantized_modules()
-        scales: dict[str, list[tuple[str, _Source, Tensor]]] = defaultdict(list)
-        for name in sorted({self._name(key) for key in tensors}, key=dot_natural_key):
-            source = self._sources[name]
-            if self._format is None or source is None:
-                continue
-            format = self._format if source.experts or self._format is MXFP4 else FP8
-            keys = [name + suffix for suffix in format.suffixes]
-            stays = source.parameter.rpartition(".")[0] in quantized and not name.endswith("_bias")
-            narrow = name in tensors and tensors[name].itemsize == 1 < self._state[source.parameter].itemsize
-            if not (stays or narrow or any(key in tensors for key in keys if key != name)):
-                continue
-            if absent := [key for key in keys if key not in tensors]:
-                raise ValueError(
-                    f"{name} is quantised, but the checkpoint has no {absent[0]}. tokenyard reads no other layout."
-                )
-            weight = as_quantized(name, tensors.pop(keys[0]), tensors.pop(keys[1]), format)
-            if stays:
-                tensors[name] = weight.data.view(format.elements)
-                scales[source.parameter].append((name, source, weight.scales.view(format.scales)))
-            else:
-                values = weight.dequantize(dtype)
-                tensors[name] = values.mT.contiguous() if format is MXFP4 else values
-        return {parameter + SCALES: self._merge(parts) for parameter, parts in scales.items()}
-
-    def _local_experts(self, experts: int) -> range:
+    def local_experts(self, experts: int) -> range:
         return default_experts(experts, self._rank, self._size)
 
-    def _canonical(self, key: str) -> str:
-        """`key`, with scales under the name that transformers gives them."""
-        if self._format in (None, MXFP4) or not _OTHER_SCALES.search(key):
-            return key
-        # A model may have a parameter that is called `scale`.
-        own = self._source(key)
-        is_own = own and _OTHER_SCALES.search(own.parameter)
-        return key if is_own else _OTHER_SCALES.sub(".weight" + SCALES, key)
+    def needs(self, key: str, where: object) -> bool:
+        source = self.sources.of(self.sources.split(key)[0], where)
+        if source is None or source.experts is None or source.expert is None:
+            return True
+        if source.place:
+            self.claimed.setdefault(source.parameter, {})[source.place.projection] = source.place
+        return source.expert in self.local_experts(source.experts)
 
-    def _name(self, key: str) -> str:
-        """The name of the weight that `key` is, or holds the elements or scales of."""
-        for suffix in filter(None, self._format.suffixes if self._format else ()):
-            if key.endswith(suffix):
-                return key.removesuffix(suffix)
-        return key
+    def sort(self, files: Files, dtype: torch.dtype) -> dict[str, dense.Lazy]:
+        """Checks this rank's tensors, and returns the ones for transformers."""
+        for key, file in self.listed.items():
+            if key not in files.headers:
+                raise ValueError(f"The checkpoint's index lists {key} in {file}, which lacks it.")
+        weights: dict[str, Found] = defaultdict(dict)
+        for key, header in files.headers.items():
+            if self.needs(key, header):
+                name, own = self.sources.split(key)
+                if (other := weights[name].setdefault(own, header)) is not header:
+                    raise ValueError(f"The checkpoint has both {other} and {header}.")
+        lazy: dict[str, dense.Lazy] = {}
+        parameters: dict[str, dict[str, Source]] = defaultdict(dict)
+        for name in sorted(weights, key=dot_natural_key):
+            header = next(iter(weights[name].values()))
+            if source := self.sources.of(name, header):
+                parameters[source.parameter][name] = source
+                self.origins.setdefault(source.parameter, header)
+            elif self._scheme.method and _CACHE_SCALES.search(name):
+                self.unused[name] = files.read(name)
+            elif not self._is_idle_bias(name, weights, files):
+                self.origins[self.sources.renamed(name)] = header
+                lazy[name] = dense.Lazy(functools.partial(files.read, name))
+        for parameter, sources in parameters.items():
+            _require_one_of_each(parameter, sources, weights)
+            name, first = next(iter(sources.items()))
+            quantized = any(self._is_quantized(parameter, weights[name]) for name in sources)
+            if first.place and (quantized or first.is_foreign or first.expert is not None):
+                self.claimed.setdefault(parameter, {})
+                self.storages[parameter] = self._storage(sources, weights)
+            elif first.experts and quantized:
+                raise ValueError(
+                    f"transformers rearranges {self.origins[parameter]} as it loads, which tokenyard cannot do to "
+                    "quantised experts."
+                )
+            else:
+                lazy |= {
+                    name: self._lazy(name, one, weights[name], files, dtype) for name, one in sources.items()
+                }
+        return lazy
 
-    def _source(self, name: str) -> _Source | None:
-        prefix = self._meta_model.base_model_prefix
-        parameter, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
-        if parameter not in self._state:
-            if name not in self._state:
-                return None
-            parameter, pattern = name, None
-        converter = next((one for one in self._converters if pattern in one.source_patterns), None)
-        experts = self.experts.get(parameter.rpartition(".")[0])
-        number = _LAST_NUMBER.search(name) if experts and pattern and "*" in pattern else None
-        if experts and number and int(number[0]) >= experts:
-            raise ValueError(f"The checkpoint has {name}, but the model's layer has {experts} experts.")
-        return _Source(parameter, converter, pattern, experts, int(number[0]) if number else None)
+    def unread(self) -> set[str]:
+        """The parameters for which the checkpoint has only other ranks' experts."""
+        others = self.claimed.keys() - self.storages.keys()
+        return {name for name in others if self.local_experts(self.sources.experts[name.rpartition(".")[0]])}
 
-    def _require_one_of_each(self, keys: Iterable[str]) -> None:
-        """transformers takes the first of two tensors for one parameter, and stacks whichever experts it finds."""
-        found: dict[str, dict[tuple[str | None, int | None], str]] = defaultdict(dict)
-        sources = {name: source for name in map(self._name, keys) if (source := self._sources[name])}
-        for name, source in sources.items():
-            parts = found[source.parameter]
-            first = next(iter(parts.values()), name)
-            duplicate = parts.setdefault((source.pattern, source.expert), name)
-            if sources[first].converter is not source.converter:
-                duplicate = first
-            elif source.expert is None and "*" in (source.pattern or ""):
-                continue
-            if duplicate != name:
-                raise ValueError(f"The checkpoint has both {duplicate} and {name} for {source.parameter}.")
-        for parameter, parts in found.items():
-            source = sources[next(iter(parts.values()))]
-            if source.experts and source.expert is not None:
-                own = self._local_experts(source.experts)
-                for part in itertools.product(source.converter.source_patterns, own):
-                    if part not in parts:
-                        raise ValueError(
-                            f"The checkpoint lacks expert {part[1]}'s {part[0]} for {parameter}."
-                        )
+    def _is_quantized(self, parameter: str, found: Found) -> bool:
+        if "weight" not in found or found.keys() - {"weight", *ACTIVATION_SCALES}:
+            return True
+        stored, own = found["weight"].dtype, self.sources.state[parameter]
+        return (
+            own.is_floating_point()
+            and own.ndim > 1
+            and (stored.itemsize == 1 or not stored.is_floating_point)
+        )
 
-    def _merge(self, parts: list[tuple[str, _Source, Tensor]]) -> Tensor:
-        """The scales of one parameter, stacked and joined as its elements are."""
-        name, source, scales = parts[0]
-        if source.converter is None:
-            return scales
-        converter = copy.deepcopy(source.converter)
-        if not all(isinstance(step, (MergeModulelist, Concatenate)) for step in converter.operations):
+    def _is_idle_bias(self, name: str, weights: Mapping[str, Found], files: Files) -> bool:
+        """AutoGPTQ gives a bias of zeros to layers that have none."""
+        weight = name.removesuffix("bias") + "weight"
+        if self._scheme.method != "gptq" or not name.endswith(".bias"):
+            return False
+        source = self.sources.of(weight, name)
+        return (weight in weights or bool(source and source.experts)) and not files.read(name).any()
+
+    def _rule(self, name: str, source: Source, found: Found) -> Rule:
+        """For a weight that is quantised."""
+        path = source.parameter.rpartition(".")[0]
+        if source.experts:
+            path += ".0." + source.parameter.rpartition(".")[2].replace("gate_up", "up")
+        rule = self._scheme.for_quantized(name.removesuffix(".weight"), path)
+        if not rule.layouts and (source.experts or rule.group is None):
+            header = found.get("weight") or next(iter(found.values()))
             raise ValueError(
-                f"transformers rearranges {name} as it loads, which tokenyard cannot do to scales."
+                f"{header} is {header.dtype}, but tokenyard cannot read that from {self._scheme.file}: "
+                f"{rule.problem}."
             )
-        if len({scales.shape for _, _, scales in parts}) > 1:
-            raise ValueError(f"The checkpoint's tensors for {source.parameter} differ in shape.")
-        for name, source, scales in parts:
-            converter.add_tensor(source.parameter, name, source.pattern, scales)
-        (merged,) = converter.convert(source.parameter).values()
-        return torch.as_tensor(merged)
+        return rule
+
+    def _lazy(self, name: str, source: Source, found: Found, files: Files, dtype: torch.dtype) -> dense.Lazy:
+        if not self._is_quantized(source.parameter, found):
+            header, rows = found["weight"], None
+            self.unused |= {one.key: files.read(one.key) for one in found.values() if one is not header}
+            if source.experts and source.expert is None:
+                if header.shape[:1] != (source.experts,):
+                    raise ValueError(
+                        f"{header} has shape {list(header.shape)}, but the model's layer has {source.experts} experts."
+                    )
+                own = self.local_experts(source.experts)
+                rows = slice(own.start, own.stop)
+            return dense.Lazy(functools.partial(files.read, header.key, rows))
+        rule = self._rule(name, source, found)
+        if not rule.layouts:
+            return dense.read_with_compressed_tensors(found, rule, files, dtype)
+        self.dense[name] = weight = dense.describe(name, found, rule, dtype)
+
+        def read() -> Tensor:
+            values, weight.kept[:] = weight.read(files.read, files.headers.get)
+            return values
+
+        return dense.Lazy(read)
+
+    def _storage(self, sources: Mapping[str, Source], weights: Mapping[str, Found]) -> Storage:
+        """Of an expert parameter, all of whose matrices have to be stored alike."""
+        name, first = next(iter(sources.items()))
+        assert first.place is not None
+        assert first.experts is not None
+        # Other ranks' keys show the name of a projection that this rank lacks.
+        by_projection = self.claimed[first.parameter] | {
+            one.place.projection: one.place for one in sources.values() if one.place
+        }
+        beside = self.origins[first.parameter]
+        if len(by_projection) < first.place.projections:
+            raise ValueError(f"The checkpoint has {beside}, but not both projections of {first.parameter}.")
+        places = tuple(by_projection[index] for index in sorted(by_projection))
+        for place in places:
+            for expert in self.local_experts(first.experts) if place.is_numbered else (0,):
+                if place.name_of(expert) not in sources:
+                    raise ValueError(f"The checkpoint has {beside}, but lacks {place.name_of(expert)}.")
+
+        def describe(name: str) -> Storage:
+            quantized = self._is_quantized(first.parameter, weights[name])
+            layouts = self._rule(name, first, weights[name]).layouts if quantized else ("plain",)
+            return fit(self._candidates(first, places, layouts), name, weights[name])
+
+        storage = describe(name)
+        for other in sources:
+            if stored_of(other, weights[other]) != storage.tensors:
+                if absent := [
+                    one.key(other) for own, one in storage.tensors.items() if own not in weights[other]
+                ]:
+                    header = next(iter(weights[other].values()))
+                    raise ValueError(
+                        f"The checkpoint has {header}, but no {absent[0]}, as it does beside {beside}."
+                    )
+                describe(other)
+                raise ValueError(
+                    f"{next(iter(weights[other].values()))} is stored in another way than {beside}, but a layer's "
+                    "experts, and their gate and up projections, have to be stored alike."
+                )
+        if storage.layout.format == "fp8_block" and places[0].interleaved:
+            raise ValueError(f"{beside} has blocks of its own, but the model interleaves gate and up.")
+        return storage
+
+    def _candidates(
+        self, source: Source, places: tuple[Place, ...], layouts: tuple[str, ...]
+    ) -> list[Storage]:
+        module: Any = self.sources.modules[source.parameter.rpartition(".")[0]]
+        whole = self.sources.state[source.parameter]
+        experts, n, k = (
+            (*whole.shape, 1) if whole.ndim == 2 else (whole.mT if module.is_transposed else whole).shape
+        )
+        orientations = [places[0].transposed]
+        if any(getattr(step, "check_dims", False) for step in getattr(source.converter, "operations", ())):
+            # As in transformers, the shape decides.
+            orientations = [module.is_transposed, not module.is_transposed]
+        return [
+            Storage(
+                layout,
+                experts,
+                n // len(places),
+                k,
+                tuple(one._replace(transposed=way) for one in places),
+                {},
+            )
+            for layout in layouts
+            for way in ([False] if layout == "mxfp4_blocks" else orientations)
+        ]
+
+
+def _require_one_of_each(parameter: str, sources: Mapping[str, Source], weights: Mapping[str, Found]) -> None:
+    """transformers would take the first of two tensors for one parameter."""
+    parts: dict[object, str] = {}
+    first_name, first = next(iter(sources.items()))
+    for name, source in sources.items():
+        duplicate = parts.setdefault(
+            (source.place.projection if source.place else source.pattern, source.expert), name
+        )
+        if (first.converter, first.is_foreign) != (source.converter, source.is_foreign):
+            duplicate = first_name
+        elif source.expert is None and "*" in (source.pattern or ""):
+            continue
+        if duplicate != name:
+            one, other = (next(iter(weights[own].values())) for own in (duplicate, name))
+            raise ValueError(f"The checkpoint has both {one} and {other} for {parameter}.")
