@@ -95,20 +95,9 @@ def test_one_ranks_bad_request_does_not_strand_the_others():
     assert on_threads(2, "cpu", body)[0] == generate(plain, 0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "message"),
-    [
-        ("llama", {}, "no expert modules"),
-        (
-            "llama4_text",
-            {"intermediate_size_mlp": 16, "head_dim": 16},
-            "does not support .*Llama4TextExperts",
-        ),
-    ],
-)
-def test_unsupported_model_raises(kind, changes, message):
-    with pytest.raises(ValueError, match=message):
-        shard_experts(make_model(kind, **changes), None, max_tokens=8)
+def test_model_without_experts_raises():
+    with pytest.raises(ValueError, match="no expert modules"):
+        shard_experts(make_model("llama"), None, max_tokens=8)
 
 
 def test_model_cannot_be_sharded_twice():

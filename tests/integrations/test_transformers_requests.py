@@ -11,7 +11,7 @@ import tokenyard as ty
 import tokenyard.integrations.transformers
 from support.small_models import SMALL, make_model
 
-# Whether some of these use transformers' experts interface depends on its version.
+# Aria, JetMoE and Llama-4 lack transformers' experts interface, in some of its versions or in all.
 FAMILIES = {
     "aria_text": {"moe_num_experts": 4},
     "jetmoe": {"num_key_value_heads": 2, "kv_channels": 8},
@@ -32,7 +32,8 @@ def layers_run(model, monkeypatch):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_request_runs_or_is_refused_by_name(kind, way, tmp_path, monkeypatch):
     model, refusal = make_model(kind, **FAMILIES[kind]), None
-    config = copy.deepcopy(model.config)
+    config, state, tokens = copy.deepcopy(model.config), model.state_dict(), torch.arange(3, 9)[None]
+    expected = model(tokens).logits
     try:
         if way == "constructor":
             config._experts_implementation = "tokenyard"
@@ -47,10 +48,13 @@ def test_request_runs_or_is_refused_by_name(kind, way, tmp_path, monkeypatch):
     except ValueError as error:
         refusal = str(error)
     if refusal:
-        assert kind != "mixtral"
+        assert kind == "llama"
         assert type(model).__name__.removesuffix("ForCausalLM") in refusal
         assert model.config._experts_implementation == "eager"
     else:
+        if way in ("constructor", "from_config"):
+            model.load_state_dict(state)
+        torch.testing.assert_close(model.eval()(tokens).logits, expected, atol=1e-3, rtol=1e-3)
         assert layers_run(model, monkeypatch) == SMALL["num_hidden_layers"]
 
 

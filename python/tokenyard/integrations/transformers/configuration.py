@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils.hub import cached_file
 
+from tokenyard.integrations.transformers.families import adapt
 from tokenyard.integrations.transformers.modules import find_experts, weight_names
 from tokenyard.integrations.transformers.schemes import GPTQ_FILE, MODELOPT_FILE, Scheme, scheme_of
 
@@ -114,6 +115,7 @@ def read_configuration(name: str, options: dict[str, Any], hub: dict[str, Any]) 
     if scheme.method and config.dtype is None:
         config.dtype = holders[1].dtype or torch.bfloat16
     meta_model = _meta_model(config, options.get("trust_remote_code"))
+    adapt(meta_model)
     if not isinstance(config, type(meta_model.config)):
         config = config.get_text_config()
     return Configuration(config, meta_model, scheme, settings or None, bool(asked.get("dequantize")), options)

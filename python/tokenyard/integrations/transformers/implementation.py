@@ -6,14 +6,17 @@ So `check_requests` wraps the three methods that take one. They behave as before
 
 import functools
 import inspect
+from contextvars import ContextVar
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tokenyard.integrations.transformers.families import adapt, adaptable, adapted
 from tokenyard.integrations.transformers.modules import expert_modules, require_supported
 from tokenyard.integrations.transformers.quantized import protect_quantized
 
 _NAME = "tokenyard"
+_is_loading = ContextVar("is_loading", default=False)
 
 
 def _asked_of(model: Any, name: str, request: dict[str, Any]) -> Any:
@@ -27,9 +30,18 @@ def _asked_of(model: Any, name: str, request: dict[str, Any]) -> Any:
     return asked
 
 
+def _follow(model: Any, request: dict[str, Any]) -> None:
+    """transformers changes the implementation only of the families that it knows to have the interface."""
+    for name, module in adapted(model):
+        module.config._experts_implementation_internal = _asked_of(model, name, request)
+
+
 def _accept(model: Any, request: dict[str, Any], may_lack_experts: bool = False) -> None:
     if _NAME not in request.values():
         return
+    if any(_asked_of(model, name, request) == _NAME for name, _, _ in adaptable(model)):
+        adapt(model)
+    _follow(model, request)
     kind = type(model).__name__
     found = {name: own for name, own in expert_modules(model) if _asked_of(model, name, request) == _NAME}
     if not found and not may_lack_experts:
@@ -64,10 +76,11 @@ def check_requests() -> None:
 
     @functools.wraps(plain_post_init)
     def post_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        request = self.get_experts_implementation()
-        if _NAME in request.values():
-            _accept(self, request, may_lack_experts=_is_part_of_another(self))
         plain_post_init(self, *args, **kwargs)
+        request = self.get_experts_implementation()
+        # transformers loads into a family's own modules, so those are replaced afterwards.
+        if _NAME in request.values() and not (_is_loading.get() and any(adaptable(self))):
+            _accept(self, request, may_lack_experts=_is_part_of_another(self))
 
     @functools.wraps(plain_set)
     def set_experts_implementation(self: Any, experts_implementation: Any) -> None:
@@ -78,6 +91,7 @@ def check_requests() -> None:
             request = dict.fromkeys(current, experts_implementation)
         if _NAME not in request.values():
             plain_set(self, experts_implementation)
+            _follow(self, request)
             return
         configs = [getattr(module, "config", None) for module in self.modules()]
         before = [(own, own._experts_implementation) for own in configs if isinstance(own, PreTrainedConfig)]
@@ -91,7 +105,11 @@ def check_requests() -> None:
 
     @functools.wraps(plain_load)
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        result = plain_load(cls, *args, **kwargs)
+        token = _is_loading.set(True)
+        try:
+            result = plain_load(cls, *args, **kwargs)
+        finally:
+            _is_loading.reset(token)
         model = result[0] if isinstance(result, tuple) else result
         # A quantiser replaces modules after the constructor has run.
         _accept(model, model.get_experts_implementation(), may_lack_experts=True)

@@ -22,6 +22,7 @@ from tokenyard.integrations.transformers.modules import (
     parameter_names,
     run_moe,
     value_type,
+    with_any_norm,
 )
 from tokenyard.shards import ExpertShard, local
 from tokenyard.shards.coordinator import NotServed
@@ -93,6 +94,9 @@ class Layer:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return with_any_norm(self._module(), self._experts, hidden_states, top_k_index, top_k_weights)
+
+    def _experts(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module = self._module()
         dtype = _compute_type(module, hidden_states)
         x, ids, weights = moe_inputs(hidden_states, top_k_index, top_k_weights, self.experts, dtype)
@@ -132,6 +136,7 @@ class Layer:
         tracked = [one for one in (x, weights, *parameters) if one.requires_grad] if recording else []
         low = ids.shape[1] << 3 | UNQUANTIZED_TYPES.index(x.dtype) << 1 | recording
         if tracked and self.parameters and (block := self._block()):
+            _refuse_norm_under_fsdp(module, block)
             follow_fsdp(block)
             watch_adapters(adapters.parameters(wrappers), coordinator)
         with coordinator.calling():
@@ -236,6 +241,21 @@ class Layer:
             other._key = coordinator.key_of_copy(self._key)
             coordinator.tasks[other._key] = other
         return other
+
+
+def _refuse_norm_under_fsdp(module: Any, block: nn.Module) -> None:
+    """FSDP2 passes over the whole module, so nothing would average the norm's gradient."""
+    if getattr(module, "has_post_expert_norm", False) and getattr(block, "_is_fsdp_managed_module", False):
+        norms = [
+            one
+            for child in module.children()
+            for one in child.parameters()
+            if not isinstance(one, ExpertShard)
+        ]
+        if any(one.requires_grad for one in norms):
+            raise ValueError(
+                f"FSDP cannot train the norm within {type(module).__name__}. Freeze it, or use DDP."
+            )
 
 
 def _compute_type(module: Any, hidden_states: Tensor) -> torch.dtype:

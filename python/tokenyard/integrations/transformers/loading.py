@@ -5,6 +5,7 @@ public hook for reading part of a checkpoint, so this steps in twice: where it f
 and where it reads them. The experts are read once it has returned.
 """
 
+import itertools
 import json
 import re
 import tempfile
@@ -26,6 +27,7 @@ from tokenyard.integrations.transformers.configuration import (
     read_configuration,
 )
 from tokenyard.integrations.transformers.exchanges import Exchanges
+from tokenyard.integrations.transformers.families import adapt
 from tokenyard.integrations.transformers.files import Files
 from tokenyard.integrations.transformers.filling import Filler
 from tokenyard.integrations.transformers.modules import find_experts, parameter_names
@@ -113,6 +115,11 @@ def _load_all_but_experts(name: str, model: Any, reader: Reader, files: Files, l
         )
     tensors = reader.sort(files, load_config.dtype)
     for parameter in reader.claimed:
+        if parameter in itertools.chain(*model.all_tied_weights_keys.items()):
+            raise ValueError(
+                f"{parameter} is tied to another layer's experts, so tokenyard can load it only from one tensor "
+                "that is not quantised."
+            )
         path, _, own = parameter.rpartition(".")
         _keep_experts(model.get_submodule(path), own, 0)
     model._keys_to_ignore_on_load_missing |= {re.escape(key) + "$" for key in reader.claimed}
@@ -153,6 +160,7 @@ def _load_share(name: str, rank: int, size: int, device: Any, options: dict[str,
 
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         whole.__init__(self, *args, **kwargs)
+        adapt(self)
         for path, module in find_experts(self).items():
             for own in parameter_names(module):
                 _keep_experts(module, own, len(reader.local_experts(sources.experts[path])))

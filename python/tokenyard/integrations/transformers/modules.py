@@ -5,7 +5,7 @@ their weights' names and layout, and their activation.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate, use_experts_implementation
 
 import tokenyard as ty
+from tokenyard.integrations.transformers.stacked import StackedExperts
 from tokenyard.integrations.transformers.stacks import SCALES, SUFFIXES, quantized_weight, storage_of
 from tokenyard.layer import AnyActivation, GateUp
 from tokenyard.shards import local
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
-# What else this version of transformers lets experts ask of an implementation, such as a norm after each.
+# What else this version of transformers lets experts ask of an implementation.
 _OTHER_FLAGS = [
     name
     for name, option in inspect.signature(use_experts_implementation).parameters.items()
-    if option.default is False and name not in _FLAGS
+    if option.default is False and name not in (*_FLAGS, "has_post_expert_norm")
 ]
 
 # tokenyard's activations, by the class of the module's `act_fn`. Any other runs unfused.
@@ -39,6 +40,9 @@ _OWN_GATES = {
         ("Glm5NextTextExperts", "HYV4Experts", "HYV4VLExperts"), ("swiglu", "swiglu_limit", None)
     ),
 }
+
+# The experts of one are single neurons, and those of the other single matrices.
+_NOT_FEED_FORWARD = ("DogeCDMoE", "VitPoseNaiveMoe")
 
 UNQUANTIZED_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -96,13 +100,15 @@ def value_type(module: Any) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float32 and module.down_proj.is_cuda else dtype
 
 
-def _has_interface(module: Any) -> bool:
+def has_interface(module: Any) -> bool:
     return all(hasattr(module, flag) for flag in _FLAGS)
 
 
 def _problem(module: Any) -> str | None:
     """Why tokenyard cannot run the module, or None if it can."""
-    if not _has_interface(module):
+    if type(module).__name__ in _NOT_FEED_FORWARD:
+        return "its experts are not feed-forward layers"
+    if not has_interface(module):
         return "it does not use transformers' experts interface"
     if asked := [flag for flag in _OTHER_FLAGS if getattr(module, flag, False)]:
         return f"it sets {asked[0]}"
@@ -133,9 +139,11 @@ def require_supported(name: str, module: Any) -> None:
 
 def expert_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
     """The modules that hold routed experts, supported or not. For a wrapper, such as peft's, the module inside."""
-    if _has_interface(module):
+    if has_interface(module):
         yield name, module
         return
+    if type(module).__name__ == "JetMoeMoA":
+        return  # Its experts are attention's projections, which every rank keeps.
     inside = [
         found
         for own, child in module.named_children()
@@ -143,10 +151,11 @@ def expert_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any
     ]
     kind = type(module).__name__
     named_so = name.rpartition(".")[2] == "experts" or (kind.endswith("Experts") and "Shared" not in kind)
+    named_so |= kind in _NOT_FEED_FORWARD
     # A kernel from the Hub that replaces a whole block reads its experts' weights, and never calls them.
     forward = getattr(module.forward, "__func__", type(module).forward)
     replaced = hasattr(module, "kernel_layer_name") and forward is not type(module).forward
-    if (inside and replaced) or (named_so and not any(_has_interface(found) for _, found in inside)):
+    if (inside and replaced) or (named_so and not any(has_interface(found) for _, found in inside)):
         yield name, module
     else:
         yield from inside
@@ -171,6 +180,8 @@ def hidden_size(module: Any) -> int:
 
 
 def activation_of(module: Any) -> AnyActivation:
+    if isinstance(module, StackedExperts) and module.training and module.dropout:
+        return module.activate
     if not module.has_gate:
         return _UNGATED.get(type(module.act_fn).__name__, module.act_fn)
     is_silu = _GATED.get(type(getattr(module, "act_fn", nn.SiLU())).__name__) == "swiglu"
@@ -210,8 +221,31 @@ def moe_inputs(
     return hidden_states.to(dtype), ids, weights
 
 
+def each_slot(experts: Callable[..., Tensor], x: Tensor, ids: Tensor) -> Tensor:
+    """`[tokens, top_k, hidden]`: each slot's result, before its weight. Every slot travels as a token of its own."""
+    slots = ids.reshape(-1, 1)
+    rows = experts(x.repeat_interleave(ids.shape[1], 0), slots, torch.ones_like(slots, dtype=x.dtype))
+    return rows.view(*ids.shape, x.shape[1])
+
+
+def with_any_norm(
+    module: Any, experts: Callable[..., Tensor], x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """`experts(x, ids, weights)`. If the module has a norm after each expert, the token's own rank applies it."""
+    if not getattr(module, "has_post_expert_norm", False):
+        return experts(x, ids, weights)
+    known = ids.flatten().clamp(max=len(module.down_proj) - 1)
+    rows: Tensor = module._apply_post_expert_norm(each_slot(experts, x, ids).flatten(0, 1), known)
+    return (rows.view(*ids.shape, x.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
+
+
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The forward pass of a module that holds all its experts."""
     require_supported("these experts", module)
-    inputs = moe_inputs(hidden_states, top_k_index, top_k_weights, len(module.down_proj), value_type(module))
-    return run_moe(module, *inputs).to(hidden_states.dtype)
+
+    def experts(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return run_moe(module, *moe_inputs(x, ids, weights, len(module.down_proj), value_type(module))).to(
+            x.dtype
+        )
+
+    return with_any_norm(module, experts, hidden_states, top_k_index, top_k_weights)

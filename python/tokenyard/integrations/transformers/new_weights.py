@@ -155,15 +155,20 @@ def convert_state(
             state.update({key + SUFFIXES[part]: tensor for part, tensor in parts.items()})
 
 
-def _take_stored(storage: Storage, experts: range, state: State, prefix: str, own: State) -> State | None:
-    """Removes a weight's tensors from `state`, if it has them as the checkpoint did. Returns these experts'."""
+def _is_as_the_model_has_it(storage: Storage, key: str, live: Tensor, state: State, prefix: str) -> bool:
+    """Some of a checkpoint's names are also the model's, and then only the shapes can differ."""
+    stored = storage.by_key(range(storage.matrices))
+    present = {own: state[prefix + own] for own in stored if prefix + own in state}
+    if not present.keys() <= {key + suffix for suffix in SUFFIXES.values()}:
+        return False
+    shapes = {own: one.shape for own, one in present.items()}
+    return shapes != {own: one.shape for own, one in stored.items()} or shapes[key] == live.shape
+
+
+def _take_stored(storage: Storage, experts: range, state: State, prefix: str) -> State | None:
+    """Removes a weight's tensors from `state`, which has them as the checkpoint did. Returns them, by key."""
     stored = storage.by_key(range(storage.matrices))
     present = {key: state[prefix + key] for key in stored if prefix + key in state}
-    # Some of the checkpoint's names are also the model's.
-    if all(
-        key in own and (one.dtype.itemsize > 1 or one.shape == own[key].shape) for key, one in present.items()
-    ):
-        return None
     needed = storage.by_key(experts)
     if absent := [key for key in needed if key not in present]:
         if not storage.layout.format:
@@ -194,12 +199,14 @@ def accept_stored_state(model: Any, state: State, prefix: str, *_: Any) -> None:
     for name, weight in checkpoint.dense.items():
         data = weight.storage.tensors[weight.storage.layout.names["data"]]
         if getattr(state.get(prefix + data.key(name)), "dtype", None) == data.dtype:
-            found = _take_stored(weight.storage, range(1), state, prefix, {})
+            found = _take_stored(weight.storage, range(1), state, prefix)
             state[prefix + name] = weight.read(read)[0]
     for key, storage in checkpoint.storages(model).items():
         module, live = model.get_submodule(key.rpartition(".")[0]), own[key]
         experts = live.local_experts if isinstance(live, ExpertShard) else range(len(live))
-        if (found := _take_stored(storage, experts, state, prefix, own)) is None:
+        if _is_as_the_model_has_it(storage, key, live, state, prefix):
+            continue
+        if (found := _take_stored(storage, experts, state, prefix)) is None:
             continue
         if storage.layout.format:
             dtype = stacks.scale_type(storage, parts_in(own, key))

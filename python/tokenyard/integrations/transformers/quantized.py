@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from tokenyard.integrations.transformers.families import adapted
 from tokenyard.integrations.transformers.modules import (
     configured_type,
     expert_modules,
@@ -24,7 +25,7 @@ from tokenyard.integrations.transformers.new_weights import (
     quantized_weights,
 )
 from tokenyard.integrations.transformers.stacks import parts_in
-from tokenyard.integrations.transformers.writer import rounds_scales, save_quantized
+from tokenyard.integrations.transformers.writer import rounds_scales, save_as_it_came
 
 
 def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -61,9 +62,13 @@ def _install_hook() -> None:
 
 
 def protect_quantized(model: Any) -> None:
-    """Makes casts, `load_state_dict` and `save_pretrained` right for a model with quantised experts."""
-    has_checkpoint = "tokenyard_checkpoint" in vars(model)
-    if not has_checkpoint and not any(is_quantized(module) for _, module in expert_modules(model)):
+    """Makes casts, `load_state_dict` and `save_pretrained` right for a model with quantised or adapted experts."""
+    quantized = "tokenyard_checkpoint" in vars(model) or any(
+        is_quantized(module) for _, module in expert_modules(model)
+    )
+    if quantized or any(adapted(model)):
+        vars(model).setdefault("save_pretrained", functools.partial(save_as_it_came, model))
+    if not quantized:
         return
     _install_hook()
     convert = functools.partial(convert_state, rounds_scales(model))
@@ -74,4 +79,3 @@ def protect_quantized(model: Any) -> None:
         module.register_load_state_dict_pre_hook(convert)
         if quantized_names(module):
             module._apply = functools.partial(_apply, module)
-    vars(model).setdefault("save_pretrained", functools.partial(save_quantized, model))

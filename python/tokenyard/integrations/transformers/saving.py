@@ -80,7 +80,8 @@ def save_pretrained(model: Any, save_whole: Callable[..., Any], *args: Any, **op
     with _announcing_save(coordinator):
         for key, value in state.items():
             if isinstance(value, ExpertShard):
-                state[key] = value.full_tensor("cpu")
+                memory = value._local.data_ptr() or key
+                state[key] = copies[memory] = copies[memory] if memory in copies else value.full_tensor("cpu")
         call.arguments["state_dict"] = state
         with _WRITING:
             return save_whole(*call.args[1:], **call.kwargs)

@@ -7,6 +7,7 @@ process, such as `generate` and `save_pretrained`, are wrapped on the instance.
 import copy
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -18,8 +19,10 @@ from transformers import ContinuousBatchingConfig, PreTrainedModel
 from tokenyard.group import AnyGroup
 from tokenyard.integrations.transformers.checkpoint_names import accept_checkpoint_names
 from tokenyard.integrations.transformers.exchanges import Exchanges
+from tokenyard.integrations.transformers.families import adapt
 from tokenyard.integrations.transformers.layer import Layer
 from tokenyard.integrations.transformers.modules import find_experts, parameter_names
+from tokenyard.integrations.transformers.quantized import protect_quantized
 from tokenyard.integrations.transformers.saving import save_pretrained
 from tokenyard.shards.data_parallel import hide_from_fsdp, install_hooks
 from tokenyard.shards.optimizers import note_replaced
@@ -94,22 +97,32 @@ def _wrap_method(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def install_shards(model: Any, experts: Mapping[str, int], exchanges: Exchanges) -> None:
     """Shards the modules named in `experts`, which gives their numbers of experts. Each holds all, or this rank's."""
     _install_hooks()
-    model.set_experts_implementation("tokenyard")
+    protect_quantized(model)
     blocks = []
+    uses = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
+    tied = {key for key, count in uses.items() if count > 1}
+    # By id. Tied modules, such as DiffusionGemma's encoder and decoder, go on sharing their parameters.
+    replaced: dict[int, tuple[Any, Any]] = {}
     for order, (path, count) in enumerate(experts.items()):
         module = model.get_submodule(path)
         parent, _, name = path.replace(".base_layer", "").rpartition(".")
         blocks.append(model.get_submodule(parent))
         layer = Layer(exchanges, module, blocks[-1], name, count, order)
         for own in parameter_names(module):
-            if (held := layer.shard_parameter(own, before := getattr(module, own))) is not before:
+            if id(before := getattr(module, own)) in replaced:
+                layer.parameters[own] = replaced[id(before)][1]
+                setattr(module, own, layer.parameters[own])
+            elif (held := layer.shard_parameter(own, before)) is not before:
                 note_replaced(before)
+                if id(before) in tied:
+                    replaced[id(before)] = before, held
                 setattr(module, own, held)
         # No other implementation can run a shard, so the configuration no longer chooses one.
         module.forward = module.tokenyard_layer = layer
         if exchanges.coordinator.size > 1:
             module._apply = layer.apply
             hide_from_fsdp(module)
+    model.set_experts_implementation("tokenyard")
     model.tokenyard_sharding = _Sharding(exchanges, blocks)
     # A local group gets no barrier before its first change: one thread may prepare its ranks' models in turn.
     if exchanges.coordinator.process_group is not None:
@@ -148,14 +161,15 @@ def shard_experts(
     Returns:
         `model`. On several ranks, its expert parameters are now `ExpertShard`s.
     """
-    modules = find_experts(model)
-    if any(hasattr(module, "tokenyard_layer") for module in modules.values()):
+    if any(hasattr(module, "tokenyard_layer") for module in model.modules()):
         raise ValueError("model is already sharded, but must hold all of its experts.")
     for name, module in model.named_modules():
         if isinstance(module, DistributedDataParallel) or getattr(module, "_is_fsdp_managed_module", False):
             raise ValueError(
                 f"{name or 'model'} is under DDP or FSDP. Shard the experts first, then wrap the model."
             )
+    adapt(model)
+    find_experts(model)
     exchanges = Exchanges(group, max_tokens=max_tokens, timeout=timeout, invariant=invariant, sms=sms)
     whole = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     experts = {name: len(module.down_proj) for name, module in find_experts(whole).items()}

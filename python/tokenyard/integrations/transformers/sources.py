@@ -14,6 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from tokenyard.integrations.transformers.layouts import LAYOUTS
 from tokenyard.integrations.transformers.modules import find_experts, weight_names
 from tokenyard.integrations.transformers.places import Place
+from tokenyard.integrations.transformers.stacked import StackedExperts
 from tokenyard.integrations.transformers.storage import ACTIVATION_SCALES
 
 _NUMBER = re.compile(r"(?:(?<=experts\.)|(?<=experts\.expert_))\d+(?=\.)")
@@ -92,7 +93,13 @@ class Sources:
             assert source.experts is not None
             if (expert := int(number[0]) - (source.place.first if source.place else 0)) < source.experts:
                 return source._replace(expert=expert)
+        # No rank has such an expert, so none reads it.
+        if expert < len(self.state[source.parameter]) + getattr(self._module_of(source), "unused_experts", 0):
+            return source._replace(expert=expert)
         raise ValueError(f"The checkpoint has {where}, but the model's layer has {found[0].experts} experts.")
+
+    def _module_of(self, source: Source) -> Any:
+        return self.modules[source.parameter.rpartition(".")[0]]
 
     def _resolve_all(self, name: str) -> list[Source]:
         """One source, or one for each of the modules that share a layer's numbered experts."""
@@ -143,6 +150,11 @@ class Sources:
 
 def _other_places(path: str, module: Any) -> Iterator[tuple[str, Place]]:
     """A module's parameters, each with a place that checkpoints may have for it, under the model's names."""
+    if isinstance(module, StackedExperts):
+        for own, places in module.places.items():
+            yield from (
+                (own, place._replace(name=path.removesuffix("experts") + place.name)) for place in places
+            )
     for weight in weight_names(module):
         for names in _PROJECTIONS[weight]:
             interleaved = len(names) > 1 and not module.is_concatenated

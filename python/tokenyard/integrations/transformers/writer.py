@@ -1,4 +1,4 @@
-"""Saves a model with quantised weights in the format that it came in."""
+"""Saves a model with quantised weights, or one that families.py has changed, in the format that it came in."""
 
 import copy
 import functools
@@ -15,6 +15,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from tokenyard.integrations.transformers import stacks
 from tokenyard.integrations.transformers.dense import Dense
+from tokenyard.integrations.transformers.families import under_own_names
 from tokenyard.integrations.transformers.filling import as_matrices
 from tokenyard.integrations.transformers.modules import expert_modules, is_quantized
 from tokenyard.integrations.transformers.new_weights import convert_state, quantized_names, quantized_weights
@@ -122,6 +123,7 @@ def _quantize_dense(checkpoint: Checkpoint, state: State) -> list[str]:
 def _as_it_came(model: Any, checkpoint: Checkpoint, state: State) -> tuple[State, Any, dict[str, Any]]:
     """The tensors, the `quantization_config` and the files beside it."""
     experts = _experts_as_stored(model, checkpoint, state)
+    under_own_names(model, state)
     stored = revert_weight_conversion(model, dict(state))
     left_out = _quantize_dense(checkpoint, stored)
     # What compressed-tensors has dequantised cannot be quantised again.
@@ -137,7 +139,7 @@ def _as_it_came(model: Any, checkpoint: Checkpoint, state: State) -> tuple[State
     return stored | experts | checkpoint.unused, settings, side_files
 
 
-def save_quantized(model: Any, *args: Any, **options: Any) -> Any:
+def save_as_it_came(model: Any, *args: Any, **options: Any) -> Any:
     """`save_pretrained`. transformers changes the configuration as it saves, so it gets a shallow copy of the model."""
     saved = object.__new__(type(model))
     vars(saved).update(vars(model), config=copy.deepcopy(model.config))
@@ -161,6 +163,9 @@ def save_quantized(model: Any, *args: Any, **options: Any) -> Any:
     side_files: dict[str, Any] = {}
     if checkpoint and (original_format or checkpoint.scheme.method == "mxfp4"):
         state, settings, side_files = _as_it_came(model, checkpoint, state)
+    elif not checkpoint and not any(quantized_weights(model)):
+        under_own_names(model, state)
+        state, settings = revert_weight_conversion(model, state) if original_format else state, None
     elif checkpoint and not _fits_fp8_modules(model, checkpoint):
         raise ValueError(
             "save_original_format is False, but no reader takes this model's quantised experts under its own names."
