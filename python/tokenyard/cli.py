@@ -88,6 +88,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=_DEVICES, default="auto", help="default: cuda if PyTorch sees a GPU")
     add("--timeout", type=_positive, default=60, metavar="SECONDS", help="for any one wait (default: 60)")
 
+    about = "say from a model's configuration whether it loads, each rank's memory, and each layer's kernels"
+    add = command("plan", about)
+    add("model", metavar="MODEL", help="a model on the Hugging Face Hub, or a folder with its config.json")
+    add("--ranks", type=_positive, required=True, help="how many share the experts")
+    add("--max-tokens", type=_positive, default=4096, metavar="N", help="of each rank (default: %(default)s)")
+    add("--device", default="H100", help="cpu, or a model of GPU such as A100 (default: %(default)s)")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: the configuration's")
+    add("--revision", help="a branch, tag or commit on the Hub")
+
     about = "draw the ranks' saved stats: the load per expert and rank, and who waits for whom"
     add = command("report", about)
     add("files", type=Path, nargs="+", metavar="FILE", help="from ex.stats().save(path), on each rank")
@@ -132,6 +141,12 @@ def main() -> None:
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
         elif args.command == "doctor":
             passed = doctor.run(args.device, args.timeout)
+        elif args.command == "plan":
+            _require("transformers", "it")
+            from tokenyard.integrations.transformers.plan import make_plan
+
+            options = {"dtype": args.dtype, "revision": args.revision}
+            print(make_plan(args.model, args.ranks, args.max_tokens, args.device, **options))
         elif args.command == "compat-path":
             print(compat.path())
         elif args.command == "report":
