@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python .venv/bin/python
 SOURCES = $(shell find include src python/binding examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-newest lint format sanitize sanitized-programs install test-program
+.PHONY: demo test test-newest test-vllm lint format sanitize sanitized-programs install test-program
 
 demo: install
 	.venv/bin/tokenyard demo $(ARGS)
@@ -20,6 +20,14 @@ test-newest: install
 	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/newest .
 	.venv/bin/uv pip install --python build/newest/bin/python --group test-tools "$$(echo build/newest/*.whl)[transformers]"
 	build/newest/bin/pytest -q tests/integrations/test_transformers*.py $(ARGS)
+
+# The back end against the engine's own classes, from the wheel and the engine's newest release.
+test-vllm: test-%: install
+	rm -rf build/$*
+	.venv/bin/uv venv --quiet --python .venv/bin/python build/$*
+	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/$* .
+	.venv/bin/uv pip install --quiet --python build/$*/bin/python --group test-tools "$$(echo build/$*/*.whl)[$*]"
+	build/$*/bin/pytest -q tests/engines/test_$**.py $(ARGS)
 
 lint: .venv/has-lint test-program
 	.venv/bin/ruff check .

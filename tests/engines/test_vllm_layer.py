@@ -107,6 +107,22 @@ def test_activations_and_biases(device, options, activation):
     assert_runs(loaded_layer(checkpoint, **options), checkpoint, activation=activation)
 
 
+def test_kimi_k3s_routing(device):
+    checkpoint = Checkpoint("mxfp4_compressed", experts=896, hidden=64, inner=64)
+    situ = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+    assert_runs(loaded_layer(checkpoint, top_k=16, **situ), checkpoint, activation="situ", top_k=16)
+
+
+def test_batch_invariance_reaches_the_kernels(device, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    checkpoint = Checkpoint()
+    layer, (x, logits) = loaded_layer(checkpoint), batch(checkpoint, 64)
+    assert layer.routed_experts.quant_method.tokenyard.experts.invariant
+    assert_close(run(layer, x, logits), expected(checkpoint, x, logits), checkpoint)
+    if device == "cuda":
+        assert torch.equal(run(layer, x[:1], logits[:1]), run(layer, x, logits)[:1])
+
+
 def test_gpt_oss_loads_through_its_own_class(device):
     checkpoint = Checkpoint("mxfp4", inner=96, bias=True)
     checkpoint.kind = checkpoint.kind._replace(config={"quant_method": "gpt_oss_mxfp4"})

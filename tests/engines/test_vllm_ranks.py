@@ -1,6 +1,5 @@
 """vLLM's own layer on several processes, in each of its kinds of parallelism."""
 
-import contextlib
 import os
 import threading
 import time
@@ -28,12 +27,14 @@ from vllm_layers import (
     repack_on_any_device,
     run,
     step,
-    step_output,
+    step_result,
+    without_gpu,
 )
 
 import tokenyard as ty
 from tokenyard.integrations.serving import exchanges
-from tokenyard.integrations.vllm import EXCHANGES
+
+pytestmark = pytest.mark.alone
 
 KINDS = ["bf16", "fp8_block", "mxfp4", "nvfp4_modelopt", "int4_awq"]
 EXPERT_PARALLEL = {"dp": 2, "enable_expert_parallel": True}
@@ -41,11 +42,6 @@ EXPERT_PARALLEL = {"dp": 2, "enable_expert_parallel": True}
 
 def exchange_of(layer):
     return layer.routed_experts.quant_method.tokenyard.exchange
-
-
-def without_gpu(function):
-    """vLLM calls it on any device."""
-    return mock.patch(function) if DEVICE == "cpu" else contextlib.nullcontext()
 
 
 class SharedPart(torch.nn.Module):
@@ -209,14 +205,13 @@ def losing_a_peer(group):
         checkpoint = Checkpoint()
         layer, (x, logits) = loaded_layer(checkpoint), batch(checkpoint, 4)
         assert_close(run(layer, x, logits, (4, 4)), expected(checkpoint, x, logits), checkpoint)
-        EXCHANGES.status().check()
         group.barrier().wait()
         if group.rank() == 1:
             os._exit(1)
 
         def whole_step():
             run(layer, x, logits, (4, 4))
-            step_output().get_output()
+            step_result()
 
         start = time.monotonic()
         with pytest.raises(ty.PeerTimeout) as raised:
@@ -226,6 +221,24 @@ def losing_a_peer(group):
 
 def test_lost_rank_becomes_the_steps_error(device):
     assert on_ranks(2, losing_a_peer, doomed=[1], environment={"TOKENYARD_TIMEOUT": "5"}) == [([1], True)]
+
+
+def routing_past_the_last_expert(group):
+    with engine(**EXPERT_PARALLEL):
+        checkpoint = Checkpoint()
+        layer, (x, logits) = loaded_layer(checkpoint), batch(checkpoint, 4)
+        weights, ids = logits.topk(2)
+        ids[0, 0] += checkpoint.experts * group.rank()
+        with step(4, (4, 4)), layer._sequence_parallel_context():
+            layer.routed_experts.forward_modular(x, weights, ids)
+        try:
+            return step_result().sampled_token_ids
+        except ty.RoutingError:
+            return "error"
+
+
+def test_error_that_only_a_kernel_knows_of_stops_the_steps_tokens(device):
+    assert on_ranks(2, routing_past_the_last_expert) == [[[7]], "error"]
 
 
 def peaks(group):

@@ -148,9 +148,16 @@ def repack_on_any_device():
     return mock.patch("tokenyard.integrations.serving.weights._is_worth_repacking", return_value=True)
 
 
-def step_output(nans=None):
-    """What a GPU's model runner makes of one request's sampled token."""
+def without_gpu(function):
+    """vLLM calls it on any device."""
+    return mock.patch(function) if DEVICE == "cpu" else contextlib.nullcontext()
+
+
+def step_result(nans=0):
+    """What a GPU's model runner gives the scheduler for one request, whose logits had that many NaN."""
     one = torch.ones(1, dtype=torch.int32, device=DEVICE)
-    sampled = SamplerOutput(one[None] * 0, None, nans, one, one * 0)
-    output = ModelRunnerOutput(req_ids=["a"])
-    return AsyncOutput(output, sampled, one, torch.cuda.current_stream(), torch.cuda.Stream(), False, None)
+    sampled = SamplerOutput(7 * one[None], None, nans * one, one, 0 * one)
+    with without_gpu("torch.Stream"), without_gpu("torch.Event"), without_gpu("torch.accelerator.set_stream"):
+        main = torch.accelerator.current_stream() if DEVICE == "cuda" else None
+        output = AsyncOutput(ModelRunnerOutput(["a"]), sampled, one, main, torch.Stream(DEVICE), False, None)
+        return output.get_output()

@@ -1,0 +1,48 @@
+"""The verdicts of `tokenyard bench vllm`, which need no engine."""
+
+import math
+
+import pytest
+import torch
+
+from tokenyard.bench import vllm_accuracy, vllm_models
+from tokenyard.bench.results import Results
+
+
+def outputs(error, shift, first_token=1):
+    forced = {"decode": [-5 + shift, -6 - shift]}
+    step = sorted([(1, -1.0), (2, -1.25)], key=lambda pair: pair[0] != first_token)
+    return vllm_accuracy.Outputs([[0.01, error]], forced, [[[(9, -1.0)], step]])
+
+
+@pytest.mark.parametrize(
+    ("ours", "met"),
+    [
+        (outputs(0.01, 0.1), [True, True]),
+        (outputs(0.012, 0.1), [False, True]),
+        (outputs(math.nan, 0.1), [False, True]),
+        (outputs(0.01, 0.3), [True, False]),
+        (outputs(0.01, math.nan), [True, False]),
+    ],
+)
+def test_tokenyard_is_judged_by_the_closest_peer_and_by_the_peers_own_difference(ours, met):
+    results = Results("", 0)
+    engines = {"tokenyard": ours, "stock": outputs(0.02, 0), "other": outputs(0.01, 0.2, first_token=2)}
+    vllm_accuracy.compare(results, "case", engines)
+    assert [target["met"] for target in results.targets] == met
+    assert [(row["parted"], row.get("first_step")) for row in results.section("tokens")] == [
+        (0, None),
+        (1, 2),
+        (1, 2),
+    ]
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxfp4"])
+def test_random_weights_depend_only_on_their_name_and_keep_values_near_1(device, format):
+    def values(name):
+        matrix = vllm_models.matrix(name, 256, 512, format, torch.device(device))
+        return matrix.float() if format == "bf16" else matrix.dequantize()
+
+    assert torch.equal(values("a"), values("a"))
+    assert not torch.equal(values("a"), values("b"))
+    assert 0.5 < values("a").std() * 512**0.5 < 2
