@@ -88,7 +88,8 @@ def _train_and_save_each(group, device, folder):
         plain, model = as_reference(make_model(family)).to(device), make_model(family).to(device)
         shard_experts(model, group, max_tokens=8)
         with precision(device):
-            found, expected = run(model, group.rank()), run(plain, group.rank())
+            found = run(model, group.rank()).float()
+        expected = run(plain, group.rank())
         # Rounding on a GPU may give a token other experts.
         errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
         assert (errors.median() if device == "cuda" else errors.max()) < (

@@ -10,11 +10,13 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import tokenyard as ty
 from support.quantized_models import assert_same_tensors, stored_bits
+from support.ranks import on_threads
 from support.sharded_models import on_ranks
 from support.stored_checkpoints import NAMES, ROOT, assert_gives_logits, edited_copy, expected, logits
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, stacks
 from tokenyard.integrations.transformers.modules import find_experts, weight_of
+from tokenyard.shards import local
 
 each_checkpoint = pytest.mark.parametrize("name", NAMES)
 FOUR_BITS = [name for name in NAMES if "fp8" not in name]
@@ -75,15 +77,19 @@ def _load_and_save_each(group, device, folder):
     for name in NAMES:
         model = load(name, group, device=device, dtype="auto" if device == "cpu" else torch.bfloat16)
         assert_gives_logits(model, name)
-        before = stored_bits(model)
+        # What is saved has then been read twice.
+        for parameter in model.parameters():
+            local(parameter.detach()).zero_()
         model.load_state_dict(load_file(ROOT / name / "model.safetensors"), strict=False)
-        assert stored_bits(model) == before
         model.save_pretrained(folder / name)
 
 
 def test_three_ranks_give_those_logits_and_save_the_same_experts(device, tmp_path):
     """Some of the checkpoints have two experts, so one rank gets none."""
-    on_ranks(3, _load_and_save_each, device, tmp_path)
+    if device == "cuda":
+        on_ranks(3, _load_and_save_each, device, tmp_path)
+    else:
+        on_threads(3, device, lambda group: _load_and_save_each(group, device, tmp_path))
     for name in NAMES:
         assert_same_tensors(tmp_path / name, ROOT / name, only="experts." * (device == "cuda"))
 

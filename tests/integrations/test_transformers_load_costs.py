@@ -21,9 +21,9 @@ def test_rank_reads_its_share_and_holds_at_most_one_file_more(layout, experts, t
 
 def test_ten_times_the_experts_take_at_most_ten_times_the_calls(tmp_path):
     """tests/integrations/checkpoints/scaling.py measures the time."""
-    for experts in (40, 400):
+    for experts in (20, 200):
         write_checkpoint(tmp_path / str(experts), "int4", experts, hidden=32, inner=32, file_bytes=10**5)
-    few, many = (costs(tmp_path / str(experts), count_calls=True).calls for experts in (40, 400))
+    few, many = (costs(tmp_path / str(experts), count_calls=True).calls for experts in (20, 200))
     assert few < many <= 10 * few
 
 

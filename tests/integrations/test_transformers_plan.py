@@ -78,12 +78,8 @@ def test_plan_has_the_size_of_the_window():
         lines = [
             line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:tokenyard" in line
         ]
-        return {
-            line.split()[4]: -sum(
-                sign * int(end, 16) for sign, end in zip((1, -1), line.split()[0].split("-"), strict=True)
-            )
-            for line in lines
-        }
+        spans = {line.split()[4]: line.split()[0].split("-") for line in lines}
+        return {inode: int(end, 16) - int(start, 16) for inode, (start, end) in spans.items()}
 
     def body(group):
         model = from_pretrained(ROOT / "awq", group, max_tokens=4096)
@@ -107,6 +103,20 @@ def test_command_describes_deepseek_v3(tmp_path, monkeypatch, capsys):
         "model.layers.[3-60].mlp.experts: 256 experts of 7168 × 2048, fp8_block\n    gate_up: hopper_fp8,"
         in shown
     )
+
+
+def test_command_follows_the_type_that_it_is_given(monkeypatch, capsys):
+    assert run_command(monkeypatch, ROOT / "awq", "--ranks", 1, "--dtype", "float32", "--device", "A100") == 0
+    assert re.search("in float32.*gate_up: portable", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("hidden_act", "SILU"), ("vocab_size", "16"), ("vocab_size", 16.0)]
+)
+def test_command_names_the_file_of_a_bad_field(field, value, tmp_path, monkeypatch):
+    config = json.loads((ROOT / "gptq/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {field: value}))
+    assert re.search(rf"config\.json: .*{value}", run_command(monkeypatch, tmp_path, "--ranks", 2), re.S)
 
 
 def test_command_says_why_a_model_does_not_load(tmp_path, monkeypatch):

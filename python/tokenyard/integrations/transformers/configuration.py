@@ -1,12 +1,15 @@
 """What a checkpoint's configuration says: the model's class, and how it is quantised. No weights are read."""
 
+import contextlib
 import copy
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
@@ -38,6 +41,17 @@ class Configuration(NamedTuple):
 
 def _as_dict(settings: Any) -> dict[str, Any]:
     return dict(settings if isinstance(settings, dict) else vars(settings))
+
+
+@contextlib.contextmanager
+def _blaming(file: str) -> Iterator[None]:
+    """transformers' errors for a bad field do not name the file, and some name only the value."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, StrictDataclassError, TypeError) as error:
+        raise ValueError(
+            f"transformers cannot make a model from {file}: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _load_config(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -96,14 +110,15 @@ def _meta_model(config: Any, trust_remote_code: bool | None) -> Any:
 
 def read_configuration(name: str, options: dict[str, Any], hub: dict[str, Any]) -> Configuration:
     """`options` are those of `from_pretrained`, less the ones in `hub`, which say where its files are."""
-    config, options = _load_config(name, dict(options), hub)
+    file = "/".join(filter(None, (name, hub.get("subfolder"), "config.json")))
+    with _blaming(file):
+        config, options = _load_config(name, dict(options), hub)
     holders = [config, config.get_text_config(decoder=True)]
     given = [vars(holder).pop("quantization_config", None) for holder in holders]
     settings = _as_dict(given[0] or given[1] or {})
     declared = dict(settings)
     if settings and (experts := getattr(holders[1], "expert_dtype", None)):
         declared.setdefault("expert_dtype", experts)
-    file = "/".join(filter(None, (name, hub.get("subfolder"), "config.json")))
     scheme = scheme_of(file, declared, _side_files(name, hub, settings.get("quant_method")))
     # As in transformers, only `dequantize` is followed.
     asked = _as_dict(options.pop("quantization_config", None) or {"quant_method": scheme.method})
@@ -114,7 +129,8 @@ def read_configuration(name: str, options: dict[str, Any], hub: dict[str, Any]) 
         )
     if scheme.method and config.dtype is None:
         config.dtype = holders[1].dtype or torch.bfloat16
-    meta_model = _meta_model(config, options.get("trust_remote_code"))
+    with _blaming(file):
+        meta_model = _meta_model(config, options.get("trust_remote_code"))
     adapt(meta_model)
     if not isinstance(config, type(meta_model.config)):
         config = config.get_text_config()

@@ -3,7 +3,7 @@
 It would otherwise round plain weights to elements under the old scales.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -155,14 +155,17 @@ def convert_state(
             state.update({key + SUFFIXES[part]: tensor for part, tensor in parts.items()})
 
 
-def _is_as_the_model_has_it(storage: Storage, key: str, live: Tensor, state: State, prefix: str) -> bool:
-    """Some of a checkpoint's names are also the model's, and then only the shapes can differ."""
+def _is_as_the_model_has_it(storage: Storage, key: str, own: State, state: State, prefix: str) -> bool:
+    """Some of a checkpoint's names are also the model's, and then only the types and shapes can differ."""
     stored = storage.by_key(range(storage.matrices))
-    present = {own: state[prefix + own] for own in stored if prefix + own in state}
-    if not present.keys() <= {key + suffix for suffix in SUFFIXES.values()}:
-        return False
-    shapes = {own: one.shape for own, one in present.items()}
-    return shapes != {own: one.shape for own, one in stored.items()} or shapes[key] == live.shape
+
+    def kinds(tensors: Mapping[str, Any], prefix: str = "") -> dict[str, object]:
+        found = {name: tensors[prefix + name] for name in stored if prefix + name in tensors}
+        return {name: (one.dtype, tuple(one.shape)) for name, one in found.items()}
+
+    given = kinds(state, prefix)
+    has_own_names = given.keys() <= {key + suffix for suffix in SUFFIXES.values()}
+    return has_own_names and (given != kinds(stored) or given == kinds(own))
 
 
 def _take_stored(storage: Storage, experts: range, state: State, prefix: str) -> State | None:
@@ -204,7 +207,7 @@ def accept_stored_state(model: Any, state: State, prefix: str, *_: Any) -> None:
     for key, storage in checkpoint.storages(model).items():
         module, live = model.get_submodule(key.rpartition(".")[0]), own[key]
         experts = live.local_experts if isinstance(live, ExpertShard) else range(len(live))
-        if _is_as_the_model_has_it(storage, key, live, state, prefix):
+        if _is_as_the_model_has_it(storage, key, own, state, prefix):
             continue
         if (found := _take_stored(storage, experts, state, prefix)) is None:
             continue

@@ -226,22 +226,24 @@ def _memory(
     )
 
 
-def make_plan(name: str, ranks: int, max_tokens: int, device: str, **options: Any) -> Plan:
+def make_plan(
+    name: str, ranks: int, max_tokens: int, device: str, dtype: str | None = None, revision: str | None = None
+) -> Plan:
     """Raises what `from_pretrained` would for this configuration. `device` is `"cpu"` or a GPU that `explain` knows."""
     if not 1 <= ranks <= _MOST_RANKS:
         raise ValueError(f"ranks is {ranks}, but must be from 1 to {_MOST_RANKS}.")
-    hub = {key: options.pop(key) for key in ("revision", "subfolder") if options.get(key)}
-    given = read_configuration(name, {key: value for key, value in options.items() if value is not None}, hub)
-    model, layouts, dtype = given.meta_model, expert_layouts(given), configured_type(given.config)
+    given = read_configuration(name, {}, {"revision": revision} if revision else {})
+    given.config.dtype = dtype or given.config.dtype
+    model, layouts, own_type = given.meta_model, expert_layouts(given), configured_type(given.config)
     modules = find_experts(model)
     layers = [_layer(given, path, layouts, ranks, max_tokens, device) for path in modules]
     # Tied modules hold their experts once.
     held = {id(module.down_proj): layer for module, layer in zip(modules.values(), layers, strict=True)}
     sharded = {id(one) for module in modules.values() for one in module.parameters(recurse=False)}
     others = [one for one in itertools.chain(model.parameters(), model.buffers()) if id(one) not in sharded]
-    other = sum(one.numel() * dtype.itemsize if one.is_floating_point() else one.nbytes for one in others)
+    other = sum(one.numel() * own_type.itemsize if one.is_floating_point() else one.nbytes for one in others)
     method = f", quantised by {given.scheme.method}" if given.scheme.method else ""
-    about = f"{name} loads on {ranks} rank{'s' * (ranks > 1)}: {type(model).__name__} in {str(dtype)[6:]}{method}."
+    about = f"{name} loads on {ranks} rank{'s' * (ranks > 1)}: {type(model).__name__} in {str(own_type)[6:]}{method}."
     memory = [
         _memory(layers, list(held.values()), other, rank, ranks, max_tokens, device) for rank in range(ranks)
     ]

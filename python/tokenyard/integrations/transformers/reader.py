@@ -94,9 +94,13 @@ class Reader:
         return lazy
 
     def unread(self) -> set[str]:
-        """The parameters for which the checkpoint has only other ranks' experts."""
-        others = self.claimed.keys() - self.storages.keys()
-        return {name for name in others if self.local_experts(self.sources.experts[name.rpartition(".")[0]])}
+        """This rank's weights, of the parameters for which the checkpoint has only other ranks' experts."""
+        return {
+            place.name_of(expert)
+            for parameter in self.claimed.keys() - self.storages.keys()
+            for place in self.claimed[parameter].values()
+            for expert in self.local_experts(self.sources.experts[parameter.rpartition(".")[0]])
+        }
 
     def _is_quantized(self, parameter: str, found: Found) -> bool:
         if "weight" not in found or found.keys() - {"weight", *ACTIVATION_SCALES}:
