@@ -107,6 +107,17 @@ def test_activations_and_biases(device, options, activation):
     assert_runs(loaded_layer(checkpoint, **options), checkpoint, activation=activation)
 
 
+@pytest.mark.parametrize("kind", ["bf16", "fp8_block", "nvfp4_modelopt", "int4_gptq", "int4_awq"])
+def test_model_in_float16(device, kind):
+    checkpoint = Checkpoint(kind)
+    with repack_on_any_device():
+        layer = loaded_layer(checkpoint, params_dtype=torch.float16)
+    x, logits = batch(checkpoint, 9)
+    out = run(layer, x.half(), logits)
+    assert out.dtype == torch.float16
+    assert_close(out, expected(checkpoint, x, logits), checkpoint)
+
+
 def test_kimi_k3s_routing(device):
     checkpoint = Checkpoint("mxfp4_compressed", experts=896, hidden=64, inner=64)
     situ = {"activation": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
