@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python .venv/bin/python
 SOURCES = $(shell find include src python/binding examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-newest test-vllm lint format sanitize sanitized-programs install test-program
+.PHONY: demo test test-newest test-vllm test-sglang test-sglang-server sglang-environment lint format sanitize sanitized-programs install test-program
 
 demo: install
 	.venv/bin/tokenyard demo $(ARGS)
@@ -28,6 +28,20 @@ test-vllm: test-%: install
 	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/$* .
 	.venv/bin/uv pip install --quiet --python build/$*/bin/python --group test-tools "$$(echo build/$*/*.whl)[$*]"
 	build/$*/bin/pytest -q tests/engines/test_$**.py $(ARGS)
+
+test-sglang: sglang-environment
+	build/sglang/bin/pytest -q $(filter-out %_server.py,$(wildcard tests/engines/test_sglang*.py)) $(ARGS)
+
+# The whole of `sglang serve`.
+test-sglang-server: sglang-environment
+	build/sglang/bin/pytest -q tests/engines/test_sglang_server.py $(ARGS)
+
+sglang-environment: install
+	rm -rf build/sglang
+	.venv/bin/uv venv --quiet --python .venv/bin/python build/sglang
+	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/sglang .
+	.venv/bin/uv pip install --quiet --python build/sglang/bin/python --group test-tools --group sglang-cpu build/sglang/*.whl
+	.venv/bin/uv pip install --quiet --python build/sglang/bin/python --no-deps sglang==1.0.1
 
 lint: .venv/has-lint test-program
 	.venv/bin/ruff check .

@@ -15,3 +15,14 @@ def vllm() -> None:
         from tokenyard.integrations.vllm import install
 
         install()
+
+
+def sglang() -> None:
+    try:
+        if _is_on("SGLANG_USE_TOKENYARD"):
+            from tokenyard.integrations.sglang import install
+
+            install()
+    except Exception as error:
+        # SGLang would only log an exception, and then serve without tokenyard.
+        raise SystemExit(f"{type(error).__name__}: {error}") from error

@@ -4,24 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
+from checkpoints import KINDS, Checkpoint, assert_close, batch, expected, repack_on_any_device
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
-from vllm_checkpoints import KINDS, Checkpoint
-from vllm_layers import (
-    assert_close,
-    batch,
-    empty_layer,
-    engine,
-    expected,
-    finish_loading,
-    loaded_layer,
-    repack_on_any_device,
-    run,
-    step,
-)
+from vllm_layers import empty_layer, engine, finish_loading, loaded_layer, run, step
 
 import tokenyard as ty
 

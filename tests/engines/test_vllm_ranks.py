@@ -9,27 +9,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from checkpoints import DEVICE, Checkpoint, assert_close, batch, expected, repack_on_any_device
 from vllm.distributed import get_dp_group, get_ep_group
 from vllm.distributed.eplb.eplb_communicator import create_eplb_communicator
 from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
 from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.utils.torch_utils import current_stream
 from vllm.v1.worker.ubatching import make_ubatch_contexts
-from vllm_checkpoints import Checkpoint
-from vllm_layers import (
-    DEVICE,
-    assert_close,
-    batch,
-    engine,
-    expected,
-    loaded_layer,
-    on_ranks,
-    repack_on_any_device,
-    run,
-    step,
-    step_result,
-    without_gpu,
-)
+from vllm_layers import engine, loaded_layer, on_ranks, run, step, step_result, without_gpu
 
 import tokenyard as ty
 from tokenyard.integrations.serving import exchanges

@@ -7,9 +7,9 @@ import sys
 from importlib import metadata
 
 import pytest
+from checkpoints import Checkpoint, compressed
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm_checkpoints import Checkpoint, compressed
 from vllm_layers import empty_layer, engine, loaded_layer, make_config, step_result
 
 from tokenyard.integrations import vllm as back_end

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from checkpoints import DEVICE, TOP_K
 from vllm.config import (
     ParallelConfig,
     SchedulerConfig,
@@ -27,12 +28,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-import tokenyard as ty
 from support import ranks
-from tokenyard import _reference
 
-TOP_K = 2
-DEVICE = current_platform.device_type
 _names = itertools.count()
 
 
@@ -106,13 +103,6 @@ def loaded_layer(checkpoint, **options):
     return layer
 
 
-def batch(checkpoint, tokens, seed=0):
-    """Tokens, and the router's logits."""
-    draw = torch.Generator().manual_seed(seed)
-    x = torch.randn(tokens, checkpoint.hidden, generator=draw).bfloat16()
-    return x.to(DEVICE), torch.randn(tokens, checkpoint.experts, generator=draw).to(DEVICE)
-
-
 def step(tokens, across_dp=None, **options):
     """The context of a forward pass."""
     sizes = None if across_dp is None else torch.tensor(across_dp, dtype=torch.int32)
@@ -122,30 +112,6 @@ def step(tokens, across_dp=None, **options):
 def run(layer, x, logits, across_dp=None):
     with step(len(x), across_dp), torch.inference_mode():
         return layer(x.clone(), logits)
-
-
-def expected(checkpoint, x, logits, activation="swiglu", top_k=TOP_K):
-    scores, ids = logits.cpu().double().topk(top_k)
-    return _reference.moe(
-        x.cpu().double(),
-        ids,
-        scores.softmax(1),
-        checkpoint.gate_up,
-        checkpoint.down,
-        activation=ty.Activation(activation) if isinstance(activation, str) else activation,
-        gate_up_bias=checkpoint.gate_up_bias,
-        down_bias=checkpoint.down_bias,
-    )
-
-
-def assert_close(found, wanted, checkpoint):
-    assert found.shape == wanted.shape
-    assert _reference.worst_row_error(found, wanted) < (0.09 if checkpoint.kind.fp8_rows else 0.015)
-
-
-def repack_on_any_device():
-    """So that the CPU runs what a GPU does with 4-bit weights."""
-    return mock.patch("tokenyard.integrations.serving.weights._is_worth_repacking", return_value=True)
 
 
 def without_gpu(function):

@@ -85,11 +85,9 @@ class Experts:
             if meanwhile is None:
                 self._moe(*tokens, exchange, most, capacity, out[piece])
                 continue
-            dispatch = exchange.start_dispatch(
-                *tokens, format=self.row_format, max_tokens=most, capacity=capacity
-            )
+            dispatch = self.start_dispatch(exchange, *tokens, max_tokens=most)
             meanwhile()
-            combine = self._start_combine(exchange, dispatch.finish(), out[piece])
+            combine = self.start_combine(exchange, dispatch.finish(), out[piece])
             meanwhile()
             combine.finish()
         return out
@@ -121,9 +119,16 @@ class Experts:
             invariant=self.invariant,
         )
 
-    def _start_combine(
-        self, exchange: ty.Exchange, got: "ty.Dispatched[Any]", out: Tensor
-    ) -> Pending[Tensor]:
+    def start_dispatch(
+        self, exchange: ty.Exchange, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, max_tokens: int
+    ) -> "Pending[ty.Dispatched[Any]]":
+        """The first step of `exchanged`, for a batch that needs one piece."""
+        capacity = exchange.size * max_tokens * exchange.top_k
+        return exchange.start_dispatch(
+            x, topk_ids, topk_weights, format=self.row_format, max_tokens=max_tokens, capacity=capacity
+        )
+
+    def start_combine(self, exchange: ty.Exchange, got: "ty.Dispatched[Any]", out: Tensor) -> Pending[Tensor]:
         """The rows and their results are freed on return, so batches that take turns do not both hold them."""
         y = ty.experts(
             got.rows,

@@ -40,12 +40,7 @@ class Batch:
         """Starts the tokens on their way, unless they have to go in several pieces. Every rank decides alike."""
         exchange, most = self._exchange, self._max_tokens
         if most <= exchange.max_tokens:
-            self._dispatch = exchange.start_dispatch(
-                *self._tokens,
-                format=self._experts.row_format,
-                max_tokens=most,
-                capacity=exchange.size * most * exchange.top_k,
-            )
+            self._dispatch = self._experts.start_dispatch(exchange, *self._tokens, max_tokens=most)
 
     def run(self) -> Callable[[], Tensor]:
         """Runs the experts, and gives what waits for the results. Tokens that were not sent take the fused layer."""
@@ -55,7 +50,7 @@ class Batch:
         # SGLang may hold on to this batch, which must not keep its rows alive.
         dispatch, self._dispatch = self._dispatch, None
         out = torch.empty_like(self._tokens[0], memory_format=torch.contiguous_format)
-        return self._experts._start_combine(self._exchange, dispatch.finish(), out).finish
+        return self._experts.start_combine(self._exchange, dispatch.finish(), out).finish
 
 
 class Dispatcher(BaseDispatcher):  # type: ignore[misc]
