@@ -13,7 +13,7 @@ An engine's loader fills the parameters that the engine itself created. A back e
 
 from tokenyard.integrations.serving.exchanges import Exchanges, Status
 from tokenyard.integrations.serving.experts import Experts, local_ids
-from tokenyard.integrations.serving.hooks import Engine, Unsupported
+from tokenyard.integrations.serving.hooks import Engine, Unsupported, overridden
 from tokenyard.integrations.serving.layouts import LAYOUTS, Layout, int4_layout
 from tokenyard.integrations.serving.weights import convert, reserve
 
@@ -28,5 +28,6 @@ __all__ = [
     "convert",
     "int4_layout",
     "local_ids",
+    "overridden",
     "reserve",
 ]

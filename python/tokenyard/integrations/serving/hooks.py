@@ -6,7 +6,9 @@ import inspect
 import logging
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+_Mixin = TypeVar("_Mixin")
 
 
 class Unsupported(Exception):
@@ -81,6 +83,18 @@ class Engine:
             return wrapper(original, *args, **kwargs)
 
         setattr(owner, name, wrapped)
+
+
+@functools.cache
+def _subclass(bases: tuple[type, ...]) -> type:
+    return type(bases[-1].__name__, bases, {})
+
+
+def overridden(original: object, mixin: type[_Mixin], **attributes: object) -> _Mixin:
+    """A copy of `original`, in a subclass of the same name in which `mixin` comes first."""
+    copy: _Mixin = object.__new__(_subclass((mixin, original.__class__)))
+    vars(copy).update(vars(original), **attributes)
+    return copy
 
 
 def _problem(path: str, parameters: Sequence[str]) -> str | None:

@@ -4,7 +4,6 @@ SGLang's loaders look at the method's class and attributes. So tokenyard's is a 
 subclass of the same name, which overrides all that comes after loading.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -125,15 +124,8 @@ def name_of(layer: Any) -> str:
     return str(layer.layer_name or f"layer {layer.layer_id}")
 
 
-@functools.cache
-def _subclass(base: type) -> type:
-    return type(base.__name__, (Method, base), {})
-
-
 def taken_over(layer: Any, method: Any) -> Method:
     """A method that loads as `method` does, and runs tokenyard. It raises `Unsupported` if there can be none."""
     state = _Layer(layer, method)
-    ours: Method = object.__new__(_subclass(method.__class__))
     # With either flag, MXFP4's method would pad the weights for that kernel.
-    vars(ours).update(vars(method), tokenyard=state, use_marlin=False, use_deep_gemm=False)
-    return ours
+    return serving.overridden(method, Method, tokenyard=state, use_marlin=False, use_deep_gemm=False)

@@ -4,7 +4,6 @@ vLLM's loaders look at the method's class and attributes. So tokenyard's is a co
 subclass of the same name, which overrides all that comes after loading.
 """
 
-import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -160,20 +159,14 @@ class Method:
         return self.tokenyard.run(x, topk_ids, topk_weights)
 
 
-@functools.cache
-def _subclass(base: type) -> type:
-    return type(base.__name__, (Method, base), {})
-
-
 def taken_over(method: Any, config: Any) -> Method:
     """A method that loads as `method` does, and runs tokenyard. It raises `Unsupported` if there can be none."""
     layer = _Layer(method, config)
-    ours: Method = object.__new__(_subclass(method.__class__))
-    vars(ours).update(
-        vars(method),
+    return serving.overridden(
+        method,
+        Method,
         tokenyard=layer,
         moe_kernel=Tokenyard(layer.exchanges),
         experts_cls=Tokenyard,
         supports_pre_processed_weights=False,
     )
-    return ours
