@@ -92,7 +92,8 @@ def _subclass(bases: tuple[type, ...]) -> type:
 
 def overridden(original: object, mixin: type[_Mixin], **attributes: object) -> _Mixin:
     """A copy of `original`, in a subclass of the same name in which `mixin` comes first."""
-    copy: _Mixin = object.__new__(_subclass((mixin, original.__class__)))
+    bases: Any = mixin, original.__class__
+    copy: _Mixin = object.__new__(_subclass(bases))
     vars(copy).update(vars(original), **attributes)
     return copy
 
