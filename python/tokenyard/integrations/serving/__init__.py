@@ -11,10 +11,10 @@ An engine's loader fills the parameters that the engine itself created. A back e
 | each step's results leave the GPU | `Exchanges.status`, and later its `check` |
 """
 
+from tokenyard.integrations.layouts import LAYOUTS, Layout, Unsupported, int4_layout
 from tokenyard.integrations.serving.exchanges import Exchanges, Status
 from tokenyard.integrations.serving.experts import Experts, local_ids
-from tokenyard.integrations.serving.hooks import Engine, Unsupported, overridden
-from tokenyard.integrations.serving.layouts import LAYOUTS, Layout, int4_layout
+from tokenyard.integrations.serving.hooks import Engine, overridden
 from tokenyard.integrations.serving.weights import convert, reserve
 
 __all__ = [

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard.exchange import Pending
-from tokenyard.integrations.serving.layouts import Weight
+from tokenyard.integrations.layouts import Weight
 
 
 def local_ids(local_experts: Sequence[int], num_experts: int, device: torch.device) -> Tensor:

@@ -8,11 +8,9 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from tokenyard.integrations.layouts import Unsupported
+
 _Mixin = TypeVar("_Mixin")
-
-
-class Unsupported(Exception):
-    """tokenyard cannot serve a layer. The message is a clause that can follow "because"."""
 
 
 class Engine:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import tokenyard as ty
-from tokenyard.integrations.serving.layouts import Layout, Weight
+from tokenyard.integrations.layouts import Layout, Weight
 
 # The parts that `repack` merges into one tensor, and how many times its stored size each one needs there.
 _MERGED = {"data": 1, "scales": 1, "zero_points": 2}

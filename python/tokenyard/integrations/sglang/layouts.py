@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tokenyard.integrations import serving
+from tokenyard.integrations.layouts import Parts
 from tokenyard.integrations.serving import Layout, Unsupported, int4_layout
-from tokenyard.integrations.serving.layouts import Parts
 
 _GPTQ = {name: layout for name, layout in serving.LAYOUTS.items() if name.endswith("_gptq")}
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tokenyard.integrations.layouts import LAYOUTS, Parts
 from tokenyard.integrations.transformers import matrices
 from tokenyard.integrations.transformers.files import Files, Header
-from tokenyard.integrations.transformers.layouts import LAYOUTS, Parts
 from tokenyard.integrations.transformers.places import Place
 from tokenyard.integrations.transformers.schemes import Rule
 from tokenyard.integrations.transformers.storage import Read, Storage, fit

@@ -9,9 +9,9 @@ from torch import nn
 from tqdm import tqdm
 from transformers.utils.logging import is_progress_bar_enabled
 
+from tokenyard.integrations.layouts import Parts
 from tokenyard.integrations.transformers import matrices, stacks
 from tokenyard.integrations.transformers.files import Files
-from tokenyard.integrations.transformers.layouts import Parts
 from tokenyard.integrations.transformers.modules import weight_names
 from tokenyard.integrations.transformers.storage import Read, Storage
 

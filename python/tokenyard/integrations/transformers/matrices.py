@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tokenyard as ty
 from tokenyard import _formats
-from tokenyard.integrations.transformers.layouts import LAYOUTS, Layout, Parts
+from tokenyard.integrations.layouts import LAYOUTS, Layout, Parts
 
 _E4M3 = torch.float8_e4m3fn
 _E4M3_MAX, _E2M1_MAX = 448.0, 6.0

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import tokenyard as ty
+from tokenyard.integrations.layouts import Parts
 from tokenyard.integrations.transformers import matrices, stacks
 from tokenyard.integrations.transformers.filling import as_matrices, read_stack
-from tokenyard.integrations.transformers.layouts import Parts
 from tokenyard.integrations.transformers.modules import UNQUANTIZED_TYPES, is_quantized
 from tokenyard.integrations.transformers.stacks import SCALES, SUFFIXES, parts_in, storage_of
 from tokenyard.integrations.transformers.storage import Storage

@@ -11,6 +11,7 @@ import torch
 import tokenyard as ty
 from tokenyard.explain import KernelChoice
 from tokenyard.group import default_experts
+from tokenyard.integrations.layouts import LAYOUTS
 from tokenyard.integrations.transformers import stacks
 from tokenyard.integrations.transformers.configuration import (
     Configuration,
@@ -19,7 +20,6 @@ from tokenyard.integrations.transformers.configuration import (
 )
 from tokenyard.integrations.transformers.families import owner_of
 from tokenyard.integrations.transformers.filling import as_matrices
-from tokenyard.integrations.transformers.layouts import LAYOUTS
 from tokenyard.integrations.transformers.modules import (
     activation_of,
     configured_type,

@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tokenyard.integrations.serving.hooks import Unsupported
-from tokenyard.integrations.transformers.layouts import int4_layout
+from tokenyard.integrations.layouts import Unsupported, int4_layout
 
 # Files beside config.json, in which ModelOpt and AutoGPTQ declare the same or more.
 MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"

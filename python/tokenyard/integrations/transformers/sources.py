@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from tokenyard.integrations.transformers.layouts import LAYOUTS
+from tokenyard.integrations.layouts import LAYOUTS
 from tokenyard.integrations.transformers.modules import find_experts, weight_names
 from tokenyard.integrations.transformers.places import Place
 from tokenyard.integrations.transformers.stacked import StackedExperts

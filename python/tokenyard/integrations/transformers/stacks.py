@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import tokenyard as ty
+from tokenyard.integrations.layouts import LAYOUTS, Parts
 from tokenyard.integrations.transformers import matrices
-from tokenyard.integrations.transformers.layouts import LAYOUTS, Parts
 from tokenyard.integrations.transformers.places import Place
 from tokenyard.integrations.transformers.storage import ACTIVATION_SCALES, Storage
 from tokenyard.layer import GateUp

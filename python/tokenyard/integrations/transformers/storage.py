@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tokenyard.integrations.layouts import LAYOUTS, Layout, Parts
 from tokenyard.integrations.transformers.files import Header
-from tokenyard.integrations.transformers.layouts import LAYOUTS, Layout, Parts
 from tokenyard.integrations.transformers.matrices import is_int4, stored_parts
 from tokenyard.integrations.transformers.places import Place
 
