@@ -37,21 +37,33 @@ def _matrices(layout, experts, hidden, inner):
             for name, (n, k) in shapes.items():
                 if layout == "int4":
                     yield f"{prefix}.{expert}.{name}.weight_packed", torch.ones(n, k // 8, dtype=torch.int32)
-                    yield f"{prefix}.{expert}.{name}.weight_scale", torch.ones(n, k // 32, dtype=torch.bfloat16)
+                    yield (
+                        f"{prefix}.{expert}.{name}.weight_scale",
+                        torch.ones(n, k // 32, dtype=torch.bfloat16),
+                    )
                 else:
                     yield f"{prefix}.{expert}.{name}.weight", torch.ones(n, k, dtype=torch.bfloat16)
 
 
 def write_checkpoint(folder, layout, experts, hidden, inner, file_bytes):
     """`layout` is "bfloat16", "int4", or "stacked" for bfloat16 with all the experts in a tensor."""
-    sizes = {"hidden_size": hidden, "moe_intermediate_size": inner, "num_experts": experts, "num_experts_per_tok": 2}
+    sizes = {
+        "hidden_size": hidden,
+        "moe_intermediate_size": inner,
+        "num_experts": experts,
+        "num_experts_per_tok": 2,
+    }
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
-    config = AutoConfig.for_model("qwen3_moe", vocab_size=16, num_hidden_layers=2, dtype="bfloat16", **sizes, **heads)
+    config = AutoConfig.for_model(
+        "qwen3_moe", vocab_size=16, num_hidden_layers=2, dtype="bfloat16", **sizes, **heads
+    )
     with torch.device("meta"):
         state = AutoModelForCausalLM.from_config(config).state_dict()
     config.update({"quantization_config": _INT4} if layout == "int4" else {})
     config.save_pretrained(folder)
-    pending = {key: torch.ones_like(one, device="cpu") for key, one in state.items() if ".experts." not in key}
+    pending = {
+        key: torch.ones_like(one, device="cpu") for key, one in state.items() if ".experts." not in key
+    }
     files, size = {}, 0
 
     def flush():
