@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 from multiprocessing import forkserver
 from unittest import mock
@@ -82,7 +83,9 @@ def on_ranks(size, body, *args, **options):
     if DEVICE == "cuda" and torch.cuda.device_count() < size:
         pytest.skip("SGLang sums with NCCL, which refuses ranks that share a GPU")
     multiprocessing.set_forkserver_preload(["test_sglang_ranks", "tokenyard.integrations.sglang.hooks"])
-    forkserver.ensure_running()
+    # In Python 3.11 that process does not get this one's path, where SGLang has to find its platform.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
     return ranks.on_processes(size, body, *args, **options)
 
 
