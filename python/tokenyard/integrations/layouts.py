@@ -4,7 +4,7 @@ A *part* is one of the tensors that hold a weight, under the name that `Quantize
 its first dimension. In `gate_up`, the gate's rows are followed by the up projection's.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -15,6 +15,8 @@ import tokenyard as ty
 Parts: TypeAlias = dict[str, Tensor]
 Weight: TypeAlias = Tensor | ty.Quantized
 
+REPACK_MULTIPLE = 64  # `repack` needs both of a weight's widths to be multiples of this.
+
 # Where AWQ puts each of eight columns in an int32.
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 # The first version of GPTQ's format subtracts this from each int32 of zero points.
@@ -23,6 +25,13 @@ _ONES = 0x11111111
 
 class Unsupported(Exception):
     """tokenyard cannot run a layer. The message is a clause that can follow "because"."""
+
+
+def require_none(*problems: tuple[object, str]) -> None:
+    """Raises `Unsupported` for the first of these conditions that holds, with its reason."""
+    for is_so, why in problems:
+        if is_so:
+            raise Unsupported(why)
 
 
 def _nibbles(packed: Tensor) -> Tensor:
@@ -222,3 +231,19 @@ def int4_layout(writer: str, bits: int, group: int) -> str:
             "of 32, 64 or 128"
         )
     return f"int4_g{group}_{writer}"
+
+
+def fp8_block_layout(layout: str, block: Sequence[int], inner: int) -> str:
+    """Likewise `layout`, for an engine's FP8 weights with an intermediate size of `inner` on each rank."""
+    if list(block) != [128, 128] or inner % 128:
+        raise Unsupported(
+            f"its FP8 weights have blocks of {list(block)} and an intermediate size of {inner} on each rank, and "
+            "tokenyard takes whole blocks of [128, 128]"
+        )
+    return layout
+
+
+def modelopt_nvfp4_layout(group: int) -> str:
+    if group != 16:
+        raise Unsupported(f"its NVFP4 weights have a group size of {group}, and tokenyard takes 16")
+    return "nvfp4_modelopt"

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 import tokenyard as ty
-from tokenyard.integrations.layouts import Layout, Weight
+from tokenyard.integrations.layouts import REPACK_MULTIPLE, Layout, Weight
 
 # The parts that `repack` merges into one tensor, and how many times its stored size each one needs there.
 _MERGED = {"data": 1, "scales": 1, "zero_points": 2}
 _ALIGNMENT = 256
-_TILE = 64  # `repack` needs both widths to be multiples of this.
 
 
 def _parameters(module: nn.Module, prefix: str, layout: Layout) -> dict[str, Tensor]:
@@ -72,7 +71,7 @@ def convert(module: nn.Module, prefix: str, layout: Layout, *, inner: int, rows:
     for part in list(rewritten):
         _store(parameters[part], rewritten.pop(part))
     weight = layout.wrap(parts())
-    if inner % _TILE or not _is_worth_repacking(weight.device):
+    if inner % REPACK_MULTIPLE or not _is_worth_repacking(weight.device):
         return weight
     repacked = ty.repack(weight, rows)
     if not isinstance(repacked, ty.Repacked):

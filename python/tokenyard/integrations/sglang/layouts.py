@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tokenyard.integrations import serving
-from tokenyard.integrations.layouts import Parts
+from tokenyard.integrations.layouts import Parts, fp8_block_layout, modelopt_nvfp4_layout
 from tokenyard.integrations.serving import Layout, Unsupported, int4_layout
 
 _GPTQ = {name: layout for name, layout in serving.LAYOUTS.items() if name.endswith("_gptq")}
@@ -36,22 +36,14 @@ def _require_serialized(is_serialized: bool) -> None:
         raise Unsupported("SGLang quantises its weights as it loads them")
 
 
-def _fp8_block(layout: str, block: list[int], layer: Any) -> str:
-    inner = layer.intermediate_size_per_partition
-    if list(block) != [128, 128] or inner % 128:
-        raise Unsupported(
-            f"its FP8 weights have blocks of {list(block)} and an intermediate size of {inner} on each rank, and "
-            "tokenyard takes whole blocks of [128, 128]"
-        )
-    return layout
-
-
 def _fp8(method: Any, layer: Any) -> str:
     _require_serialized(method.quant_config.is_checkpoint_fp8_serialized)
     if method.is_fp4_expert:
         _require_serialized(not method.dequant_fp4_to_fp8)
         return "mxfp4_deepseek"
-    return _fp8_block("fp8_block", method.weight_block_size, layer) if method.block_quant else "fp8_tensor"
+    if method.block_quant:
+        return fp8_block_layout("fp8_block", method.weight_block_size, layer.intermediate_size_per_partition)
+    return "fp8_tensor"
 
 
 def _modelopt_fp8(method: Any, layer: Any) -> str:
@@ -61,14 +53,13 @@ def _modelopt_fp8(method: Any, layer: Any) -> str:
 
 def _modelopt_nvfp4(method: Any, layer: Any) -> str:
     _require_serialized(method.quant_config.is_checkpoint_nvfp4_serialized)
-    if (group := method.quant_config.group_size) != 16:
-        raise Unsupported(f"its NVFP4 weights have a group size of {group}, and tokenyard takes 16")
-    return "nvfp4_modelopt"
+    return modelopt_nvfp4_layout(method.quant_config.group_size)
 
 
 def _compressed_fp8(scheme: Any, layer: Any) -> str:
     if scheme.block_quant:
-        return _fp8_block("fp8_block_compressed", scheme.weight_block_size, layer)
+        inner = layer.intermediate_size_per_partition
+        return fp8_block_layout("fp8_block_compressed", scheme.weight_block_size, inner)
     return "fp8_channel" if scheme.weight_quant.strategy == "channel" else "fp8_tensor"
 
 

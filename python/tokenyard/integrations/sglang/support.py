@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_model
 from sglang.srt.utils import is_cuda
 
 import tokenyard as ty
+from tokenyard.integrations.layouts import require_none
 from tokenyard.integrations.serving import Unsupported
 from tokenyard.integrations.sglang.layouts import LAYOUTS, is_converted
 from tokenyard.integrations.sglang.models import Block
@@ -48,12 +49,6 @@ def activation_of(config: Any) -> ty.Activation:
     )
 
 
-def _require_none(*problems: tuple[object, str]) -> None:
-    for is_so, why in problems:
-        if is_so:
-            raise Unsupported(why)
-
-
 def require_options() -> None:
     options, parallel, device, all_to_all = (
         get_exec(),
@@ -62,7 +57,7 @@ def require_options() -> None:
         get_moe_a2a_backend(),
     )
     moe, exchanges = options.moe, all_to_all.is_deepep()
-    _require_none(
+    require_none(
         (device != "cpu" and not is_cuda(), "the device is neither CUDA nor the CPU"),
         (not (exchanges or all_to_all.is_none()), f"--moe-a2a-backend is {all_to_all.value}, and not deepep"),
         (get_lora().enable_lora or get_lora().lora_paths, "--enable-lora is on"),
@@ -94,7 +89,7 @@ def require_layer(layer: Any, method: Any, block: Block) -> None:
     types = (torch.bfloat16, torch.float16, *([] if is_cuda() else [torch.float32]))
     # ModelOpt's NVFP4 method has already chosen a runner for "auto".
     runner = (getattr(method, "_moe_runner_backend", None) or get_moe_runner_backend()).value
-    _require_none(
+    require_none(
         (name not in ("FusedMoE", "DeepEPMoE"), f"it is a {name}"),
         (
             get_moe_a2a_backend().is_deepep() and (name != "DeepEPMoE" or layer.reduce_results),
@@ -116,7 +111,7 @@ def require_layer(layer: Any, method: Any, block: Block) -> None:
 
 def require_layout(name: str, activation: ty.Activation, block: Block) -> None:
     converted, load_format = is_converted(LAYOUTS[name]), get_model().load_format
-    _require_none(
+    require_none(
         (
             activation.interleaved and name.startswith(("fp8_tensor", "nvfp4")),
             "its gate and up rows alternate, but each has a scale for its whole tensor",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import tokenyard as ty
-from tokenyard.integrations.layouts import LAYOUTS, Parts
+from tokenyard.integrations.layouts import LAYOUTS, REPACK_MULTIPLE, Parts
 from tokenyard.integrations.transformers import matrices
 from tokenyard.integrations.transformers.places import Place
 from tokenyard.integrations.transformers.storage import ACTIVATION_SCALES, Storage
@@ -29,7 +29,6 @@ SUFFIXES = {
 }
 # `ty.repack` puts these into the elements' tensor.
 _MERGED = ("scales", "zero_points")
-_TILE = 64  # It needs both widths to be multiples of this.
 
 
 def storage_of(module: Any, name: str) -> Storage | None:
@@ -100,7 +99,7 @@ def repacked(storage: Storage, parts: Parts) -> tuple[str | None, Parts]:
 
 @functools.cache
 def _repacked_layout(layout_name: str, k: int, dtype: torch.dtype) -> str | None:
-    parts = matrices.meta_parts(LAYOUTS[layout_name], _TILE, k)
+    parts = matrices.meta_parts(LAYOUTS[layout_name], REPACK_MULTIPLE, k)
     if matrices.is_int4(LAYOUTS[layout_name]):
         parts["scales"] = parts["scales"].to(dtype)
     empty = {part: torch.empty_like(one[:0], device="cpu") for part, one in parts.items()}
@@ -131,7 +130,10 @@ def unpacked(storage: Storage, parts: Parts) -> Parts:
 
 def can_repack(storages: Iterable[Storage | None]) -> bool:
     """Whether Hopper's kernels would read a module's weights repacked, without unpacking them in each call."""
-    return all(one and one.layout.has_4_bits and one.n % _TILE == one.k % _TILE == 0 for one in storages)
+    return all(
+        one and one.layout.has_4_bits and one.n % REPACK_MULTIPLE == one.k % REPACK_MULTIPLE == 0
+        for one in storages
+    )
 
 
 def is_worth_repacking(device: torch.device) -> bool:

@@ -8,6 +8,7 @@ from vllm.config.kernel import MEGA_MOE_BACKENDS
 from vllm.platforms import current_platform
 
 import tokenyard as ty
+from tokenyard.integrations.layouts import fp8_block_layout, modelopt_nvfp4_layout, require_none
 from tokenyard.integrations.serving import Unsupported, int4_layout
 
 # Other subclasses of RoutedExperts compute something else.
@@ -26,23 +27,17 @@ _ACTIVATIONS = {
 }
 
 
-def _fp8_block(layout: str, block: list[int], method: Any) -> str:
-    inner = method.moe.intermediate_size_per_partition
-    if list(block) != [128, 128] or inner % 128:
-        raise Unsupported(
-            f"its FP8 weights have blocks of {list(block)} and an intermediate size of {inner} on each rank, and "
-            "tokenyard takes whole blocks of [128, 128]"
-        )
-    return layout
-
-
 def _fp8(method: Any) -> str:
-    return _fp8_block("fp8_block", method.weight_block_size, method) if method.block_quant else "fp8_tensor"
+    if method.block_quant:
+        inner = method.moe.intermediate_size_per_partition
+        return fp8_block_layout("fp8_block", method.weight_block_size, inner)
+    return "fp8_tensor"
 
 
 def _compressed_fp8(method: Any) -> str:
     if method.block_quant:
-        return _fp8_block("fp8_block_compressed", method.weight_block_size, method)
+        inner = method.moe.intermediate_size_per_partition
+        return fp8_block_layout("fp8_block_compressed", method.weight_block_size, inner)
     return "fp8_channel" if method.weight_quant.strategy == "channel" else "fp8_tensor"
 
 
@@ -52,9 +47,7 @@ def _compressed_int(method: Any) -> str:
 
 
 def _modelopt_nvfp4(method: Any) -> str:
-    if (group := method.quant_config.group_size) != 16:
-        raise Unsupported(f"its NVFP4 weights have a group size of {group}, and tokenyard takes 16")
-    return "nvfp4_modelopt"
+    return modelopt_nvfp4_layout(method.quant_config.group_size)
 
 
 def _gptq(method: Any) -> str:
@@ -145,7 +138,7 @@ def require_supported(layer: Any, config: Any) -> None:
     moe, parallel, offload = layer.moe_config, config.parallel_config, config.offload_config
     on_cpu, extra = current_platform.is_cpu(), config.additional_config
     types = (torch.bfloat16, torch.float16, *([torch.float32] if on_cpu else []))
-    for is_so, why in (
+    require_none(
         (not (on_cpu or current_platform.is_cuda()), f"the device is {current_platform.device_name}"),
         (moe.in_dtype not in types, f"its activations are {moe.in_dtype}"),
         (type(layer).__name__ not in _LAYERS, f"it is a {type(layer).__name__}"),
@@ -169,6 +162,4 @@ def require_supported(layer: Any, config: Any) -> None:
             moe.moe_parallel_config.use_all2all_kernels and layer.expert_placement_strategy != "linear",
             f"--expert-placement-strategy is {layer.expert_placement_strategy}",
         ),
-    ):
-        if is_so:
-            raise Unsupported(why)
+    )
