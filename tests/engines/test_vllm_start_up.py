@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm_layers import empty_layer, engine, loaded_layer, make_config, step_result
 
 from tokenyard.integrations import vllm as back_end
+from tokenyard.integrations.vllm import nans
 
 
 @pytest.fixture
@@ -134,3 +135,8 @@ def test_nan_logits_become_an_error_and_not_tokens(device):
         assert step_result().sampled_token_ids == [[7]]
         with pytest.raises(RuntimeError, match="NaNs detected in logits"):
             step_result(nans=1)
+
+
+def test_hooks_of_the_check_in_graphs_are_there():
+    """Only a GPU's worker asks for them."""
+    back_end.VLLM.require(nans._HOOKS)

@@ -10,10 +10,11 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.async_utils import AsyncOutput, AsyncPoolingOutput
 
 from tokenyard.integrations.serving import Unsupported
-from tokenyard.integrations.vllm import EXCHANGES, VLLM, support
+from tokenyard.integrations.vllm import EXCHANGES, VLLM, nans, support
 from tokenyard.integrations.vllm.method import OVERLAP, Method, taken_over
 
 _DEFAULT_ALL2ALL = "allgather_reducescatter"
@@ -34,7 +35,10 @@ def _choose_method(original: Callable[..., Any], layer: Any, *args: Any, **kwarg
                 method = original(layer, *args, **kwargs)
             except AssertionError as error:
                 raise Unsupported("vLLM loads its weights only for a kernel of its own") from error
-        return taken_over(method, config)
+        method = taken_over(method, config)
+        if current_platform.is_cuda():
+            nans.install()
+        return method
     except Unsupported as why:
         if _overlaps_by_default_all2all(config.parallel_config):
             raise ValueError(
