@@ -94,7 +94,7 @@ class _Measurements:
         """Returns those that ran."""
         asked = []
         for engine in engines:
-            batches = [*SEQUENCES, PREFILL if engine.case.timed else 1024]
+            batches = [*SEQUENCES, PREFILL if engine.case.timed else vllm_process.UNTIMED_BATCH]
             errors = engine.call(vllm_process.layer_errors, batches) if engine.in_graphs else None
             forced, greedy = engine.call(vllm_process.forced_logprobs), engine.call(vllm_process.greedy)
             warm = (

@@ -20,7 +20,9 @@ PREFILL = 8192
 SEQUENCES = (1, 16, 64)
 _PROMPT = 128  # The tokens that each decoding sequence starts with.
 _SETTLING_STEPS, _TIMED_STEPS = 12, 48
-_CHECKED = (16, 64)  # The sequences, and each one's tokens, in the checks of log-probabilities.
+# The sequences, and each one's tokens, in the checks. Fewer would leave the differences to chance.
+_PREFILLED, _FORCED, _GREEDY = (16, 512), (64, 64), (16, 32)
+UNTIMED_BATCH = 1024
 _KV_CACHE_BYTES = 512 << 20
 # What an engine takes beside its weights: the cache, a full batch's activations, the graphs and CUDA's context.
 WORKING_BYTES = 3 << 30
@@ -62,7 +64,7 @@ def _start(case: Case, peer: Peer | None, folder: Path, log: Path) -> list[str]:
         kernel_config={"moe_backend": backend},
         compilation_config=graphs if in_graphs else {"cudagraph_mode": "NONE"},
         max_model_len=PREFILL + 1,
-        max_num_batched_tokens=PREFILL if case.timed and in_graphs else _CHECKED[0] * _CHECKED[1],
+        max_num_batched_tokens=PREFILL if case.timed and in_graphs else UNTIMED_BATCH,
         max_num_seqs=max(SEQUENCES),
         enable_prefix_caching=False,
         enable_trace_replay=True,
@@ -145,8 +147,8 @@ def layer_errors(batches: list[int]) -> list[list[float]]:
 
 def forced_logprobs() -> dict[str, list[float]]:
     """The log-probabilities of random tokens: of those in a prompt, and of those that decoding is made to follow."""
-    prompts, forced = _prompts(*_CHECKED), [p["prompt_token_ids"] for p in _prompts(*_CHECKED, seed=1)]
-    prefilled = _llm.generate(prompts, _params(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    prompts, forced = _prompts(*_FORCED), [p["prompt_token_ids"] for p in _prompts(*_FORCED, seed=1)]
+    prefilled = _llm.generate(_prompts(*_PREFILLED), _params(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     params = [_params(max_tokens=len(ids), logprobs=0, trace_decode_token_ids=ids) for ids in forced]
     decoded = _llm.generate(prompts, params, use_tqdm=False)
     pairs = {
@@ -163,8 +165,8 @@ def forced_logprobs() -> dict[str, list[float]]:
 
 def greedy() -> list[list[list[tuple[int, float]]]]:
     """For each sequence and step, the chosen token and then the other likeliest, with their log-probabilities."""
-    params = _params(max_tokens=_CHECKED[1] // 2, temperature=0, logprobs=5)
-    results = _llm.generate(_prompts(*_CHECKED), params, use_tqdm=False)
+    params = _params(max_tokens=_GREEDY[1], temperature=0, logprobs=5)
+    results = _llm.generate(_prompts(*_GREEDY), params, use_tqdm=False)
     return [
         [[(token, p.logprob) for token, p in step.items()] for step in o.outputs[0].logprobs] for o in results
     ]
