@@ -61,9 +61,9 @@ struct WindowInfo {
 }  // namespace
 
 std::shared_ptr<Window> make_window([[maybe_unused]] Device device, std::int64_t bytes,
-                                    const Descriptor* shared) {
+                                    const Descriptor* shared, [[maybe_unused]] WindowMemory memory) {
 #ifdef TOKENYARD_CUDA
-  if (device.is_cuda()) return make_cuda_window(device, bytes, shared);
+  if (device.is_cuda()) return make_cuda_window(device, bytes, shared, memory);
 #endif
   return make_host_window(bytes, shared);
 }
@@ -71,11 +71,12 @@ std::shared_ptr<Window> make_window([[maybe_unused]] Device device, std::int64_t
 Windows connect(Bootstrap& bootstrap, Device device, const std::vector<RankLocation>& where,
                 const Topology& topology, const std::function<std::int64_t(int)>& bytes,
                 const std::function<void(const Windows&)>& prepare) {
+  const auto memory = where[bootstrap.rank()].host_windows ? WindowMemory::kHost : WindowMemory::kDevice;
   std::optional<IpcSocket> ipc;
   std::shared_ptr<Window> own;
   std::vector<WindowInfo> infos;
   const auto introduce = [&] {
-    own = make_window(device, bytes(bootstrap.rank()), nullptr);
+    own = make_window(device, bytes(bootstrap.rank()), nullptr, memory);
     Directory::get().add(ipc.emplace().address(), own);
     return WindowInfo{process_id(), ipc->address(), device.index, own->fabric_handle()}.write();
   };
@@ -112,7 +113,7 @@ Windows connect(Bootstrap& bootstrap, Device device, const std::vector<RankLocat
     if (!other_processes.empty()) {
       for (const auto& [rank, shared] :
            ipc->swap_descriptors(bootstrap, other_processes, own->share().number())) {
-        windows.by_rank.at(rank) = make_window(device, bytes(rank), &shared);
+        windows.by_rank.at(rank) = make_window(device, bytes(rank), &shared, memory);
       }
     }
     prepare(windows);

@@ -25,10 +25,18 @@ std::vector<std::string> name_places(const std::vector<RankLocation>& ranks) {
 
 }  // namespace
 
+std::string chosen_windows(Device device) {
+  const char* chosen = std::getenv("TOKENYARD_WINDOWS");
+  std::string name = chosen != nullptr ? chosen : "auto";
+  if (name != "auto" && name != "device" && name != "host")
+    throw ValueError(text("TOKENYARD_WINDOWS is '", name, "', but must be 'auto', 'device' or 'host'."));
+  return device.is_cuda() ? name : "auto";
+}
+
 // Ranks that run under one kernel share a machine, whatever their containers are called, if they also share a
 // network namespace. Handles pass over its sockets.
-RankLocation RankLocation::find([[maybe_unused]] Device device, const std::optional<std::string>& chosen) {
-  RankLocation where{.chosen = chosen};
+RankLocation RankLocation::find(Device device, const std::optional<std::string>& chosen) {
+  RankLocation where{.chosen = chosen, .host_windows = chosen_windows(device) == "host"};
   if (const char* named = std::getenv("TOKENYARD_HOST_ID"); named != nullptr && !chosen) where.chosen = named;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> where.machine;
   std::error_code ignored;
@@ -41,7 +49,7 @@ RankLocation RankLocation::find([[maybe_unused]] Device device, const std::optio
 
 std::string RankLocation::write() const {
   std::string written = text(chosen.has_value(), " ", std::quoted(chosen.value_or("")), " ",
-                             std::quoted(machine), " ", on_fabric, " ", std::quoted(gpu));
+                             std::quoted(machine), " ", on_fabric, " ", host_windows, " ", std::quoted(gpu));
   for (const std::string& other : in_reach) written += " " + other;
   return written;
 }
@@ -52,7 +60,7 @@ RankLocation RankLocation::read(const std::string& written) {
   std::string name;
   std::istringstream words(written);
   words >> has_chosen >> std::quoted(name) >> std::quoted(where.machine) >> where.on_fabric >>
-      std::quoted(where.gpu);
+      where.host_windows >> std::quoted(where.gpu);
   if (has_chosen) where.chosen = name;
   where.in_reach = {std::istream_iterator<std::string>(words), {}};
   return where;
@@ -63,7 +71,8 @@ std::vector<std::string> name_hosts(const std::vector<RankLocation>& ranks) {
 
   // If any two GPUs of a host cannot map each other's memory, each of its GPUs is a host of its own.
   std::set<std::string> split;
-  for (std::size_t one = 0; one < ranks.size() && !ranks[one].gpu.empty(); ++one) {
+  for (std::size_t one = 0; one < ranks.size() && !ranks[one].gpu.empty() && !ranks[one].host_windows;
+       ++one) {
     for (std::size_t other = 0; other < ranks.size(); ++other) {
       if (names[one] == names[other] && !ranks[one].over_fabric(ranks[other]) &&
           !ranks[one].in_reach.contains(ranks[other].gpu))

@@ -10,6 +10,9 @@
 
 namespace tokenyard {
 
+// TOKENYARD_WINDOWS: "auto", "device" or "host". It is "auto" on the CPU.
+std::string chosen_windows(Device device);
+
 // What a rank tells the others about where it is.
 struct RankLocation {
   std::optional<std::string> chosen;  // The host that the user has put it on.
@@ -17,6 +20,7 @@ struct RankLocation {
   bool on_fabric = false;          // Whether its GPU has handles that work across machines.
   std::string gpu;                 // The same in every process. Empty on the CPU.
   std::set<std::string> in_reach;  // The GPUs whose memory it can map, its own included.
+  bool host_windows = false;       // Whether its window is in pinned host memory.
 
   static RankLocation find(Device device, const std::optional<std::string>& chosen);
   static RankLocation read(const std::string& written);

@@ -16,6 +16,9 @@
 
 namespace tokenyard {
 
+// Where a GPU rank's window is. Every GPU of a machine can reach pinned host memory, but only over PCIe.
+enum class WindowMemory : char { kDevice, kHost };
+
 class Window {
  public:
   virtual ~Window() = default;
@@ -52,9 +55,11 @@ class Window {
 };
 
 // Maps `shared`, or makes a new window if that is null.
-std::shared_ptr<Window> make_window(Device device, std::int64_t bytes, const Descriptor* shared);
+std::shared_ptr<Window> make_window(Device device, std::int64_t bytes, const Descriptor* shared,
+                                    WindowMemory memory = WindowMemory::kDevice);
 std::shared_ptr<Window> make_host_window(std::int64_t bytes, const Descriptor* shared);
-std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared);
+std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared,
+                                         WindowMemory memory);
 std::shared_ptr<Window> map_fabric_window(Device device, std::int64_t bytes, const std::string& handle);
 
 }  // namespace tokenyard

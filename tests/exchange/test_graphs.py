@@ -15,7 +15,7 @@ import tokenyard as ty
 from support.graphs import SHAPE, STALE, BareGraph, both_kinds, captured, captured_trip, new_batch, renew
 from support.hosts import Hosts
 from support.plain import assert_same, echoed, exact_batch, random_weight, round_trip
-from support.ranks import on_processes, on_threads
+from support.ranks import device_windows_only, on_processes, on_threads
 from tokenyard._reference import worst_row_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_earlier_errors")]
@@ -185,6 +185,7 @@ def _memory_held_by_a_graph(_group, closed, kind):
 @both_kinds
 @pytest.mark.parametrize("closed", [False, True])
 @pytest.mark.alone
+@device_windows_only
 def test_memory_comes_back_with_the_last_graph(closed, kind, device):
     assert on_processes(1, _memory_held_by_a_graph, closed, kind) == [pytest.approx(1, abs=0.1)]
 

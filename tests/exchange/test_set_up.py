@@ -16,8 +16,8 @@ from tokenyard.group import all_gather
 SHAPE = {"num_experts": 6, "top_k": 2, "hidden": 64, "max_tokens": 8}
 
 
-def assert_works(ex, batch):
-    out = round_trip(ex, batch)[1]
+def assert_works(ex, batch, **options):
+    out = round_trip(ex, batch, **options)[1]
     ex.check()
     assert_same(out.cpu(), echoed(type(batch)(*(tensor.cpu() for tensor in batch))))
 
@@ -90,6 +90,33 @@ def test_one_ranks_argument_raises_on_all(odd, error, message, device):
             assert_works(ex, batch)
 
     on_threads(3, device, body)
+
+
+def test_unknown_kind_of_window_is_refused(device, monkeypatch):
+    monkeypatch.setenv("TOKENYARD_WINDOWS", "pinned")
+    with pytest.raises(
+        ValueError, match="TOKENYARD_WINDOWS is 'pinned', but must be 'auto', 'device' or 'host'"
+    ):
+        ty.Exchange(None, device=device, **SHAPE)
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("windows", ["auto", "device", "host"])
+def test_windows_are_where_the_ranks_choose(windows, device, monkeypatch):
+    monkeypatch.setenv("TOKENYARD_WINDOWS", windows)
+    batch, shape = exact_batch(8, 6, 2, 64, device), SHAPE | {"max_tokens": 500_000}
+
+    def body(member):
+        return ty.Exchange(member, device=device, timeout=10, **shape)
+
+    exchanges = on_threads(2, device, body)
+    on_threads(2, device, lambda member: assert_works(exchanges[member.rank], batch, max_tokens=8))
+    assert ("pinned host memory" in exchanges[0].describe_links()) == (windows == "host")
+    free, size = torch.cuda.mem_get_info()[0], 2 * exchanges[0].window_bytes
+    for ex in exchanges:
+        ex.close()
+    assert (torch.cuda.mem_get_info()[0] - free) / size == pytest.approx(windows != "host", abs=0.1)
 
 
 CALLS = {

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import tokenyard as ty
 from support.hosts import Hosts
 from support.plain import assert_same, expert_scales, scaled, small_batch
-from support.ranks import FEW_QUEUES, on_processes, shared_memory_files
+from support.ranks import FEW_QUEUES, device_windows_only, on_processes, shared_memory_files
 
 SIZE, LOSSES, EXPERTS, ROUNDS_BETWEEN = 6, 4, 14, 4
 
@@ -201,5 +201,6 @@ def _outlive_a_peer(group):
 
 @pytest.mark.gpu
 @pytest.mark.alone
+@device_windows_only
 def test_dead_process_leaves_its_window_readable_until_it_is_excluded(device):
     assert on_processes(2, _outlive_a_peer, doomed=[1]) == [pytest.approx(1, abs=0.05)]

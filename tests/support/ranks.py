@@ -30,6 +30,10 @@ spread_groups = {}
 # An environment for many processes on one GPU. With more hardware queues each, not all could start CUDA.
 FEW_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "4"}
 
+device_windows_only = pytest.mark.skipif(
+    os.environ.get("TOKENYARD_WINDOWS") == "host", reason="it looks for the windows in the GPU's memory"
+)
+
 
 def _raise_first_cause(errors):
     """One rank's failure makes the others give up waiting, so its error is the one to show."""

@@ -24,11 +24,13 @@ std::string describe(const ExchangeConfig& config, const Placement& placement) {
               config.invariant ? "True" : "False", " device ", config.device.is_cuda() ? "cuda" : "cpu",
               " link ", link_of(config) == GpuLink::kNccl ? "'nccl'" : "'nvshmem'", " training ",
               config.training ? "True" : "False", " counters ", config.counters ? "True" : "False",
-              " placement ", placement.digest(), " excluded ", list_of(placement.excluded()));
+              " placement ", placement.digest(), " excluded ", list_of(placement.excluded()),
+              " TOKENYARD_WINDOWS '", chosen_windows(config.device), "'");
 }
 
 std::string describe_links(const ExchangeConfig& config, const std::vector<RankLocation>& where, int hosts) {
-  const std::string why = text(", because ", explain_hosts(where), ".");
+  const std::string why = text(", because ", explain_hosts(where), ".",
+                               where[0].host_windows ? " Windows are in pinned host memory." : "");
   if (hosts == 1) return "One host, which needs no link" + why;
   const char* on_gpus = link_of(config) == GpuLink::kNccl ? "NCCL, the default link" : "NVSHMEM, as chosen";
   return text(hosts, " hosts", why, " They are joined by ", config.device.is_cuda() ? on_gpus : "the group",

@@ -70,16 +70,26 @@ class Addresses {
   bool mapped_ = false;
 };
 
+// Host memory can be shared only if it names a NUMA node. That is the GPU's nearest, or 0 if there are none.
+CUmemLocation location_of(WindowMemory memory, Device device) {
+  if (memory == WindowMemory::kDevice) return {CU_MEM_LOCATION_TYPE_DEVICE, device.index};
+  int node = 0;
+  check(TY_DRIVER(cuDeviceGetAttribute)(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device.index),
+        "cuDeviceGetAttribute");
+  return {CU_MEM_LOCATION_TYPE_HOST_NUMA, std::max(node, 0)};
+}
+
 class CudaWindow final : public Window {
  public:
   // Maps the window with this `handle`, or makes a new one if there is none.
-  CudaWindow(Device device, std::int64_t bytes, std::optional<void*> handle, CUmemAllocationHandleType type)
+  CudaWindow(Device device, std::int64_t bytes, std::optional<void*> handle, CUmemAllocationHandleType type,
+             WindowMemory memory)
       : device_(device), users_{device.index} {
     const gpu::OnDevice on(device);
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = kHandleType;
-    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.index};
+    properties.location = location_of(memory, device);
     std::size_t page = 0;
     check(TY_DRIVER(cuMemGetAllocationGranularity)(&page, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
@@ -88,7 +98,7 @@ class CudaWindow final : public Window {
       check(TY_DRIVER(cuMemImportFromShareableHandle)(&memory_.handle, *handle, type),
             "Opening a peer's window (all ranks' GPUs must be visible on their host, and in one NVLink "
             "domain across hosts)");
-    } else if (!create_on_fabric(properties, size)) {
+    } else if (memory == WindowMemory::kHost || !create_on_fabric(properties, size)) {
       check(TY_DRIVER(cuMemCreate)(&memory_.handle, size, &properties, 0),
             text("Making a window of ", bytes, " bytes (lower max_tokens to shrink it)").c_str());
     }
@@ -169,7 +179,8 @@ std::string name_of(int gpu) {
 }  // namespace
 
 void find_gpu(Device device, RankLocation& where) {
-  where.on_fabric = !make_cuda_window(device, 1, nullptr)->fabric_handle().empty();
+  where.on_fabric = !where.host_windows &&
+                    !make_cuda_window(device, 1, nullptr, WindowMemory::kDevice)->fabric_handle().empty();
   where.gpu = name_of(device.index);
   int gpus = 0;
   check(cudaGetDeviceCount(&gpus), "cudaGetDeviceCount");
@@ -181,18 +192,20 @@ void find_gpu(Device device, RankLocation& where) {
   }
 }
 
-std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared) {
+std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared,
+                                         WindowMemory memory) {
   std::optional<void*> handle;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor as a pointer.
   if (shared != nullptr) handle = reinterpret_cast<void*>(static_cast<std::intptr_t>(shared->number()));
-  return std::make_shared<CudaWindow>(device, bytes, handle, kHandleType);
+  return std::make_shared<CudaWindow>(device, bytes, handle, kHandleType, memory);
 }
 
 std::shared_ptr<Window> map_fabric_window(Device device, std::int64_t bytes, const std::string& handle) {
   CUmemFabricHandle parsed{};
   std::istringstream numbers(handle);
   std::copy_n(std::istream_iterator<int>(numbers), sizeof(parsed.data), parsed.data);
-  return std::make_shared<CudaWindow>(device, bytes, &parsed, CU_MEM_HANDLE_TYPE_FABRIC);
+  return std::make_shared<CudaWindow>(device, bytes, &parsed, CU_MEM_HANDLE_TYPE_FABRIC,
+                                      WindowMemory::kDevice);
 }
 
 }  // namespace tokenyard
