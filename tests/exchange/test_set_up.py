@@ -116,7 +116,7 @@ def test_windows_are_where_the_ranks_choose(windows, device, monkeypatch):
     free, size = torch.cuda.mem_get_info()[0], 2 * exchanges[0].window_bytes
     for ex in exchanges:
         ex.close()
-    assert (torch.cuda.mem_get_info()[0] - free) / size == pytest.approx(windows != "host", abs=0.1)
+    assert (torch.cuda.mem_get_info()[0] - free) / size == pytest.approx(int(windows != "host"), abs=0.1)
 
 
 CALLS = {
