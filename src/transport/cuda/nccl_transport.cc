@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <iterator>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "core/cleanup_thread.h"
@@ -108,8 +109,10 @@ void guard_host_nodes(const gpu::Capture& capture, const std::vector<cudaGraphNo
 }
 
 // NCCL finishes only once the graphs that use `comm` have gone, which may be during the next capture.
-void end_comm(Nccl::Comm comm, bool failed) {
-  run_within(kClosingSeconds, {}, [comm, end = failed ? Nccl::get().abort : Nccl::get().destroy] {
+void end_comm(Nccl::Comm comm, Device device, bool failed) {
+  run_within(kClosingSeconds, {}, [comm, device, end = failed ? Nccl::get().abort : Nccl::get().destroy] {
+    // A new thread starts on GPU 0, and NCCL may return to the device that it finds, making a context there.
+    const gpu::OnDevice on(device);
     const gpu::RelaxedCaptureMode relaxed;
     end(comm);
   });
@@ -119,16 +122,16 @@ void end_comm(Nccl::Comm comm, bool failed) {
 // way. So one whose last graph has gone, which may be at any moment, waits for the next set-up or close.
 class Unused {
  public:
-  static void add(Nccl::Comm comm, bool failed) {
+  static void add(Nccl::Comm comm, Device device, bool failed) {
     const std::scoped_lock lock(get().mutex_);
-    get().comms_.emplace_back(comm, failed);
+    get().comms_.emplace_back(comm, device, failed);
   }
 
   static void end_all() {
     std::unique_lock lock(get().mutex_);
     const auto comms = std::exchange(get().comms_, {});
     lock.unlock();
-    for (const auto& [comm, failed] : comms) end_comm(comm, failed);
+    for (const auto& [comm, device, failed] : comms) end_comm(comm, device, failed);
   }
 
  private:
@@ -139,7 +142,7 @@ class Unused {
   }
 
   std::mutex mutex_;
-  std::vector<std::pair<Nccl::Comm, bool>> comms_;
+  std::vector<std::tuple<Nccl::Comm, Device, bool>> comms_;
 };
 
 class NcclTransport final : public Transport {
@@ -160,7 +163,7 @@ class NcclTransport final : public Transport {
 
   ~NcclTransport() override {
     watchdog_ = {};
-    if (comm_ != nullptr) Unused::add(comm_, load_acquire(state_.given_up) != 0);
+    if (comm_ != nullptr) Unused::add(comm_, device_, load_acquire(state_.given_up) != 0);
     if (!on_cleanup_thread()) Unused::end_all();
   }
 
@@ -196,7 +199,7 @@ class NcclTransport final : public Transport {
 
   void break_link() {
     gpu::mark_broken(state_, peers_);
-    end_comm(std::exchange(comm_, nullptr), true);
+    end_comm(std::exchange(comm_, nullptr), device_, true);
   }
 
   Nccl::Comm comm_;
