@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kThreads, 1) link_receive(const __grid_constan
   const Message& message = batch.messages[blockIdx.y];
   if (!has_work(batch, message)) return;
   Flags& flags = batch.flags[message.peer];
-  // It returns at once, and makes what a network card wrote visible.
-  if (threadIdx.x == 0) nvshmem_signal_wait_until(&flags.arrived, NVSHMEM_CMP_GE, message.channels);
+  // A test that succeeds makes what a network card wrote visible. nvshmem_signal_wait_until does not.
+  if (threadIdx.x == 0) nvshmem_uint64_test(&flags.arrived, NVSHMEM_CMP_GE, message.channels);
   __syncthreads();
   std::byte* channel = message.buffer + blockIdx.x * message.channel_bytes;
   move_shares(message, Sizes(*reinterpret_cast<const Sizes*>(channel)), channel, false);
@@ -106,6 +106,19 @@ int make_id(char* id) {
   static_assert(sizeof(made) == kIdBytes);
   const int status = nvshmemx_get_uniqueid(&made);
   std::memcpy(id, &made, kIdBytes);
+  return status;
+}
+
+Versions versions() {
+  Versions found{{NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION, NVSHMEM_VENDOR_PATCH_VERSION}};
+  nvshmemx_vendor_get_version_info(&found.loaded[0], &found.loaded[1], &found.loaded[2]);
+  return found;
+}
+
+cudaError_t uses_ibgda(bool& uses) {
+  nvshmemi_device_host_state_t state{};
+  const cudaError_t status = cudaMemcpyFromSymbol(&state, nvshmemi_device_state_d, sizeof(state));
+  uses = state.ibgda_is_initialized;
   return status;
 }
 
@@ -133,7 +146,8 @@ cudaError_t launch(const Batch& batch, cudaStream_t stream) {
   return cudaLaunchKernel(kKernel, dim3(kMostChannels, batch.count), kThreads, &argument, 0, stream);
 }
 
-constexpr Plugin kPlugin{make_id, start, nvshmem_malloc, launch<link_send>, launch<link_receive>};
+constexpr Plugin kPlugin{versions,          uses_ibgda,          make_id, start, nvshmem_malloc,
+                         launch<link_send>, launch<link_receive>};
 
 }  // namespace
 }  // namespace tokenyard::nvshmem

@@ -13,6 +13,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -59,8 +60,15 @@ struct Batch {
   Message messages[kMostMessages];
 };
 
+// Of the device code that the plug-in was built with, and of the host library that the process has loaded.
+struct Versions {
+  std::array<int, 3> built, loaded;
+};
+
 // Functions that return an int return 0 if they succeed.
 struct Plugin {
+  Versions (*versions)();
+  cudaError_t (*uses_ibgda)(bool& uses);  // Once it has started.
   int (*make_id)(char* id);
   int (*start)(const char* id, int rank, int size);
   void* (*allocate)(std::size_t bytes);  // Collective.

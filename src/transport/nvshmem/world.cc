@@ -49,6 +49,22 @@ void require(int status, const char* what) {
   if (status != 0) throw std::runtime_error(text(what, " failed with status ", status, "."));
 }
 
+// From 3.5.19 on, the host library lays out IBGDA's queue pairs by queue, not by peer. Older device code
+// would put to the wrong peer, and NVSHMEM's own check of versions lets it.
+void require_same_queue_pairs() {
+  constexpr std::array kReordered{3, 5, 19};
+  const auto [built, loaded] = plugin().versions();
+  if ((built < kReordered) == (loaded < kReordered)) return;
+  bool uses_ibgda = false;
+  gpu::check(plugin().uses_ibgda(uses_ibgda), "Reading NVSHMEM's state");
+  if (!uses_ibgda) return;
+  const auto name = [](const auto& version) { return text(version[0], ".", version[1], ".", version[2]); };
+  throw ValueError(text("tokenyard was built with NVSHMEM ", name(built), ", but this process has ",
+                        name(loaded), ", whose IBGDA does not work with it. Install NVSHMEM ", name(built),
+                        ", build tokenyard with NVSHMEM_DIR set to ", name(loaded),
+                        ", or unset NVSHMEM_IB_ENABLE_IBGDA."));
+}
+
 void start(World& world, Bootstrap& bootstrap, Device device) {
   const std::vector<std::string> names = bootstrap.all_gather([&] {
     plugin();
@@ -93,6 +109,7 @@ std::byte* take_block(Bootstrap& bootstrap, Device device, std::int64_t bytes) {
   });
   start(world, bootstrap, device);
   const std::vector<std::string> in_use = bootstrap.all_gather([&] {
+    require_same_queue_pairs();
     std::string marks;
     for (const Block& block : world.blocks) marks += block.taken ? 'x' : '-';
     return marks;
