@@ -5,6 +5,7 @@ As many engines as fit share the GPU. They start and are checked side by side, a
 
 import importlib.metadata
 import importlib.util
+import itertools
 import statistics
 import tempfile
 from collections import defaultdict
@@ -119,10 +120,10 @@ class _Measurements:
 
     def take(self, engines: list[Engine]) -> None:
         timed = [engine for engine in self._check(engines) if engine.in_graphs and engine.case.timed]
-        for seed in range(1, _ROUNDS + 1):
-            for engine in timed:
-                for step, us in engine.call(vllm_process.times, seed).result().items():
-                    self.times[engine.case, step][engine.name].append(us)
+        # The host's speed drifts within seconds, so the engines of one cell follow each other closely.
+        for seed, step, engine in itertools.product(range(1, _ROUNDS + 1), vllm_process.STEPS, timed):
+            us = engine.call(vllm_process.step_time, step, seed).result()
+            self.times[engine.case, step][engine.name].append(us)
         for engine in timed:
             for step, us in engine.call(vllm_process.graph_times).result().items():
                 self.graphs[engine.case, step][engine.name] = us

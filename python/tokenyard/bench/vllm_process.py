@@ -18,6 +18,7 @@ from tokenyard.bench.vllm_models import VOCABULARY, Case
 
 PREFILL = 8192
 SEQUENCES = (1, 16, 64)
+STEPS = (f"prefill {PREFILL}", *(f"decode {sequences}" for sequences in SEQUENCES))
 _PROMPT = 128  # The tokens that each decoding sequence starts with.
 _SETTLING_STEPS, _TIMED_STEPS = 12, 48
 # The sequences, and each one's tokens, in the checks. Fewer would leave the differences to chance.
@@ -114,7 +115,8 @@ def _arrivals(prompts: list[dict[str, list[int]]], steps: int) -> list[tuple[flo
 def prepare_timing() -> None:
     """It ends the forcing of tokens, and compiles what the timed requests need."""
     _llm.collective_rpc("tokenyard_prepare_timing")
-    times(0)
+    for step in STEPS:
+        step_time(step, 0)
 
 
 def graph_times() -> dict[str, float]:
@@ -128,16 +130,16 @@ def graph_times() -> dict[str, float]:
     return found
 
 
-def times(seed: int) -> dict[str, float]:
-    """In µs, as a client sees them: a prompt's time to its first token, and a step of each number of sequences."""
-    prefills = [_arrivals(_prompts(1, PREFILL, seed), 1) for _ in range(3)]
-    found = {f"prefill {PREFILL}": statistics.median(1e6 * (last[0] - first[0]) for first, last in prefills)}
-    for sequences in SEQUENCES:
-        # The whole batch runs from before the first timed step until after the last.
-        arrivals = _arrivals(_prompts(sequences, _PROMPT, seed), _TIMED_STEPS + 2 * _SETTLING_STEPS)
-        (start, first), *_, (end, last) = (a for a in arrivals if 0 <= a[1] - _SETTLING_STEPS <= _TIMED_STEPS)
-        found[f"decode {sequences}"] = 1e6 * (end - start) / (last - first)
-    return found
+def step_time(step: str, seed: int) -> float:
+    """In µs, as a client sees it: a prompt's time to its first token, or a decoding step of that many sequences."""
+    kind, size = step.split()
+    if kind == "prefill":
+        prefills = [_arrivals(_prompts(1, int(size), seed), 1) for _ in range(3)]
+        return statistics.median(1e6 * (last[0] - first[0]) for first, last in prefills)
+    # The whole batch runs from before the first timed step until after the last.
+    arrivals = _arrivals(_prompts(int(size), _PROMPT, seed), _TIMED_STEPS + 2 * _SETTLING_STEPS)
+    (start, first), *_, (end, last) = (a for a in arrivals if 0 <= a[1] - _SETTLING_STEPS <= _TIMED_STEPS)
+    return 1e6 * (end - start) / (last - first)
 
 
 def layer_errors(batches: list[int]) -> list[list[float]]:
