@@ -324,6 +324,8 @@ class Exchange : public AnyExchange {
   int neighbours() const;       // The ranks of this process on this device, this one included.
 
  private:
+  friend class PipelinedRound;
+
   std::shared_ptr<class ExchangeImpl> impl_;
 };
 

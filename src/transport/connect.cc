@@ -83,7 +83,7 @@ Windows connect(Bootstrap& bootstrap, Device device, const std::vector<RankLocat
   for (const std::string& written : bootstrap.all_gather(introduce))
     infos.push_back(WindowInfo::read(written));
 
-  Windows windows;
+  Windows windows{.memory = memory};
   windows.by_rank.resize(infos.size());
   std::set<std::string> sharing;
   for (const int rank : bootstrap.present()) {

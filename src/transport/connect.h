@@ -17,6 +17,7 @@ struct Windows {
   std::vector<std::shared_ptr<Window>> by_rank;  // Null for the ranks of other hosts.
   std::vector<int> neighbours;  // The ranks of this process on this device, this rank included.
   int processes_on_device = 1;  // That have a rank on this GPU, this one included.
+  WindowMemory memory = WindowMemory::kDevice;  // Where this host's windows are.
 };
 
 // Collective. bytes(rank) is the size of a rank's window. `prepare` runs once all
