@@ -28,6 +28,7 @@ def decoding_with_a_bad_token(folder):
             "cudagraph_mode": "FULL_DECODE_ONLY",
             "decode_cudagraph_capture_request_sizes": [4],
         },
+        kernel_config={"enable_jit_warmup": False},
         max_model_len=64,
         max_num_seqs=4,
         kv_cache_memory_bytes=1 << 24,

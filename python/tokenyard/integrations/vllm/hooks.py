@@ -1,5 +1,6 @@
 """Where tokenyard enters vLLM: the choice of a layer's method, the engine's options, and each step's results."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,8 @@ def _choose_method(original: Callable[..., Any], layer: Any, *args: Any, **kwarg
         method = taken_over(method, config)
         if current_platform.is_cuda():
             nans.install()
+        if method.tokenyard.exchanges:
+            _install_status_check()
         return method
     except Unsupported as why:
         if _overlaps_by_default_all2all(config.parallel_config):
@@ -83,6 +86,14 @@ def _check_status(original: Callable[..., Any], output: Any) -> Any:
         output.tokenyard_status.check()
 
 
+@functools.cache
+def _install_status_check() -> None:
+    """It takes the host's time in each step, so an engine with no exchange goes without."""
+    for output in (AsyncOutput, AsyncPoolingOutput):
+        VLLM.wrap(output, "__init__", _copy_status)
+        VLLM.wrap(output, "get_output", _check_status)
+
+
 def install() -> None:
     # As one of vLLM's own variables, it is a part of the key to the cache of compiled graphs.
     envs.environment_variables[VLLM.switch] = lambda: True
@@ -91,6 +102,3 @@ def install() -> None:
     VLLM.wrap(RoutedExperts, "_get_quant_method", _choose_method)
     VLLM.wrap(MoERunner, "_select_forward", _select_forward)
     VLLM.wrap(VllmConfig, "__post_init__", _check_config)
-    for output in (AsyncOutput, AsyncPoolingOutput):
-        VLLM.wrap(output, "__init__", _copy_status)
-        VLLM.wrap(output, "get_output", _check_status)

@@ -55,8 +55,7 @@ class _Check:
 
     def __init__(self, is_padding: Tensor) -> None:
         self.is_padding, self.flag = is_padding, _flag().uva()
-        self.batches: set[Any] = set()  # Those whose graphs have it.
-        self.checked: Tensor | None = None  # The last result of such a graph.
+        self.checked: Tensor | None = None  # The last result of a graph that has it.
 
     def launch(self, hidden: Tensor) -> None:
         rows = hidden.flatten(1)
@@ -93,7 +92,6 @@ def _capture(
         def checked(mode: Any) -> None:
             forward(mode)
             check.launch(manager.hidden_states[: batch.num_tokens])
-            check.batches.add(batch)
 
         return checked
 
@@ -110,7 +108,7 @@ def _warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: An
 
 def _run_graph(original: Callable[..., Any], manager: Any, desc: Any) -> Any:
     result, check = original(manager, desc), _check_of(manager)
-    if check and desc in check.batches:
+    if check and desc.uniform_token_count is not None:
         check.checked = result[0] if isinstance(result, tuple) else result
     return result
 
