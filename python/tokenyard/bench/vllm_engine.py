@@ -23,11 +23,11 @@ from tokenyard.bench.vllm_accuracy import OURS, Outputs
 from tokenyard.bench.vllm_models import CASES, Case
 from tokenyard.bench.vllm_process import PREFILL, SEQUENCES, UNTIMED_BACKEND, WORKING_BYTES, Engine
 
-_ROUNDS = 5
+_ROUNDS = 7
 _TITLES = {
     "layers": "Each layer's relative error against float64, in a CUDA graph",
     "tokens": "Root-mean-square difference of forced tokens' log-probabilities, and the greedy sequences that parted",
-    "back ends": "Each back end",
+    "back ends": "Each back end. Its time is that of its fastest round",
     "graphs": "The GPU's time for a decoding step's layers. Where a whole step takes much longer, the host limits it",
     "engine": "The whole engine, beside its best back end",
 }
@@ -134,11 +134,17 @@ class _Measurements:
                 vllm_accuracy.compare(results, case.name, outputs)
         for (case, step), rounds in self.times.items():
             cell = {"case": case.name, "step": step}
-            medians = {name: statistics.median(times) for name, times in rounds.items()}
+            # Other work on the host slows whole rounds by up to 70%, and that would decide a median.
+            least = {name: min(times) for name, times in rounds.items()}
             for name, times in rounds.items():
-                row = {"back_end": name, "us": medians[name], "least_us": min(times), "most_us": max(times)}
+                row = {
+                    "back_end": name,
+                    "us": least[name],
+                    "median_us": statistics.median(times),
+                    "most_us": max(times),
+                }
                 results.times.append({"section": "back ends", **cell, **row})
-            results.times += _beside_best("engine", case, step, medians)
+            results.times += _beside_best("engine", case, step, least)
         for (case, step), times_of in self.graphs.items():
             results.times += _beside_best("graphs", case, step, times_of)
         speedups = {

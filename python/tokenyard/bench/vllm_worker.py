@@ -10,10 +10,12 @@ import filelock
 import torch
 from torch import Tensor
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.models import qwen3_moe
+from vllm.v1.worker import workspace
 
 from tokenyard._reference import activate
 from tokenyard.bench import vllm_models
@@ -53,7 +55,13 @@ class _RandomLoader(BaseModelLoader):  # type: ignore[misc]
         factory = functools.partial(qwen3_moe.FusedMoEFactory, **activation)
         # Engines that share the GPU take turns, since each needs spare memory to lay its weights out.
         turn = filelock.FileLock(self.load_config.model_loader_extra_config["lock"])
-        with turn, mock.patch.object(qwen3_moe, "FusedMoEFactory", factory):
+        # With no exchange, vLLM sorts tokens for batched_triton only on an XPU, though it does so in plain PyTorch.
+        platform = mock.Mock(wraps=all2all_utils.current_platform, is_xpu=lambda: True)
+        with (
+            turn,
+            mock.patch.object(qwen3_moe, "FusedMoEFactory", factory),
+            mock.patch.object(all2all_utils, "current_platform", platform),
+        ):
             return super().load_model(*args, **kwargs)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -141,6 +149,7 @@ class Extension:
     def tokenyard_layer_errors(self, batches: list[int]) -> list[list[float]]:
         """Each layer's relative error against float64, for each size of batch. All back ends get the same inputs."""
         case, errors = _case(self.vllm_config.load_config), []
+        workspace.unlock_workspace()  # Marlin allocates locks for each stream, and these graphs have a new one.
         for layer in _layers(self.model_runner.model):
             device = layer.w2_weight.device
             options = {"generator": vllm_models.generator(layer.layer_name, device), "device": device}
@@ -156,4 +165,5 @@ class Extension:
             exact = _exact(case, layer.layer_name, *(torch.cat(part) for part in zip(*inputs, strict=True)))
             pairs = zip(found, exact.split([len(out) for out in found]), strict=True)
             errors.append([float((out - wanted).norm() / wanted.norm()) for out, wanted in pairs])
+        workspace.lock_workspace()
         return errors
