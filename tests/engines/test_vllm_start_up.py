@@ -2,6 +2,7 @@
 
 import logging
 import os
+import runpy
 import subprocess
 import sys
 from importlib import metadata
@@ -140,3 +141,22 @@ def test_nan_logits_become_an_error_and_not_tokens(device):
 def test_hooks_of_the_check_in_graphs_are_there():
     """Only a GPU's worker asks for them."""
     back_end.VLLM.require(nans._HOOKS)
+
+
+@pytest.mark.parametrize(
+    ("setting", "raises", "moves"),
+    [
+        ({}, True, True),
+        ({"VLLM_RAISE_ON_LOGIT_NANS": "1"}, True, False),
+        ({"VLLM_RAISE_ON_LOGIT_NANS": "0"}, False, False),
+        ({"VLLM_COMPUTE_NANS_IN_LOGITS": "1"}, True, False),
+        ({"VLLM_MOE_SKIP_PADDING": "0"}, True, False),
+    ],
+)
+def test_check_for_nan_stays_as_a_user_sets_it(monkeypatch, setting, raises, moves):
+    monkeypatch.setattr(envs, "environment_variables", runpy.run_path(envs.__file__)["environment_variables"])
+    for name, value in setting.items():
+        monkeypatch.setenv(name, value)
+    nans.raise_by_default()
+    assert envs.VLLM_RAISE_ON_LOGIT_NANS is envs.VLLM_COMPUTE_NANS_IN_LOGITS is raises
+    assert nans._may_move() == moves

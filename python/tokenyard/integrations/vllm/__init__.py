@@ -20,6 +20,7 @@ _HOOKS = {
     "vllm.config:VllmConfig.__post_init__": [],
     "vllm.config:VllmConfig._sync_draft_all2all_backend": [],
     "vllm.config.kernel:MEGA_MOE_BACKENDS": [],
+    "vllm.envs:VLLM_COMPUTE_NANS_IN_LOGITS": [],
     "vllm.envs:VLLM_RAISE_ON_LOGIT_NANS": [],
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": [],
     "vllm.model_executor.layers.quantization.online.requantization:skip_checkpoint_backend_selection": [],

@@ -1,7 +1,6 @@
 """Where tokenyard enters vLLM: the choice of a layer's method, the engine's options, and each step's results."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -97,8 +96,7 @@ def _install_status_check() -> None:
 def install() -> None:
     # As one of vLLM's own variables, it is a part of the key to the cache of compiled graphs.
     envs.environment_variables[VLLM.switch] = lambda: True
-    # Otherwise vLLM samples tokens from NaN.
-    os.environ.setdefault("VLLM_RAISE_ON_LOGIT_NANS", "1")
+    nans.raise_by_default()
     VLLM.wrap(RoutedExperts, "_get_quant_method", _choose_method)
     VLLM.wrap(MoERunner, "_select_forward", _select_forward)
     VLLM.wrap(VllmConfig, "__post_init__", _check_config)

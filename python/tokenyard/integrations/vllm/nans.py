@@ -1,10 +1,11 @@
-"""Moves the check for NaN into the CUDA graphs of decoding steps, where it costs the host nothing.
+"""Turns on vLLM's check for NaN, and moves it into the CUDA graphs of decoding steps, which spares the host.
 
 vLLM's own check launches a kernel on the logits and copies its counts back, in each step. Here a graph's last kernel
 reads the hidden states instead, and sets a flag in pinned memory. Steps that run no such graph keep vLLM's check.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ _HOOKS = {
     f"{_GPU}_worker:Worker.compile_or_warm_up_model": [],
     "vllm.envs:VLLM_MOE_SKIP_PADDING": [],
 }
+_RAISE, _COUNT = "VLLM_RAISE_ON_LOGIT_NANS", "VLLM_COMPUTE_NANS_IN_LOGITS"
 _BLOCK = 2048
 
 
@@ -135,12 +137,23 @@ def _get_output(original: Callable[..., Any], output: Any) -> Any:
     return result
 
 
+def raise_by_default() -> None:
+    """Otherwise vLLM samples tokens from NaN. The environment stays as the user set it, for `_may_move`."""
+    if _RAISE not in os.environ:
+        envs.environment_variables.update(dict.fromkeys((_RAISE, _COUNT), lambda: True))
+
+
+def _may_move() -> bool:
+    """A user who sets either variable gets just what vLLM does with it."""
+    # vLLM marks the rows of padding only if experts are to skip them.
+    return bool(not {_RAISE, _COUNT} & os.environ.keys() and envs.VLLM_MOE_SKIP_PADDING)
+
+
 @functools.cache
 def install() -> None:
     """Only a GPU's worker calls it. Other processes have no use for these modules, which take long to import."""
     VLLM.require(_HOOKS)
-    # vLLM marks the rows of padding only if experts are to skip them.
-    if not (envs.VLLM_RAISE_ON_LOGIT_NANS and envs.VLLM_MOE_SKIP_PADDING and is_uva_available()):
+    if not (_may_move() and is_uva_available()):
         return
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
