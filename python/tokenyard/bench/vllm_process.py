@@ -79,8 +79,12 @@ def _start(case: Case, peer: Peer | None, folder: Path, log: Path) -> list[str]:
 
 
 def _stop() -> None:
-    if _llm is not None:
-        _llm.llm_engine.engine_core.shutdown()
+    """Python's own exit can take very long after vLLM's, and has nothing left to save."""
+    try:
+        if _llm is not None:
+            _llm.llm_engine.engine_core.shutdown()
+    finally:
+        os._exit(0)
 
 
 def _prompts(sequences: int, tokens: int, seed: int = 0) -> list[dict[str, list[int]]]:
