@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tokenyard.bench import vllm_accuracy, vllm_models
+from tokenyard.bench import vllm_accuracy, vllm_engine, vllm_models
 from tokenyard.bench.results import Results
 
 
@@ -35,6 +35,17 @@ def test_tokenyard_is_judged_by_the_closest_peer_and_by_the_peers_own_difference
         (1, 2),
         (1, 2),
     ]
+
+
+def test_cell_is_the_fastest_round_beside_that_of_the_best_peer():
+    results, measurements = Results("", 0), vllm_engine._Measurements()
+    rounds = {"tokenyard": [30, 10, 30], "stock": [13, 13, 13], "other": [40, 12, 40]}
+    measurements.times[vllm_models.CASES["qwen3-30b-bf16"], "decode 1"].update(rounds)
+    measurements.report(results)
+    assert [(row["us"], row["peer"], row["peer_us"]) for row in results.section("engine")] == [
+        (10, "other", 12)
+    ]
+    assert [target["value"] for target in results.targets] == pytest.approx([1.2, 1.2, 0])
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxfp4"])

@@ -58,6 +58,8 @@ def engine(tp=1, dp=1, **options):
     )
     with set_current_vllm_config(config):
         if not parallel_state.model_parallel_is_initialized():
+            # As vLLM's worker does. That kernel needs a GPU for each rank.
+            parallel_state.set_custom_all_reduce(False)
             parallel_state.init_distributed_environment(tp, rank % tp, local_rank=0, backend="gloo")
             parallel_state.initialize_model_parallel(tp, backend="gloo")
         yield config
