@@ -34,6 +34,8 @@ endfunction()
 function(add_kernels name architectures)
   add_library(${name} OBJECT ${ARGN})
   list(TRANSFORM architectures APPEND -real)
+  # The PTX for 10.0 is kept, for the driver to compile on later GPUs. That for 8.x would not do: it has no TMA.
+  list(TRANSFORM architectures REPLACE "^100-real$" 100)
   set_target_properties(${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}"
     CUDA_STANDARD 20
