@@ -5,10 +5,12 @@
 #include <cstdlib>
 #include <mutex>
 #include <set>
+#include <sstream>
 #include <stdexcept>
 #include <vector>
 
 #include "core/checks.h"
+#include "core/cuda/shared_memory.h"
 
 namespace tokenyard::gpu {
 namespace {
@@ -76,13 +78,35 @@ std::string describe_kernels(Device device) {
 
 int sm_count(Device device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
 
+int shared_bytes_of(Device device) {
+  static const int cap = [] {
+    constexpr int kLeast = 99, kMost = 1024;  // No supported GPU has less.
+    const char* chosen = std::getenv("TOKENYARD_SHARED_KIB");
+    int kib = kMost;
+    if (chosen != nullptr && (!(std::istringstream(chosen) >> kib) || kib < kLeast || kib > kMost)) {
+      throw ValueError(
+          text("TOKENYARD_SHARED_KIB is '", chosen, "', but must be from ", kLeast, " to ", kMost, "."));
+    }
+    return kib * 1024;
+  }();
+  return std::min(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), cap);
+}
+
 std::shared_ptr<void> allocate(std::int64_t bytes, Device device, void* stream) {
   if (bytes == 0) return nullptr;
   const OnDevice on(device);
   auto* queue = static_cast<cudaStream_t>(stream);
   void* data = nullptr;
   check(cudaMallocAsync(&data, bytes, queue), "cudaMallocAsync");
-  return {data, [queue](void* memory) { cudaFreeAsync(memory, queue); }};
+  // The last owner may be any thread. The default stream is that of whichever device is current there.
+  return {data, [device, queue](void* memory) {
+            try {
+              const OnDevice owner(device);
+              cudaFreeAsync(memory, queue);
+            } catch (const std::runtime_error&) {
+              return;  // CUDA has failed or shut down, and its memory has gone with it.
+            }
+          }};
 }
 
 OnDevice::OnDevice(Device device) {
@@ -117,8 +141,7 @@ void load_kernels(Device device) {
       continue;
     }
     check(status, "Loading a kernel");
-    const int dynamic = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
-                        static_cast<int>(attributes.sharedSizeBytes);
+    const int dynamic = shared_bytes_of(device) - static_cast<int>(attributes.sharedSizeBytes);
     check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic),
           "cudaFuncSetAttribute");
   }
@@ -129,7 +152,7 @@ Queue::Queue(Device on, const Context& context)
     : device(on),
       stream(static_cast<cudaStream_t>(context.stream)),
       sms(sm_count(on)),
-      shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, on)),
+      shared_bytes(shared_bytes_of(on)),
       hopper(attribute(cudaDevAttrComputeCapabilityMajor, on) >= 9 &&
              std::getenv("TOKENYARD_PORTABLE") == nullptr),
       wgmma(hopper && attribute(cudaDevAttrComputeCapabilityMajor, on) == 9),

@@ -119,12 +119,20 @@ class StreamTimeline final : public Timeline {
     stream_ = context.stream;
   }
 
-  void drain(const Interrupt& interrupt) override { latest()->wait(interrupt); }
+  void drain(const Interrupt& interrupt) override {
+    const OnDevice on(device_);
+    latest()->wait(interrupt);
+  }
 
-  // Every kernel's wait has a deadline, so this one has too.
+  // Every kernel's wait has a deadline, so this one has too. Any thread may be the one to end an exchange.
   void finish() override {
-    const RelaxedCaptureMode relaxed;
-    cudaEventSynchronize(latest()->get());
+    try {
+      const OnDevice on(device_);
+      const RelaxedCaptureMode relaxed;
+      cudaEventSynchronize(latest()->get());
+    } catch (const std::runtime_error&) {
+      return;  // CUDA has failed or shut down, so nothing runs.
+    }
   }
 
   void set_between_calls(std::uint32_t& on_device, std::uint32_t value) override {

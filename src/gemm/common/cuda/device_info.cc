@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/cuda/runtime.h"
+#include "core/cuda/shared_memory.h"
 
 namespace tokenyard::gpu {
 namespace {
@@ -28,7 +29,7 @@ DeviceInfo ask_cuda(Device device) {
   return {.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                         attribute(cudaDevAttrComputeCapabilityMinor),
           .sms = sm_count(device),
-          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+          .shared_bytes = shared_bytes_of(device)};
 }
 
 }  // namespace
