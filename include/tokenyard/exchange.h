@@ -55,6 +55,7 @@ struct ExchangeConfig {
   bool counters = true;                      // Without them, stats() has only zeros.
   bool training = false;  // A framework's choice, on which the ranks must agree. It changes nothing here.
   std::vector<int> excluded{};  // Ranks that take no part from the start, as recover() gave them.
+  bool allow_mnnvl = true;      // Whether the machines of an NVLink domain may map each other's memory.
 };
 
 // What one rank has counted. It counts nothing for itself as a peer.

@@ -46,12 +46,12 @@ void construct(Exchange* self, const RankGroup& group, std::int64_t num_experts,
                std::int64_t hidden, std::int64_t max_tokens, std::optional<int> gpu, double timeout,
                std::optional<int> sms, bool invariant, std::int64_t in_flight, bool drop,
                std::optional<bool> nvshmem, const std::optional<ExpertsByRank>& placement, bool counters,
-               bool training, const std::vector<int>& excluded) {
+               bool training, const std::vector<int>& excluded, bool allow_mnnvl) {
   std::optional<GpuLink> link;
   if (nvshmem) link = *nvshmem ? GpuLink::kNvshmem : GpuLink::kNccl;
   new (self) Exchange(group, {num_experts, top_k, hidden, max_tokens, device_of(gpu), timeout, sms, invariant,
                               in_flight, drop ? OnOverflow::kDrop : OnOverflow::kRaise, raise_pending_signals,
-                              log_warning, link, placement, counters, training, excluded});
+                              log_warning, link, placement, counters, training, excluded, allow_mnnvl});
 }
 
 std::unique_ptr<AnyExchange> make_local(std::int64_t num_experts, std::int64_t top_k, std::int64_t hidden,

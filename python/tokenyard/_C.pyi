@@ -143,6 +143,7 @@ class Exchange(AnyExchange):
         counters: bool,
         training: bool,
         excluded: list[int],
+        allow_mnnvl: bool,
         /,
     ) -> None: ...
     def combine_with_values(

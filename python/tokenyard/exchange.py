@@ -153,6 +153,7 @@ class Exchange:
         link: `"nccl"` or `"nvshmem"`, between GPUs that share no memory. By default TOKENYARD_LINK's, or NCCL.
         counters: Without them, `stats()` has only zeros.
         excluded: Ranks that take no part from the start, as `recover()` gave them.
+        allow_mnnvl: Whether the machines of one NVLink domain may map each other's memory, and so be one host.
 
     Attributes:
         status: An int32 scalar on the device. It is non-zero once there is a device error for `check()` to raise.
@@ -188,6 +189,7 @@ class Exchange:
         link: Link | None = None,
         counters: bool = True,
         excluded: Iterable[int] = (),
+        allow_mnnvl: bool = True,
     ) -> None:
         members = as_rank_group(group, usable_timeout(timeout))
         self.rank = members.rank
@@ -212,6 +214,7 @@ class Exchange:
                 bool(counters),
                 bool(training),
                 _bridge.integers("excluded", excluded),
+                bool(allow_mnnvl),
             )
             # Once set-up ends, a thread that shares this GPU may be waiting there for this rank. The first launch
             # of one of PyTorch's kernels would then wait for that thread.

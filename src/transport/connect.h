@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transport/bootstrap.h"
@@ -20,10 +21,12 @@ struct Windows {
   WindowMemory memory = WindowMemory::kDevice;  // Where this host's windows are.
 };
 
-// Collective. bytes(rank) is the size of a rank's window. `prepare` runs once all
-// windows are mapped here, and no rank returns before it has run on all.
-Windows connect(Bootstrap& bootstrap, Device device, const std::vector<RankLocation>& where,
-                const Topology& topology, const std::function<std::int64_t(int)>& bytes,
-                const std::function<void(const Windows&)>& prepare);
+// Collective. bytes(rank) is the size of a rank's window. `prepare` runs once all windows are mapped here,
+// and no rank returns before it has run on all.
+//
+// If a link fails anywhere, every rank gets nothing. `hosts` has then fallen back, and the ranks try again.
+std::optional<Windows> connect(Bootstrap& bootstrap, Device device, Hosts& hosts,
+                               const std::function<std::int64_t(int)>& bytes,
+                               const std::function<void(const Windows&)>& prepare);
 
 }  // namespace tokenyard

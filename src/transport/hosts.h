@@ -1,4 +1,7 @@
-// Works out which ranks can share memory. Those that can are a host.
+// Works out which ranks can share memory, and how. Those that can are a host.
+//
+// Each host starts with the best path that it might have. connect() tries that, and a host whose path fails
+// falls back to the next. Every rank hears of the same faults, so all reach the same answer.
 #pragma once
 
 #include <optional>
@@ -7,6 +10,8 @@
 #include <vector>
 
 #include "tokenyard/tensor.h"
+#include "transport/topology.h"
+#include "transport/window.h"
 
 namespace tokenyard {
 
@@ -17,28 +22,61 @@ std::string chosen_windows(Device device);
 struct RankLocation {
   std::optional<std::string> chosen;  // The host that the user has put it on.
   std::string machine;
-  bool on_fabric = false;          // Whether its GPU has handles that work across machines.
-  std::string gpu;                 // The same in every process. Empty on the CPU.
-  std::set<std::string> in_reach;  // The GPUs whose memory it can map, its own included.
-  bool host_windows = false;       // Whether its window is in pinned host memory.
+  std::string gpu;         // The same in every process. Empty on the CPU.
+  bool on_fabric = false;  // Whether its GPU has handles that work across machines.
+  std::string domain;      // Its NVLink domain, if it is on a fabric and the driver names one.
+  std::set<std::string>
+      out_of_reach;  // GPUs that it sees and cannot map. It may well map those it cannot see.
 
-  static RankLocation find(Device device, const std::optional<std::string>& chosen);
+  static RankLocation find(Device device, const std::optional<std::string>& chosen, bool allow_mnnvl);
   static RankLocation read(const std::string& written);
   std::string write() const;
-
-  // Whether it maps the other's window by a fabric handle, given that they are on one host.
-  bool over_fabric(const RankLocation& other) const {
-    return machine != other.machine && on_fabric && other.on_fabric;
-  }
 };
 
-// A name for each rank's host.
-std::vector<std::string> name_hosts(const std::vector<RankLocation>& ranks);
-
-// Why the ranks are on the hosts that name_hosts() gives them, as a clause.
-std::string explain_hosts(const std::vector<RankLocation>& ranks);
-
 // Fills in what concerns a GPU.
-void find_gpu(Device device, RankLocation& where);
+void find_gpu(Device device, bool allow_mnnvl, RankLocation& where);
+
+// Why `rank` cannot use a window of its host.
+struct LinkFault {
+  int rank = 0;
+  std::string what;  // A clause.
+};
+
+class Hosts {
+ public:
+  // `where` has an entry for each rank, which counts only if it is `present`. `windows` is chosen_windows().
+  Hosts(std::vector<RankLocation> where, std::vector<int> present, std::string windows);
+
+  Topology topology() const;
+  const RankLocation& where(int rank) const { return where_[rank]; }
+  WindowMemory memory(int rank) const;
+
+  // Gives the host of each fault its next best path. Throws if there is none.
+  void fall_back(const std::vector<LinkFault>& faults);
+
+  // Whether a rank that cannot make its window should fall back, rather than throw.
+  bool has_other_memory(int rank) const { return memory(rank) == WindowMemory::kHost && windows_ == "auto"; }
+
+  // Why the ranks are on these hosts, as a clause.
+  std::string explain() const;
+
+  // For each time that a host fell back: why, and to what.
+  const std::vector<std::string>& fallbacks() const { return fallbacks_; }
+
+ private:
+  // How a rank reaches the other GPUs of its machine or NVLink domain, from best to worst.
+  enum class Path : char { kFabric, kPeerMapping, kHostWindows, kNetwork };
+
+  std::string host_of(int rank) const;
+  std::string machine_of(int rank) const;
+  void choose_fabrics();
+  std::vector<LinkFault> without_peer_access() const;
+
+  std::vector<RankLocation> where_;
+  std::vector<int> present_;
+  std::string windows_;
+  std::vector<Path> paths_;
+  std::vector<std::string> fallbacks_;
+};
 
 }  // namespace tokenyard

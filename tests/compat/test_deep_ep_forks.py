@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from unittest import mock
 
 import deep_ep
 import deep_gemm
@@ -214,3 +215,14 @@ def test_bad_calls_name_their_cause_and_change_nothing():
     same(combine(src_signals=zeros.new_tensor([7, 7, 0]), src_signal_expect_value=7), combine(overlap=False))
     # Blocks with no rows get no signal from DeepGEMM.
     same(combine(comp_signal=zeros.new_tensor([1, 0, 1, 0]), **hopper), combine(overlap=False))
+
+
+@pytest.mark.parametrize(
+    ("options", "allowed"), [({}, False), ({"allow_mnnvl": True}, True), ({"use_fabric": True}, True)]
+)
+def test_nvlink_crosses_machines_only_if_the_buffer_allows_it(options, allowed):
+    x, ids = random_tokens(2), torch.zeros(2, 1, dtype=torch.int64)
+    buffer = deep_ep.Buffer(ty.local_group(1)[0], low_latency_mode=True, **options)
+    with closing(buffer), mock.patch.object(ty, "Exchange", wraps=ty.Exchange) as making:
+        buffer.low_latency_dispatch(x, ids, 2, 1)
+    assert making.call_args.kwargs["allow_mnnvl"] is allowed

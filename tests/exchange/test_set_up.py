@@ -77,6 +77,7 @@ def test_only_the_absent_rank_is_blamed_even_by_itself():
         ({"top_k": 0}, ValueError, "top_k is 0"),
         ({"training": True}, ValueError, "training is False on rank 0 and True on rank 1"),
         ({"counters": False}, ValueError, "counters is True on rank 0 and False on rank 1"),
+        ({"allow_mnnvl": False}, ValueError, "allow_mnnvl is True on rank 0 and False on rank 1"),
     ],
     ids=str,
 )

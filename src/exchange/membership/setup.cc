@@ -1,6 +1,8 @@
 #include "exchange/membership/setup.h"
 
 #include <functional>
+#include <iostream>
+#include <optional>
 #include <sstream>
 #include <utility>
 
@@ -25,16 +27,29 @@ std::string describe(const ExchangeConfig& config, const Placement& placement) {
               " link ", link_of(config) == GpuLink::kNccl ? "'nccl'" : "'nvshmem'", " training ",
               config.training ? "True" : "False", " counters ", config.counters ? "True" : "False",
               " placement ", placement.digest(), " excluded ", list_of(placement.excluded()),
-              " TOKENYARD_WINDOWS '", chosen_windows(config.device), "'");
+              " TOKENYARD_WINDOWS '", chosen_windows(config.device), "' allow_mnnvl ",
+              config.allow_mnnvl ? "True" : "False");
 }
 
-std::string describe_links(const ExchangeConfig& config, const std::vector<RankLocation>& where, int hosts) {
-  const std::string why = text(", because ", explain_hosts(where), ".",
-                               where[0].host_windows ? " Windows are in pinned host memory." : "");
-  if (hosts == 1) return "One host, which needs no link" + why;
+std::string describe_links(const ExchangeConfig& config, const Hosts& hosts, int count) {
+  const std::string why = text(", because ", hosts.explain(), ".");
   const char* on_gpus = link_of(config) == GpuLink::kNccl ? "NCCL, the default link" : "NVSHMEM, as chosen";
-  return text(hosts, " hosts", why, " They are joined by ", config.device.is_cuda() ? on_gpus : "the group",
-              ".");
+  std::string said = count == 1 ? "One host, which needs no link" + why
+                                : text(count, " hosts", why, " They are joined by ",
+                                       config.device.is_cuda() ? on_gpus : "the group", ".");
+  if (chosen_windows(config.device) == "host") said += " Windows are in pinned host memory, as chosen.";
+  for (const std::string& fallback : hosts.fallbacks()) said += " " + fallback;
+  return said;
+}
+
+void log_fallbacks(const ExchangeConfig& config, const Hosts& hosts) {
+  for (const std::string& fallback : hosts.fallbacks()) {
+    if (config.warn) {
+      config.warn(fallback);
+    } else {
+      std::cerr << "tokenyard: " << fallback << '\n';
+    }
+  }
 }
 
 // `make_placement` checks the placement. It runs in a collective step, so that every rank hears of a bad one.
@@ -53,31 +68,41 @@ SetUp connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
     shape.physical_experts = placement.physical_experts();
     at.layout = layout_for(shape, config.device);
     return text(describe(config, placement), "\n",
-                RankLocation::find(config.device, bootstrap.group().host).write());
+                RankLocation::find(config.device, bootstrap.group().host, config.allow_mnnvl).write());
   };
   std::vector<std::string> descriptions = bootstrap.all_gather(introduce, meanwhile);
   members.setup = bootstrap.number();
-  std::vector<RankLocation> where(bootstrap.size()), of_present;
+  std::vector<RankLocation> where(bootstrap.size());
   for (const int other : bootstrap.present()) {
     std::string& description = descriptions[other];
-    of_present.push_back(where[other] = RankLocation::read(description.substr(description.find('\n'))));
+    where[other] = RankLocation::read(description.substr(description.find('\n')));
     description.resize(description.find('\n'));
   }
   require_agreement(bootstrap, descriptions);
-  const Topology topology(name_hosts(of_present), bootstrap.present(), bootstrap.size());
-  const bool relayed = at.layout.shape.relayed = topology.hosts() > 1;
+  Hosts hosts(std::move(where), bootstrap.present(), chosen_windows(config.device));
+  Topology topology;
+  bool relayed = false;
 
   const auto bytes = [&](int other) { return staging_of(other, at.layout, topology).bytes; };
-  connection.windows = connect(bootstrap, config.device, where, topology, bytes, [&](const Windows& windows) {
+  const auto prepare = [&](const Windows& windows) {
     if (!placement.excluded().empty())
       connection.sink = make_window(config.device, at.layout.first_rows, nullptr);
     initialise_windows(windows, rank, at.layout, topology, placement.excluded(), connection.sink.get());
     write_epoch(*windows.by_rank[rank], at.layout, placement, epoch);
     if (relayed) initialise_tables(*windows.by_rank[rank], rank, at.layout, topology);
     if (!connection.timeline) connection.timeline = make_timeline(config.device);
-  });
+  };
+  std::optional<Windows> connected;
+  while (!connected) {
+    topology = hosts.topology();
+    relayed = at.layout.shape.relayed = topology.hosts() > 1;
+    at.layout = layout_for(at.layout.shape, config.device);
+    connected = connect(bootstrap, config.device, hosts, bytes, prepare);
+  }
+  connection.windows = std::move(*connected);
+  if (rank == bootstrap.present()[0]) log_fallbacks(config, hosts);
   for (int other = 0; other < bootstrap.size(); ++other) members.hosts.push_back(topology.host_of(other));
-  members.links = describe_links(config, of_present, topology.hosts());
+  members.links = describe_links(config, hosts, topology.hosts());
   connection.bytes = bytes(rank);
   at.rank = rank;
   connection.bind_window();

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <iterator>
 #include <mutex>
 #include <set>
@@ -9,7 +7,6 @@
 #include "core/checks.h"
 #include "core/cuda/runtime.h"
 #include "core/portable.h"
-#include "transport/hosts.h"
 #include "transport/window.h"
 
 namespace tokenyard {
@@ -58,8 +55,7 @@ class Addresses {
   void open_to(Device device) const {
     const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device.index},
                                  CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check(TY_DRIVER(cuMemSetAccess)(first_, bytes_, &access, 1),
-          "Mapping a window (the GPUs of all ranks need peer access to each other)");
+    check(TY_DRIVER(cuMemSetAccess)(first_, bytes_, &access, 1), "cuMemSetAccess");
   }
 
  private:
@@ -96,8 +92,7 @@ class CudaWindow final : public Window {
     const auto size = round_up<std::size_t>(bytes, page);
     if (handle) {
       check(TY_DRIVER(cuMemImportFromShareableHandle)(&memory_.handle, *handle, type),
-            "Opening a peer's window (all ranks' GPUs must be visible on their host, and in one NVLink "
-            "domain across hosts)");
+            "cuMemImportFromShareableHandle");
     } else if (memory == WindowMemory::kHost || !create_on_fabric(properties, size)) {
       check(TY_DRIVER(cuMemCreate)(&memory_.handle, size, &properties, 0),
             text("Making a window of ", bytes, " bytes (lower max_tokens to shrink it)").c_str());
@@ -169,28 +164,7 @@ class CudaWindow final : public Window {
   std::set<int> users_;
 };
 
-std::string name_of(int gpu) {
-  CUuuid id{};
-  check(TY_DRIVER(cuDeviceGetUuid)(&id, gpu), "cuDeviceGetUuid");
-  const auto halves = std::bit_cast<std::array<std::uint64_t, 2>>(id);
-  return text(halves[0], "-", halves[1]);
-}
-
 }  // namespace
-
-void find_gpu(Device device, RankLocation& where) {
-  where.on_fabric = !where.host_windows &&
-                    !make_cuda_window(device, 1, nullptr, WindowMemory::kDevice)->fabric_handle().empty();
-  where.gpu = name_of(device.index);
-  int gpus = 0;
-  check(cudaGetDeviceCount(&gpus), "cudaGetDeviceCount");
-  for (int other = 0; other < gpus; ++other) {
-    int reaches = 1;
-    if (other != device.index)
-      check(cudaDeviceCanAccessPeer(&reaches, device.index, other), "cudaDeviceCanAccessPeer");
-    if (reaches != 0) where.in_reach.insert(name_of(other));
-  }
-}
 
 std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, const Descriptor* shared,
                                          WindowMemory memory) {
@@ -201,6 +175,7 @@ std::shared_ptr<Window> make_cuda_window(Device device, std::int64_t bytes, cons
 }
 
 std::shared_ptr<Window> map_fabric_window(Device device, std::int64_t bytes, const std::string& handle) {
+  if (handle.empty()) throw std::runtime_error("it has no fabric handle");
   CUmemFabricHandle parsed{};
   std::istringstream numbers(handle);
   std::copy_n(std::istream_iterator<int>(numbers), sizeof(parsed.data), parsed.data);

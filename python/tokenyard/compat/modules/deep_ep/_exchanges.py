@@ -48,6 +48,7 @@ class Exchanges:
     def __init__(self, group: Group, timeout: float) -> None:
         self.rank, self.size = rank_and_size(group)
         self.masked: set[int] = set()
+        self.allow_mnnvl = True
         self._group = group
         self._timeout = timeout
         self._closed = False
@@ -77,6 +78,7 @@ class Exchanges:
                 timeout=self._timeout,
                 in_flight=shape.in_flight,
                 invariant=shape.invariant,
+                allow_mnnvl=self.allow_mnnvl,
             )
             engine.include_in_check(self)
             self._made.setdefault(shape, []).append(exchange)

@@ -49,7 +49,11 @@ class Handle:
 
 
 class Buffer(LowLatencyCalls):
-    """The byte counts set how many tokens the normal calls start with room for. The network options have no effect."""
+    """The byte counts set how many tokens the normal calls start with room for.
+
+    As in DeepEP, NVLink is used across machines only with `allow_mnnvl` or `use_fabric`. The other network options
+    have no effect.
+    """
 
     num_sms = 20
 
@@ -71,6 +75,7 @@ class Buffer(LowLatencyCalls):
         if group is None and comm is not None:
             raise NotImplementedError("tokenyard's deep_ep takes no MPI comm. Pass a process group.")
         super().__init__(group, _TIMEOUT, explicitly_destroy)
+        self._exchanges.allow_mnnvl = bool(allow_mnnvl or use_fabric)
         self.rank, self.group_size = self._exchanges.rank, self._exchanges.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
