@@ -29,7 +29,7 @@ include(cmake/dependencies.cmake)
 # What needs CUDA lies in folders with these names.
 set(gpu_folders "/(cuda|tma|sm80|sm90|nvshmem)/")
 file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS src/*.cc src/*.cu)
-list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
+list(FILTER sources EXCLUDE REGEX "_test\\.cc$|/fake_driver/")
 set(cpu_sources ${sources})
 list(FILTER cpu_sources EXCLUDE REGEX "${gpu_folders}")
 set(gpu_sources ${sources})

@@ -10,7 +10,7 @@ demo: install
 	.venv/bin/tokenyard demo $(ARGS)
 
 test: test-program
-	build/python/tokenyard_tests --gtest_brief=1
+	set -e; for program in build/python/tokenyard_*tests; do $$program --gtest_brief=1; done
 	.venv/bin/pytest -q $(ARGS)
 
 # What a user gets today: the wheel, with the newest transformers and PyTorch that it allows.

@@ -8,6 +8,7 @@ set(INSTALL_GTEST OFF)
 FetchContent_MakeAvailable(GTest)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS src/*_test.cc)
+list(FILTER test_sources EXCLUDE REGEX /fake_driver/)
 add_executable(tokenyard_tests EXCLUDE_FROM_ALL ${test_sources})
 target_include_directories(tokenyard_tests PRIVATE src)
 # They take longer to optimise than to run.
@@ -15,3 +16,14 @@ target_compile_options(tokenyard_tests PRIVATE -O0)
 target_precompile_headers(tokenyard_tests PRIVATE <future> <random> <gtest/gtest.h>)
 target_link_libraries(tokenyard_tests PRIVATE tokenyard GTest::gtest_main)
 target_compile_definitions(tokenyard_tests PRIVATE $<TARGET_PROPERTY:tokenyard,COMPILE_DEFINITIONS>)
+
+# The GPU back end's set-up, on a fake driver. Its functions come first, so they take the place of CUDA's.
+if(TARGET tokenyard_portable_kernels)
+  file(GLOB fake_driver CONFIGURE_DEPENDS src/transport/cuda/fake_driver/*.cc)
+  add_executable(tokenyard_driver_tests EXCLUDE_FROM_ALL ${fake_driver})
+  target_include_directories(tokenyard_driver_tests PRIVATE src)
+  target_compile_options(tokenyard_driver_tests PRIVATE -O0)
+  target_link_libraries(tokenyard_driver_tests PRIVATE tokenyard CUDA::cudart_static GTest::gtest_main)
+  target_link_options(tokenyard_driver_tests PRIVATE LINKER:--allow-multiple-definition,--wrap=dlopen,--wrap=dlsym)
+  add_dependencies(tokenyard_tests tokenyard_driver_tests)
+endif()
