@@ -13,9 +13,11 @@ import torch
 from tokenyard import __version__, bench, compat, demo, doctor, report
 from tokenyard.bench import cpu_layer, layer_cells, vllm_engine, vllm_models
 from tokenyard.bench.peers import PEERS
+from tokenyard.doctor import cluster
 from tokenyard.models import MODELS
 
 _DEVICES = ("auto", "cpu", "cuda")
+_REPORT = Path("tokenyard-cluster.txt")
 
 
 def _positive(text: str) -> int:
@@ -39,6 +41,14 @@ def _selection(args: argparse.Namespace) -> layer_cells.Selection | None:
             f"--{next(iter(given))} is only for `layer` on a GPU, where it chooses a part of the table."
         )
     return layer_cells.Selection(**given) if given else None
+
+
+def _cluster_options(args: argparse.Namespace) -> cluster.Options | None:
+    if args.cluster:
+        return cluster.Options(args.report or _REPORT, args.paths or cluster.PATHS, args.tokens or ())
+    if args.report or args.paths or args.tokens:
+        raise ValueError("--report, --paths and --tokens are only for --cluster.")
+    return None
 
 
 def _bench_vllm(args: argparse.Namespace) -> bool:
@@ -83,10 +93,22 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(
         "doctor",
-        "check the devices, kernels and links, alone or under torchrun, and exit with 1 if anything is wrong",
+        "check the devices, kernels and links, alone or under torchrun or srun, and exit with 1 if anything is wrong",
     )
     add("--device", choices=_DEVICES, default="auto", help="default: cuda if PyTorch sees a GPU")
     add("--timeout", type=_positive, default=60, metavar="SECONDS", help="for any one wait (default: 60)")
+    everything = "also check and time every kind of window and link, beside DeepEP, and write a report"
+    add("--cluster", action="store_true", help=everything)
+    add("--report", type=Path, metavar="FILE", help=f"of --cluster (default: {_REPORT})")
+    paths = f"of --cluster, run only these: {', '.join(cluster.PATHS)}"
+    add("--paths", nargs="+", choices=cluster.PATHS, metavar="NAME", help=paths)
+    add(
+        "--tokens",
+        nargs="+",
+        type=_positive,
+        metavar="N",
+        help="of --cluster, each rank's (default: 8 128 4096)",
+    )
 
     about = "say from a model's configuration whether it loads, each rank's memory, and each layer's kernels"
     add = command("plan", about)
@@ -140,7 +162,7 @@ def main() -> None:
         if args.command == "demo":
             passed = demo.run(args.model, args.ranks, args.tokens, args.device, args.inner)
         elif args.command == "doctor":
-            passed = doctor.run(args.device, args.timeout)
+            passed = doctor.run(args.device, args.timeout, _cluster_options(args))
         elif args.command == "plan":
             _require("transformers", "it")
             from tokenyard.integrations.transformers.plan import make_plan

@@ -3,14 +3,13 @@
 import contextlib
 import io
 import os
-import socket
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import tokenyard as ty
-from support.ranks import on_processes, torchrun
+from support.ranks import free_port, on_processes, torchrun
 from tokenyard import _C, doctor
 
 
@@ -43,11 +42,6 @@ def test_doctor_says_when_the_portable_kernels_take_over(device, capsys, monkeyp
 def test_doctor_runs_under_torchrun():
     said = torchrun(2, "-m", "tokenyard", "doctor", "--device", "cpu")
     assert said.count("ranks 0-1: host 0") == said.count("No problem found") == 1
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def launched(group, port, variables, dies=None):

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import tempfile
@@ -175,6 +176,11 @@ def shared_memory_files():
     """Without other software's: multiprocessing's semaphores, and what NVSHMEM leaves if it shares a GPU."""
     foreign = ("sem.mp-", "cuda.shm.", "mps_shm_")
     return {path for path in Path("/dev/shm").iterdir() if not path.name.startswith(foreign)}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
 
 
 def torchrun(size, *command):

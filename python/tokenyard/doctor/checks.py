@@ -1,6 +1,7 @@
 """What one rank checks. Each failure comes with what to do about it."""
 
 import contextlib
+import os
 import socket
 import statistics
 import time
@@ -29,11 +30,14 @@ _EXPLAINED_WEIGHTS = ((64, 2 * 1024, HIDDEN), (64, HIDDEN, 1024))
 _EXPLAINED_FORMATS = (None, "fp8_block", "fp8_row", "mxfp4", "nvfp4", "int4_g32", "int4_g128", "fp8", "mxfp8")
 _EXPLAINED_CASES = ((None, 1), *((format, 1024) for format in _EXPLAINED_FORMATS))
 
+_VARIABLES = ("TOKENYARD_", "NCCL_", "NVSHMEM_", "CUDA_VISIBLE_DEVICES")
+
+_ERRORS = (ValueError, RuntimeError, OSError, MemoryError)
 _REPORT = "Try again with TOKENYARD_PORTABLE=1 on a GPU, and report this output as a bug."
 # The first whose words are in the error's type or message applies.
 _REMEDIES = {
     "PeerTimeout": "Look at the output of the ranks that it names. If they are only slow, raise --timeout.",
-    "ValueError": "Correct that, and give every rank the same --device and TOKENYARD_LINK.",
+    "ValueError": "Correct that, and give every rank the same --device, TOKENYARD_LINK and TOKENYARD_WINDOWS.",
     "out of memory": "Stop the other programs that `nvidia-smi` shows on this GPU.",
     "no kernel image": "Install tokenyard again, with this GPU in TOKENYARD_ARCHITECTURES.",
     "NVSHMEM": "Run with NVSHMEM_DEBUG=INFO, or unset TOKENYARD_LINK to use NCCL.",
@@ -42,11 +46,27 @@ _REMEDIES = {
 
 
 @dataclass
+class Timings:
+    """What one rank found on one path of `--cluster`."""
+
+    about: str = ""
+    # By tokens, step, and whether it was in a graph. None if the result was wrong.
+    microseconds: dict[tuple[int, str, bool], float | None] = field(default_factory=dict)
+
+
+def _variables() -> str:
+    return " ".join(
+        f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)
+    )
+
+
+@dataclass
 class Findings:
     """One rank's."""
 
     machine: str = field(default_factory=socket.gethostname)
     device: str = "no device"
+    variables: str = field(default_factory=_variables)
     kernels: str = ""
     choices: list[str] = field(default_factory=list)  # The GEMM kernel for each format of weights.
     layer_error: float | None = None
@@ -55,13 +75,18 @@ class Findings:
     tokens: int = 0
     seconds: float | None = None  # Of a round trip, if all were right.
     remote_bytes: int = 0
+    workload: str = ""
+    paths: dict[str, Timings] = field(default_factory=dict)
     problems: list[tuple[str, str]] = field(default_factory=list)  # What is wrong, and what to do.
 
+    def add_bug(self, what: str) -> None:
+        self.problems.append((what, _REPORT))
+
     @contextlib.contextmanager
-    def trying(self, what: str) -> Iterator[None]:
+    def trying(self, what: str, errors: tuple[type[Exception], ...] = _ERRORS) -> Iterator[None]:
         try:
             yield
-        except (ValueError, RuntimeError, OSError, MemoryError) as error:
+        except errors as error:
             said = f"{type(error).__name__}: {error}"
             remedy = next((remedy for words, remedy in _REMEDIES.items() if words in said), _REPORT)
             self.problems.append((f"{what} failed. {said}", remedy))
@@ -129,7 +154,7 @@ def check_layer(device: torch.device, found: Findings) -> None:
         expected = _reference.moe(x.float(), ids, weights, gate_up, down, activation=ty.Activation("swiglu"))
         found.layer_error = _reference.worst_row_error(out.cpu(), expected)
         if found.layer_error > 0.02:
-            found.problems.append(("The layer on one rank gave wrong results.", _REPORT))
+            found.add_bug("The layer on one rank gave wrong results.")
 
 
 def _ids(rank: int, size: int, tokens: int) -> Tensor:
@@ -137,10 +162,12 @@ def _ids(rank: int, size: int, tokens: int) -> Tensor:
     return torch.randint(size * _EXPERTS_A_RANK, (tokens, TOP_K), generator=random)
 
 
-def _payload(numbers: Tensor, turn: int) -> Tensor:
+def payload(numbers: Tensor, turn: int, hidden: int = HIDDEN) -> Tensor:
     """The rows of the tokens with these numbers. They are small integers, so every sum is exact."""
-    digits = numbers[:, None] >> 3 * torch.arange(8)
-    return ((digits + turn) % 8).to(_DTYPE).repeat(1, HIDDEN // 8) + torch.arange(HIDDEN) % 7
+    digits = numbers[:, None] >> 3 * torch.arange(8, device=numbers.device)
+    return ((digits + turn) % 8).to(_DTYPE).repeat(1, hidden // 8) + torch.arange(
+        hidden, device=numbers.device
+    ) % 7
 
 
 def _arrivals(ex: ty.Exchange, tokens: int) -> Tensor:
@@ -181,11 +208,11 @@ def check_round_trip(
         # A rank that finds a wrong row goes on, so that the others do not time out.
         wrong = set()
         for turn in range(2):
-            x = _payload(own, turn).to(device)
+            x = payload(own, turn).to(device)
             got, out, _ = round_trip(x)
-            if not torch.equal(got.rows[: len(arrivals)].cpu(), _payload(arrivals, turn)):
+            if not torch.equal(got.rows[: len(arrivals)].cpu(), payload(arrivals, turn)):
                 wrong.add("Dispatch")
-            if not torch.equal(out.cpu(), TOP_K * _payload(own, turn)):
+            if not torch.equal(out.cpu(), TOP_K * payload(own, turn)):
                 wrong.add("Combine")
         seconds = statistics.median(round_trip(x)[2] for _ in range(ROUNDS))
         found.remote_bytes = int(got.route.remote_tokens) * HIDDEN * _DTYPE.itemsize

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tokenyard.doctor.checks import HIDDEN, ROUNDS, TOP_K, Findings
 
+ALL_IS_WELL = "\nNo problem found."
+
 
 def _name(ranks: list[int]) -> str:
     runs = [
@@ -25,9 +27,36 @@ def _section(title: str, said: Iterable[tuple[int, str]]) -> Iterator[str]:
         yield f"  {_name(these)}: {text}"
 
 
+def _cell(findings: Mapping[int, Findings], path: str, case: tuple[int, str, bool]) -> str:
+    timings = [found.paths[path].microseconds for found in findings.values() if path in found.paths]
+    times = [of_rank[case] for of_rank in timings if case in of_rank]
+    if None in times:
+        return "WRONG"
+    return f"{max(filter(None, times)):.1f}" if len(times) == len(findings) else "-"
+
+
+def _paths(findings: Mapping[int, Findings]) -> Iterator[str]:
+    first = next(iter(findings.values()))
+    if not first.paths:
+        return
+    yield "\nPaths"
+    yield from (f"  {path}: {timings.about or 'It did not start.'}" for path, timings in first.paths.items())
+    ran = {path: timings.microseconds for path, timings in first.paths.items() if timings.microseconds}
+    table = [["tokens", "step", "mode", *ran]]
+    for case in dict.fromkeys(itertools.chain(*ran.values())):
+        tokens, step, captured = case
+        times = (_cell(findings, path, case) for path in ran)
+        table.append([str(tokens), step, "graph" if captured else "eager", *times])
+    yield f"\nMicroseconds a call, on the slowest rank: {first.workload}"
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield from ("  " + "  ".join(map(str.rjust, row, widths)) for row in table)
+    yield "  A time means that every rank's result was exact. Of DeepEP's steps, only the round trip is checked."
+
+
 def lines(findings: Mapping[int, Findings]) -> Iterator[str]:
     each = findings.items()
     yield from _section("Devices", ((rank, f"{found.device}, on {found.machine}") for rank, found in each))
+    yield from _section("Variables", ((rank, found.variables) for rank, found in each if found.variables))
     yield from _section("Kernels", ((rank, found.kernels) for rank, found in each if found.kernels))
     choices = ((rank, line) for rank, found in each for line in found.choices)
     yield from _section("GEMM kernels, by the weights' format", choices)
@@ -47,9 +76,10 @@ def lines(findings: Mapping[int, Findings]) -> Iterator[str]:
             f"  {max(times) * 1e3:.2f} ms, or {2 * moved / max(times) / 1e9:.2f} GB/s over all ranks "
             f"(the slowest rank's median of {ROUNDS}, Python included)"
         )
+    yield from _paths(findings)
     problems = [
         (rank, f"{what}\n    What to do: {remedy}") for rank, found in each for what, remedy in found.problems
     ]
     yield from _section("Problems", problems)
     if not problems:
-        yield "\nNo problem found."
+        yield ALL_IS_WELL
