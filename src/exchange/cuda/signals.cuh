@@ -63,7 +63,7 @@ class FusedCall {
     prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
     const bool is_void = info.is_void(at.own().control().epoch_info);
     if (running_ && blockIdx.x == 0 && threadIdx.x == 0) {
-      is_void ? stop_on_void_route(at, box) : store_unfenced(at.own().control().started[box], call_);
+      is_void ? stop_on_void_route(at, box) : store_unfenced(at.own().shared_control().started[box], call_);
     }
     running_ = running_ && !is_void;
   }

@@ -88,6 +88,8 @@ struct EpochInfo {
   std::uint32_t looks_up = 0;  // Whether ids go through the window's expert map.
 };
 
+// Peers read `started`, `heartbeat`, `stopped`, `fault` and `progress`, and write `overflows`. Those are in
+// WindowView::shared_control().
 struct Control {
   CallNumber calls[kBoxes] = {};
   CallNumber started[kBoxes] = {};             // The same for peers to read. A fused call advances it first.

@@ -2,21 +2,25 @@
 //
 //   section       written by  read by    holds
 //   control       the owner   all        call numbers, a heartbeat, and whether and why the rank has stopped
-//   flags         each peer   the owner  for each buffer, what the peer last sent and offered
 //   heartbeats    the owner   the owner  each peer's heartbeat, as a long wait sampled it
 //   peers         the owner   the owner  where this rank has mapped each window
 //   counters      the owner   the owner  rows for each local expert, and bytes and waiting for each peer
+//   first rows    the owner   the owner  the first row of each source in each group, or of each 32 tokens
+//   expert map    the owner   the owner  the table of placement/replicas.h
+//   flags         each peer   the owner  for each buffer, what the peer last sent and offered
 //   votes         each peer   the owner  whether the peer's inputs need gradients
 //   weight flags  each peer   the owner  the last combine whose source weights the peer has published
 //   metadata      each peer   the owner  the peer's `tokens`, `counts` by local expert, and `wanted` bitmap
-//   first rows    the owner   the owner  the first row of each source in each group, or of each 32 tokens
 //   weights       the owner   all        each slot's weight, in a combine that is given them at the source
-//   expert map    the owner   the owner  the table of placement/replicas.h
 //   slots         the owner   all        each slot's expert, weight, and index among this rank's rows for it
 //   outbox        the owner   all        the tokens of a dispatch
 //   inbox         each peer   the owner  the sums of a combine
 //
 // Flags, votes, metadata and the last three have `in_flight` buffers each. return_layout.h has what follows.
+//
+// The sections before the flags are the owner's private state. A window may be in host memory, so on one host
+// the owner keeps them in its device's memory instead, and copies to the window only what peers need of
+// `control`.
 #pragma once
 
 #include <cstddef>
@@ -48,7 +52,7 @@ struct WindowLayout {
   std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, expert_map = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
   std::int64_t weight_flags = 0, first_tokens = 0, weights = 0;
-  std::int64_t bytes = 0;
+  std::int64_t private_bytes = 0, bytes = 0;
 
   WindowLayout() = default;
 
@@ -67,20 +71,21 @@ struct WindowLayout {
     const std::int64_t all_ranks = ranks * shape.in_flight;
     const std::int64_t all_tokens = std::int64_t{shape.max_tokens} * shape.in_flight;
     take(sizeof(Control));
-    sent = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
-    offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
     heartbeats = take(ranks * 4);
     peers = take(ranks * 8);
     counters = take((kPeerCounters * ranks + most_groups) * 8);
+    first_rows = take(ranks * most_groups * 4);
+    first_tokens = take(ranks * token_words * 4);
+    expert_map = take(shape.experts * 4 + shape.physical_experts * 2);
+    private_bytes = bytes;
+    sent = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
+    offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
     votes = take(kBoxes * all_ranks);
     weight_flags = take(ranks * 4);
     tokens = take(all_ranks * 4);
     counts = take(all_ranks * most_groups * 4);
     wanted = take(all_ranks * token_words * 4);
-    first_rows = take(ranks * most_groups * 4);
-    first_tokens = take(ranks * token_words * 4);
     weights = take(std::int64_t{2} * shape.max_tokens * shape.top_k * 4);
-    expert_map = take(shape.experts * 4 + shape.physical_experts * 2);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
     // Rows that start half way through 256 bytes move about 1% more slowly.
@@ -100,12 +105,15 @@ TY_HD int outbox_offset(const RowShape& shape, int plane) {
 // A window, seen at one of its buffers.
 class WindowView {
  public:
-  TY_HD WindowView(std::byte* base, const WindowLayout& layout, int buffer)
-      : base_(base), layout_(layout), buffer_(buffer) {}
+  // The owner's own view has its private state `private_offset` bytes from the window.
+  TY_HD WindowView(std::byte* base, const WindowLayout& layout, int buffer, std::int64_t private_offset = 0)
+      : base_(base), private_offset_(private_offset), layout_(layout), buffer_(buffer) {}
 
-  TY_HD Control& control() const { return *section<Control>(0); }
+  // The one that the owner works with, and the one that its peers reach. They may be the same.
+  TY_HD Control& control() const { return *private_section<Control>(0); }
+  TY_HD Control& shared_control() const { return *section<Control>(0); }
 
-  TY_HD Overflow& overflow() const { return control().overflows[buffer_]; }
+  TY_HD Overflow& overflow() const { return shared_control().overflows[buffer_]; }
 
   // One entry per peer.
   TY_HD Signal* sent(Box box) const { return section<Signal>(layout_.sent, buffer_ * kBoxes + box, ranks()); }
@@ -113,17 +121,17 @@ class WindowView {
     return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
   TY_HD CallNumber* weight_flags() const { return section<CallNumber>(layout_.weight_flags); }
-  TY_HD std::uint32_t* heartbeats_seen() const { return section<std::uint32_t>(layout_.heartbeats); }
-  TY_HD std::byte** peers() const { return section<std::byte*>(layout_.peers); }
+  TY_HD std::uint32_t* heartbeats_seen() const { return private_section<std::uint32_t>(layout_.heartbeats); }
+  TY_HD std::byte** peers() const { return private_section<std::byte*>(layout_.peers); }
   TY_HD std::int32_t* tokens() const { return section<std::int32_t>(layout_.tokens, buffer_, ranks()); }
   TY_HD std::uint64_t* counters(PeerCounter counter) const {
-    return section<std::uint64_t>(layout_.counters, counter, ranks());
+    return private_section<std::uint64_t>(layout_.counters, counter, ranks());
   }
   TY_HD bool* votes(Box box) const { return section<bool>(layout_.votes, buffer_ * kBoxes + box, ranks()); }
 
   // One entry per local expert.
   TY_HD std::uint64_t* row_counters() const {
-    return section<std::uint64_t>(layout_.counters, kPeerCounters, ranks());
+    return private_section<std::uint64_t>(layout_.counters, kPeerCounters, ranks());
   }
 
   // One entry per local expert: how many rows `source` has for it, and where the owner puts the first.
@@ -131,7 +139,7 @@ class WindowView {
     return section<std::int32_t>(layout_.counts, metadata_line(source), layout_.most_groups);
   }
   TY_HD std::int32_t* first_rows(int source) const {
-    return section<std::int32_t>(layout_.first_rows, source, layout_.most_groups);
+    return private_section<std::int32_t>(layout_.first_rows, source, layout_.most_groups);
   }
 
   // One bit per token of `source`, set if it has a slot on the owner.
@@ -141,7 +149,7 @@ class WindowView {
 
   // For each word of those bits, how many tokens come before it, by source and token.
   TY_HD std::int32_t* first_tokens(int source) const {
-    return section<std::int32_t>(layout_.first_tokens, source, layout_.token_words);
+    return private_section<std::int32_t>(layout_.first_tokens, source, layout_.token_words);
   }
 
   TY_HD float* weights(CallNumber weight_call, int token) const {
@@ -173,6 +181,11 @@ class WindowView {
     return reinterpret_cast<T*>(base_ + offset) + line * line_length;
   }
 
+  template <class T>
+  TY_HD T* private_section(std::int64_t offset, std::int64_t line = 0, std::int64_t line_length = 0) const {
+    return section<T>(private_offset_ + offset, line, line_length);
+  }
+
   TY_HD int buffer() const { return buffer_; }
 
  private:
@@ -180,6 +193,7 @@ class WindowView {
   TY_HD int metadata_line(int source) const { return buffer_ * ranks() + source; }
 
   std::byte* base_;
+  std::int64_t private_offset_;
   const WindowLayout& layout_;
   int buffer_;
 };

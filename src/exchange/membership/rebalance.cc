@@ -112,7 +112,7 @@ void Membership::rebalance(const ExpertsByRank& by_rank, const WeightMove& move,
   if (!next.same_group_counts(members_.placement))
     return reconnect(bootstrap, next, rebalances_ + 1, context);
   communicator_.collect_counters(context);
-  write_epoch(communicator_.connection().window(), communicator_.at().layout, next, ++epoch_);
+  write_epoch(communicator_.connection().private_state(), communicator_.at().layout, next, ++epoch_);
   members_.placement = std::move(next);
   ++rebalances_;
   unfinished_.reset();

@@ -81,21 +81,16 @@ SetUp connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
   require_agreement(bootstrap, descriptions);
   Hosts hosts(std::move(where), bootstrap.present(), chosen_windows(config.device));
   Topology topology;
-  bool relayed = false;
 
   const auto bytes = [&](int other) { return staging_of(other, at.layout, topology).bytes; };
   const auto prepare = [&](const Windows& windows) {
-    if (!placement.excluded().empty())
-      connection.sink = make_window(config.device, at.layout.first_rows, nullptr);
-    initialise_windows(windows, rank, at.layout, topology, placement.excluded(), connection.sink.get());
-    write_epoch(*windows.by_rank[rank], at.layout, placement, epoch);
-    if (relayed) initialise_tables(*windows.by_rank[rank], rank, at.layout, topology);
+    initialise_windows(connection, config.device, windows, rank, topology, placement, epoch);
     if (!connection.timeline) connection.timeline = make_timeline(config.device);
   };
   std::optional<Windows> connected;
   while (!connected) {
     topology = hosts.topology();
-    relayed = at.layout.shape.relayed = topology.hosts() > 1;
+    at.layout.shape.relayed = topology.hosts() > 1;
     at.layout = layout_for(at.layout.shape, config.device);
     connected = connect(bootstrap, config.device, hosts, bytes, prepare);
   }
@@ -112,7 +107,8 @@ SetUp connect_ranks(Bootstrap& bootstrap, const ExchangeConfig& config,
   at.by_id = true;
   at.counted = config.counters;
   at.neighbours = static_cast<int>(connection.windows.neighbours.size());
-  if (relayed) connection.relay = std::make_unique<internode::Relay>(bootstrap, at, topology, config);
+  if (at.shape().relayed)
+    connection.relay = std::make_unique<internode::Relay>(bootstrap, at, topology, config);
   return made;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "exchange/internode/staging_layout.h"
+#include "exchange/runtime/connection.h"
 #include "placement/placement.h"
 #include "transport/connect.h"
 
@@ -12,15 +13,12 @@ namespace tokenyard {
 
 StagingLayout staging_of(int rank, const WindowLayout& layout, const Topology& topology);
 
-// The flags and the peers' addresses, in the window of `rank` and in its relay windows. The `excluded` ranks
-// get the address of `sink`.
-void initialise_windows(const Windows& windows, int rank, const WindowLayout& layout,
-                        const Topology& topology, const std::vector<int>& excluded, Window* sink);
+// Fills the window of `rank`, its private state and its relay windows. Gives the connection, which has its
+// layout, the private memory and the sink that it needs.
+void initialise_windows(Connection& connection, Device device, const Windows& windows, int rank,
+                        const Topology& topology, const Placement& placement, std::uint32_t epoch);
 
-// The tables of the staging area, if there are several hosts.
-void initialise_tables(Window& window, int rank, const WindowLayout& layout, const Topology& topology);
-
-// The epoch and the expert map. No kernel may be using the window.
-void write_epoch(Window& window, const WindowLayout& layout, const Placement& placement, std::uint32_t epoch);
+// The epoch and the expert map. No kernel may be using them.
+void write_epoch(Window& private_state, const WindowLayout& layout, const Placement& placement, std::uint32_t epoch);
 
 }  // namespace tokenyard

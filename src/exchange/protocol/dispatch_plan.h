@@ -116,9 +116,11 @@ struct RecvSlot {
 
 TY_HD RecvSlot read_slot(const DispatchCall& call, const RecvToken& recv, int slot) {
   const WindowView source = call.at.box_of(recv.source);
+  // Read whether or not the slot is here, so that it does not wait for the expert to cross the link.
+  const SlotRecord record = source.records(recv.token)[slot];
   const int where = call.plan ? call.at.layout.partition.group(source.experts(recv.token)[slot], call.at.rank)
                               : call.route.rows(recv.source, recv.token)[slot];
-  return {where, where >= 0 ? source.records(recv.token)[slot] : SlotRecord{}};
+  return {where, record};
 }
 
 // Receive: the row of one slot, given its source's first row in each group. Records it in the route, and

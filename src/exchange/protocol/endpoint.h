@@ -42,6 +42,7 @@ struct Endpoint {
   WindowLayout layout;
   int rank = 0;
   std::byte* window = nullptr;
+  std::int64_t private_offset = 0;  // From the window to the private state. Always 0 with several hosts.
   Report* report = nullptr;
   CallState* state = nullptr;
   std::int32_t* status = nullptr;  // The caller's, on the device. It may be null.
@@ -62,7 +63,7 @@ struct Endpoint {
   TY_HD bool stopped() const { return !local() && own().control().stopped != 0; }
   TY_HD bool gone(int other) const { return load_acquire(own().sent(kOutbox)[other]) == kGone; }
   TY_HD ExpertMap expert_map() const {
-    return {window, layout, rank, by_id && own().control().epoch_info.looks_up != 0};
+    return {window + private_offset, layout, rank, by_id && own().control().epoch_info.looks_up != 0};
   }
 
   TY_HD void raise_status() const {
@@ -77,7 +78,7 @@ struct Endpoint {
   }
 
   TY_HD int buffer_of(int other) const { return shape().in_flight == 1 ? 0 : state->buffer_of[other]; }
-  TY_HD WindowView own(int buffer = 0) const { return {window, layout, buffer}; }
+  TY_HD WindowView own(int buffer = 0) const { return {window, layout, buffer, private_offset}; }
   TY_HD WindowView peer(int other, int buffer = 0) const {
     return {other == rank ? window : own().peers()[other], layout, buffer};
   }

@@ -65,7 +65,7 @@ class PeerWait {
     for (std::int64_t lap = 0; !is_met(threads_, at_, condition_, lap); lap = threads_.lap()) {
       threads_.pause();
       if (!threads_.any(threads_.seconds() > kQuietSeconds)) continue;
-      Control& control = at_.own().control();
+      Control& control = at_.own().shared_control();
       if (threads_.lane() == 0) store_release(control.heartbeat, control.heartbeat + 1);
       if (any_peer(threads_, at_, [this](int peer) { return gave_up(peer) || mismatch_with(peer); })) {
         if (threads_.any(threads_.lane() == 0 && adopt_faults())) return false;
@@ -88,19 +88,19 @@ class PeerWait {
 
   TY_HD int ranks() const { return at_.shape().ranks; }
   TY_HD bool missing(int peer) const { return condition_.missing(peer); }
-  TY_HD std::uint32_t heartbeat(int peer) const { return load_acquire(at_.peer(peer).control().heartbeat); }
+  TY_HD std::uint32_t heartbeat(int peer) const { return load_acquire(at_.peer(peer).shared_control().heartbeat); }
 
   // `stopped` is read before the flag, since a peer may set its flag and stop afterwards. Across hosts any
   // peer that has stopped counts: this wait may follow a relay window's wait for the same ranks, which has
   // used up the time.
   TY_HD bool gave_up(int peer) const {
-    return load_acquire(at_.peer(peer).control().stopped) != 0 && (at_.shape().relayed || missing(peer));
+    return load_acquire(at_.peer(peer).shared_control().stopped) != 0 && (at_.shape().relayed || missing(peer));
   }
 
   // How many more calls of one kind the peer has started than this rank.
   TY_HD int lead(int peer, Box box) const {
-    return static_cast<int>(load_acquire(at_.peer(peer).control().started[box]) -
-                            load_acquire(at_.own().control().started[box]));
+    return static_cast<int>(load_acquire(at_.peer(peer).shared_control().started[box]) -
+                            load_acquire(at_.own().shared_control().started[box]));
   }
 
   TY_HD Mismatch mismatch_with(int peer) const {
@@ -124,7 +124,7 @@ class PeerWait {
     Fault& fault = at_.own().control().fault;
     for (int peer = 0; peer < ranks(); ++peer) {
       if (!fault.mismatch) fault.mismatch = mismatch_with(peer);
-      if (gave_up(peer)) fault.add(at_.peer(peer).control().fault);
+      if (gave_up(peer)) fault.add(at_.peer(peer).shared_control().fault);
     }
     return static_cast<bool>(fault);
   }

@@ -98,8 +98,9 @@ TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call, std::uint32
   Control& control = at.own().control();
   at.report->box = box;
   at.report->call = call - kCallZero;
-  at.report->fault = control.fault;
+  at.report->fault = at.own().shared_control().fault = control.fault;
   at.raise_status();
+  store_release(at.own().shared_control().stopped, how);
   store_release(control.stopped, how);
   store_release(at.report->stopped, how);
 }
@@ -156,7 +157,7 @@ TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& inf
   if (threads.lane() == 0) {
     at.state->call = control.calls[box] = call;
     at.state->signature = signature;
-    store_unfenced(control.started[box], call);
+    store_unfenced(at.own().shared_control().started[box], call);
   }
   if (box == kOutbox) {
     await_peers(threads, at, box, signal_of(call, signature), OutboxFree{at, call});

@@ -27,8 +27,8 @@ struct CapturedGraphs::Captured {
     if (const auto error = take_stale_replay(*timeline)) defer_error(error);
   }
 
-  Windows windows;               // Only once the graphs are stale.
-  std::shared_ptr<Window> sink;  // Only once the graphs are stale.
+  Windows windows;  // These three only once the graphs are stale.
+  std::shared_ptr<Window> private_memory, sink;
   std::shared_ptr<Timeline> timeline;
   std::shared_ptr<internode::RelayExecutor> executor;
   std::shared_ptr<void> exchange;  // Only while they are valid.
@@ -62,6 +62,7 @@ void CapturedGraphs::make_stale() {
   const std::shared_ptr<Captured> captured = std::exchange(captured_, {}).lock();
   if (!captured) return;
   captured->windows = connection_.windows;
+  captured->private_memory = connection_.private_memory;
   captured->sink = connection_.sink;
   captured->exchange.reset();
   connection_.timeline->set_between_calls(connection_.at.own().control().stopped, kStale);

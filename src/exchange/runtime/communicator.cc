@@ -135,6 +135,7 @@ void Communicator::retire_connection(const std::vector<int>& excluded, const Con
 void Communicator::replace_connection(Connection fresh, bool same_groups) {
   if (!at().shape().relayed && !fresh.relay && same_groups) {
     fresh.window().take_private_address(connection_.window());
+    fresh.private_state().take_private_address(connection_.private_state());
     fresh.bind_window();
   } else {
     graphs_.make_stale();
@@ -165,6 +166,7 @@ std::vector<std::exception_ptr> Communicator::disconnect() {
   timeline().close();
   connection_.timeline.reset();
   connection_.windows = {};
+  connection_.private_memory.reset();
   connection_.sink.reset();
   return errors;
 }

@@ -14,15 +14,20 @@ namespace tokenyard {
 struct Connection {
   Window& window() const { return *windows.by_rank[at.rank]; }
 
-  // Points `at` to the private mapping of this rank's window.
+  // The memory that has the private state of layout/window_layout.h.
+  Window& private_state() const { return private_memory ? *private_memory : window(); }
+
+  // Points `at` to the private mappings of this rank's memory.
   void bind_window() {
     at.window = window().private_data();
+    at.private_offset = private_state().private_data() - at.window;
     at.state = &at.own().control().state;
   }
 
   Endpoint at;
   std::int64_t bytes = 0;  // Of this rank's window and staging area.
   Windows windows;
+  std::shared_ptr<Window> private_memory;  // On the device. With several hosts there is none.
   std::shared_ptr<Window> sink;  // Takes the flags and metadata for excluded ranks, if there are any.
 
   // The destructors of these two wait for their work, so they must run before the windows are unmapped.
