@@ -257,7 +257,9 @@ def test_window_grows_with_neither_experts_nor_ranks_beyond_top_k(device):
         )[0]
 
     rows = (1 + 4) * 128 * 7168 * (4 if device == "cpu" else 2)
-    assert rows < window(4, 8) <= window(12, 4096) < 1.01 * rows
+    # The mailboxes and the pushed weights.
+    packets = 4 * 2**20
+    assert rows < window(4, 8) <= window(12, 4096) < 1.01 * rows + packets
 
 
 @pytest.mark.gpu

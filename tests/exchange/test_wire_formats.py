@@ -47,7 +47,7 @@ def check_dispatch(
             return ex.dispatch(quantized[ex.rank], ids, weights, **options)
         return ex.dispatch(x, ids, weights, format=format, round_scale=round_scale, **options)
 
-    # These calls are never fused, so the ranks need not run the risks of TOKENYARD_HOLD_SMS.
+    # On a GPU these calls then take a kernel for each step. test_small_calls.py has the fused ones.
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TOKENYARD_HOLD_SMS")
         sizes = {"num_experts": 7, "top_k": 3, "hidden": hidden, "max_tokens": max(tokens)}

@@ -84,6 +84,7 @@ CombineCall make_combine(const Endpoint& at, const Tensor& y, const Route& route
                    .route = view,
                    .info = {kInbox, SignatureFields{kind, options.format, y.dtype}.pack(), &view.header()},
                    .tokens = static_cast<int>(route.tokens),
+                   .capacity = static_cast<int>(route.capacity),
                    .wire_bytes = options.format == Format::kPlain ? hidden * size_of(y.dtype)
                                                                   : compressed_bytes(options.format, hidden),
                    .format = options.format,

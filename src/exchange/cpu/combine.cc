@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <span>
 #include <vector>
 
 #include "core/cpu.h"
@@ -45,11 +46,6 @@ class Sum {
     compress(call_.format, sums_.data(), width_, to.data);
   }
 
-  void send(const RecvToken& recv, int place) const {
-    call_.at.count(kBytesWritten, recv.source, call_.wire_bytes);
-    store(call_.inbox_row(recv.source, recv.token, place), !call_.own_share(recv.source));
-  }
-
   // Rounds the sum as if it had travelled.
   void round() const {
     spare_.resize(width_);
@@ -83,49 +79,87 @@ void copy_biases(const CombineCall& call, int threads) {
   }
 }
 
+// Calls send(sum, place) for each sum that this rank has for a received token.
+template <class Send>
+void sum_for_source(const CombineCall& call, const RecvToken& recv, Send send) {
+  const Shape& shape = call.at.shape();
+  if (!shape.invariant) {
+    const Sum sum(call);
+    sum.add_results(recv.source, recv.token);
+    return send(sum, recv.place);
+  }
+  for (int slot = 0; slot < shape.top_k; ++slot) {
+    if (call.route.rows(recv.source, recv.token)[slot] == kElsewhere) continue;
+    const Sum sum(call);
+    sum.add_result(recv.source, recv.token, slot);
+    send(sum, slot);
+  }
+}
+
+// The result for one of this rank's tokens. `received(place)` gives the row that a peer has sent.
+template <class Received>
+void sum_own_token(const CombineCall& call, int token, Received received) {
+  const ExpectedSums& expected = call.route.expected_sums()[token];
+  const Sum sum(call);
+  if (expected.poisoned) Sum::poison();
+  if (expected.own_place >= 0 && call.split) {
+    sum.add({received(expected.own_place)});
+  } else if (expected.own_place >= 0) {
+    sum.add_results(call.at.rank, token);
+    if (expected.places != 0 || call.biases != 0) sum.round();
+  }
+  sum.add_biases(token);
+  for (int place = 0; place < call.at.shape().places(); ++place) {
+    if ((expected.places >> place & 1U) != 0) sum.add_received(received(place));
+  }
+  sum.store(call.out.row(token), call.relayed);
+}
+
 }  // namespace
 
 void send(const CombineCall& call, int threads) {
-  const Shape& shape = call.at.shape();
   if (call.chunk.last) copy_biases(call, threads);
-  for_each_row(call.route.header().recv_tokens, shape.hidden, threads, [&](int index) {
-    const RecvToken& recv = call.route.recv_tokens()[index];
+  const RecvList list = call.chunk.list(call.route);
+  for_each_row(list.count, call.at.shape().hidden, threads, [&](int index) {
+    const RecvToken& recv = list.tokens[index];
     if (!call.sends_to(recv.source) || !call.chunk.takes(recv)) return;
-    if (!shape.invariant) {
-      const Sum sum(call);
-      sum.add_results(recv.source, recv.token);
-      sum.send(recv, recv.place);
-      return;
-    }
-    for (int slot = 0; slot < shape.top_k; ++slot) {
-      if (call.route.rows(recv.source, recv.token)[slot] == kElsewhere) continue;
-      const Sum sum(call);
-      sum.add_result(recv.source, recv.token, slot);
-      sum.send(recv, slot);
-    }
+    sum_for_source(call, recv, [&](const Sum& sum, int place) {
+      call.at.count(kBytesWritten, recv.source, call.wire_bytes);
+      sum.store(call.inbox_row(recv.source, recv.token, place), !call.own_share(recv.source));
+    });
   });
 }
 
 void receive(const CombineCall& call, int threads) {
-  const Endpoint& at = call.at;
   call.report_peer_overflow(call.peer_overflow());
-  for_each_row(call.tokens - call.chunk.begin, at.shape().hidden, threads, [&](int index) {
+  for_each_row(call.tokens - call.chunk.begin, call.at.shape().hidden, threads, [&](int index) {
     const int token = call.chunk.begin + index;
-    const ExpectedSums& expected = call.route.expected_sums()[token];
-    const Sum sum(call);
-    if (expected.poisoned) Sum::poison();
-    if (expected.own_place >= 0 && call.split) {
-      sum.add({call.inbox_row(at.rank, token, expected.own_place)});
-    } else if (expected.own_place >= 0) {
-      sum.add_results(at.rank, token);
-      if (expected.places != 0 || call.biases != 0) sum.round();
-    }
-    sum.add_biases(token);
-    for (int place = 0; place < at.shape().places(); ++place) {
-      if ((expected.places >> place & 1U) != 0) sum.add_received(call.inbox_row(at.rank, token, place));
-    }
-    sum.store(call.out.row(token), call.relayed);
+    sum_own_token(call, token, [&](int place) { return call.inbox_row(call.at.rank, token, place); });
   });
+}
+
+void send_packets(const CombineCall& call, const Mailboxes& mailboxes) {
+  const SumPackets packets(call);
+  PacketRow row(packets.row_packets());
+  for (const RecvToken& recv : std::span(call.route.recv_tokens(), call.route.header().recv_tokens)) {
+    if (!packets.sends(call, recv)) continue;
+    sum_for_source(call, recv, [&](const Sum& sum, int place) {
+      call.at.count(kBytesWritten, recv.source, call.wire_bytes);
+      sum.store({row.data(), size_of(call.y.dtype)});
+      row.send(packets.row(mailboxes.of(recv.source), recv.token, place), mailboxes.tag());
+    });
+  }
+}
+
+void receive_packets(const CombineCall& call, const Mailboxes& mailboxes) {
+  const SumPackets packets(call);
+  PacketRow row(packets.row_packets());
+  for (int token = 0; token < call.tokens; ++token) {
+    sum_own_token(call, token, [&](int place) {
+      row.receive(packets.row(mailboxes.own(), token, place));
+      return Row{row.data(), size_of(call.y.dtype)};
+    });
+  }
 }
 
 }  // namespace tokenyard::cpu

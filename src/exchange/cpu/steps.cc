@@ -1,4 +1,7 @@
 // The Steps of the CPU back end. Each has finished when it returns.
+#include <algorithm>
+#include <vector>
+
 #include "core/cpu.h"
 #include "exchange/cpu/rows.h"
 #include "exchange/cpu/single_thread.h"
@@ -15,6 +18,80 @@ void count_votes(const Endpoint& at, Box box) {
   for (int peer = 0; peer < at.shape().ranks; ++peer)
     at.report->any_vote |= (box == kOutbox ? at.metadata_from(peer) : at.own_box()).votes(box)[peer];
 }
+
+void publish_weights(const CombineCall& call) {
+  publish_own_weights(call, next_weight_call(call.at), 0, 1);
+  announce_weights(call, next_weight_call(call.at), 0, 1);
+}
+
+// A condition for PeerWait: every peer has sent all of a call's packets.
+struct AllTrailers {
+  Tag* trailers;
+  Tag tag;
+
+  bool missing(int peer) const { return load_acquire(trailers[peer]) < tag; }
+};
+
+// A call by packets. If it returns false, the call must take its four steps.
+class PacketCall {
+ public:
+  PacketCall(const Endpoint& at, const CallInfo& info, const Interrupt& interrupt)
+      : at_(at), info_(info), interrupt_(interrupt), mailboxes_(at), headers_(at.shape().ranks) {}
+
+  bool run(const DispatchCall& call) {
+    if (!TokenPackets(call).takes(call) || !may_start() || !all_agree(call.tokens, call.vote)) return false;
+    const CallNumber number = user_number(at_, kOutbox, next_call());
+    send_packets(call, mailboxes_);
+    if (!all_sent()) return false;
+    receive_packets(call, mailboxes_, headers_.data(), number);
+    return true;
+  }
+
+  bool run(const CombineCall& call) {
+    const SumPackets packets(call);
+    if (!packets.takes(call) || !may_start() || !packets.takes_route(call)) return false;
+    if (call.source_weights) publish_weights(call);
+    if (!all_agree(call.tokens, call.vote)) return false;
+    if (call.source_weights) at_.state->weight_call = ++at_.own().control().weight_calls;
+    send_packets(call, mailboxes_);
+    if (!all_sent()) return false;
+    receive_packets(call, mailboxes_);
+    return true;
+  }
+
+ private:
+  CallNumber next_call() const { return at_.own().control().calls[info_.box] + 1; }
+
+  bool may_start() const {
+    return mailboxes_.usable() && !at_.stopped() && !info_.is_void(at_.own().control().epoch_info);
+  }
+
+  template <class Condition>
+  bool await(const Condition& condition) const {
+    SingleThread threads(interrupt_);
+    return await_peers(threads, at_, info_.box, signal_of(next_call(), kUnchecked), condition);
+  }
+
+  bool all_agree(int tokens, bool vote) {
+    mailboxes_.send_header({info_.signature(), static_cast<std::int16_t>(tokens), vote}, 0, 1);
+    return await(mailboxes_.all_headers(info_.signature(), headers_.data())) &&
+           std::ranges::all_of(headers_, &PacketHeader::agrees);
+  }
+
+  bool all_sent() const {
+    mailboxes_.send_trailer(0, 1);
+    if (!await(AllTrailers{at_.own().trailers(), mailboxes_.tag()})) return false;
+    mailboxes_.count_by_packets(info_.box);
+    at_.report->any_vote = std::ranges::any_of(headers_, &PacketHeader::vote);
+    return true;
+  }
+
+  const Endpoint& at_;
+  const CallInfo& info_;
+  const Interrupt& interrupt_;
+  Mailboxes mailboxes_;
+  std::vector<PacketHeader> headers_;
+};
 
 class HostSteps final : public Steps {
  public:
@@ -47,10 +124,9 @@ class HostSteps final : public Steps {
 
   void share_weights(const CombineCall& call, WeightPhase part) override {
     SingleThread threads(interrupt_);
-    const CallNumber number = next_weight_call(call.at);
+    const Tag number = next_weight_call(call.at);
     if (part != WeightPhase::kAwait) {
-      publish_own_weights(call, number, 0, 1);
-      announce_weights(call.at, number, 0, 1);
+      publish_weights(call);
       open_buffer(threads, call.at, call.info);
     }
     if (part != WeightPhase::kPublish) await_weights(threads, call.at, number);
@@ -82,6 +158,13 @@ class HostSteps final : public Steps {
   void receive(const ReturnCall& call) override {
     receive_returns(call, 0, 1);
     receive(static_cast<const CombineCall&>(call));
+  }
+
+  bool fused(const DispatchCall& call, int /*waiting_sms*/) override {
+    return PacketCall(call.at, call.info, interrupt_).run(call);
+  }
+  bool fused(const CombineCall& call, int /*waiting_sms*/) override {
+    return PacketCall(call.at, call.info, interrupt_).run(call);
   }
 
  private:

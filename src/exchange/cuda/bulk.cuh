@@ -11,6 +11,13 @@
 
 namespace tokenyard::gpu {
 
+// Kernels that are never launched without TMA return at once, which keeps their code out of the build.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasTma = false;
+#else
+inline constexpr bool kHasTma = true;
+#endif
+
 // A lane holds slots `lane` and `lane + 32` of a token.
 inline constexpr int kSlotsPerLane = kMaxTopK / kWarp;
 
@@ -35,14 +42,15 @@ __device__ inline void init_barrier(std::uint64_t* barrier) {
 #endif
 }
 
-// One lane starts the load. `barrier` completes a phase when the bytes have landed.
+// One lane starts the load. `barrier` completes a phase when the bytes have landed. With shared::cluster,
+// this would be a system call on sm_120.
 __device__ inline void bulk_load(std::byte* to, const std::byte* from, std::uint32_t bytes,
                                  std::uint64_t* barrier, L2Policy eviction) {
 #if __CUDA_ARCH__ >= 900
   namespace ptx = cuda::ptx;
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier, bytes);
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(cache_policy(eviction))
       : "memory");
@@ -79,6 +87,13 @@ __device__ inline void await_stores_done() {
   cuda::ptx::cp_async_bulk_commit_group();
   cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{});
   cuda::ptx::fence_proxy_async();
+#endif
+}
+
+// Each lane calls this after its writes to shared memory that a TMA store is to read.
+__device__ inline void fence_before_bulk_store() {
+#if __CUDA_ARCH__ >= 900
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 #endif
 }
 

@@ -11,9 +11,11 @@
 
 namespace tokenyard::gpu {
 
-// Compression and plain loads need more registers, and so fewer warps.
-template <Format kFormat, bool kTma>
-inline constexpr int kSumWarps = kFormat == Format::kPlain && kTma ? 24 : 16;
+// Compression and plain loads need more registers, and so fewer warps. So does a sender's extra stage.
+constexpr int sum_warps(Format format, bool tma, bool sending) {
+  if (format != Format::kPlain || !tma) return 16;
+  return sending ? 20 : 24;
+}
 
 // The inbox of this many tokens can stay in L2 from send to receive, if the rows that are read make way for
 // it.
@@ -65,17 +67,19 @@ __device__ void send_token_sums(Summer& summer, const CombineCall& call, const R
                         recv.token, kWarp + lane_index());
     }
     if (summer.poisoned()) call.send_overflow(recv.source);
-    summer.store(out, !call.own_share(recv.source), pieces, call.y.column_step);
+    summer.send(out, !call.own_share(recv.source), pieces, call.y.column_step);
   }
 }
 
 template <class Summer>
 __device__ void send_sums(const CombineArgs& args, Summer& summer) {
   const CombineCall& call = args.call;
-  for_each_sum(args, call.route.header().recv_tokens, [&](int index, Pieces pieces) {
-    const RecvToken recv = call.route.recv_tokens()[index];
+  const RecvList list = call.chunk.list(call.route);
+  for_each_sum(args, list.count, [&](int index, Pieces pieces) {
+    const RecvToken recv = list.tokens[index];
     if (call.sends_to(recv.source) && call.chunk.takes(recv)) send_token_sums(summer, call, recv, pieces);
   });
+  summer.await_stores();
 }
 
 template <class Summer>
@@ -108,7 +112,7 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
 }
 
 template <DType kType, Format kFormat, bool kTma, bool kExtras>
-__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
+__global__ void __launch_bounds__(sum_warps(kFormat, kTma, true) * kWarp, 1)
     combine_send(const __grid_constant__ CombineArgs args) {
   await_previous_kernel();
   if (args.call.at.stopped()) return;
@@ -118,7 +122,7 @@ __global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
 }
 
 template <DType kType, Format kFormat, bool kTma, bool kExtras>
-__global__ void __launch_bounds__(kSumWarps<kFormat, kTma>* kWarp, 1)
+__global__ void __launch_bounds__(sum_warps(kFormat, kTma, false) * kWarp, 1)
     combine_receive(const __grid_constant__ CombineArgs args) {
   await_previous_kernel();
   RowSummer<kType, kFormat, kTma, kExtras> summer(args.call, args.plan);
@@ -140,17 +144,19 @@ class CombineKernels {
     const Shape& shape = call.at.shape();
     const bool aligned = moves_vectors(call, sending);
     const bool tma = aligned && queue.hopper;
-    const int warps = std::min(tma ? kSumWarps<kFormat, true> : kSumWarps<kFormat, false>,
-                               queue.shared_bytes / SumPlan::bytes_per_warp(tma));
+    const bool bulk_stores = tma && sending && !std::getenv("TY_NO_TMA");
+    const int warp_bytes = SumPlan::bytes_per_warp(tma, bulk_stores);
+    const int warps = std::min(sum_warps(kFormat, tma, sending), queue.shared_bytes / warp_bytes);
     const std::int64_t most_sums = sending ? std::int64_t{shape.ranks} * shape.max_tokens : call.tokens;
     const auto blocks =
         static_cast<int>(std::clamp<std::int64_t>(most_sums * pieces_per_row(shape), 1, queue.sms));
     const bool extras = sending ? call.source_weights : call.has_extras();
     const int with_tma = extras ? 1 : 2;
     (sending ? send_ : receive_)[tma ? with_tma : 0].launch(
-        queue, {blocks, warps * kWarp, warps * SumPlan::bytes_per_warp(tma)},
+        queue,
+        {blocks, warps * kWarp, warps * warp_bytes, sending ? cluster_for(call.chunk, queue, blocks) : 1},
         {.plan = {warps, aligned,
-                  call.tokens <= kCachedTokens ? L2Policy::kEvictFirst : L2Policy::kEvictNormal},
+                  call.tokens <= kCachedTokens ? L2Policy::kEvictFirst : L2Policy::kEvictNormal, bulk_stores},
          .call = call});
   }
 

@@ -27,8 +27,9 @@ struct ReceiveArgs {
 template <bool kAnyLayout>
 __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
   const DispatchCall& call = args.call;
-  const int count = call.route.header().recv_tokens;
-  const RecvToken* recv_tokens = call.route.recv_tokens();
+  const RecvList list = call.chunk.list(call.route);
+  const int count = list.count;
+  const RecvToken* recv_tokens = list.tokens;
   RowCopier copier(args.copy, warp_index());
   RecvToken next = share.first < count ? recv_tokens[share.first] : RecvToken{};
   for (std::int64_t index = share.first; index < count; index += share.stride) {
@@ -89,7 +90,8 @@ void receive(const Queue& queue, const DispatchCall& call) {
   }
   copy.stores = L2Policy::kEvictFirst;
   // Over half of the shared memory, so that each block gets an SM, and its bandwidth, to itself.
-  const Grid grid{blocks, copy.warps * kWarp, std::max(copy.shared_bytes(), queue.shared_bytes / 2 + 1024)};
+  const Grid grid{blocks, copy.warps * kWarp, std::max(copy.shared_bytes(), queue.shared_bytes / 2 + 1024),
+                  cluster_for(call.chunk, queue, blocks)};
   (call.has_other_layout() ? kReceiveAnyLayout : kReceive).launch(queue, grid, {call, copy, ScalePlan(call)});
 }
 

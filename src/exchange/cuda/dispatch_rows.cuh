@@ -8,13 +8,18 @@
 
 namespace tokenyard::gpu {
 
-__device__ inline void send_scales(const DispatchCall& call, int token) {
+// To a row that is laid out as in the outbox.
+__device__ inline void copy_scales(const DispatchCall& call, int token, std::byte* row) {
 #pragma unroll 1
   for (int plane = kScales; plane < kPlanes; ++plane) {
-    const Row to = call.outbox_row(call.at.own_box(), token, plane);
+    const Row to{row + outbox_offset(call.shape, plane), size_of(call.shape.dtype[plane])};
     copy_entries(call.x.of[plane].row(token), call.shape.count[plane], static_cast<int>(to.step),
                  [&](auto store) { store(to); });
   }
+}
+
+__device__ inline void send_scales(const DispatchCall& call, int token) {
+  copy_scales(call, token, call.at.own_box().outbox(token));
 }
 
 // How a receiver moves a row's scales. Those that are bytes go four at a time where they can.
@@ -31,6 +36,9 @@ struct ScalePlan {
   }
 };
 
+// In place of a received token's index, if another warp records it.
+inline constexpr int kNotRecorded = -1;
+
 // Records the token, with its place, as number `index` of a new route, and counts its bytes.
 __device__ inline void record_recv_token(const DispatchCall& call, RecvToken recv, std::int64_t index,
                                          int first_slot) {
@@ -39,16 +47,16 @@ __device__ inline void record_recv_token(const DispatchCall& call, RecvToken rec
   if (lane_index() == 0) call.at.count(kBytesRead, recv.source, call.wire_bytes);
 }
 
-// Finds and records the rows of a received token. `first_rows()` gives its source's first row in each group,
-// and runs once the token's slots have been read.
-template <class FirstRows>
-__device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, std::int64_t index,
+// Finds and records the rows of a received token. `read(slot)` gives a RecvSlot. `first_rows()` gives its
+// source's first row in each group, and runs once the token's slots have been read.
+template <class Read, class FirstRows>
+__device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, std::int64_t index, Read read,
                               FirstRows first_rows) {
   const Shape& shape = call.at.shape();
   RecvSlot slots[kSlotsPerLane];
 #pragma unroll
   for (int i = 0; i < kSlotsPerLane; ++i) {
-    if (i * kWarp + lane_index() < shape.top_k) slots[i] = read_slot(call, recv, i * kWarp + lane_index());
+    if (i * kWarp + lane_index() < shape.top_k) slots[i] = read(i * kWarp + lane_index());
   }
   const std::int32_t* firsts = first_rows();
   LaneRows rows;
@@ -59,8 +67,15 @@ __device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, s
     rows.index[i] = slot < shape.top_k ? receive_slot(call, recv, slot, slots[i], firsts) : kElsewhere;
     if (rows.index[i] != kElsewhere) first_slot = min(first_slot, slot);
   }
-  record_recv_token(call, recv, index, __reduce_min_sync(kAllLanes, first_slot));
+  if (index != kNotRecorded) record_recv_token(call, recv, index, __reduce_min_sync(kAllLanes, first_slot));
   return rows;
+}
+
+// The same, with the slots in the source's window.
+template <class FirstRows>
+__device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, std::int64_t index,
+                              FirstRows first_rows) {
+  return find_rows(call, recv, index, [&](int slot) { return read_slot(call, recv, slot); }, first_rows);
 }
 
 // The same for a call with `by_token`, which also writes the slots' experts and weights.

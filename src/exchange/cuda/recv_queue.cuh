@@ -17,7 +17,8 @@ class RecvQueue {
     load_words();
     const int ranks = at.shape().ranks;
     int most = 0;
-    for (int peer = lane_index(); peer < ranks; peer += kWarp) most = max(most, at.own().tokens()[peer]);
+    for (int peer = lane_index(); peer < ranks; peer += kWarp)
+      most = max(most, at.metadata_from(peer).tokens()[peer]);
     words_ = ceil_div(__reduce_max_sync(kAllLanes, most), 32) * ranks;
   }
 
@@ -47,7 +48,7 @@ class RecvQueue {
     word_ = index / ranks;
     source_ = index - word_ * ranks + at_.rank + 1;
     if (source_ >= ranks) source_ -= ranks;
-    bits_ = wanted_word(at_.layout, at_.own(), source_, word_);
+    bits_ = wanted_word(at_.layout, at_.metadata_from(source_), source_, word_);
     if (source_ != at_.rank) remote_ += count_bits(bits_);
     end_ = listed_ + inclusive_warp_sum(count_bits(bits_));
     listed_ = __shfl_sync(kAllLanes, end_, kWarp - 1);

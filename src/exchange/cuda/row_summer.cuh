@@ -1,7 +1,8 @@
 // A warp makes one weighted sum of rows, in float32 and in a fixed order.
 //
 // It takes the rows piece by piece, through a ring of TMA loads or else by plain loads. A piece's sums stay
-// in registers until its last term is in, and go straight from there to global memory.
+// in registers until its last term is in. They go to a peer by TMA, through one more stage, and to the result
+// straight from the registers.
 #pragma once
 
 #include <cstddef>
@@ -26,14 +27,16 @@ struct alignas(128) Ring {
   std::uint64_t landed[kRingStages];
 };
 
-// Shared memory holds a TermList for each warp and then, with TMA, a Ring for each.
+// Shared memory holds a TermList for each warp and then, with TMA, a Ring for each. With `bulk_stores`, a
+// stage for each follows.
 struct SumPlan {
   int warps;
   bool aligned;  // Whether y, the biases and the result move 16 bytes at a time.
   L2Policy loads;
+  bool bulk_stores = false;  // Whether RowSummer::send stores by TMA.
 
-  static constexpr int bytes_per_warp(bool tma) {
-    return static_cast<int>(sizeof(TermList) + (tma ? sizeof(Ring) : 0));
+  static constexpr int bytes_per_warp(bool tma, bool bulk_stores = false) {
+    return static_cast<int>(sizeof(TermList) + (tma ? sizeof(Ring) : 0)) + (bulk_stores ? kPieceBytes : 0);
   }
 };
 
@@ -79,8 +82,16 @@ class RowSummer {
   __device__ void poison() { poisoned_ = true; }
   __device__ bool poisoned() const { return poisoned_; }
 
+  // `store` to an inbox. The warp calls await_stores() before a flag vouches for it.
+  __device__ void send(Row out, bool compress, Pieces pieces, std::int64_t own_step) {
+    store(out, compress, pieces, own_step, kTma && plan_.bulk_stores);
+  }
+  __device__ void await_stores() const {
+    if (kTma && plan_.bulk_stores && lane_index() == 0) await_stores_done();
+  }
+
   // Writes the sum and starts a new one. The own terms are `own_step` bytes from one element to the next.
-  __device__ void store(Row out, bool compress, Pieces pieces, std::int64_t own_step) {
+  __device__ void store(Row out, bool compress, Pieces pieces, std::int64_t own_step, bool bulk = false) {
     __syncwarp();
     int load_piece = kTma && terms_ > 0 ? pieces.begin : pieces.end;
     int load_term = 0;
@@ -88,10 +99,8 @@ class RowSummer {
       if (load_piece == pieces.end) return;
       const bool compressed = is_compressed(load_term);
       if (lane_index() == 0) {
-        const int bytes =
-            compressed ? PieceLayout(kFormat, values_in(load_piece)).size : values_in(load_piece) * 2;
-        bulk_load(ring_->stages[stage], list_.rows[load_term] + offset_of(load_piece, compressed), bytes,
-                  &ring_->landed[stage], plan_.loads);
+        bulk_load(ring_->stages[stage], list_.rows[load_term] + offset_of(load_piece, compressed),
+                  bytes_in(load_piece, compressed), &ring_->landed[stage], plan_.loads);
       }
       if (++load_term < terms_) return;
       load_term = 0;
@@ -127,7 +136,7 @@ class RowSummer {
                     [&](int column) { return gather_vec8(row.from(column), values_in(piece) - column); });
         }
       }
-      write(sums, out, kFormat != Format::kPlain && compress, piece);
+      write(sums, out, kFormat != Format::kPlain && compress, piece, bulk);
     }
     terms_ = plain_ = own_ = 0;
     poisoned_ = false;
@@ -152,6 +161,9 @@ class RowSummer {
   __device__ bool is_compressed(int term) const { return kFormat != Format::kPlain && term >= plain_; }
   __device__ int values_in(int piece) const {
     return min(kPieceValues, call_.at.shape().hidden - piece * kPieceValues);
+  }
+  __device__ int bytes_in(int piece, bool compressed) const {
+    return compressed ? PieceLayout(kFormat, values_in(piece)).size : values_in(piece) * 2;
   }
   __device__ static int offset_of(int piece, bool compressed) {
     return piece * (compressed ? PieceLayout(kFormat, kPieceValues).size : kPieceBytes);
@@ -219,9 +231,22 @@ class RowSummer {
     });
   }
 
-  __device__ void write(Sums& sums, Row out, bool compress, int piece) const {
-    const int count = values_in(piece);
+  __device__ void write(Sums& sums, Row out, bool compress, int piece, bool bulk) const {
     std::byte* to = out.data + offset_of(piece, compress);
+    std::byte* stage =
+        shared_memory() + plan_.warps * (sizeof(TermList) + sizeof(Ring)) + warp_index() * kPieceBytes;
+    if (bulk && lane_index() == 0) await_stores_read();
+    if (bulk) __syncwarp();
+    encode(sums, bulk ? stage : to, out, compress, piece);
+    if (!bulk) return;
+    fence_before_bulk_store();
+    __syncwarp();
+    if (lane_index() == 0) bulk_store(to, stage, bytes_in(piece, compress), L2Policy::kEvictNormal);
+  }
+
+  // To `to`, or if the row is not aligned to its place in `out`.
+  __device__ void encode(Sums& sums, std::byte* to, Row out, bool compress, int piece) const {
+    const int count = values_in(piece);
     if constexpr (kFormat != Format::kPlain) {
       if (compress)
         return for_each_vec8(

@@ -1,4 +1,4 @@
-// How the blocks of a kernel that moves rows raise flags, and in a fused call also wait for them.
+// How the blocks of a kernel that moves rows raise flags.
 #pragma once
 
 #include <cstdint>
@@ -6,11 +6,27 @@
 
 #include "exchange/cuda/block_threads.cuh"
 #include "exchange/cuda/bulk.cuh"
-#include "exchange/protocol/sequencing.h"
+#include "exchange/protocol/call.h"
 
 namespace tokenyard::gpu {
 
 using SharedFlag = cuda::atomic_ref<Signal, cuda::thread_scope_system>;
+
+// One warp of each block calls this. It returns true in the last, and leaves `counter` at 0. With `ordered`,
+// it releases this block's writes, and acquires those of the blocks that came before.
+__device__ inline bool is_last_block(std::uint32_t& counter, bool ordered = false) {
+  std::uint32_t before = 0;
+  if (lane_index() == 0 && ordered) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(&counter), "r"(gridDim.x - 1)
+                 : "memory");
+  } else if (lane_index() == 0) {
+    before = atomicInc(&counter, gridDim.x - 1);
+  }
+  __syncwarp();
+  return __shfl_sync(kAllLanes, before, 0) == gridDim.x - 1;
+}
 
 // Every thread of the kernel calls this. The last block to do so raises `announcement_for(peer)` on each
 // peer.
@@ -20,16 +36,12 @@ __device__ void announce_from_last_block(const Endpoint& at, Flag flag, Announce
   Announcement next =
       static_cast<int>(threadIdx.x) < min(ranks, kWarp) ? announcement_for(lane_index()) : Announcement();
   __syncthreads();
-  if (warp_index() != 0) return;
-  // For "sent", the fences publish this block's writes and acquire those of the blocks that finished before
-  // it. "Offered" promises only that reads are done, and their values have all arrived by now. So it goes
-  // without the fences, which take microseconds.
+  // "Offered" promises only that reads are done, and their values have all arrived by now. So it goes without
+  // fences, which take microseconds.
   const bool sending = flag == Flag::kSent;
-  if (sending) cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_device);
-  const bool last =
-      lane_index() == 0 && atomicInc(&at.own().control().blocks_done, gridDim.x - 1) == gridDim.x - 1;
-  __syncwarp();
-  if (!__any_sync(kAllLanes, last)) return;
+  if (warp_index() != 0 || !is_last_block(at.own().control().blocks_done, sending)) return;
+  // Lane 0 has acquired before the warp's barrier, and each lane's flags follow a fence of its own. So the
+  // lanes need not stay converged from here on.
   if (sending) cuda::atomic_thread_fence(cuda::memory_order_acq_rel, cuda::thread_scope_system);
   for (int peer = lane_index(); peer < ranks; peer += kWarp) {
     if (peer >= kWarp) next = announcement_for(peer);
@@ -43,125 +55,19 @@ __device__ inline void announce_when_done(const Endpoint& at, Box box, Flag flag
   announce_from_last_block(at, flag, [&](int peer) { return Announcement(at, box, flag, peer); });
 }
 
+// The blocks of a wave run in pairs, so that they leave no odd SMs, which a GEMM's clusters could not use.
+inline int cluster_for(const Chunk& chunk, const Queue& queue, int blocks) {
+  return chunk.wave_tokens != nullptr && queue.hopper && blocks % 2 == 0 ? 2 : 1;
+}
+
 // Starts bringing a line into L1. An acquire empties L1, so what follows one would otherwise miss one by one.
 template <class T>
 __device__ void prefetch(const T* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// The steps of sequencing.h for a kernel that fuses all four, on an exchange with one buffer of each kind.
-// Every thread calls each in turn. Each block polls the flags for itself, and the first one keeps the
-// deadline for all.
-class FusedCall {
- public:
-  __device__ FusedCall(const Endpoint& at, Box box, const CallInfo& info)
-      : at_(at),
-        box_(box),
-        call_(at.own().control().calls[box] + 1),
-        signature_(info.signature()),
-        running_(!at.stopped()) {
-    prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
-    const bool is_void = info.is_void(at.own().control().epoch_info);
-    if (running_ && blockIdx.x == 0 && threadIdx.x == 0) {
-      is_void ? stop_on_void_route(at, box) : store_unfenced(at.own().shared_control().started[box], call_);
-    }
-    running_ = running_ && !is_void;
-  }
-
-  __device__ CallNumber number() const { return call_; }
-
-  // This and `meet` return false once the exchange has stopped.
-  __device__ bool open() { return await<Flag::kOffered>(signal_of(box_ == kOutbox ? call_ - 1 : call_)); }
-
-  // Only the first warp stays in this for long.
-  __device__ void announce_sent() const {
-    if (running_) announce(Flag::kSent, own());
-  }
-
-  __device__ bool meet() {
-    if (!await<Flag::kSent>(own())) {
-      if (blockIdx.x == 0 && threadIdx.x == 0) report_if_stale(at_);
-      return false;
-    }
-    prefetch(at_.own().peers() + threadIdx.x % at_.shape().ranks);
-    fence_before_bulk_loads();
-    // Nothing from here on waits, so the next kernel may take SMs.
-    let_next_kernel_start();
-    // This rank has waited for its own flag too, so all its blocks have read the call's number.
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-      Control& control = at_.own().control();
-      control.calls[box_] = call_;
-      (box_ == kOutbox ? control.outbox_calls[0] : control.last_offer) = offer();
-    }
-    return true;
-  }
-
-  __device__ void finish() const {
-    if (running_) announce(Flag::kOffered, signal_of(offer()));
-  }
-
- private:
-  // An offer is raised without a fence, so it needs no acquire either: this rank's writes depend on seeing
-  // it.
-  template <Flag kFlag>
-  struct AllEqual {
-    Signal* flags;
-    Signal expected;
-
-    __device__ bool missing(int peer) const {
-      constexpr auto kOrder = kFlag == Flag::kSent ? cuda::memory_order_acquire : cuda::memory_order_relaxed;
-      return !satisfies(SharedFlag(flags[peer]).load(kOrder), expected);
-    }
-  };
-
-  __device__ Signal own() const { return signal_of(call_, signature_); }
-  __device__ CallNumber offer() const { return box_ == kOutbox ? call_ : call_ + 1; }
-
-  __device__ void announce(Flag flag, Signal signal) const {
-    announce_from_last_block(at_, flag, [&](int peer) {
-      Announcement announcement;
-      announcement.flag = flags_of(at_.peer(peer), box_, flag) + at_.rank;
-      announcement.signal = signal;
-      return announcement;
-    });
-  }
-
-  template <Flag kFlag>
-  __device__ bool await(Signal expected) {
-    const AllEqual<kFlag> condition{flags_of(at_.own(), box_, kFlag), expected};
-    running_ = __syncthreads_and(running_ && (threadIdx.x >= kWarp || poll(condition))) != 0;
-    return running_;
-  }
-
-  template <class Condition>
-  __device__ bool poll(const Condition& condition) const {
-    constexpr int kQuickTries = 256;  // Which read nothing but the flags.
-    BlockThreads<kWarp> threads;
-    std::int64_t lap = 0;
-#pragma unroll 1
-    for (int tries = 0; tries < kQuickTries; ++tries) {
-      if (!any_missing(threads, at_, condition, lap)) return true;
-      if (at_.counted && blockIdx.x == 0) lap = threads.lap();
-    }
-    return wait_long(at_, box_, own(), condition);
-  }
-
-  template <class Condition>
-  __device__ __noinline__ static bool wait_long(const Endpoint& at, Box box, Signal own,
-                                                Condition condition) {
-    BlockThreads<kWarp> threads;
-    if (blockIdx.x == 0) return await_peers(threads, at, box, own, condition);
-    for (; any_missing(threads, at, condition, 0); threads.pause()) {
-      if (threads.any(load_acquire(at.own().control().stopped) != 0)) return false;
-    }
-    return true;
-  }
-
-  const Endpoint& at_;
-  Box box_;
-  CallNumber call_;
-  Signature signature_;
-  bool running_;
-};
+__device__ inline void prefetch_peers(const Endpoint& at) {
+  prefetch(at.own().peers() + threadIdx.x % at.shape().ranks);
+}
 
 }  // namespace tokenyard::gpu

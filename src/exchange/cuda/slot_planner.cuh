@@ -12,6 +12,17 @@
 
 namespace tokenyard::gpu {
 
+// Each lane adds one to counts[key], unless its key is negative, and gets the count before, as if the lanes
+// took turns in order.
+__device__ inline int count_in_order(int* counts, int key) {
+  __syncwarp();
+  const unsigned same = __match_any_sync(kAllLanes, key);
+  const int before = key >= 0 ? counts[key] + count_bits(same & ((1U << lane_index()) - 1)) : 0;
+  __syncwarp();
+  if (key >= 0 && same >> lane_index() == 1) counts[key] = before + 1;
+  return before;
+}
+
 // The first kPlanWarps warps of every block use it together.
 template <int kPlanWarps>
 class SlotPlanner {
@@ -122,14 +133,8 @@ class SlotPlanner {
     const int lane = lane_index();
     for (int first = 0; first < slots; first += kWarp) {
       const int expert = first + lane < slots ? experts_[first + lane] : kUnused;
-      const unsigned same = __match_any_sync(kAllLanes, expert);
-      const int index = expert >= 0 ? counts_[expert] + count_bits(same & ((1U << lane) - 1)) : 0;
-      __syncwarp();
-      if (expert >= 0) {
-        records[first + lane].index = index;
-        if (same >> lane == 1) counts_[expert] = index + 1;
-      }
-      __syncwarp();
+      const int index = count_in_order(counts_, expert);
+      if (expert >= 0) records[first + lane].index = index;
     }
   }
 

@@ -41,7 +41,7 @@ class KernelSteps final : public Steps {
   bool run_fused(const Call& call, int waiting_sms) const {
     const int blocks = std::min({queue_.sms, waiting_sms, kMostWaitingBlocks});
     const bool enough = blocks >= std::min(queue_.sms, kMostWaitingBlocks / 2);
-    return enough && queue_.hopper && call.at.shape().in_flight == 1 && gpu::fused(queue_, call, blocks);
+    return enough && queue_.hopper && gpu::fused(queue_, call, blocks);
   }
   void combine(const CombineCall& call, bool sending) const {
     if (call.format == Format::kFp8) return launch_combine<Format::kFp8>(queue_, call, sending);

@@ -30,6 +30,7 @@ struct StopArgs {
 
 __global__ void __launch_bounds__(kWarp) exchange_open(const __grid_constant__ WaitArgs args) {
   await_previous_kernel();
+  prefetch_peers(args.at);
   BlockThreads<kWarp> threads;
   open_buffer(threads, args.at, args.info);
 }
@@ -38,16 +39,16 @@ __global__ void __launch_bounds__(kWeightThreads, 1)
     combine_share_weights(const __grid_constant__ WeightArgs args) {
   await_previous_kernel();
   const CombineCall& call = args.call;
-  const CallNumber number = next_weight_call(call.at);
+  const Tag number = next_weight_call(call.at);
+  prefetch_peers(call.at);
   if (warp_index() == 0) {
     BlockThreads<kWarp> threads;
     if (args.part != WeightPhase::kAwait) open_buffer(threads, call.at, call.info);
     if (args.part != WeightPhase::kPublish) await_weights(threads, call.at, number);
   } else if (args.part != WeightPhase::kAwait) {
-    prefetch(call.at.own().peers() + threadIdx.x % call.at.shape().ranks);
     publish_own_weights(call, number, static_cast<int>(threadIdx.x) - kWarp, kPublishers);
     sync_threads(1, kPublishers);
-    if (warp_index() == 1) announce_weights(call.at, number, lane_index(), kWarp);
+    if (warp_index() == 1) announce_weights(call, number, lane_index(), kWarp);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/portable.h"
 #include "core/rank_set.h"
+#include "exchange/layout/packet.h"
 #include "tokenyard/limits.h"
 
 namespace tokenyard {
@@ -71,6 +72,7 @@ struct CallState {
   CallNumber call;
   Signature signature;
   CallNumber offer;                   // Combine: the later call that may have this one's buffer.
+  Tag weight_call;                    // Combine with source weights: its number among those.
   std::uint8_t buffer_of[kMaxRanks];  // The buffer that each rank has for this call.
 };
 
@@ -91,15 +93,26 @@ struct EpochInfo {
 // Peers read `started`, `heartbeat`, `stopped`, `fault` and `progress`, and write `overflows`. Those are in
 // WindowView::shared_control().
 struct Control {
-  CallNumber calls[kBoxes] = {};
-  CallNumber started[kBoxes] = {};             // The same for peers to read. A fused call advances it first.
-  CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
-  CallNumber last_offer = 0;
-  std::uint32_t blocks_done = 0;  // Of the running kernel, so that the last can announce for all.
-  std::uint32_t heartbeat = 0;    // Changes for as long as the rank is waiting for another.
+  // Every call reads these first, so they share a cache line.
+  CallNumber calls[kBoxes] = {};         // Without those that went by packets.
+  CallNumber packet_calls[kBoxes] = {};  // How many did.
+  Tag all_calls = 0;                     // Of both kinds, however they went.
+  Tag weight_calls = 0;                  // Combines with source weights.
+  std::uint32_t pending_calls = 0;       // Between open and meet.
   std::uint32_t stopped = 0;
   EpochInfo epoch_info;
-  CallNumber weight_calls = 0;  // The number of the last combine with source weights.
+  CallNumber last_offer = 0;
+  CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
+
+  CallNumber started[kBoxes] = {};  // `calls`, for peers to read. A fused call advances it first.
+  std::uint32_t heartbeat = 0;      // Changes for as long as the rank is waiting for another.
+
+  // How the blocks of the running kernel agree: which is the last to start and to finish, which buffer of the
+  // outbox they fill, and which thread stops the exchange.
+  std::uint32_t blocks_started = 0, blocks_done = 0;
+  std::uint64_t outbox_claim = 0;
+  std::uint32_t giving_up = 0;
+
   Fault fault;
   CallState state{};  // For a call that is not split.
 

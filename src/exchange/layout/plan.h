@@ -98,7 +98,8 @@ TY_HD void plan_groups(Threads& threads, const WindowLayout& layout, Metadata me
 
 // At the receiver: one word of the bitmap of the tokens of `source` that it needs. The bits past the source's
 // last token are left over from earlier calls, so they are masked.
-TY_HD std::uint32_t wanted_word(const WindowLayout& layout, WindowView metadata, int source, int word) {
+template <class Metadata>
+TY_HD std::uint32_t wanted_word(const WindowLayout& layout, const Metadata& metadata, int source, int word) {
   const std::uint32_t stored = word < layout.token_words ? metadata.wanted(source)[word] : 0;
   const std::int64_t left = metadata.tokens()[source] - std::int64_t{word} * 32;
   if (left <= 0) return 0;

@@ -10,8 +10,12 @@
 //   flags         each peer   the owner  for each buffer, what the peer last sent and offered
 //   votes         each peer   the owner  whether the peer's inputs need gradients
 //   weight flags  each peer   the owner  the last combine whose source weights the peer has published
-//   metadata      each peer   the owner  the peer's `tokens`, `counts` by local expert, and `wanted` bitmap
-//   weights       the owner   all        each slot's weight, in a combine that is given them at the source
+//   summed        each peer   the owner  a combine, and for how many of its groups the peer has sent every
+//   sum headers       each peer   the owner  whether the peer sends packets in a call, and that it has sent
+//   all metadata      each peer   the owner  the peer's `tokens`, `counts` by local expert, and `wanted`
+//   bitmap pushed        each peer   the owner  the peer's first weights, in a combine that has them at the
+//   source mailboxes     each peer   the owner  the packets of a call of a few tokens: see protocol/mailbox.h
+//   weights       the owner   all        the rest of those weights
 //   slots         the owner   all        each slot's expert, weight, and index among this rank's rows for it
 //   outbox        the owner   all        the tokens of a dispatch
 //   inbox         each peer   the owner  the sums of a combine
@@ -23,11 +27,13 @@
 // `control`.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/portable.h"
 #include "exchange/layout/control.h"
+#include "exchange/layout/packet.h"
 #include "exchange/layout/shape.h"
 #include "formats/scaling.h"
 #include "placement/partition.h"
@@ -42,6 +48,15 @@ struct alignas(8) SlotRecord {
   float weight;
 };
 
+// Packets double the bytes on the link, so they pay only in small calls. A mailbox has room for 8 tokens of
+// 7168 bfloat16 values from each of 8 ranks. A receiver keeps all slots in shared memory, and one word for
+// each source's tokens.
+inline constexpr int kMostMailboxPackets = 120 * 1024;
+inline constexpr int kMostPacketRanks = 64;
+inline constexpr int kMostPacketTokens = 32;
+inline constexpr int kMostPacketSlots = 4096;
+inline constexpr int kMostPushedWeightTokens = 512;
+
 struct WindowLayout {
   Shape shape;
   ExpertPartition partition;
@@ -52,6 +67,10 @@ struct WindowLayout {
   std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, expert_map = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
   std::int64_t weight_flags = 0, first_tokens = 0, weights = 0;
+  std::int64_t summed = 0, headers = 0, trailers = 0, pushed_weights = 0, mailboxes = 0;
+  int packet_tokens = 0;    // The most that a rank sends by packets, if its rows are narrow enough.
+  int mailbox_packets = 0;  // 0 if no call goes by packets.
+  int weight_packets = 0;   // From each source.
   std::int64_t private_bytes = 0, bytes = 0;
 
   WindowLayout() = default;
@@ -70,6 +89,7 @@ struct WindowLayout {
     const std::int64_t ranks = shape.ranks;
     const std::int64_t all_ranks = ranks * shape.in_flight;
     const std::int64_t all_tokens = std::int64_t{shape.max_tokens} * shape.in_flight;
+    if (row_bytes != 0 && !shape.relayed) size_packets();
     take(sizeof(Control));
     heartbeats = take(ranks * 4);
     peers = take(ranks * 8);
@@ -82,9 +102,14 @@ struct WindowLayout {
     offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
     votes = take(kBoxes * all_ranks);
     weight_flags = take(ranks * 4);
+    summed = take(ranks * std::int64_t{sizeof(Signal)});
+    headers = take(2 * ranks * std::int64_t{sizeof(Packet)});
+    trailers = take(ranks * std::int64_t{sizeof(Tag)});
     tokens = take(all_ranks * 4);
     counts = take(all_ranks * most_groups * 4);
     wanted = take(all_ranks * token_words * 4);
+    pushed_weights = take(2 * ranks * weight_packets * std::int64_t{sizeof(Packet)});
+    mailboxes = take(2 * std::int64_t{sizeof(Packet)} * mailbox_packets);
     weights = take(std::int64_t{2} * shape.max_tokens * shape.top_k * 4);
     experts = take(all_tokens * shape.top_k * 2);
     records = take(all_tokens * shape.top_k * std::int64_t{sizeof(SlotRecord)});
@@ -92,6 +117,17 @@ struct WindowLayout {
     if (row_bytes != 0) bytes = round_up<std::int64_t>(bytes, 1024);
     outbox = take(round_up<std::int64_t>(all_tokens * row_bytes, 1024));
     inbox = take(all_tokens * shape.places() * row_bytes);
+  }
+
+ private:
+  void size_packets() {
+    weight_packets = ceil_div(std::min(shape.max_tokens, kMostPushedWeightTokens) * shape.top_k, 2);
+    if (shape.ranks > kMostPacketRanks) return;
+    packet_tokens =
+        std::min({shape.max_tokens, kMostPacketTokens, kMostPacketSlots / shape.ranks / shape.top_k});
+    const int token = packets_for(shape.top_k * kPayloadBytes) + packets_for(static_cast<int>(row_bytes));
+    mailbox_packets =
+        std::min(std::max(shape.ranks, shape.places()) * packet_tokens * token, kMostMailboxPackets);
   }
 };
 
@@ -120,6 +156,7 @@ class WindowView {
   TY_HD Signal* offered(Box box) const {
     return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
+  TY_HD Signal* summed() const { return section<Signal>(layout_.summed); }
   TY_HD CallNumber* weight_flags() const { return section<CallNumber>(layout_.weight_flags); }
   TY_HD std::uint32_t* heartbeats_seen() const { return private_section<std::uint32_t>(layout_.heartbeats); }
   TY_HD std::byte** peers() const { return private_section<std::byte*>(layout_.peers); }
@@ -152,10 +189,24 @@ class WindowView {
     return private_section<std::int32_t>(layout_.first_tokens, source, layout_.token_words);
   }
 
-  TY_HD float* weights(CallNumber weight_call, int token) const {
-    return section<float>(layout_.weights, std::int64_t{weight_call % 2} * layout_.shape.max_tokens + token,
+  // There are two tables of each. A packet has the weights of two slots.
+  TY_HD float* weights(Tag weight_call, int token) const {
+    return section<float>(layout_.weights, table_of(weight_call) * layout_.shape.max_tokens + token,
                           layout_.shape.top_k);
   }
+  TY_HD Packet* pushed_weights(Tag weight_call, int source) const {
+    return section<Packet>(layout_.pushed_weights, table_of(weight_call) * ranks() + source,
+                           layout_.weight_packets);
+  }
+
+  // There are two mailboxes. Headers and trailers have one entry per peer.
+  TY_HD Packet* mailbox(std::uint32_t index) const {
+    return section<Packet>(layout_.mailboxes, index, layout_.mailbox_packets);
+  }
+  TY_HD Packet* headers(std::uint32_t index) const {
+    return section<Packet>(layout_.headers, index, ranks());
+  }
+  TY_HD Tag* trailers() const { return section<Tag>(layout_.trailers); }
 
   // One entry per slot. A peer reads all of a token's experts, but only its own slots' records.
   TY_HD std::int16_t* experts(int token) const {
@@ -189,6 +240,7 @@ class WindowView {
   TY_HD int buffer() const { return buffer_; }
 
  private:
+  TY_HD static std::int64_t table_of(Tag weight_call) { return static_cast<std::int64_t>(weight_call % 2); }
   TY_HD int ranks() const { return layout_.shape.ranks; }
   TY_HD int metadata_line(int source) const { return buffer_ * ranks() + source; }
 

@@ -49,6 +49,9 @@ void initialise_windows(Connection& connection, Device device, const Windows& wi
   }
   Window& window = *windows.by_rank[rank];
   window.initialise(0, head);
+  // New memory may hold the packets of an earlier window.
+  const std::vector<std::byte> no_packets(layout.weights - layout.pushed_weights);
+  if (!no_packets.empty()) window.initialise(layout.pushed_weights, no_packets);
   for (int index = 0; index < staging.relay_windows; ++index)
     window.initialise(staging.relay_window(index), head);
   if (layout.shape.relayed) {

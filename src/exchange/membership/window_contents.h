@@ -19,6 +19,7 @@ void initialise_windows(Connection& connection, Device device, const Windows& wi
                         const Topology& topology, const Placement& placement, std::uint32_t epoch);
 
 // The epoch and the expert map. No kernel may be using them.
-void write_epoch(Window& private_state, const WindowLayout& layout, const Placement& placement, std::uint32_t epoch);
+void write_epoch(Window& private_state, const WindowLayout& layout, const Placement& placement,
+                 std::uint32_t epoch);
 
 }  // namespace tokenyard

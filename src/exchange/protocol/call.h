@@ -9,10 +9,16 @@
 #include "core/portable.h"
 #include "exchange/layout/plan.h"
 #include "exchange/protocol/endpoint.h"
+#include "exchange/protocol/packet_wait.h"
 #include "exchange/protocol/signature.h"
 #include "formats/scaling.h"
 
 namespace tokenyard {
+
+struct RecvList {
+  const RecvToken* tokens;
+  int count;
+};
 
 // Across hosts, a large call moves its tokens in several chunks, so that the copies within the host overlap
 // the network. By default one chunk has them all.
@@ -23,6 +29,16 @@ struct Chunk {
   const std::int16_t* remote_host_of = nullptr;  // StagingLayout's table of that name.
   int begin = 0, end = kEnd;                     // Tokens, by their index in their message.
   bool last = true;                              // Only the last chunk raises flags.
+
+  // A wave of a pipelined layer takes entries wave_range[0] up to wave_range[1] of its own list, in place of
+  // the route's.
+  const RecvToken* wave_tokens = nullptr;
+  const std::int32_t* wave_range = nullptr;
+
+  TY_HD RecvList list(const RouteView& route) const {
+    if (wave_tokens == nullptr) return {route.recv_tokens(), route.header().recv_tokens};
+    return {wave_tokens + wave_range[0], wave_range[1] - wave_range[0]};
+  }
 
   TY_HD bool takes(const RecvToken& recv) const {
     if (remote_host_of == nullptr) return true;
@@ -96,6 +112,7 @@ struct CombineCall {
   RouteView route;
   CallInfo info;
   int tokens = 0;
+  int capacity = 0;
   int wire_bytes = 0;  // Of a sum.
   Format format = Format::kPlain;
   bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
@@ -107,8 +124,8 @@ struct CombineCall {
   int biases = 0;
   Matrix bias[kMaxBiases];
   Matrix given_bias[kMaxBiases];  // If there is one, `send` copies it to `bias`.
-  bool source_weights = false;    // Whether the weights are in their sources' windows.
-  Matrix topk_weights, topk_ids;  // This rank's, which `share_weights` puts in its window.
+  bool source_weights = false;    // Whether the weights come from the tokens' sources.
+  Matrix topk_weights, topk_ids;  // This rank's, which `share_weights` publishes.
 
   // A rank's own share crosses no link, so it is never compressed, and need not pass through the inbox while
   // y is there. With `invariant` it is treated like any other.
@@ -140,7 +157,12 @@ struct CombineCall {
   TY_HD Term result_term(int row) const { return {y.row(row), weights ? weights.real(row) : 1.0F}; }
   TY_HD Term result_term(int row, int source, int token, int slot) const {
     if (!source_weights) return result_term(row);
-    return {y.row(row), at.peer(source).weights(at.own().control().weight_calls, token)[slot]};
+    const Tag number = at.state->weight_call;
+    const int index = token * at.shape().top_k + slot;
+    if (index / 2 >= at.layout.weight_packets) return {y.row(row), at.peer(source).weights(number, 0)[index]};
+    const std::uint64_t pair =
+        await_packet(at, kInbox, at.own().pushed_weights(number, source)[index / 2], number, source);
+    return {y.row(row), same_bits<float>(static_cast<std::uint32_t>(pair >> (index % 2 * 32)))};
   }
   TY_HD Row inbox_row(int source, int token, int place) const {
     return {at.box_of(source).inbox(token, place), size_of(y.dtype)};

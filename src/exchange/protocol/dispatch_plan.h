@@ -18,15 +18,23 @@ TY_HD void report_bad_id(const DispatchCall& call, std::int64_t id) {
   call.at.raise_status();
 }
 
-// Send: writes one slot's expert into the window, and returns it.
-TY_HD std::int16_t publish_expert(const DispatchCall& call, const ExpertMap& expert_map, int token,
-                                  int slot) {
+// Send: one slot's expert. It reports a bad id, and copies the id to the outputs.
+TY_HD std::int16_t read_expert(const DispatchCall& call, const ExpertMap& expert_map, int token, int slot) {
   const std::int64_t id = call.ids.integer(token, slot);
   const std::int16_t expert = expert_map.physical(id, token * call.at.shape().top_k + slot);
   if (expert == kBadId && !call.skips_bad_ids) report_bad_id(call, id);
-  call.at.own_box().experts(token)[slot] = expert;
   if (call.has_outputs && call.outputs.ids) store_integer(call.outputs.ids, token, slot, id);
   return expert;
+}
+
+// Send: writes one slot's expert into the window, and returns it.
+TY_HD std::int16_t publish_expert(const DispatchCall& call, const ExpertMap& expert_map, int token,
+                                  int slot) {
+  return call.at.own_box().experts(token)[slot] = read_expert(call, expert_map, token, slot);
+}
+
+TY_HD float weight_of(const DispatchCall& call, int token, int slot) {
+  return call.weights ? call.weights.real(token, slot) : 1.0F;
 }
 
 // Send: writes every slot's weight into the window.
@@ -35,7 +43,7 @@ TY_HD void publish_weights(const DispatchCall& call, int lane, int lanes) {
   SlotRecord* records = call.at.own_box().records(0);
   for (std::int64_t slot = lane; slot < std::int64_t{call.tokens} * top_k; slot += lanes) {
     const int index = static_cast<int>(slot);
-    records[slot].weight = call.weights ? call.weights.real(index / top_k, index % top_k) : 1.0F;
+    records[slot].weight = weight_of(call, index / top_k, index % top_k);
   }
 }
 
@@ -72,14 +80,14 @@ TY_HD void plan_nothing(Threads& threads, const DispatchCall& call) {
   if (call.has_outputs) zero_count_outputs(threads, call);
 }
 
-// Meet: stamps a new route with its call's number, and tells the host what it needs to know. One lane calls
-// it.
+// Meet: stamps a new route with its call's user_number, and tells the host what it needs to know. One lane
+// calls it.
 TY_HD void report_route(const DispatchCall& call, CallNumber number) {
   const Endpoint& at = call.at;
   RouteHeader& header = call.route.header();
   const int needed = header.rows_needed;
   // A rank on its own has nobody to disagree with, so the same ids give it the same route.
-  header.dispatch = at.shape().ranks > 1 ? number - kCallZero : 0;
+  header.dispatch = at.shape().ranks > 1 ? number : 0;
   header.epoch = at.own().control().epoch_info.epoch;
   if (call.count_on_host) at.report->rows_needed = needed;
   if (needed > call.capacity && !call.drop && needed > at.report->overflow_needed) {
@@ -94,18 +102,23 @@ TY_HD std::uint64_t* row_counters(const Endpoint& at) {
 }
 
 // Meet: turns the peers' metadata into groups, and into the list of tokens to receive.
-template <class Threads>
-TY_HD void plan_receive(Threads& threads, const DispatchCall& call, bool met) {
+template <class Threads, class Metadata>
+TY_HD void plan_route(Threads& threads, const DispatchCall& call, Metadata metadata) {
   const Endpoint& at = call.at;
-  if (!call.plan) return;
-  if (!met) return plan_nothing(threads, call);
-  const auto metadata = [&](int source) { return at.metadata_from(source); };
   plan_groups(threads, at.layout, metadata, at.groups(), call.packing,
               call.by_token ? static_cast<int>(kMaxRows) : call.capacity, call.route, at.own().first_rows(0),
               row_counters(at));
   plan_recv_tokens(threads, at.layout, metadata, at.rank, call.route);
   if (call.has_outputs) fill_count_outputs(threads, call, metadata);
-  if (threads.lane() == 0 && !at.local()) report_route(call, at.state->call);
+}
+
+template <class Threads>
+TY_HD void plan_receive(Threads& threads, const DispatchCall& call, bool met) {
+  const Endpoint& at = call.at;
+  if (!call.plan) return;
+  if (!met) return plan_nothing(threads, call);
+  plan_route(threads, call, [&](int source) { return at.metadata_from(source); });
+  if (threads.lane() == 0 && !at.local()) report_route(call, user_number(at, kOutbox, at.state->call));
 }
 
 // What the source says of one slot of a received token.

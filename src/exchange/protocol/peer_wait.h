@@ -11,9 +11,15 @@
 #include <cstdint>
 
 #include "core/portable.h"
-#include "exchange/protocol/call.h"
+#include "exchange/protocol/endpoint.h"
 
 namespace tokenyard {
+
+inline constexpr double kQuietSeconds = 1e-3;  // Shorter waits read nothing but their own flags.
+
+// The signature of a wait in a call by packets. Such a call takes no number, so a peer that has finished it
+// may already be flagging another with the one that it would have had. Its headers are compared instead.
+inline constexpr Signature kUnchecked = ~Signature{0};
 
 // Whether test(peer) holds for any peer.
 template <class Threads, class Test>
@@ -84,17 +90,18 @@ class PeerWait {
   }
 
  private:
-  static constexpr double kQuietSeconds = 1e-3;  // Shorter waits read nothing but their own flags.
-
   TY_HD int ranks() const { return at_.shape().ranks; }
   TY_HD bool missing(int peer) const { return condition_.missing(peer); }
-  TY_HD std::uint32_t heartbeat(int peer) const { return load_acquire(at_.peer(peer).shared_control().heartbeat); }
+  TY_HD std::uint32_t heartbeat(int peer) const {
+    return load_acquire(at_.peer(peer).shared_control().heartbeat);
+  }
 
   // `stopped` is read before the flag, since a peer may set its flag and stop afterwards. Across hosts any
   // peer that has stopped counts: this wait may follow a relay window's wait for the same ranks, which has
   // used up the time.
   TY_HD bool gave_up(int peer) const {
-    return load_acquire(at_.peer(peer).shared_control().stopped) != 0 && (at_.shape().relayed || missing(peer));
+    return load_acquire(at_.peer(peer).shared_control().stopped) != 0 &&
+           (at_.shape().relayed || missing(peer));
   }
 
   // How many more calls of one kind the peer has started than this rank.
@@ -106,7 +113,8 @@ class PeerWait {
   TY_HD Mismatch mismatch_with(int peer) const {
     if (at_.gone(peer)) return {};
     const auto own = static_cast<std::int16_t>(at_.rank), other = static_cast<std::int16_t>(peer);
-    for (int buffer = 0; buffer < at_.shape().in_flight; ++buffer) {
+    const int buffers = signature_in(own_) == kUnchecked ? 0 : at_.shape().in_flight;
+    for (int buffer = 0; buffer < buffers; ++buffer) {
       const Signal sent = load_acquire(at_.own(buffer).sent(box_)[peer]);
       if (call_in(sent) == call_in(own_) && sent != own_)
         return {Mismatch::About::kSignature, {own, other}, {signature_in(own_), signature_in(sent)}};

@@ -16,12 +16,16 @@
 // Call numbers live in the window, so that a graph's replays advance them. Flags are compared for equality
 // and every buffer is used in turn, so the numbers may wrap around. A flag that says "sent" also has the
 // call's signature, so the data of a peer that has made another call is never taken.
+//
+// A call that goes by packets, as mailbox.h explains, takes none of these steps and no call number.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
+#include "exchange/protocol/mailbox.h"
 #include "exchange/protocol/peer_wait.h"
+#include "exchange/protocol/signature.h"
 
 namespace tokenyard {
 
@@ -78,27 +82,43 @@ struct OutboxFree {
     return !any_finished && peer == at.rank;
   }
 
+  // -1 if there is none.
   template <class Threads>
-  TY_HD bool met(Threads& threads) const {
+  TY_HD int free_buffer(Threads& threads) const {
     for (int i = 0; i < at.shape().in_flight; ++i) {
       const int buffer = static_cast<int>((call % at.shape().in_flight + i) % at.shape().in_flight);
-      if (any_peer(threads, at, [&](int peer) { return holds(peer, buffer); })) continue;
-      if (threads.lane() == 0) {
-        at.own().control().outbox_calls[buffer] = call;
-        at.state->buffer_of[at.rank] = static_cast<std::uint8_t>(buffer);
-      }
-      return true;
+      if (!any_peer(threads, at, [&](int peer) { return holds(peer, buffer); })) return buffer;
     }
-    return false;
+    return -1;
+  }
+
+  template <class Threads>
+  TY_HD bool met(Threads& threads) const {
+    const int buffer = free_buffer(threads);
+    if (buffer >= 0 && threads.lane() == 0) {
+      at.own().control().outbox_calls[buffer] = call;
+      at.state->buffer_of[at.rank] = static_cast<std::uint8_t>(buffer);
+    }
+    return buffer >= 0;
   }
 };
+
+// A call's number as the user counts: from 1, and with the calls that went by packets.
+TY_HD CallNumber user_number(const Endpoint& at, Box box, CallNumber call) {
+  return call - kCallZero + at.own().control().packet_calls[box];
+}
 
 // Stops the exchange, and tells the peers and the host why. Control::fault is already complete.
 TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call, std::uint32_t how = kFailed) {
   Control& control = at.own().control();
   at.report->box = box;
-  at.report->call = call - kCallZero;
-  at.report->fault = at.own().shared_control().fault = control.fault;
+  at.report->call = user_number(at, box, call);
+  Fault& shared = at.own().shared_control().fault;
+  at.report->fault.mismatch = shared.mismatch = control.fault.mismatch;
+  // Word by word, so that it takes few registers from the kernels that have it inline.
+  TY_NO_UNROLL
+  for (int word = 0; word < kMaxRanks / 32; ++word)
+    at.report->fault.blamed.words[word] = shared.blamed.words[word] = control.fault.blamed.words[word];
   at.raise_status();
   store_release(at.own().shared_control().stopped, how);
   store_release(control.stopped, how);
@@ -145,6 +165,7 @@ TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& inf
   const CallNumber call = control.calls[box] + 1;
   const Signature signature = info.signature();
   const bool is_void = info.is_void(control.epoch_info);
+  const Mailboxes mailboxes(at);
   if (at.stopped()) {
     if (threads.lane() == 0) report_if_stale(at);
     return;
@@ -154,7 +175,10 @@ TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& inf
     if (threads.lane() == 0) stop_on_void_route(at, box);
     return;
   }
+  mailboxes.decline(threads.lane(), threads.size());
   if (threads.lane() == 0) {
+    mailboxes.count_declined();
+    ++control.pending_calls;
     at.state->call = control.calls[box] = call;
     at.state->signature = signature;
     store_unfenced(at.own().shared_control().started[box], call);
@@ -173,7 +197,10 @@ TY_HD bool meet_peers(Threads& threads, const Endpoint& at, Box box) {
   if (at.local()) return true;
   const Signal own = own_signal(at);
   if (at.stopped()) return false;
-  if (box == kInbox && threads.lane() == 0) at.state->offer = ++at.own().control().last_offer;
+  if (threads.lane() == 0) {
+    --at.own().control().pending_calls;
+    if (box == kInbox) at.state->offer = ++at.own().control().last_offer;
+  }
   return await_peers(threads, at, box, own, AllFlagged{at, box, Flag::kSent, own});
 }
 
@@ -221,6 +248,9 @@ inline void reset_signals(std::byte* head, const WindowLayout& layout, std::span
       set(peer, signal_of(kCallZero), signal_of(control.last_offer));
     for (const int peer : excluded) set(peer, kGone, kGone);
   }
+  const WindowView window(head, layout, 0);
+  for (const int peer : excluded)
+    window.headers(0)[peer].tag = window.headers(1)[peer].tag = window.trailers()[peer] = kGone;
 }
 
 }  // namespace tokenyard
