@@ -6,8 +6,10 @@ One GPU's memory is not NVLink, so the bytes that crossed between ranks are prin
 
 import functools
 import itertools
+import os
 import statistics
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -144,12 +146,31 @@ def _cost_of_counters(results: Results) -> None:
         results.judge(f"counters, {case.tokens} tokens: % more time", 100 * cost, at_most=1)
 
 
+def _over_host_link(results: Results) -> None:
+    """One token moves next to nothing, so all that windows in host memory add to a call is waiting for the link."""
+    # It needs Triton, which only PyTorch for GPUs brings.
+    from tokenyard.bench.link_latency import round_trip_us
+
+    case = Case(1, hidden=128, ranks=2)
+    steps = {step: STEPS[step] for step in ("dispatch BF16", "combine")}
+    times = {}
+    for memory in ("device", "host"):
+        with mock.patch.dict(os.environ, TOKENYARD_WINDOWS=memory):
+            times[memory] = _measure(results, f"{memory} windows", case, steps, calls=case.calls)
+    trip = round_trip_us()
+    _add(results, "host windows", case, {"the link's round trip": trip})
+    for step in steps:
+        trips = (times["host"][step] - times["device"][step]) / trip
+        results.judge(f"{step}, one token over the host link: round trips added", trips, at_most=3)
+
+
 def measure(results: Results) -> None:
     print(SHARED_GPU)
     _against_deep_ep(results)
     share = "memory_share is of the copy speed, for the bytes that each step's kernels read and write."
     print_table(f"Beside DeepEP V2. {share}", results.section("DeepEP V2"))
     _other_cases(results)
+    _over_host_link(results)
     _cost_of_counters(results)
     rest = (row for row in results.times if row["section"] != "DeepEP V2")
     print_table("Other cases.", ({"case": row["section"], **row, "skew": SKEWS[row["skew"]]} for row in rest))
