@@ -73,6 +73,7 @@ class PacketCall {
   }
 
   bool all_agree(int tokens, bool vote) {
+    publish_start(at_, info_.box, user_number(at_, info_.box, next_call()));
     mailboxes_.send_header({info_.signature(), static_cast<std::int16_t>(tokens), vote}, 0, 1);
     return await(mailboxes_.all_headers(info_.signature(), headers_.data())) &&
            std::ranges::all_of(headers_, &PacketHeader::agrees);

@@ -21,7 +21,7 @@ class FusedCall {
         running_(!at.stopped()) {
     prefetch_peers(at);
     const bool is_void = info.is_void(at.own().control().epoch_info);
-    if (running_ && is_void && leads()) stop_on_void_route(at, box);
+    if (running_ && leads()) is_void ? stop_on_void_route(at, box) : publish_start(at, box, user_number_);
     running_ = running_ && !is_void;
   }
 
@@ -44,10 +44,7 @@ class FusedCall {
   }
 
   __device__ bool open() {
-    if (running_ && blockIdx.x == 0 && warp_index() == 1) {
-      if (lane_index() == 0) store_unfenced(at_.own().shared_control().started[box_], call_);
-      mailboxes_.decline(lane_index(), kWarp);
-    }
+    if (running_ && blockIdx.x == 0 && warp_index() == 1) mailboxes_.decline(lane_index(), kWarp);
     if (box_ == kOutbox && at_.shape().in_flight > 1)
       return await(OutboxClaimed{{at_, call_}, mailboxes_.tag()});
     return await(AllEqual<Flag::kOffered>{at_, box_, signal_of(box_ == kOutbox ? call_ - 1 : call_)});

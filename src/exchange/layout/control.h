@@ -104,7 +104,7 @@ struct Control {
   CallNumber last_offer = 0;
   CallNumber outbox_calls[kMaxInFlight] = {};  // The last call in each buffer of the outbox.
 
-  CallNumber started[kBoxes] = {};  // `calls`, for peers to read. A fused call advances it first.
+  CallNumber started[kBoxes] = {};  // `calls` and `packet_calls` together, with the running call.
   std::uint32_t heartbeat = 0;      // Changes for as long as the rank is waiting for another.
 
   // How the blocks of the running kernel agree: which is the last to start and to finish, which buffer of the

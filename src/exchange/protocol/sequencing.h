@@ -108,6 +108,11 @@ TY_HD CallNumber user_number(const Endpoint& at, Box box, CallNumber call) {
   return call - kCallZero + at.own().control().packet_calls[box];
 }
 
+// Tells the peers that this rank has started the call with that user_number, however it will go.
+TY_HD void publish_start(const Endpoint& at, Box box, CallNumber number) {
+  store_unfenced(at.own().shared_control().started[box], number + kCallZero);
+}
+
 // Stops the exchange, and tells the peers and the host why. Control::fault is already complete.
 TY_HD void record_stop(const Endpoint& at, Box box, CallNumber call, std::uint32_t how = kFailed) {
   Control& control = at.own().control();
@@ -181,7 +186,7 @@ TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& inf
     ++control.pending_calls;
     at.state->call = control.calls[box] = call;
     at.state->signature = signature;
-    store_unfenced(at.own().shared_control().started[box], call);
+    publish_start(at, box, user_number(at, box, call));
   }
   if (box == kOutbox) {
     await_peers(threads, at, box, signal_of(call, signature), OutboxFree{at, call});
