@@ -144,7 +144,7 @@ class CombineKernels {
     const Shape& shape = call.at.shape();
     const bool aligned = moves_vectors(call, sending);
     const bool tma = aligned && queue.hopper;
-    const bool bulk_stores = tma && sending && !std::getenv("TY_NO_TMA");
+    const bool bulk_stores = tma && sending;
     const int warp_bytes = SumPlan::bytes_per_warp(tma, bulk_stores);
     const int warps = std::min(sum_warps(kFormat, tma, sending), queue.shared_bytes / warp_bytes);
     const std::int64_t most_sums = sending ? std::int64_t{shape.ranks} * shape.max_tokens : call.tokens;

@@ -63,15 +63,15 @@ bool fused(const Queue& queue, const CombineCall& call, int blocks) {
   if (call.format != Format::kPlain || !moves_vectors(call, false)) return false;
   if (call.source_weights && !pushes_all_weights(call)) return false;
   const SumPackets packets(call);
-  const bool tries_packets = packets.takes(call) && !std::getenv("TY_NO_PACKETS");
+  const bool tries_packets = packets.takes(call);
   if (tries_packets)
     blocks = blocks_for_packets(blocks, std::max(call.capacity, call.tokens), call.wire_bytes);
-  const bool bulk = !std::getenv("TY_NO_TMA");
-  const int warp_bytes = SumPlan::bytes_per_warp(true, bulk);
+  if (!may_poll_from(blocks, call.at)) return false;
+  const int warp_bytes = SumPlan::bytes_per_warp(true, true);
   const int warps = std::min(kWarps, (queue.shared_bytes - kStaticSharedBytes) / warp_bytes);
   (call.y.dtype == DType::kBFloat16 ? kBFloat16Kernels : kFloat16Kernels)[call.has_extras() ? 1 : 0].launch(
       queue, {blocks, warps * kWarp, warps * warp_bytes},
-      {packets, tries_packets, {{warps, true, L2Policy::kEvictFirst, bulk}, kRounds, call}});
+      {packets, tries_packets, {{warps, true, L2Policy::kEvictFirst, true}, kRounds, call}});
   return true;
 }
 

@@ -1,6 +1,5 @@
 // A small dispatch as one kernel. A call of a few tokens first tries packets.
 #include <algorithm>
-#include <cstdlib>
 
 #include "exchange/cuda/dispatch_packets.cuh"
 #include "exchange/cuda/kernels.h"
@@ -113,7 +112,8 @@ bool fused(const Queue& queue, const DispatchCall& call, int blocks) {
   CopyPlan copy(call.shape, aligned, true, kFusedCopyWarps, shared_bytes - kMostPlanBytes);
   if (call.has_other_layout() || plan_bytes > kMostPlanBytes || copy.stage_bytes == 0) return false;
   copy.stores = L2Policy::kEvictFirst;
-  const PacketPlan by_packets(call, blocks, std::getenv("TY_NO_PACKETS") ? 0 : shared_bytes);
+  const PacketPlan by_packets(call, blocks, shared_bytes);
+  if (!may_poll_from(blocks, call.at)) return false;
   const Grid grid{blocks, kThreads, std::max(copy.shared_bytes() + 16 + plan_bytes, by_packets.shared_bytes)};
   kFused.launch(queue, grid,
                 {by_packets, copy, ScalePlan(call), Planner::run_tokens(call.tokens, blocks),

@@ -18,6 +18,10 @@ inline int blocks_for_packets(int most, std::int64_t rows, int row_bytes) {
   return static_cast<int>(std::clamp<std::int64_t>(rows * row_bytes / 4096, 1, most));
 }
 
+// Reads of one line of host memory take turns, and a write to it waits behind them. There 32 blocks that poll
+// take ten times as long as the four kernels, which poll from one.
+inline bool may_poll_from(int blocks, const Endpoint& at) { return !at.host_windows || blocks <= 2; }
+
 static_assert(kMostPacketRanks == 2 * kWarp, "A lane looks after two peers.");
 
 __device__ inline bool is_header_warp() { return threadIdx.x >= blockDim.x - kWarp; }

@@ -51,7 +51,8 @@ struct Endpoint {
   bool by_id = false;    // Whether a dispatch is given ids, rather than physical experts.
   bool counted = false;  // Whether calls add to the window's counters.
 
-  int neighbours = 1;  // Ranks that run on this device at the same time, this one included.
+  int neighbours = 1;         // Ranks that run on this device at the same time, this one included.
+  bool host_windows = false;  // Whether a GPU's windows are in host memory.
   StopRequest* stop_request = nullptr;
 
   TY_HD const Shape& shape() const { return layout.shape; }

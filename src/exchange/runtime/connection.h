@@ -21,6 +21,7 @@ struct Connection {
   void bind_window() {
     at.window = window().private_data();
     at.private_offset = private_state().private_data() - at.window;
+    at.host_windows = windows.memory == WindowMemory::kHost;
     at.state = &at.own().control().state;
   }
 
