@@ -88,7 +88,6 @@ def check_formats(tokens, hidden, top_k, format, ready, device, **options):
     batches = [random_batch(count, 41, top_k, hidden, device) for count in tokens]
     quantized = [ty.quantize(batch.x, format) for batch in batches]
 
-    # In grad mode PyTorch would load a kernel for the rows' gradient, while a peer's call is waiting.
     @torch.no_grad()
     def body(ex):
         x, ids, weights = batches[ex.rank]

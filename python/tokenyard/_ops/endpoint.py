@@ -21,7 +21,7 @@ from torch import Tensor
 from tokenyard import _C
 from tokenyard._graphs import follow_graphs
 from tokenyard._ops.autograd import need_gradients
-from tokenyard._ops.operands import Operand
+from tokenyard._ops.operands import Operand, make_grad_proxy
 from tokenyard._ops.plan import Sizes
 from tokenyard._ops.poll import Poll
 from tokenyard._ops.schema import EagerOnly, Mutated
@@ -126,6 +126,9 @@ class Endpoint:
         with torch.inference_mode(False):
             self.order, self.backward_order = _order_tensors(device)
             self.anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        # Loading a kernel waits for the device, so a quantising dispatch must not be the first to need these.
+        for dtype in (torch.bfloat16, torch.float16):
+            make_grad_proxy(Operand(self.order), dtype)
 
     def connect(self, native: _C.Exchange, group: _C.RankGroup, timeout: float) -> None:
         """After `make_tensors`."""
