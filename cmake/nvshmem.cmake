@@ -7,7 +7,7 @@ if(NOT EXISTS "${NVSHMEM_DIR}/lib/libnvshmem_device.a")
   return()
 endif()
 
-add_library(tokenyard_nvshmem MODULE src/transport/nvshmem/plugin.cu)
+add_library(tokenyard_nvshmem MODULE src/transport/nvshmem/plugin.cu src/exchange/nvshmem/tasks.cu)
 list(TRANSFORM TOKENYARD_ARCHITECTURES REPLACE "^([0-9]+).*" "\\1-real" OUTPUT_VARIABLE plain_architectures)
 set_target_properties(tokenyard_nvshmem PROPERTIES
   CUDA_ARCHITECTURES "${plain_architectures}"
@@ -15,9 +15,10 @@ set_target_properties(tokenyard_nvshmem PROPERTIES
   CUDA_SEPARABLE_COMPILATION ON
   CUDA_VISIBILITY_PRESET hidden
   INSTALL_RPATH "${NVSHMEM_DIR}/lib")
-target_include_directories(tokenyard_nvshmem PRIVATE src)
+target_include_directories(tokenyard_nvshmem PRIVATE include src)
 target_include_directories(tokenyard_nvshmem SYSTEM PRIVATE "${NVSHMEM_DIR}/include")
-target_compile_options(tokenyard_nvshmem PRIVATE --expt-relaxed-constexpr)
+# Its kernel has blocks of 512 threads, and calls functions that are compiled apart.
+target_compile_options(tokenyard_nvshmem PRIVATE --expt-relaxed-constexpr -maxrregcount=128)
 target_link_libraries(tokenyard_nvshmem PRIVATE
   "${NVSHMEM_DIR}/lib/libnvshmem_device.a" "${NVSHMEM_DIR}/lib/libnvshmem_host.so.3")
 # Its copy of NVSHMEM's device state must not meet another library's.

@@ -90,6 +90,12 @@ def _collect(request):
         gc.collect()
 
 
+@pytest.fixture(params=["nccl", "nvshmem"])
+def each_link(request, monkeypatch):
+    """CPU ranks on several hosts follow the protocol of the link that is chosen, over their group."""
+    monkeypatch.setenv("TOKENYARD_LINK", request.param)
+
+
 @pytest.fixture
 def no_earlier_errors():
     """For tests that call `ty.check()`, which would also raise what other tests' bad calls left."""

@@ -91,6 +91,7 @@ struct Route {
   // For the library alone.
   Tensor plan;
   std::uint64_t exchange = 0;
+  std::optional<std::int64_t> max_tokens;  // Its dispatch's own bound.
 };
 
 // A rank whose inputs need no gradient must still take part in the backward pass of those whose inputs do. A

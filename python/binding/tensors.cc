@@ -75,9 +75,10 @@ Values to_values(const std::string& name, const ValuesTuple& tuple) {
 }
 
 Route to_route(const AnyExchange& exchange, const RouteTuple& tuple) {
-  const auto& [plan, tokens, capacity, expected_rows] = tuple;
+  const auto& [plan, tokens, capacity, expected_rows, max_tokens] = tuple;
   Route route = exchange.restore_route(to_tensor("the route's plan", plan), tokens, capacity);
   route.groups.expected_rows = expected_rows;
+  route.max_tokens = max_tokens;
   return route;
 }
 

@@ -31,7 +31,8 @@ using ContextTuple = std::tuple<std::uintptr_t, std::optional<int>, nb::callable
 using ValuesTuple = std::tuple<int, nb::capsule, Capsule, Capsule, Capsule, std::optional<std::string>>;
 
 // The plan, the tokens, the capacity and the expected rows.
-using RouteTuple = std::tuple<nb::capsule, std::int64_t, std::int64_t, std::int64_t>;
+using RouteTuple =
+    std::tuple<nb::capsule, std::int64_t, std::int64_t, std::int64_t, std::optional<std::int64_t>>;
 
 // The caller keeps the capsule's tensor alive.
 Tensor to_tensor(const char* name, const nb::capsule& capsule);

@@ -18,7 +18,7 @@ _Experts: TypeAlias = tuple[
     Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
 ]
 _DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool, int | None]
-_Route: TypeAlias = tuple[_Capsule, int, int, int]
+_Route: TypeAlias = tuple[_Capsule, int, int, int, int | None]
 _Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Tensor | None]
 _Wanted: TypeAlias = tuple[bool, ...]
 _Gradients: TypeAlias = tuple[Tensor | None, ...]

@@ -1,7 +1,9 @@
-// The transport of CPU ranks. It joins a send_recv's transfers into one message for each peer, and sends
-// those over the group's HostLink.
+// The transport of CPU ranks. It joins a send_recv's transfers into one message for each peer, each
+// after its size, and sends those over the group's HostLink.
 #include <algorithm>
+#include <cstring>
 #include <map>
+#include <span>
 
 #include "core/checks.h"
 #include "transport/transport.h"
@@ -13,12 +15,6 @@ std::map<int, Transfers> by_peer(const Transfers& all) {
   std::map<int, Transfers> lists;
   for (const Transfer& transfer : all) lists[transfer.peer].push_back(transfer);
   return lists;
-}
-
-std::int64_t bytes_of(const Transfers& list) {
-  std::int64_t bytes = 0;
-  for (const Transfer& transfer : list) bytes += transfer.bytes;
-  return bytes;
 }
 
 class HostLinkTransport final : public Transport {
@@ -51,17 +47,33 @@ class HostLinkTransport final : public Transport {
 
   void send(int peer, const Transfers& list) const {
     Message message;
-    message.reserve(bytes_of(list));
-    for (const Transfer& part : list) message.insert(message.end(), part.data, part.data + part.bytes);
+    std::int64_t room = 0;
+    for (const Transfer& part : list) room += std::int64_t{sizeof(part.bytes)} + part.bytes_to_send();
+    message.reserve(room);
+    for (const Transfer& part : list) {
+      const std::int64_t bytes = part.bytes_to_send();
+      const auto size = std::as_bytes(std::span(&bytes, 1));
+      message.insert(message.end(), size.begin(), size.end());
+      message.insert(message.end(), part.data, part.data + bytes);
+    }
     store_release(state_.bytes_sent, state_.bytes_sent + std::ssize(message));
     link_->send(channel_, peer, std::move(message));
   }
 
+  // A peer that makes another call may send other parts than this rank has room for.
   bool receive(int peer, const Transfers& list, double seconds) const {
     const std::optional<Message> message = link_->receive(channel_, peer, seconds);
-    if (!message || std::ssize(*message) != bytes_of(list)) return false;
-    auto next = message->begin();
-    for (const Transfer& part : list) next = std::ranges::copy_n(next, part.bytes, part.data).in;
+    if (!message) return false;
+    std::span<const std::byte> left(*message);
+    for (const Transfer& part : list) {
+      std::size_t bytes = 0;
+      if (left.size() < sizeof(bytes)) break;
+      std::memcpy(&bytes, left.data(), sizeof(bytes));
+      left = left.subspan(sizeof(bytes));
+      if (bytes > left.size()) return false;
+      std::memcpy(part.data, left.data(), std::min(bytes, static_cast<std::size_t>(part.bytes)));
+      left = left.subspan(bytes);
+    }
     return true;
   }
 

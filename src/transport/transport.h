@@ -1,6 +1,6 @@
-// A Transport moves bytes between ranks that share no memory: over NCCL or NVSHMEM on GPUs, and over the
-// group's HostLink on the CPU. Its one operation is a group of sends and receives, as between ncclGroupStart
-// and ncclGroupEnd.
+// A Transport moves bytes between ranks that share no memory: over NCCL on GPUs, and over the group's
+// HostLink on the CPU. Its one operation is a group of sends and receives, as between ncclGroupStart and
+// ncclGroupEnd. Over NVSHMEM, kernels make the same transfers themselves: see nvshmem/link.h.
 #pragma once
 
 #include <cstddef>
@@ -26,15 +26,24 @@ struct LinkState {
 
 // One send or one receive. Both ends list the same sizes, in the same order.
 struct Transfer {
-  int peer;
-  std::byte* data;
-  std::int64_t bytes;  // A multiple of 16.
+  int peer = 0;
+  std::byte* data = nullptr;
+  std::int64_t bytes = 0;  // A multiple of 16.
 
-  // If set, it points to a count on the sender's device, and only `*count` × `unit` bytes have to travel.
+  // If set, it points to a count on the sender's device, and only `*count` × `unit` bytes travel. NCCL
+  // cannot do that.
   const std::int32_t* count = nullptr;
   int unit = 0;
+
+  TY_HD std::int64_t bytes_to_send() const {
+    const std::int64_t counted =
+        count != nullptr ? round_up<std::int64_t>(std::int64_t{*count} * unit, 16) : bytes;
+    return counted < bytes ? counted : bytes;
+  }
 };
 using Transfers = std::vector<Transfer>;
+
+inline constexpr int kMostTransfers = 4;  // For one peer, each way, in one send_recv.
 
 class Transport {
  public:
@@ -45,12 +54,9 @@ class Transport {
 };
 
 // Collective. `state` outlives the transport. `peers` are all the ranks that this one will send to or receive
-// from, in rising order. One send_recv has at most four transfers each way for a peer, which are adjacent in
-// its lists and come to at most `most_bytes`.
+// from, in rising order. A peer's transfers are adjacent in the lists of a send_recv.
 std::unique_ptr<Transport> make_host_link_transport(Bootstrap& bootstrap, LinkState& state);
 std::unique_ptr<Transport> make_nccl_transport(Bootstrap& bootstrap, LinkState& state, Device device,
                                                const std::vector<int>& peers);
-std::unique_ptr<Transport> make_nvshmem_transport(Bootstrap& bootstrap, LinkState& state, Device device,
-                                                  const std::vector<int>& peers, std::int64_t most_bytes);
 
 }  // namespace tokenyard

@@ -117,6 +117,7 @@ def test_combine_weights_each_slot(device):
     on_ranks(3, device, combines)
 
 
+@pytest.mark.usefixtures("each_link")
 def test_ranks_may_be_on_several_hosts():
     on_threads(4, "cpu", lambda member: combines(member, "cpu"), hosts="aabb")
 

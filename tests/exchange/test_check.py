@@ -110,6 +110,7 @@ def test_each_rank_that_lost_tokens_to_an_overflow_is_told_whose(way, device):
 
 @pytest.mark.parametrize("hosts", ["aabb", "abab"])
 @pytest.mark.parametrize("way", COMBINES)
+@pytest.mark.usefixtures("each_link")
 def test_so_is_a_rank_on_another_host(hosts, way):
     check_overflow(way, "cpu", hosts)
 

@@ -81,7 +81,7 @@ def test_call_across_hosts_cannot_straddle_a_graph(device):
 
 def _lose_a_peer_in_a_long_graph(group, how):
     ex, batch = ty.Exchange(group, timeout=2, **SHAPE), exact_batch(8, 4, 3, 64, "cuda")
-    # Each round trip has three sends and three receives.
+    # Each round trip has four sends and four receives.
     graph, out = captured(lambda: [round_trip(ex, batch)[1] for _ in range(400)][-1])
     dist.barrier()
     if ex.rank == 1:

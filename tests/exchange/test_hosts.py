@@ -15,7 +15,7 @@ from support.plain import assert_same, echoed, exact_batch, random_batch, round_
 from support.ranks import on_exchanges, on_processes, on_threads
 from support.round_trips import check_round_trip
 from support.training import WAYS, Case
-from tokenyard.bench.network_model import Cluster
+from tokenyard.bench.network_model import COMBINE, DISPATCH, STAND_IN_COMBINE, Cluster, tables
 
 TESTS = [
     f"{Path(__file__).parents[1]}/{name}"
@@ -57,6 +57,7 @@ def test_gpu_processes_pass_the_exchanges_tests(link, size, device):
     assert_tests_pass(Hosts(NAMES[:size], link), "--device=cuda", *TESTS, at_least=20, seconds=590)
 
 
+@pytest.mark.usefixtures("each_link")
 @given(
     ranks=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40)), min_size=2, max_size=9),
     experts=st.integers(1, 40),
@@ -72,12 +73,14 @@ def test_any_ranks_may_be_on_any_hosts(ranks, experts, top_k, hidden, invariant)
 
 @pytest.mark.parametrize("layer", WAYS)
 @pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.usefixtures("each_link")
 def test_backward_with_more_ranks_than_slots(layer, invariant):
     case = Case([9, 0, 30, 4, 17, 8, 1], 11, "cpu", top_k=3)
     case.assert_right(case.on_ranks(layer, {2: ("x", "down")}, hosts="abbcbab", invariant=invariant))
 
 
 @pytest.mark.parametrize("format", [None, "fp8", "logfmt"])
+@pytest.mark.usefixtures("each_link")
 def test_invariant_bits_do_not_depend_on_the_hosts(format):
     batches = [random_batch(20, 12, 4, 264, "cpu") for _ in range(5)]
 
@@ -93,8 +96,8 @@ def test_invariant_bits_do_not_depend_on_the_hosts(format):
         assert_same(out, one)
 
 
-@pytest.mark.parametrize("hosts", [2, 4])
-def test_model_of_the_network_predicts_the_bytes_that_are_counted(hosts):
+@pytest.mark.parametrize(("hosts", "combine"), [(2, COMBINE), (4, COMBINE), (2, STAND_IN_COMBINE)])
+def test_model_of_the_network_predicts_the_bytes_that_are_counted(hosts, combine):
     cluster, tokens = Cluster(hosts, hidden=512), 128
     batches = [random_batch(tokens, 256, 8, 512, "cpu") for _ in range(8 * hosts)]
 
@@ -104,12 +107,24 @@ def test_model_of_the_network_predicts_the_bytes_that_are_counted(hosts):
         ex.combine(got.rows.dequantize(torch.bfloat16), got.route)
         return dispatched, ex.network_bytes - dispatched
 
-    shape = {"num_experts": 256, "top_k": 8, "hidden": 512, "max_tokens": tokens}
+    shape = {
+        "num_experts": 256,
+        "top_k": 8,
+        "hidden": 512,
+        "max_tokens": tokens,
+        "invariant": combine.row_per_slot,
+    }
     counted = on_exchanges(8 * hosts, "cpu", body, hosts=[rank // 8 for rank in range(8 * hosts)], **shape)
-    expected = [cluster.network_bytes(tokens, combine) for combine in (False, True)]
+    expected = [cluster.network_bytes(tokens, call) for call in (DISPATCH, combine)]
     assert torch.tensor(counted).double().mean(0).tolist() == pytest.approx(expected, rel=0.01)
 
 
+def test_docs_show_the_tables_that_the_model_prints():
+    page = (Path(__file__).parents[2] / "docs/reference/links.md").read_text()
+    assert all(table in page for table in tables())
+
+
+@pytest.mark.usefixtures("each_link")
 def test_soak_on_three_hosts():
     pools = [[exact_batch(count, 10, 3, 24, "cpu") for count in (0, 1, 31, 33, 64)] for _ in range(5)]
 

@@ -31,6 +31,7 @@ def time_out(ex, work):
 
 @pytest.mark.parametrize("before", ["dispatch", "combine"])
 @pytest.mark.parametrize(("hosts", "silent"), [("aabb", 3), ("abaa", 1), ("abaca", 4)])
+@pytest.mark.usefixtures("each_link")
 def test_silent_rank_is_named_and_learns_of_it(hosts, silent, before):
     batch = exact_batch(8, 8, 3, 64, "cpu")
     exchanges = on_threads(

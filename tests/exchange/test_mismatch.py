@@ -90,6 +90,7 @@ def test_ranks_on_the_default_stream_notice_too(case, device):
 @pytest.mark.parametrize(
     ("case", "hosts"), [("kind", "aba"), ("dispatch format", "aab"), ("combine route", "abc")]
 )
+@pytest.mark.usefixtures("each_link")
 def test_different_calls_across_hosts(case, hosts):
     """A rank that is waiting on the network hears of it only at its deadline."""
     differ(case, "cpu", hosts=hosts, timeout=1)

@@ -24,13 +24,15 @@ class Plan:
     tokens: int
     capacity: int
     expected_rows: int
+    max_tokens: int | None  # Its dispatch's own bound.
 
-    def native(self) -> tuple[Any, int, int, int]:
+    def native(self) -> tuple[Any, int, int, int, int | None]:
         _bridge.keep_for_current_stream(self.words)
-        return _bridge.view("the route's plan", self.words), self.tokens, self.capacity, self.expected_rows
+        words = _bridge.view("the route's plan", self.words)
+        return words, self.tokens, self.capacity, self.expected_rows, self.max_tokens
 
 
-_pytrees.register(Plan, ("words",), ("tokens", "capacity", "expected_rows"))
+_pytrees.register(Plan, ("words",), ("tokens", "capacity", "expected_rows", "max_tokens"))
 
 
 class Sizes(NamedTuple):
@@ -68,4 +70,5 @@ class Sizes(NamedTuple):
         slots = (self.max_tokens if max_tokens is None else max_tokens) * self.top_k
         groups = max(self.local_experts, 1)
         least = 2 if self.invariant else 1  # See Groups.
-        return Plan(words, tokens, capacity, max((min(capacity, slots) + groups - 1) // groups, least))
+        expected_rows = max((min(capacity, slots) + groups - 1) // groups, least)
+        return Plan(words, tokens, capacity, expected_rows, max_tokens)

@@ -31,9 +31,12 @@ void check_topk_weights(const Endpoint& at, Device device, const Route& route,
     return;
   }
   if (options.weights) throw ValueError("weights and topk_weights are both given, but combine takes one.");
-  if (at.local() || at.shape().relayed) {
+  // Across hosts they stay at the source, which needs each slot's own row.
+  if (at.local() || (at.shape().relayed && !at.shape().invariant)) {
     throw ValueError(
-        "topk_weights need an Exchange on one host. Give them to dispatch, and its weights to combine.");
+        "topk_weights need an Exchange on one host, or an invariant one. Give them to dispatch, and its "
+        "weights to "
+        "combine.");
   }
   const std::initializer_list<Dim> slots{{"tokens", route.tokens}, {"top_k", at.shape().top_k}};
   require_tensor("topk_weights", *options.topk_weights, device, slots);

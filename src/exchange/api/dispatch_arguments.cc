@@ -84,6 +84,7 @@ DispatchCall make_dispatch(const Endpoint& at, const Values& x, const Tensor* id
   DispatchCall call;
   call.at = at;
   call.route = view_of(at, route);
+  if (options.max_tokens) call.route.max_tokens = static_cast<int>(*options.max_tokens);
   call.plan = ids != nullptr;
   call.vote = options.vote != nullptr && options.vote->own;
   call.tokens = static_cast<int>(x.data.shape[0]);
@@ -121,6 +122,7 @@ Dispatched allocate_rows(DispatchCall& call, const Route& route, bool weighted,
   Dispatched got{
       allocate_values(scaled, call.shape, route.capacity, options.column_scales, device, context), {}, route};
   got.rows.format = options.format;
+  got.route.max_tokens = call.route.max_tokens;
   if (weighted && !options.by_token)
     got.weights = context.allocate({route.capacity}, DType::kFloat32, device);
   call.capacity = static_cast<int>(route.capacity);

@@ -10,6 +10,8 @@ namespace tokenyard {
 RouteView view_of(const Endpoint& at, const Route& route) {
   RouteView view(at.shape(), at.groups(), static_cast<int>(route.tokens));
   view.attach(route.plan.as<std::int32_t>());
+  view.max_tokens = static_cast<int>(std::clamp<std::int64_t>(
+      route.max_tokens.value_or(at.shape().max_tokens), route.tokens, at.shape().max_tokens));
   return view;
 }
 

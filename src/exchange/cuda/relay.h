@@ -7,6 +7,6 @@
 namespace tokenyard::gpu {
 
 void launch(const Queue& queue, internode::Task task, const internode::Job& job);
-void launch(const Queue& queue, internode::CopyTask task, const internode::Job& job);
+void launch(const Queue& queue, internode::RowTask task, const internode::Job& job);
 
 }  // namespace tokenyard::gpu

@@ -26,7 +26,7 @@ struct AllReached {
   std::uint64_t wanted;
 
   TY_HD bool missing(int peer) const {
-    const bool publishes = (job.table(job.staging.remote_host_of)[peer] >= 0) == (job.box() == kOutbox);
+    const bool publishes = job.is_remote(peer) == (job.box() == kOutbox);
     // The difference survives the wrap of the call's number.
     return publishes && !at.gone(peer) &&
            static_cast<std::int64_t>(load_acquire(at.peer(peer).control().progress[job.box()]) - wanted) < 0;

@@ -16,8 +16,7 @@ std::unique_ptr<RelayExecutor> make_relay_executor(Bootstrap& bootstrap, const E
   std::set<int> peers(partners.relays.begin(), partners.relays.end());
   peers.insert(partners.sources.begin(), partners.sources.end());
   if (config.device.is_cuda())
-    return gpu::make_relay_executor(bootstrap, config, {peers.begin(), peers.end()},
-                                    message.bytes[kInbox] - message.values);
+    return gpu::make_relay_executor(bootstrap, config, {peers.begin(), peers.end()}, message.most_bytes());
 #endif
   return cpu::make_relay_executor(bootstrap, config);
 }
@@ -37,20 +36,25 @@ class Relay::RelayedSteps final : public Steps {
         context_(context),
         capturing_(capturing) {}
 
-  void open(const Endpoint& at, const CallInfo& info) override { host_->open(at, info); }
+  // Send opens, since the executor may run the two as one kernel. Weights at the source stay there.
+  void open(const Endpoint& /*at*/, const CallInfo& /*info*/) override {}
+  void share_weights(const CombineCall& /*call*/, WeightPhase /*part*/) override {}
   void stop(const Endpoint& at, const Fault& fault) override { host_->stop(at, fault); }
 
   void send(const DispatchCall& call) override {
-    host_->send(call);
     const Job& job = take_staging_slot(call, call.plan ? RelayOp::kNewRoute : RelayOp::kAlongRoute,
                                        outbox_offset(call.shape, kPlanes));
-    executor_.run(CopyTask::kPack, job, context_);
-    post(job, executor_.fork(context_, capturing_),
-         [shape = call.shape](RelayCall& relay_call) { relay_call.dispatch(shape); });
+    if (!executor_.open_and_send(call)) {
+      host_->open(call.at, call.info);
+      host_->send(call);
+    }
+    run(Task::kPrepare, job);
+    executor_.run(RowTask::kPack, job, context_);
+    post(job, executor_.fork(context_, capturing_));
   }
 
   void meet(const DispatchCall& call) override {
-    if (!staging_slot(kOutbox).job.sized_on_host) executor_.join(staging_slot(kOutbox).job, context_);
+    if (!staging_slot(kOutbox).job.sized_on_host()) executor_.join(staging_slot(kOutbox).job, context_);
     host_->meet(call);
   }
 
@@ -58,7 +62,7 @@ class Relay::RelayedSteps final : public Steps {
   void receive(const DispatchCall& given) override {
     Job job = staging_slot(kOutbox).job;
     staging_slot(kOutbox).taken = false;
-    if (!job.sized_on_host) return host_->receive(given);
+    if (!job.sized_on_host()) return host_->receive(given);
     DispatchCall call = given;
     std::vector<Chunk> chunks = chunks_over(job, call.tokens);
     if (chunks.size() == 1) {
@@ -75,7 +79,6 @@ class Relay::RelayedSteps final : public Steps {
     executor_.join(job, context_);
   }
 
-  void share_weights(const CombineCall& call, WeightPhase part) override { host_->share_weights(call, part); }
   void send(const CombineCall& call) override { send_sums(call, RelayOp::kCombine); }
   void send(const ReturnCall& call) override {
     send_sums(call, call.summed ? RelayOp::kShares : RelayOp::kReturn);
@@ -86,11 +89,14 @@ class Relay::RelayedSteps final : public Steps {
     staging_slot(kInbox).taken = false;
     executor_.join(job, context_);
     run(Task::kCheckReplies, job);
-    executor_.run(CopyTask::kUnpack, job, context_);
-    host_->meet(call);
+    // Only the CPU's own step counts the votes.
+    relay_.config_.device.is_cuda() ? run(Task::kMeetOwn, job) : host_->meet(call);
+    executor_.run(RowTask::kUnpack, job, context_);
+    if (call.source_weights) executor_.run(RowTask::kWeighOwnHost, job, context_);
+    executor_.flush(job, context_);
   }
 
-  void receive(const CombineCall& call) override { host_->receive(call); }
+  void receive(const CombineCall& call) override { host_->receive(without_source_weights(call)); }
   void receive(const ReturnCall& call) override { host_->receive(call); }
 
  private:
@@ -102,40 +108,60 @@ class Relay::RelayedSteps final : public Steps {
   void run(Task task, const Job& job) const { executor_.run(task, job, context_, relay_.config_.interrupt); }
 
   template <class Call>
-  const Job& take_staging_slot(const Call& call, RelayOp op, int row_bytes) const {
-    const Job job{.at = call.at,
-                  .route = call.route,
-                  .returns = ReturnLayout(call.at.layout),
-                  .staging = relay_.staging_,
-                  .report = &executor_.report(),
-                  .op = op,
-                  .vote = call.vote,
-                  .sized_on_host = executor_.sizes_on_host(capturing_),
-                  .tokens = call.tokens,
-                  .row_bytes = row_bytes,
-                  .staging_slot = staging_slot_};
-    run(Task::kPrepare, job);
+  static Call without_source_weights(Call call) {
+    call.source_weights = false;
+    return call;
+  }
+
+  template <class Call>
+  Job& take_staging_slot(const Call& call, RelayOp op, int row_bytes) const {
+    const Sizing sizing = executor_.sizing(capturing_);
+    Job job{.at = call.at,
+            .route = call.route,
+            .info = call.info,
+            .returns = ReturnLayout(call.at.layout),
+            .staging = relay_.staging_,
+            .report = &executor_.report(),
+            .op = op,
+            .sizing = sizing,
+            .vote = call.vote,
+            .tokens = call.tokens,
+            .max_tokens = sizing == Sizing::kFull ? call.route.max_tokens : call.at.shape().max_tokens,
+            .row_bytes = row_bytes,
+            .staging_slot = staging_slot_};
+    job.staging.message.place_slots(job.max_tokens);
     return (staging_slot(job.box()) = {true, job}).job;
   }
 
-  template <class Body>
-  void post(const Job& job, const Context& own, Body body) const {
-    executor_.post(job, own,
-                   [relay_call = RelayCall(job, relay_.partners_, executor_, relay_.config_.device, own),
-                    body]() mutable { body(relay_call); });
+  void post(const Job& job, const Context& own) const {
+    executor_.post(
+        job, own, [relay_call = RelayCall(job, relay_.partners_, executor_, own), box = job.box()]() mutable {
+          box == kOutbox ? relay_call.dispatch() : relay_call.combine();
+        });
+  }
+
+  template <class Call>
+  void send_sums(const Call& call, RelayOp op) {
+    Job& job = take_staging_slot(call, op, round_up(call.wire_bytes, 16));
+    job.combine = call;
+    if (job.sizing == Sizing::kBySender && op == RelayOp::kCombine && sends_as_task(call)) {
+      run(Task::kOpenOwn, job);
+      run(Task::kPrepare, job);
+      executor_.run(RowTask::kSendSums, job, context_);
+      run(Task::kAnnounceOwn, job);
+      return post(job, executor_.fork(context_, capturing_));
+    }
+    host_->open(call.at, call.info);
+    run(Task::kPrepare, job);
+    executor_.flush(job, context_);
+    if (job.sized_on_host()) return send_in_chunks(without_source_weights(call), job);
+    host_->send(without_source_weights(call));
+    post(job, executor_.fork(context_, capturing_));
   }
 
   // The other hosts' sums first, so that they travel while this host's are made.
   template <class Call>
-  void send_sums(Call call, RelayOp op) {
-    Job job = take_staging_slot(call, op, round_up(call.wire_bytes, 16));
-    const auto body = [format = call.format, dtype = call.y.dtype](RelayCall& relay_call) {
-      relay_call.combine(format, dtype);
-    };
-    if (!job.sized_on_host) {
-      host_->send(call);
-      return post(job, executor_.fork(context_, capturing_), body);
-    }
+  void send_in_chunks(Call call, Job job) {
     const Context own = executor_.fork(context_, capturing_);
     const std::vector<Chunk> chunks = chunks_over(job, call.tokens);
     const bool single = chunks.size() == 1;
@@ -148,7 +174,7 @@ class Relay::RelayedSteps final : public Steps {
     }
     call.chunk = own_host(job, true);
     if (!single) host_->send(plain);
-    post(staging_slot(kInbox).job, own, body);
+    post(staging_slot(kInbox).job, own);
   }
 
   Relay& relay_;

@@ -20,28 +20,21 @@ std::vector<Chunk> chunks_over(const Job& job, int tokens);
 
 class RelayCall {
  public:
-  RelayCall(const Job& job, const Partners& partners, RelayExecutor& executor, Device device, Context own);
+  RelayCall(const Job& job, const Partners& partners, RelayExecutor& executor, Context own);
 
-  // The relay windows' calls take their types and formats from this rank's own.
-  void dispatch(const RowShape& shape);
-  void combine(Format format, DType dtype);
+  void dispatch();
+  void combine();
 
  private:
-  struct Parts {
-    bool values = false, experts = false, header = false, rows = false;
-  };
-
   bool learn_sizes();
   std::vector<Chunk> chunks() const;
-  Transfers transfers(bool outgoing, Parts parts) const;
-  void send_to_relays(Parts parts);
+  MessageView message(bool outgoing, int index) const;
+  Transfers transfers(bool outgoing) const;
   void run(Task task);
-  void sum(int window, Format format, DType dtype);
 
   Job job_;
   const Partners& partners_;
   RelayExecutor& executor_;
-  Device device_;
   Context own_;
   std::vector<MessageHeader> sent_, arrived_;  // As far as the host knows.
 };

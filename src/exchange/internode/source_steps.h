@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "exchange/internode/progress.h"
+#include "exchange/internode/sums.h"
+#include "exchange/protocol/source_weights.h"
 
 namespace tokenyard::internode {
 
@@ -41,7 +43,7 @@ TY_HD void amend_route(const Job& job, int token) {
   places = (places & ~of_ranks) | of_hosts;
 }
 
-// Fills all of a message but its rows.
+// Fills all of a message but its rows. In a combine it only lists the tokens that the reply will have.
 template <class Threads>
 TY_HD void prepare_message(Threads& threads, const Job& job, int remote_host) {
   const int top_k = job.at.shape().top_k;
@@ -54,79 +56,93 @@ TY_HD void prepare_message(Threads& threads, const Job& job, int remote_host) {
     return slots;
   };
   const auto describe = [&](int index, const RelayedToken& relayed) {
-    for (int slot = 0; slot < top_k; ++slot) {
+    for (int slot = 0; job.box() == kOutbox && slot < top_k; ++slot) {
       const bool there = (relayed.slots >> slot & 1U) != 0;
       message.experts(index)[slot] =
           static_cast<std::int16_t>(there ? own_expert(job, relayed.token, slot) : -1);
-      if (job.box() == kOutbox)
-        message.values(index)[slot] = job.at.own_box().records(relayed.token)[slot].weight;
+      message.records(index)[slot] = job.at.own_box().records(relayed.token)[slot];
     }
   };
-  MessageHeader header =
-      list_relayed_tokens(threads, job, message, stopped ? 0 : job.tokens, slots_of, describe);
-  header.signature = job.at.state->signature;
-  header.sized_on_host = job.sized_on_host;
-  header.call = static_cast<std::uint8_t>(job.at.state->call);
-  if (threads.lane() == 0) *message.header() = stopped ? MessageHeader() : header;
+  const MessageHeader listed =
+      list_relayed_tokens(threads, job, message, stopped ? 0 : job.tokens, false, slots_of, describe);
+  if (threads.lane() != 0) return;
+  *message.header() = stopped ? MessageHeader()
+                              : MessageHeader{.op = job.op,
+                                              .vote = job.vote,
+                                              .sized_on_host = job.sized_on_host(),
+                                              .call = job.at.state->call,
+                                              .signature = job.at.state->signature,
+                                              .max_tokens = job.max_tokens,
+                                              .tokens = listed.tokens,
+                                              .rows = listed.rows};
 }
+
+// Weights that a combine is given at the source stay there, beside its buffer of the inbox.
+TY_HD float* kept_weights(const Job& job, int token) { return job.returns.values(job.at.own_box(), token); }
 
 // What the call needs besides its messages.
-template <class Threads>
-TY_HD void begin_call(Threads& threads, const Job& job) {
-  if (threads.lane() == 0) publish_progress(job.at, job.box(), 0);
-  if (job.op != RelayOp::kNewRoute || job.at.stopped()) return;
-  for (std::int64_t token = threads.lane(); token < job.tokens; token += threads.size())
+TY_HD void begin_call(const Job& job, int lane, int lanes) {
+  if (job.at.stopped()) return;
+  if (job.sized_on_host() && lane == 0) publish_progress(job.at, job.box(), 0);
+  for (std::int64_t token = lane; job.op == RelayOp::kNewRoute && token < job.tokens; token += lanes)
     amend_route(job, static_cast<int>(token));
+  if (job.box() == kOutbox) return;
+  mark_held_slots(job, lane, lanes);
+  cast_vote(job.at, kInbox, job.vote, lane, lanes);
+  const std::int64_t weights = job.combine.source_weights ? job.tokens * job.at.shape().top_k : 0;
+  for (std::int64_t index = lane; index < weights; index += lanes)
+    kept_weights(job, 0)[index] = own_weight(job.combine, static_cast<int>(index));
 }
 
-template <class Copier>
-TY_HD void pack_rows(const Copier& copier, const Job& job, int remote_host) {
+template <class Rows>
+TY_HD void pack_rows(Rows& rows, const Job& job, int remote_host) {
   const MessageView message = job.outgoing(remote_host);
-  copier.for_each(0, message.header()->tokens, [&](int index) {
-    copier.copy(message.row(index), job.at.own_box().outbox(message.relayed_tokens()[index].token));
+  rows.for_each(0, message.header()->tokens, [&](int index) {
+    rows.copy(message.row(index), job.at.own_box().outbox(message.relayed_tokens()[index].token));
   });
 }
 
-// Stops this rank unless every reply has come.
-TY_HD void check_replies(const Job& job) {
-  if (job.at.stopped()) return;
-  Fault& fault = job.at.own().control().fault;
-  if (job.given_up()) {
-    fault = job.report->fault;
-  } else if (load_acquire(job.report->link.broken) != 0) {
-    fault.blamed = job.report->link.silent;
-  } else {
-    for (int remote_host = 0; remote_host < job.staging.remote_hosts; ++remote_host) {
-      const MessageHeader& header = *job.outgoing(remote_host).header();
-      if (header.op != RelayOp::kReply) fault.blamed.add(job.table(job.staging.relays)[remote_host]);
-      if (header.overflow) job.at.report_overflow(header.overflow);
-    }
-    if (!fault) return;
-  }
-  record_stop(job.at, kInbox, job.at.state->call);
+// With weights at the source, each slot's row comes back as it is, and is weighted here.
+template <class Rows>
+TY_HD void weigh_slot(Rows& rows, const Job& job, int token, int slot, std::byte* from) {
+  rows.sum(
+      {.to = job.at.own_box().inbox(token, slot), .from = from, .scale = kept_weights(job, token)[slot]});
 }
 
-template <class Copier>
-TY_HD void unpack_replies(const Copier& copier, const Job& job, int remote_host) {
+template <class Rows>
+TY_HD void weigh_own_host(Rows& rows, const Job& job) {
+  if (job.at.stopped()) return;
+  const int top_k = job.at.shape().top_k;
+  rows.for_each(0, job.tokens * top_k, [&](int index) {
+    const int token = index / top_k, slot = index % top_k;
+    if (own_expert(job, token, slot) >= 0 && remote_host_of_slot(job, token, slot) < 0)
+      weigh_slot(rows, job, token, slot, job.at.own_box().inbox(token, slot));
+  });
+}
+
+template <class Rows>
+TY_HD void unpack_replies(Rows& rows, const Job& job, int remote_host) {
   if (job.at.stopped()) return;
   const MessageView message = job.outgoing(remote_host);
   const WindowView box = job.at.own_box();
-  copier.for_each(0, message.header()->tokens, [&](int index) {
+  rows.for_each(0, message.header()->tokens, [&](int index) {
     const RelayedToken relayed = message.relayed_tokens()[index];
     const int token = relayed.token;
-    const bool returns = job.op == RelayOp::kReturn && copier.leads();
-    const bool shares = job.op == RelayOp::kShares && copier.leads();
+    const bool returns = job.op == RelayOp::kReturn && rows.leads();
+    const bool shares = job.op == RelayOp::kShares && rows.leads();
     int row = relayed.first_row;
     for_each_slot(relayed.slots, [&](int slot) {
       if (returns) job.returns.values(box, token)[slot] = message.values(index)[slot];
-      if (job.row_per_slot()) {
-        copier.copy(box.inbox(token, slot), message.row(row++));
+      if (job.combine.source_weights) {
+        weigh_slot(rows, job, token, slot, message.row(row++));
+      } else if (job.row_per_slot()) {
+        rows.copy(box.inbox(token, slot), message.row(row++));
       } else if (row == relayed.first_row) {
         const int place = place_of_slot(job, token, slot);
         if (returns) job.returns.masks(box, token)[place] = relayed.slots;
         for (int column = 0; shares && column < job.at.shape().top_k; ++column)
           job.returns.share(box, token, place)[column] = message.values(index)[column];
-        copier.copy(box.inbox(token, place), message.row(row++));
+        rows.copy(box.inbox(token, place), message.row(row++));
       }
     });
   });

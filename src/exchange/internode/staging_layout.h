@@ -8,14 +8,15 @@
 // The outgoing messages are in staging slots. A pending call has one slot, with a message for each other
 // host.
 //
-// A message has the tokens of one call that have a slot on one other host, in their order. These parts of it
-// cross the network, as far as they are filled:
+// A message has the tokens of one call that have a slot on one other host, in their order. A dispatch sends
+// it from the source to the relay, and a combine sends it back as a reply. These parts of it cross the
+// network, as far as they are filled:
 //
-//   part      in a dispatch    in a combine's request   in its reply
-//   values    top-k weights                             what a combine returns with its rows
-//   experts   of a new route   of the route
-//   header    always           always                   always
-//   rows      the tokens                                a sum for each, or if `invariant` a row a slot
+//   part      in a dispatch                  in a reply
+//   header    always                         always
+//   records   each slot's index and weight   in their place, any values that a combine returns
+//   experts   of a new route
+//   rows      the tokens                     a sum for each, or if `invariant` a row a slot
 #pragma once
 
 #include <cstddef>
@@ -26,17 +27,18 @@
 
 namespace tokenyard {
 
-// What a message asks its relay to do. With kStop its sender has stopped, and kReply answers a combine.
-enum class RelayOp : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares, kReply };
+// What a call does in the relay windows. In a header, kStop says that its sender has stopped.
+enum class RelayOp : std::uint8_t { kStop, kNewRoute, kAlongRoute, kCombine, kReturn, kShares };
 
 struct alignas(16) MessageHeader {
   RelayOp op = RelayOp::kStop;
-  bool vote = false;
+  bool vote = false;  // In a reply, whether any rank of the relay's host has voted.
   bool sized_on_host = false;
-  std::uint8_t call = 0;  // The low bits of its number.
+  CallNumber call = 0;
+  Signature signature = 0;
+  std::int32_t max_tokens = 0;  // As in Job.
   std::int32_t tokens = 0;
   std::int32_t rows = 0;
-  Signature signature = 0;
   Overflow overflow{};  // In a reply.
 };
 
@@ -48,27 +50,43 @@ struct RelayedToken {
 };
 
 struct MessageLayout {
+  static constexpr std::int64_t kHeaderStep = 64;
+
   int top_k = 0;
-  std::int64_t relayed_tokens = 0, ids = 0, plan = 0, values = 0, experts = 0, header = 0, rows = 0;
+  std::int64_t relayed_tokens = 2 * kHeaderStep, places = 0, metadata = 0, records = 0, experts = 0, rows = 0;
   std::int64_t bytes[kBoxes] = {};
 
   MessageLayout() = default;
 
   explicit MessageLayout(const WindowLayout& layout) : top_k(layout.shape.top_k) {
     const std::int64_t tokens = layout.shape.max_tokens;
-    ids = relayed_tokens + tokens * std::int64_t{sizeof(RelayedToken)};
-    plan = ids + slots_bytes(tokens, 4);
-    values = plan + RouteView(layout.shape, 0, layout.shape.max_tokens).recv_tokens_offset() * 4;
-    experts = values + slots_bytes(tokens, 4);
-    header = experts + slots_bytes(tokens, 2);
-    rows = header + std::int64_t{sizeof(MessageHeader)};
+    places = relayed_tokens + tokens * std::int64_t{sizeof(RelayedToken)};
+    metadata = places + tokens * 8;
+    const std::int64_t metadata_bytes =
+        std::int64_t{layout.shape.ranks} * (layout.most_groups + layout.token_words) * 4;
+    rows = round_up<std::int64_t>(metadata + metadata_bytes + slots_bytes(tokens), 128);
+    place_slots(tokens);
     bytes[kOutbox] = round_up<std::int64_t>(rows + tokens * layout.row_bytes, 128);
     bytes[kInbox] =
         round_up<std::int64_t>(rows + tokens * (layout.shape.invariant ? top_k : 1) * layout.row_bytes, 128);
   }
 
-  std::int64_t slots_bytes(std::int64_t tokens, int each) const {
-    return round_up<std::int64_t>(tokens * top_k * each, 16);
+  // The records and experts of this many tokens end where the rows start, so that the three travel as one.
+  void place_slots(std::int64_t tokens) {
+    experts = rows - experts_bytes(tokens);
+    records = rows - slots_bytes(tokens);
+  }
+
+  // The most that crosses the network in one call.
+  std::int64_t most_bytes() const { return std::int64_t{sizeof(MessageHeader)} + bytes[kInbox] - records; }
+
+ private:
+  std::int64_t experts_bytes(std::int64_t tokens) const {
+    return round_up<std::int64_t>(tokens * top_k * 2, 16);
+  }
+  std::int64_t slots_bytes(std::int64_t tokens) const {
+    return experts_bytes(tokens) +
+           round_up<std::int64_t>(tokens * top_k * std::int64_t{sizeof(SlotRecord)}, 16);
   }
 };
 
@@ -77,19 +95,26 @@ class MessageView {
   TY_HD MessageView(std::byte* base, const MessageLayout& layout, int row_bytes)
       : base_(base), layout_(layout), row_bytes_(row_bytes) {}
 
-  TY_HD MessageHeader* header() const { return at<MessageHeader>(layout_.header); }
-  TY_HD RelayedToken* relayed_tokens() const { return at<RelayedToken>(layout_.relayed_tokens); }
+  // The source writes the first, and the relay the second.
+  TY_HD MessageHeader* header() const { return at<MessageHeader>(0); }
+  TY_HD MessageHeader* reply() const { return at<MessageHeader>(MessageLayout::kHeaderStep); }
+
   TY_HD std::byte* row(std::int64_t index) const { return base_ + layout_.rows + index * row_bytes_; }
 
   // One entry per slot. A slot on another host counts as unused.
-  TY_HD float* values(std::int64_t token) const { return at<float>(layout_.values) + token * layout_.top_k; }
+  TY_HD SlotRecord* records(std::int64_t token) const {
+    return at<SlotRecord>(layout_.records) + token * layout_.top_k;
+  }
+  TY_HD float* values(std::int64_t token) const { return at<float>(layout_.records) + token * layout_.top_k; }
   TY_HD std::int16_t* experts(std::int64_t token) const {
     return at<std::int16_t>(layout_.experts) + token * layout_.top_k;
   }
 
-  // For the relay: the experts as a dispatch takes them, and a route that ends after its expected sums.
-  TY_HD std::int32_t* ids() const { return at<std::int32_t>(layout_.ids); }
-  TY_HD std::int32_t* plan() const { return at<std::int32_t>(layout_.plan); }
+  // These do not travel. The last two are the relay's: for each token a bit for each inbox place that has a
+  // sum, and room to work out the peers' metadata.
+  TY_HD RelayedToken* relayed_tokens() const { return at<RelayedToken>(layout_.relayed_tokens); }
+  TY_HD std::uint64_t* places() const { return at<std::uint64_t>(layout_.places); }
+  TY_HD std::uint32_t* metadata() const { return at<std::uint32_t>(layout_.metadata); }
 
  private:
   template <class T>

@@ -35,11 +35,11 @@ TY_HD bool satisfies(Signal found, Signal wanted) { return found == wanted || fo
 
 // Two ranks that made different calls, or one whose route was void.
 struct Mismatch {
-  enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute, kCapture };
+  enum class About : std::uint8_t { kNothing, kOrder, kSignature, kVoidRoute, kCapture, kMaxTokens };
 
   About about = About::kNothing;
-  std::int16_t ranks[2] = {};  // With kOrder, the first is ahead in dispatches.
-  Signature signatures[2] = {};
+  std::int16_t ranks[2] = {};    // With kOrder, the first is ahead in dispatches.
+  Signature signatures[2] = {};  // With kMaxTokens, those numbers instead.
 
   TY_HD explicit operator bool() const { return about != About::kNothing; }
 };

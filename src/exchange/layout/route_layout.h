@@ -77,6 +77,8 @@ class RouteView {
   // The expert of each slot of one of this rank's own tokens. Only a relayed exchange keeps them.
   TY_HD std::int32_t* own_experts(const Shape& shape, int token) const { return rows(shape.ranks, token); }
 
+  int max_tokens = 0;  // On any rank, as far as the route's dispatch was told.
+
  private:
   std::int32_t* base_ = nullptr;
   int top_k_ = 0;

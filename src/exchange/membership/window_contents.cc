@@ -52,8 +52,12 @@ void initialise_windows(Connection& connection, Device device, const Windows& wi
   // New memory may hold the packets of an earlier window.
   const std::vector<std::byte> no_packets(layout.weights - layout.pushed_weights);
   if (!no_packets.empty()) window.initialise(layout.pushed_weights, no_packets);
-  for (int index = 0; index < staging.relay_windows; ++index)
+  for (int index = 0; index < staging.relay_windows; ++index) {
     window.initialise(staging.relay_window(index), head);
+    // What follows a relay window's inbox starts clear, for mark_held_slots.
+    window.initialise(staging.relay_window(index) + layout.bytes,
+                      std::vector<std::byte>(ReturnLayout(layout).bytes() - layout.bytes));
+  }
   if (layout.shape.relayed) {
     initialise_tables(window, rank, layout, topology);
     connection.private_memory.reset();  // An earlier attempt may have been on one host.

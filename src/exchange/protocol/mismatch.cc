@@ -40,6 +40,11 @@ std::string describe(const Mismatch& mismatch) {
                 ", one replayed a call that the other made eagerly. Over NCCL the two differ in size, so "
                 "capture the call on every rank, or use link='nvshmem'.");
   }
+  if (mismatch.about == Mismatch::About::kMaxTokens) {
+    return text("rank ", one, " captured a call with max_tokens=", mismatch.signatures[0], " where rank ",
+                other, " had max_tokens=", mismatch.signatures[1],
+                ". Over NCCL that is the size of its transfers, so give the same on every rank.");
+  }
   if (mismatch.about == Mismatch::About::kOrder && one == other) {
     return text(
         "rank ", one,

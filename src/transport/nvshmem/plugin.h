@@ -7,8 +7,8 @@
 //
 //   channel   the real size of each part, then the channel's share of each part
 //
-// `arrived` counts the channels that have come from a peer. Once they are unpacked, it is cleared and the
-// peer's `vacant` is set. Flags that return to the same values let a graph's replays wait for constants.
+// `arrived` counts the channels that have come from a peer. Once they are unpacked it is cleared, so that a
+// graph's replays wait for a constant, and the peer's `read` goes up. Only its next message waits for that.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -17,48 +17,55 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "transport/transport.h"
+
 namespace tokenyard::nvshmem {
 
 inline constexpr int kIdBytes = 128;
-inline constexpr int kMostParts = 4;
+inline constexpr int kThreads = 512;  // In a block.
 inline constexpr int kMostChannels = 8;
-inline constexpr int kChannelSlack = 32 + 16 * (kMostParts + 1);  // Its sizes, and what rounding adds.
+inline constexpr int kChannelSlack = 32 + 16 * (kMostTransfers + 1);  // Its sizes, and what rounding adds.
 
 // One for each rank, in symmetric memory.
 struct Flags {
   std::uint64_t arrived = 0;
-  std::uint64_t vacant = 1;
+  std::uint64_t read = 0;  // How many of this rank's messages the peer has read.
   std::uint64_t channels_read = 0;
+  std::uint64_t sent[kMostChannels] = {};
 };
 
-// As a Transfer.
-struct Part {
-  std::byte* data;
-  std::int64_t bytes;
-  const std::int32_t* count;
-  int unit;
+// The indices of two ranks' buffers for each other.
+struct BufferPair {
+  std::int32_t own, theirs;
 };
 
-struct Message {
-  int peer;
-  int channels;
-  std::int64_t channel_bytes;
-  std::byte* buffer;        // This rank's, for that peer and direction.
-  std::byte* their_buffer;  // If it is sent.
-  Part parts[kMostParts];
-};
-
-// It fits in a kernel's 4 KB of arguments.
-struct Batch {
-  static constexpr int kMostMessages = 24;
-
+// A rank's end of the link, as kernels see it.
+struct Channels {
   int rank;
-  int count;
+  int count;  // In every message.
+  std::int64_t channel_bytes;
   Flags* flags;
-  std::uint32_t* broken;
+  const BufferPair* pairs;  // One for each rank.
+  std::byte* buffers;
   std::uint64_t* bytes_sent;
-  Message messages[kMostMessages];
+  LinkState* state;
 };
+
+using Parts = std::array<Transfer, kMostTransfers>;
+
+#ifdef __CUDACC__
+// A whole block calls one of these for each channel of a message. `send` waits until the peer has read the
+// last message, or the link has broken. `receive` follows the stream's wait for the message.
+__device__ void send(const Channels& link, int peer, const Parts& parts, int channel);
+__device__ void receive(const Channels& link, int peer, const Parts& parts, int channel);
+
+// One thread calls this as a rank's sends begin, and again once its receives do. See cuda/watchdog.h.
+__device__ void mark_transfer(const Channels& link);
+
+// The one kernel that calls them, and Plugin::launch. exchange/nvshmem has both.
+const void* kernel();
+cudaError_t launch(const void* argument, int blocks, cudaStream_t stream);
+#endif
 
 // Of the device code that the plug-in was built with, and of the host library that the process has loaded.
 struct Versions {
@@ -73,9 +80,8 @@ struct Plugin {
   int (*start)(const char* id, int rank, int size);
   void* (*allocate)(std::size_t bytes);  // Collective.
 
-  // The stream has waited for the messages' flags.
-  cudaError_t (*send)(const Batch& batch, cudaStream_t stream);
-  cudaError_t (*receive)(const Batch& batch, cudaStream_t stream);
+  // Launches the kernel, with all its blocks resident together.
+  cudaError_t (*launch)(const void* argument, int blocks, cudaStream_t stream);
 };
 
 }  // namespace tokenyard::nvshmem

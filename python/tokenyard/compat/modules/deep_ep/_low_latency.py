@@ -26,7 +26,7 @@ from deep_ep._arguments import (
 )
 from deep_ep._config import bytes_per_token
 from deep_ep._exchanges import Shape
-from deep_ep._low_latency_layout import LowLatencyHandle, weights_shape
+from deep_ep._low_latency_layout import LowLatencyHandle, exchanges_for
 from deep_ep._signals import Signals
 from deep_ep._streams import wait_for
 from deep_ep.buffers.base import BufferBase
@@ -151,10 +151,7 @@ class LowLatencyCalls(BufferBase):
         shape = Shape(
             "low-latency rows", num_experts, topk_idx.shape[1], payload.hidden, x.device, _IN_FLIGHT
         )
-        exchange = self._exchanges.get(shape, max_tokens)
-        for_weights = (
-            self._exchanges.get(weights_shape(shape), max_tokens) if max(exchange.hosts) > 0 else None
-        )
+        exchange, for_weights = exchanges_for(self._exchanges, shape, max_tokens)
         if self._mask is None:
             with torch.inference_mode(False):
                 self._mask = torch.zeros(exchange.size, dtype=torch.int32, device=x.device)

@@ -1,26 +1,38 @@
 """The layout `[local experts, ranks × max tokens, hidden]`: its handle."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import tokenyard as ty
-from deep_ep._exchanges import Shape
+from deep_ep._exchanges import Exchanges, Shape
 from tokenyard import engine
 
 _DUMMY_HIDDEN = 8  # The exchange of weights needs rows too, and nobody reads them.
 
 
-def weights_shape(rows: Shape) -> Shape:
-    """Of the exchange that takes a combine's weights to other hosts."""
-    return rows._replace(purpose="low-latency weights", hidden=_DUMMY_HIDDEN, in_flight=1)
+def exchanges_for(made: Exchanges, rows: Shape, max_tokens: int) -> tuple[ty.Exchange, ty.Exchange | None]:
+    """The exchange of the rows, and any that takes a combine's weights to other hosts.
+
+    Over NVSHMEM each slot's row comes back instead, and is weighted at its source. That saves a crossing.
+    """
+    weights = rows._replace(purpose="low-latency weights", hidden=_DUMMY_HIDDEN, in_flight=1)
+    by_slot = rows._replace(invariant=True)
+    # Only an exchange can tell the hosts, so a very small one does.
+    if made.most_tokens(by_slot) or (
+        os.environ.get("TOKENYARD_LINK") == "nvshmem" and max(made.get(weights, 1).hosts) > 0
+    ):
+        return made.get(by_slot, max_tokens), None
+    exchange = made.get(rows, max_tokens)
+    return exchange, made.get(weights, max_tokens) if max(exchange.hosts) > 0 else None
 
 
 class LowLatencyHandle:
     """It indexes like DeepEP's tuple, and works items 0 and 1 out if asked.
 
-    Only across hosts does it have `for_weights`, and in `topk_idx` a copy of the dispatch's ids.
+    Only with `for_weights` does it have in `topk_idx` a copy of the dispatch's ids.
     """
 
     def __init__(
@@ -44,7 +56,7 @@ class LowLatencyHandle:
     def combine(
         self, y: Tensor, route: ty.Route, weights: Tensor, ids: Tensor, format: str | None, out: Tensor
     ) -> engine.Combine:
-        """`weights` and `ids` are the tokens'. Across hosts the weights first go to the rows, by the rows' routing."""
+        """`weights` and `ids` are the tokens'. `for_weights` takes the weights to the rows, by the rows' routing."""
         if self._for_weights is None:
             return engine.Combine(
                 self.exchange, y, route, topk_weights=weights, topk_ids=ids, format=format, out=out
