@@ -112,7 +112,7 @@ void sum_own_token(const CombineCall& call, int token, Received received) {
   for (int place = 0; place < call.at.shape().places(); ++place) {
     if ((expected.places >> place & 1U) != 0) sum.add_received(received(place));
   }
-  sum.store(call.out.row(token), call.relayed);
+  sum.store(call.out.row(token));
 }
 
 }  // namespace

@@ -106,7 +106,7 @@ __device__ void receive_sums(const CombineArgs& args, Summer& summer, bool stopp
       const int place = first + lane_index();
       summer.add_received((expected.places >> place & 1U) != 0, call.inbox_row(at.rank, token, place));
     }
-    summer.store(call.out.row(token), call.relayed, pieces, call.split ? 2 : call.y.column_step);
+    summer.store(call.out.row(token), false, pieces, call.split ? 2 : call.y.column_step);
   });
   call.report_peer_overflow(overflow);
 }

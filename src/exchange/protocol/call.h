@@ -64,7 +64,6 @@ struct DispatchCall {
   bool count_on_host = false;  // Whether the host waits for Report::rows_needed.
   bool drop = false;           // Whether rows past the capacity are no error.
   bool vote = false;
-  bool relayed = false;  // In a relay window, whose relay puts the rows in the outbox.
   bool by_token = false;
   bool skips_bad_ids = false;
   bool has_outputs = false;  // Every call reads this, so it lies beside the fields that they read anyway.
@@ -88,7 +87,7 @@ struct DispatchCall {
   // Whether `receive` writes more than rows by expert and their weights.
   TY_HD bool has_other_layout() const { return by_token || outputs.exponents; }
 
-  TY_HD bool fills_outbox() const { return !at.local() && !relayed; }
+  TY_HD bool fills_outbox() const { return !at.local(); }
 
   TY_HD Row outbox_row(WindowView window, int token, int plane) const {
     return {window.outbox(token) + outbox_offset(shape, plane), size_of(shape.dtype[plane])};
@@ -118,7 +117,6 @@ struct CombineCall {
   bool drop = false;   // Whether slots past the capacity count as unused, rather than giving NaN.
   bool split = false;  // Whether y may be gone by the time of `receive`.
   bool vote = false;
-  bool relayed = false;  // In a relay window, from where `out` travels on in `format`.
   Matrix y, weights, out;
   Chunk chunk;  // `receive` sums the tokens from its `begin`.
   int biases = 0;
@@ -141,10 +139,9 @@ struct CombineCall {
     store_unfenced(at.box_of(source).overflow(), Overflow{at.rank, route.header().rows_needed});
   }
 
-  // Receive, once the sums have arrived: the overflow that a peer has sent, if any. In a relay window it
-  // stays there, for the relay to send on.
+  // Receive, once the sums have arrived: the overflow that a peer has sent, if any.
   TY_HD Overflow peer_overflow() const {
-    return at.local() || relayed ? Overflow{} : load_unfenced(at.own_box().overflow());
+    return at.local() ? Overflow{} : load_unfenced(at.own_box().overflow());
   }
 
   TY_HD void report_peer_overflow(Overflow overflow) const {
