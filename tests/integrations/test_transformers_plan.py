@@ -11,8 +11,9 @@ import torch
 from transformers import AutoConfig
 
 import tokenyard as ty
+from support.plain import random_batch
 from support.quantized_models import FP8
-from support.ranks import on_threads
+from support.ranks import on_exchanges, on_threads
 from support.stored_checkpoints import NAMES, ROOT, edited_copy, logits
 from tokenyard import cli
 from tokenyard.integrations.transformers import from_pretrained
@@ -91,6 +92,32 @@ def test_plan_has_the_size_of_the_window():
     assert make_plan(str(ROOT / "awq"), 2, 4096, "cpu").memory[0].windows == pytest.approx(
         max(sizes), rel=0.05
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "tokens"), [(1, 8192), (4, 1024), (4, 8192)])
+@pytest.mark.parametrize("format", [None, "fp8_block"])
+def test_plan_has_room_for_a_layers_scratch(ranks, tokens, format, device, tmp_path):
+    shape = {"num_experts": 16, "num_experts_per_tok": 4, "num_hidden_layers": 1, "dtype": "bfloat16"}
+    config = AutoConfig.for_model("qwen3_moe", **shape, **({"quantization_config": FP8} if format else {}))
+    config.save_pretrained(tmp_path)
+    memory = make_plan(str(tmp_path), ranks, tokens, "H100").memory[0]
+    hidden, inner = config.hidden_size, config.moe_intermediate_size
+    weights = [
+        torch.ones(16 // ranks, *sides, dtype=torch.bfloat16, device=device)
+        for sides in ((2 * inner, hidden), (hidden, inner))
+    ]
+    weights = [ty.quantize(one, format) for one in weights] if format else weights
+    batch = random_batch(tokens, 16, 4, hidden, device)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+    def body(ex):
+        return ty.moe(*batch, *weights, exchange=ex, format="fp8" if format else None)
+
+    outs = on_exchanges(ranks, device, body, num_experts=16, top_k=4, hidden=hidden, max_tokens=tokens)
+    taken = (torch.cuda.max_memory_allocated() - before) / ranks - outs[0].nbytes
+    assert 0.4 * memory.scratch < taken <= memory.scratch <= memory.most_scratch
 
 
 def test_command_describes_deepseek_v3(tmp_path, monkeypatch, capsys):

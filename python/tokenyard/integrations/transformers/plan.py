@@ -40,6 +40,9 @@ _TOP_K_FIELDS = (
 )
 _FIXED_TOP_K = {"nllb-moe": 2, "switch_transformers": 1}
 _MOST_RANKS = 1024
+_WORST_CASE_BYTES = (
+    256 << 20
+)  # Below this, dispatch allocates the worst case rather than wait for the counts.
 
 
 class Layer(NamedTuple):
@@ -50,6 +53,7 @@ class Layer(NamedTuple):
     inner: int
     expert_bytes: int  # Of one expert.
     row_bytes: int  # The scratch memory of one row.
+    sent_bytes: int  # Of those, the elements that dispatch writes.
     formats: str
     kernels: tuple[KernelChoice, ...]
 
@@ -203,6 +207,7 @@ def _layer(
         inner,
         stored // local,
         widths * row_type.itemsize,
+        hidden * (1 if formats.startswith(("fp8_block", "fp8_row")) else row_type.itemsize),
         formats,
         found.kernels,
     )
@@ -214,6 +219,14 @@ def _memory(
     def share(layer: Layer) -> int:
         return len(default_experts(layer.experts, rank, ranks))
 
+    def most_rows(layer: Layer) -> int:
+        return tokens * layer.top_k
+
+    def usual_rows(layer: Layer) -> int:
+        if most_rows(layer) * layer.sent_bytes < _WORST_CASE_BYTES:
+            return most_rows(layer)
+        return tokens * layer.top_k * share(layer) // layer.experts
+
     exchanges = {(layer.experts, layer.top_k, layer.hidden) for layer in layers}
     rows = sum((1 + min(ranks, top_k)) * max_tokens * hidden for _, top_k, hidden in exchanges)
     tokens = ranks * max_tokens
@@ -221,8 +234,8 @@ def _memory(
         experts=sum(share(layer) * layer.expert_bytes for layer in held),
         other_weights=other,
         windows=rows * (4 if device == "cpu" else 2),
-        scratch=max(tokens * one.top_k * share(one) // one.experts * one.row_bytes for one in layers),
-        most_scratch=max(tokens * min(one.top_k, share(one)) * one.row_bytes for one in layers),
+        scratch=max(usual_rows(one) * one.row_bytes for one in layers),
+        most_scratch=max(most_rows(one) * one.row_bytes for one in layers),
     )
 
 
