@@ -267,9 +267,10 @@ ExpertGemms::ExpertGemms(const Values& rows, const Experts& weights, const Spans
 }
 
 bool ExpertGemms::take_rounded_rows(const Tensor& rows) {
+  if (first.rows.format == Format::kPlain) return false;
   const KernelPlan plan = launcher_.plan(first);
-  const bool widens = first.rows.format != Format::kPlain && plan.rows_via_scratch &&
-                      plan.kernel != KernelKind::kPortable && plan.scratch_type == rows.dtype;
+  const bool widens =
+      plan.rows_via_scratch && plan.kernel != KernelKind::kPortable && plan.scratch_type == rows.dtype;
   if (widens) first.rows = rows;
   return widens;
 }
