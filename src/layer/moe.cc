@@ -6,11 +6,13 @@
 
 #include "core/checks.h"
 #include "core/trace.h"
+#include "exchange/api/pipelined_round.h"
 #include "gemm/common/device_info.h"
 #include "gemm/common/gradient_passes.h"
 #include "gemm/select.h"
 #include "layer/experts.h"
 #include "layer/local_moe.h"
+#include "layer/overlap.h"
 #include "tokenyard/backward.h"
 
 namespace tokenyard {
@@ -109,13 +111,20 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   const DispatchOptions sending{.max_tokens = options.exchange != nullptr ? options.max_tokens : std::nullopt,
                                 .capacity = options.capacity,
                                 .format = first_format(weights, options.format)};
+  const std::optional<Schedule> schedule = schedule_layer(x, weights, options, layer.context);
+  std::optional<PipelinedRound> pipeline;
   std::optional<Pending<Dispatched>> pending;
-  if (options.shared != nullptr && options.exchange != nullptr)
+  if (options.exchange != nullptr && schedule) {
+    pipeline.emplace(*options.exchange, *schedule, x, topk_ids, topk_weights, sending, layer.context);
+  } else if (options.exchange != nullptr && options.shared != nullptr) {
     pending = options.exchange->start_dispatch(x, topk_ids, topk_weights, sending, layer.context);
+  }
   const std::vector<Tensor> terms = first_terms(x, options, layer.context);
-  const Dispatched got = pending
-                             ? pending->finish(layer.context)
-                             : layer.exchange().dispatch(x, topk_ids, topk_weights, sending, layer.context);
+  const Dispatched got = [&] {
+    if (pipeline) return pipeline->receive();
+    if (pending) return pending->finish(layer.context);
+    return layer.exchange().dispatch(x, topk_ids, topk_weights, sending, layer.context);
+  }();
   const auto allocate = [&](std::int64_t width) {
     return context.allocate({got.route.capacity, width}, x.dtype, x.device);
   };
@@ -130,6 +139,14 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   }
   Groups groups = got.route.groups;
   if (options.invariant) groups.expected_rows = std::max(groups.expected_rows, kLeastInvariantRows);
+  if (pipeline && schedule) {
+    Context beside = layer.context;
+    if (schedule->expert_sms) beside.sms = schedule->expert_sms;
+    return pipeline->combine(*steps.out, summing, [&](int first, int count) {
+      experts(got.rows, some_experts(weights, first, count), some_groups(groups, first, count), steps,
+              beside);
+    });
+  }
   return layer.exchange().combine(experts(got.rows, weights, groups, steps, layer.context), got.route,
                                   summing, layer.context);
 }

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <span>
 
 #include "core/matrix.h"
@@ -56,6 +57,16 @@ TEST(Moe, IsExactBothWaysWithAndWithoutAnExchange) {
     Exchange exchange(member, config);
     run_layer(&exchange, config, exchange.local_experts(), member.rank);
   });
+}
+
+TEST(Moe, BackwardFollowsTheRouteThatThePipelineLeft) {
+  const ExchangeConfig config{.num_experts = 13, .top_k = 2, .hidden = kHidden, .max_tokens = 50};
+  setenv("TOKENYARD_WAVES", "3", 1);
+  on_threads(4, [&](const RankGroup& member) {
+    Exchange exchange(member, config);
+    run_layer(&exchange, config, exchange.local_experts(), member.rank);
+  });
+  unsetenv("TOKENYARD_WAVES");
 }
 
 // Elements of 1 on the diagonal, under scales of 4 and then 1 / 2, in a width that leaves each last block

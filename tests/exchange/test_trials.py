@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import tokenyard as ty
+from support.echo import EchoExperts
 from support.hosts import Hosts
 from support.plain import assert_same, expert_scales, scaled, small_batch
 from support.ranks import FEW_QUEUES, device_windows_only, on_processes, shared_memory_files
@@ -40,6 +41,11 @@ class Run:
         names = "".join(chance.sample("ab" + "".join(chance.choices("ab", k=SIZE - 2)), SIZE))
         self.hosts = Hosts(names, "nvshmem" if seed % 8 == 7 else "nccl") if seed % 2 else None
         self.captured = device == "cuda" and seed % 4 < 2
+        # On one host, most runs are of a whole layer that is pipelined, and some of those over host windows.
+        self.pipelined = not self.hosts and seed % 6 != 4
+        self.environment = FEW_QUEUES | {"TOKENYARD_WAVES": "2"}
+        if self.pipelined and seed % 12 == 2:
+            self.environment["TOKENYARD_WINDOWS"] = "host"
         spare = chance.randrange(3)
         self.arguments = {
             "placement": ty.balance([chance.random() for _ in range(EXPERTS)], SIZE, spare=spare)
@@ -61,9 +67,12 @@ class Rounds:
         self.ex, self.run, self.placement = ex, run, ex.placement
         self.batch = small_batch(24, EXPERTS, 3, 512, run.device)
         self.scales = expert_scales(ex.local_experts).to(run.device)
+        self.experts = EchoExperts(ex.local_experts, 512, run.device) if run.pipelined else None
         self.graph = None
 
     def trip(self):
+        if self.experts:
+            return self.experts(self.ex, self.batch)
         got = self.ex.dispatch(*self.batch)
         rows = torch.arange(len(got.rows), dtype=torch.int32, device=self.run.device)
         group = torch.searchsorted(got.route.groups.starts, rows, right=True) - 1
@@ -134,8 +143,8 @@ def _take_part(group, run, folder):
         ex.exclude([loss.rank])
         rounds.placement[loss.rank] = []
         if run.device == "cpu":
-            # And one that stands in for those of the lost ranks.
-            assert _windows() == ex.hosts.count(ex.hosts[ex.rank]) + 1
+            # And one that stands in for those of the lost ranks, and on one host the private state.
+            assert _windows() == ex.hosts.count(ex.hosts[ex.rank]) + 1 + (max(ex.hosts) == 0)
         if loss.how == signal.SIGSTOP and ex.rank == ex.hosts.index(0):
             os.kill(int(pid), signal.SIGCONT)
     ex.close()
@@ -154,7 +163,7 @@ def _run(seed, device):
                 run,
                 folder,
                 hosts=run.hosts,
-                environment=FEW_QUEUES,
+                environment=run.environment,
                 doomed=killed,
                 seconds=100,
             )

@@ -19,6 +19,7 @@ from tokenyard.bench import (
     hosts,
     layer_table,
     local_layer,
+    pipeline,
     router,
     sharded_layer,
     train,
@@ -38,6 +39,7 @@ _PARTS: dict[str, list[Callable[[Results], None]]] = {
         router.measure,
         functools.partial(layer_table.measure, selection=Selection()),
     ],
+    "pipeline": [pipeline.measure],
     "train": [train.measure],
 }
 NAMES = sorted([*_PARTS, "hosts"])

@@ -10,7 +10,7 @@ import torch
 
 import tokenyard as ty
 from tokenyard._threads import on_threads
-from tokenyard.bench.measure import capture, require_close, time_in_turns
+from tokenyard.bench.measure import ROUNDS, capture, require_close, time_in_turns
 from tokenyard.group import default_experts
 
 SHARED_GPU = "The ranks share this GPU, so these are not a cluster's times."
@@ -131,13 +131,15 @@ class Ranks:
         for rank in self.all:
             rank.got = rank.pending.finish()
 
-    def time(self, steps: dict[str, Step], *, calls: int = 1, sms: int | None = None) -> dict[str, float]:
+    def time(
+        self, steps: dict[str, Step], *, calls: int = 1, sms: int | None = None, rounds: int = ROUNDS
+    ) -> dict[str, float]:
         """Microseconds for all ranks to finish each step, in the order given. A graph holds `calls` of one."""
         for rank in self.all:
             rank.exchange.sms = sms
         works = {name: functools.partial(self._on_all, step, calls) for name, step in steps.items()}
         replays = {name: capture(work).replay for name, work in works.items()}
-        times = time_in_turns(replays, flush=False, in_order=True)
+        times = time_in_turns(replays, flush=False, in_order=True, rounds=rounds)
         return {name: time / calls for name, time in times.items()}
 
     def _on_all(self, step: Step, calls: int) -> None:

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "exchange/membership/membership.h"
+#include "exchange/pipeline/backend.h"
 
 namespace tokenyard {
 
@@ -27,6 +28,8 @@ class ExchangeImpl : public std::enable_shared_from_this<ExchangeImpl> {
   Communicator communicator;  // The connection, the lock and the errors.
   Sequencer sequencer;        // Runs dispatches and combines.
   Membership membership;      // Who takes part.
+
+  std::unique_ptr<WaveSteps> wave_steps;  // From the first pipelined layer on.
 
  private:
   std::vector<std::exception_ptr> tear_down();

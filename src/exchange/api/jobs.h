@@ -87,14 +87,17 @@ class DispatchJob {
     return std::move(got_);
   }
 
+  // After `meet`: allocates the results, if `prepare` could not.
+  void allocate_counted(const Sequencer& sequencer, const Context& context) {
+    if (!call.count_on_host) return;
+    sequencer.communicator().drain(context);
+    const std::int64_t needed = round_up<std::int64_t>(call.at.report->rows_needed, options_.align);
+    set_capacity(route_, needed, needed, sequencer.config().invariant);
+    got_ = allocate_rows(call, route_, weighted_, options_, context);
+  }
+
   Dispatched finish(Sequencer& sequencer, Started started, const Context& context) {
-    sequencer.finish(call, kBox, started, context, [&] {
-      if (!call.count_on_host) return;
-      sequencer.communicator().drain(context);
-      const std::int64_t needed = round_up<std::int64_t>(call.at.report->rows_needed, options_.align);
-      set_capacity(route_, needed, needed, sequencer.config().invariant);
-      got_ = allocate_rows(call, route_, weighted_, options_, context);
-    });
+    sequencer.finish(call, kBox, started, context, [&] { allocate_counted(sequencer, context); });
     return result(sequencer);
   }
 

@@ -34,6 +34,8 @@ class Sequencer {
   // This takes the communicator's lock. All below it need that lock.
   std::optional<int> default_sms() const;
 
+  std::optional<int> chosen_sms() const { return config().sms ? config().sms : fair_share_; }
+
   // Voids routes and pending calls, for a new connection or placement.
   void begin_epoch();
 
@@ -47,31 +49,27 @@ class Sequencer {
   // Open and send.
   template <class Call>
   Started start(const Call& call, Box box, const Context& context) {
-    communicator_.errors().warn_of_input_errors();
-    Started started;
-    if (const auto& relay = connection().relay)
-      started.staging_slot = relay->free_staging_slot(box, communicator_.capturing(context));
-    run_half(box, started.staging_slot, context, [&](Steps& steps, const LaunchBarrier& barrier) {
-      barrier.before_start();
-      open(steps, barrier, call);
-      steps.send(call);
-      started.call = barrier.after_start();
-      ++pending_[box];
-    });
-    return started;
+    return first_half(call, box, may_hold_sms_, context, [&](Steps& steps) { steps.send(call); });
   }
 
   // Meet and receive. `between` may wait for the counts that meet found, and complete `call`.
   template <class Call, class Between>
   void finish(const Call& call, Box box, Started started, const Context& context, Between between) {
-    run_half(box, started.staging_slot, context, [&](Steps& steps, const LaunchBarrier& barrier) {
-      barrier.before_finish(started.call);
-      steps.meet(call);
+    second_half(call, box, started, may_hold_sms_, context, [&](Steps& steps) {
       between();
       steps.receive(call);
-      barrier.after_finish();
-      --pending_[box];
     });
+  }
+
+  // The same two, for a caller that sends and receives by itself, on further streams. Those may share a
+  // hardware queue with another rank's, so ranks on one GPU always wait for each other on the host.
+  template <class Call, class Send>
+  Started start_forked(const Call& call, Box box, const Context& context, Send send) {
+    return first_half(call, box, false, context, send);
+  }
+  template <class Call, class Receive>
+  void finish_forked(const Call& call, Box box, Started started, const Context& context, Receive receive) {
+    second_half(call, box, started, false, context, receive);
   }
 
   // Both halves of a call that moves so little that launching its steps one by one would take most of its
@@ -79,7 +77,7 @@ class Sequencer {
   template <class Call>
   void run_small(const Call& call, Box box, const Context& context) {
     communicator_.errors().warn_of_input_errors();
-    run_half(box, 0, context, [&](Steps& steps, const LaunchBarrier& barrier) {
+    run_half(box, 0, may_hold_sms_, context, [&](Steps& steps, const LaunchBarrier& barrier) {
       barrier.before_start();
       const int waiting_sms = connection().timeline->waiting_sms() / connection().windows.processes_on_device;
       const bool done = may_hold_sms_ && !barrier.waits() && steps.fused(call, waiting_sms);
@@ -98,21 +96,50 @@ class Sequencer {
 
  private:
   const Connection& connection() const { return communicator_.connection(); }
-  std::optional<int> chosen_sms() const { return config().sms ? config().sms : fair_share_; }
 
   static void open(Steps& steps, const LaunchBarrier& barrier, const DispatchCall& call);
   static void open(Steps& steps, const LaunchBarrier& barrier, const CombineCall& call);
 
+  template <class Call, class Send>
+  Started first_half(const Call& call, Box box, bool may_hold_sms, const Context& context, Send send) {
+    communicator_.errors().warn_of_input_errors();
+    Started started;
+    if (const auto& relay = connection().relay)
+      started.staging_slot = relay->free_staging_slot(box, communicator_.capturing(context));
+    run_half(box, started.staging_slot, may_hold_sms, context,
+             [&](Steps& steps, const LaunchBarrier& barrier) {
+               barrier.before_start();
+               open(steps, barrier, call);
+               send(steps);
+               started.call = barrier.after_start();
+               ++pending_[box];
+             });
+    return started;
+  }
+
+  template <class Call, class Receive>
+  void second_half(const Call& call, Box box, Started started, bool may_hold_sms, const Context& context,
+                   Receive receive) {
+    run_half(box, started.staging_slot, may_hold_sms, context,
+             [&](Steps& steps, const LaunchBarrier& barrier) {
+               barrier.before_finish(started.call);
+               steps.meet(call);
+               receive(steps);
+               barrier.after_finish();
+               --pending_[box];
+             });
+  }
+
   // Orders `body` after the exchange's earlier calls, and stops the exchange if it throws.
   template <class Body>
-  void run_half(Box box, int staging_slot, const Context& given, Body body) {
+  void run_half(Box box, int staging_slot, bool may_hold_sms, const Context& given, Body body) {
     const Context context{given.stream, given.sms ? given.sms : chosen_sms(), {}};
     auto steps = make_steps(config().device, context, config().interrupt);
     if (const auto& relay = connection().relay)
       steps = relay->around(std::move(steps), staging_slot, context, communicator_.capturing(context));
     if (connection().timeline->follow(context)) communicator_.join_capture(context);
     try {
-      body(*steps, LaunchBarrier(connection(), config(), box, may_hold_sms_, context));
+      body(*steps, LaunchBarrier(connection(), config(), box, may_hold_sms, context));
     } catch (...) {
       communicator_.abandon_call(std::current_exception(), context);
       throw;

@@ -1,0 +1,98 @@
+"""The pipelined layer over a real link: 4 ranks that are streams of one GPU, with their windows in host memory."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import tokenyard as ty
+from tokenyard.bench.gemm_inputs import random_experts
+from tokenyard.bench.ranks import SHARED_GPU, Case, Rank, Ranks, Step
+from tokenyard.bench.results import Results, Row, print_table
+from tokenyard.models import Model
+
+_RANKS = 4
+_ROUNDS = 7
+_LINK_SHARES = (0.3, 0.5)  # Of the steps' sum, in the shapes that count.
+_TARGET = 1.15
+
+
+class Shape(NamedTuple):
+    model: Model
+    tokens: int
+    format: str | None = None
+
+
+# The link is slow, so the experts are wide.
+SHAPES = (
+    Shape(Model(128, 8, 2048, 8192), 2048),
+    Shape(Model(128, 8, 2048, 14336), 2048),
+    Shape(Model(128, 8, 2048, 14336), 4096, "fp8_block"),
+)
+
+
+class Layers:
+    """Every rank's layer, and its steps."""
+
+    def __init__(self, shape: Shape, windows: str = "host") -> None:
+        model = shape.model
+        weights = (random_experts(model, _RANKS) for _ in range(_RANKS))
+        self.weights = [[ty.quantize(w, shape.format) if shape.format else w for w in own] for own in weights]
+        self.format = "fp8" if shape.format else None
+        with mock.patch.dict(os.environ, TOKENYARD_WINDOWS=windows):
+            self.ranks = Ranks(Case(shape.tokens, model.hidden, model.experts, model.top_k, _RANKS))
+        self.outs: dict[tuple[str, int], torch.Tensor] = {}
+
+    def layer(self, name: str, environment: Mapping[str, str], rank: Rank) -> None:
+        gate_up, down = self.weights[rank.exchange.rank]
+        with mock.patch.dict(os.environ, environment):
+            self.outs[name, rank.exchange.rank] = ty.moe(
+                rank.x, rank.ids, rank.weights, gate_up, down, exchange=rank.exchange, capacity=rank.capacity
+            )
+
+    def link(self, rank: Rank) -> None:
+        rank.got_quantized = rank.dispatch(rank.x, self.format)
+        rank.out = rank.exchange.combine(rank.got.rows, rank.got_quantized.route, weights=rank.got.weights)
+
+    def experts(self, rank: Rank) -> None:
+        gate_up, down = self.weights[rank.exchange.rank]
+        ty.experts(rank.got_quantized.rows, gate_up, down, rank.got_quantized.route.groups)
+
+    def time(self, environments: Mapping[str, Mapping[str, str]], rounds: int = _ROUNDS) -> dict[str, float]:
+        """The link alone, the experts alone, the steps in a row, and the layer in each environment."""
+        layers = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, **environments}
+        steps: dict[str, Step] = {"link_us": self.link, "experts_us": self.experts}
+        steps |= {name: functools.partial(self.layer, name, values) for name, values in layers.items()}
+        times = self.ranks.time(steps, rounds=rounds)
+        for rank in self.ranks.all:
+            rank.exchange.check()
+        for (name, index), out in self.outs.items():
+            if not torch.equal(out, self.outs["in_a_row_us", index]):
+                raise SystemExit(f"The layer for {name} differs from its steps in a row.")
+        self.outs.clear()
+        return times
+
+
+def _row(shape: Shape) -> Row:
+    layers = Layers(shape)
+    times = layers.time({"us": {}})
+    layers.ranks.close()
+    link, experts = times["link_us"], times["experts_us"]
+    about = {"format": shape.format or "bf16", "inner": shape.model.inner, "tokens": shape.tokens}
+    ratios = {"link_share": link / (link + experts), "over_the_longer": times["us"] / max(link, experts)}
+    return {"section": "pipeline", **about, **times, **ratios}
+
+
+def measure(results: Results) -> None:
+    print(SHARED_GPU)
+    rows = [_row(shape) for shape in SHAPES]
+    results.times += rows
+    print_table("The layer on 4 ranks, over windows in host memory. Top-8 of 128 experts, hidden 2048.", rows)
+    counted = [row for row in rows if _LINK_SHARES[0] <= row["link_share"] <= _LINK_SHARES[1]]
+    results.judge("shapes in which the link is 30 to 50% of the steps", len(counted), at_least=1)
+    for row in counted:
+        what = f"link {row['link_share']:.0%}: × the longer of the link and the experts"
+        results.judge(what, row["over_the_longer"], at_most=_TARGET)

@@ -1,0 +1,37 @@
+// What each back end provides for a pipelined layer, beside its Steps. On the CPU there is only one stream,
+// so the waves run in a row.
+#pragma once
+
+#include <memory>
+
+#include "exchange/pipeline/inbox_copy.h"
+#include "tokenyard/context.h"
+
+namespace tokenyard {
+
+class WaveSteps {
+ public:
+  // What a stream had queued at some time.
+  using Mark = std::shared_ptr<void>;
+
+  virtual ~WaveSteps() = default;
+
+  virtual void plan(const WavePlan& plan, const Context& context) = 0;
+  virtual void announce_summed(const Endpoint& at, int groups, const Context& context) = 0;
+  virtual void copy(const InboxCopy& copy, const Context& context) = 0;
+
+  // Side stream 0 or 1, for a call on this context.
+  virtual void* side_stream(int /*index*/, const Context& /*context*/) { return nullptr; }
+  virtual Mark mark(void* /*stream*/) { return nullptr; }
+  virtual void wait(void* /*stream*/, const Mark& /*mark*/) {}
+};
+
+namespace cpu {
+std::unique_ptr<WaveSteps> make_wave_steps();
+}
+
+namespace gpu {
+std::unique_ptr<WaveSteps> make_wave_steps(Device device);
+}
+
+}  // namespace tokenyard

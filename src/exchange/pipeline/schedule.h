@@ -1,0 +1,41 @@
+// Whether a layer is pipelined, in which waves, and on how many SMs. It is a pure function of the sizes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "exchange/pipeline/waves.h"
+
+namespace tokenyard {
+
+enum class Link : std::uint8_t {
+  kNone,        // The ranks share one device's memory, or the CPU's.
+  kPeerMemory,  // It is taken to be NVLink.
+  kHostMemory,
+};
+
+struct PipelineProblem {
+  Shape shape;
+  int groups = 0;
+  std::int64_t tokens = 0;  // This rank's. Its peers are taken to have as many.
+  std::int64_t token_bytes = 0, sum_bytes = 0;
+  double expert_seconds = 0;  // On all of `sms`.
+  Link link = Link::kNone;
+  int sms = 0;               // 0 on the CPU.
+  int neighbours = 1;        // Ranks that share those SMs and the link, this one included.
+  std::optional<int> waves;  // If the user has chosen.
+};
+
+struct Schedule {
+  Waves waves;
+  std::optional<int> expert_sms, side_sms, copy_sms;  // For the kernels that run side by side.
+  bool copies_inbox = false;
+};
+
+// Nothing if the layer's steps should run in a row.
+std::optional<Schedule> schedule_pipeline(const PipelineProblem& problem);
+
+// TOKENYARD_WAVES, if it is set.
+std::optional<int> chosen_waves();
+
+}  // namespace tokenyard
