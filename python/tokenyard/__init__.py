@@ -18,6 +18,7 @@ from tokenyard.route import Dispatched, Route
 from tokenyard.router import route
 from tokenyard.shards import ExpertShard, clip_grad_norm_
 from tokenyard.stats import Stats
+from tokenyard.training import MoE, update_router_biases
 
 __version__ = version("tokenyard")
 
@@ -29,6 +30,7 @@ __all__ = [
     "ExpertShard",
     "Groups",
     "MismatchError",
+    "MoE",
     "PeerTimeout",
     "Pending",
     "Quantized",
@@ -49,4 +51,5 @@ __all__ = [
     "quantize",
     "repack",
     "route",
+    "update_router_biases",
 ]

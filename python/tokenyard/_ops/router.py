@@ -59,7 +59,7 @@ class Router(Operator):
         return results, RouterDerivative(replace(self, bias=None), results[1])
 
 
-def _scores(scoring: str, logits: Tensor) -> Tensor:
+def scores_of(scoring: str, logits: Tensor) -> Tensor:
     if scoring == "softmax":
         # A token whose logits are all -inf has no gradient, rather than NaN.
         return logits.clamp(min=torch.finfo(logits.dtype).min).softmax(1)
@@ -76,7 +76,7 @@ class RouterDerivative:
             return ()
         call = self.call
         logits, used, index = call.logits.float(), self.ids >= 0, self.ids.clamp(min=0).long()
-        every = _scores(call.scoring, logits)
+        every = scores_of(call.scoring, logits)
         scores, grad = every.gather(1, index).where(used, 0), (call.scale * grads[0]).where(used, 0)
         if call.renormalize:
             total = scores.sum(1, keepdim=True) + 1e-20

@@ -4,6 +4,7 @@ Both must leave the experts alone, since each rank has its own. If the wrapper s
 that hold the same experts are *replicas*, and average their gradients here.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -148,8 +149,9 @@ def follow_fsdp(block: nn.Module) -> None:
     _under_fsdp.update(wrapped[-1].modules())
 
 
+@functools.cache
 def install_hooks() -> None:
-    """Once in a process, when it first shards a model. They do nothing for other models."""
+    """For when a process first shards a model. They do nothing for other models."""
     register_module_module_registration_hook(_on_submodule)
     register_optimizer_step_pre_hook(optimizers.before_step)
     register_optimizer_step_post_hook(optimizers.after_step)

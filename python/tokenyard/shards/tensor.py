@@ -19,7 +19,7 @@ MULTI_TENSOR_PREFIXES = ("_foreach_", "_fused_", "_amp_foreach_")
 
 
 class ExpertShard(Tensor):
-    """An expert weight of a sharded model, its gradient or its optimiser state. `shard_experts` makes these.
+    """A sharded expert weight, its gradient or its optimiser state. `MoE` and `shard_experts` make these.
 
     Its first dimension is spread over the ranks, as by DTensor's `Shard(0)`. Unlike a DTensor it mixes with plain
     tensors, which count as the same on every rank, so DDP, clipping and fused optimisers take a model that has both.
@@ -49,8 +49,8 @@ class ExpertShard(Tensor):
     def __init__(self, *arguments: Any) -> None:
         pass
 
-    @staticmethod
-    def _of(name: str, values: Tensor, experts: int, coordinator: Coordinator) -> "ExpertShard":
+    @classmethod
+    def _of(cls, name: str, values: Tensor, experts: int, coordinator: Coordinator) -> "ExpertShard":
         """Makes a shard from another shard, from all the experts, or from this rank's. `name` is for errors."""
         share = default_experts(experts, coordinator.rank, coordinator.size)
         if isinstance(values, ExpertShard) and values.local_experts == share:
@@ -60,7 +60,7 @@ class ExpertShard(Tensor):
             values = whole[share.start : share.stop].clone()
         elif len(values) != len(share):
             raise ValueError(f"{name} has {len(values)} experts, but the layer has {experts}.")
-        return ExpertShard(values, experts, coordinator)
+        return cls(values, experts, coordinator)
 
     @property
     def local_experts(self) -> range:
@@ -93,7 +93,7 @@ class ExpertShard(Tensor):
 
     def _wrap(self, local: Tensor, origin: Registered | Copied | None = None) -> "ExpertShard":
         """A shard of as many experts as this one, whose local part is `local`."""
-        return ExpertShard(local, self.shape[0], self._coordinator, origin)
+        return type(self)(local, self.shape[0], self._coordinator, origin)
 
     def _register(self, key: int) -> None:
         """Lets the other ranks ask for this tensor, which has the same `key` on each."""
@@ -209,16 +209,16 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, shard: ExpertShard) -> Tensor:
-        ctx.experts, ctx.coordinator = shard.shape[0], shard._coordinator
+        ctx.kind, ctx.experts, ctx.coordinator = type(shard), shard.shape[0], shard._coordinator
         # So that autograd notices a change between the two passes.
         ctx.save_for_backward(shard)
         return shard._local.detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> ExpertShard:
+    def backward(ctx: Any, grad: Tensor) -> Any:
         _ = ctx.saved_tensors
-        return ExpertShard(grad / ctx.coordinator.size, ctx.experts, ctx.coordinator)
+        return ctx.kind(grad / ctx.coordinator.size, ctx.experts, ctx.coordinator)
 
 
 def local(tensor: Tensor) -> Tensor:
