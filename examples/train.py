@@ -19,96 +19,101 @@ import torch.distributed as dist
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 import tokenyard as ty
 
 LAYERS, HIDDEN, HEADS, EXPERTS, TOP_K, INNER = 2, 128, 4, 8, 2, 128
 SEQUENCES, LENGTH = 16, 32  # In one step, over all ranks.
+BALANCE = 0.01  # The coefficient of the balancing loss.
 RUNS = ("bfloat16", "fp8", "plain")
 
 
-class Experts(nn.Module):
-    def __init__(self, exchange: ty.Exchange | None, format: str | None) -> None:
-        super().__init__()
-        self.exchange, self.format = exchange, format
-        own = exchange.local_experts if exchange else list(range(EXPERTS))
-        self.gate_up = nn.Parameter(torch.randn(EXPERTS, 2 * INNER, HIDDEN)[own] * HIDDEN**-0.5)
-        self.down = nn.Parameter(torch.randn(EXPERTS, HIDDEN, INNER)[own] * INNER**-0.5)
+class PlainMoE(nn.Module):
+    """What `ty.MoE` computes, with the parameters of one that has all its experts."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if self.exchange:
-            with torch.autocast(x.device.type, torch.bfloat16):
-                return ty.moe(
-                    x, ids, weights, self.gate_up, self.down, exchange=self.exchange, format=self.format
-                )
+    def __init__(self, layer: ty.MoE) -> None:
+        super().__init__()
+        self.router, self.gate_up, self.down = layer.router.weight, layer.experts.gate_up, layer.experts.down
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scores = (x @ self.router.T).softmax(-1)
+        weights, ids = scores.topk(TOP_K)
         out = torch.zeros_like(x)
         for expert, (gate_up, down) in enumerate(zip(self.gate_up, self.down, strict=True)):
             tokens, slots = torch.where(ids == expert)
             gate, up = (x[tokens] @ gate_up.T).chunk(2, -1)
             y = (functional.silu(gate) * up) @ down.T
             out = out.index_add(0, tokens, y * weights[tokens, slots, None])
-        return out
+        shares = functional.one_hot(ids, EXPERTS).float().mean((0, 1))
+        return out, BALANCE * EXPERTS * (shares * scores.mean(0)).sum()
 
 
 class Block(nn.Module):
-    def __init__(self, experts: Experts) -> None:
+    def __init__(self, run: str) -> None:
         super().__init__()
         self.qkv, self.mix = nn.Linear(HIDDEN, 3 * HIDDEN), nn.Linear(HIDDEN, HIDDEN)
-        self.router, self.experts = nn.Linear(HIDDEN, EXPERTS), experts
+        self.plain = run == "plain"
+        layer = ty.MoE(
+            HIDDEN,
+            INNER,
+            EXPERTS,
+            TOP_K,
+            group=None if self.plain else dist.group.WORLD,
+            max_tokens=SEQUENCES * LENGTH,
+            balance_loss=BALANCE,
+            format="fp8" if run == "fp8" else None,
+        )
+        self.moe = PlainMoE(layer) if self.plain else layer
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         qkv = self.qkv(functional.rms_norm(x, [HIDDEN])).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        tokens = functional.rms_norm(x, [HIDDEN]).flatten(0, 1)
-        weights, ids = self.router(tokens).softmax(-1).topk(TOP_K)
-        out: Tensor = x + self.experts(tokens, ids, weights).view_as(x)
-        return out
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=not self.plain):
+            out, balance = self.moe(functional.rms_norm(x, [HIDDEN]).flatten(0, 1))
+        return x + out.view_as(x), balance
 
 
 class Model(nn.Module):
-    def __init__(self, exchange: ty.Exchange | None, format: str | None) -> None:
+    def __init__(self, run: str) -> None:
         super().__init__()
         self.embedding, self.positions = nn.Embedding(256, HIDDEN), nn.Parameter(torch.randn(LENGTH, HIDDEN))
-        self.blocks = nn.Sequential(*(Block(Experts(exchange, format)) for _ in range(LAYERS)))
+        self.blocks = nn.ModuleList(Block(run) for _ in range(LAYERS))
         self.head = nn.Linear(HIDDEN, 256)
 
-    def forward(self, text: Tensor) -> Tensor:
-        """The summed loss of predicting each byte from those before it."""
-        x = self.blocks(self.embedding(text[:, :-1]) + self.positions)
+    def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss of predicting each byte from those before it, and the layers' balancing loss."""
+        x, balances = self.embedding(text[:, :-1]) + self.positions, []
+        for block in self.blocks:
+            x, balance = block(x)
+            balances.append(balance)
         logits = self.head(functional.rms_norm(x, [HIDDEN]))
-        return functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten(), reduction="none").sum()
+        losses = functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten(), reduction="none")
+        return losses.sum(), torch.stack(balances).sum()
 
 
-def sum_over_ranks(tensors: list[Tensor]) -> None:
-    flat = torch.cat([tensor.flatten() for tensor in tensors])
-    dist.all_reduce(flat)
-    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(total.view_as(tensor))
-
-
-def train(
-    steps: int, device: torch.device, exchange: ty.Exchange | None, format: str | None
-) -> dict[str, Any]:
-    """Each step's mean loss, and a hash of this rank's final weights."""
+def train(steps: int, device: torch.device, run: str) -> dict[str, Any]:
+    """Each step's mean loss, and a hash of the final weights."""
     torch.manual_seed(0)
-    model = Model(exchange, format).to(device)
+    model = Model(run).to(device)
+    rank, ranks = (0, 1) if run == "plain" else (dist.get_rank(), dist.get_world_size())
+    # DDP averages the other gradients, and leaves each rank its own experts.
+    wrapped = model if run == "plain" else DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
     corpus = " ".join(" ".join(topics.values()).split()).encode()
     windows = torch.frombuffer(bytearray(corpus), dtype=torch.uint8).unfold(0, LENGTH + 1, 1)
-    # Only these need an all-reduce: an expert's gradient already covers every rank's tokens.
-    shared = [parameter for name, parameter in model.named_parameters() if ".experts." not in name]
     losses = []
     for _ in range(steps):
         batch = windows[torch.randint(len(windows), (SEQUENCES,))].to(device, torch.int64)
-        own = batch.tensor_split(exchange.size)[exchange.rank] if exchange else batch
-        loss = model(own) / (SEQUENCES * LENGTH)
+        total, balance = wrapped(batch.tensor_split(ranks)[rank])
+        loss = total / (SEQUENCES * LENGTH)
         optimizer.zero_grad()
-        loss.backward()
-        if exchange:
-            sum_over_ranks([loss.detach(), *(p.grad for p in shared if p.grad is not None)])
-            exchange.check()
+        (ranks * loss + balance).backward()
+        ty.check()
         optimizer.step()
+        if ranks > 1:
+            dist.all_reduce(loss.detach())
         losses.append(loss.item())
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     return {"losses": losses, "weights": hashlib.sha256(weights.numpy().tobytes()).hexdigest()}
@@ -148,17 +153,13 @@ def main() -> None:
     device = torch.device(args.device)
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    tokens = -(-SEQUENCES // dist.get_world_size()) * LENGTH
-    with ty.Exchange(
-        dist.group.WORLD, num_experts=EXPERTS, top_k=TOP_K, hidden=HIDDEN, max_tokens=tokens, device=device
-    ) as ex:
-        formats = {name: "fp8" if name == "fp8" else None for name in args.runs if name != "plain"}
-        results = {name: train(args.steps, device, ex, format) for name, format in formats.items()}
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    results = {run: train(args.steps, device, run) for run in args.runs if run != "plain"}
     dist.destroy_process_group()
-    if ex.rank == 0:
+    if rank == 0:
         if "plain" in args.runs:
-            results["plain"] = train(args.steps, device, None, None)
-        report(results, ex.size, args.output)
+            results["plain"] = train(args.steps, device, "plain")
+        report(results, ranks, args.output)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`ty.MoE` with sharded experts, under PyTorch's tools for training."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -13,44 +14,19 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tokenyard as ty
-from support.modules import TOKENS, TOP_K, Model, batch, make_layer, plain_step, whole, whole_state
+from support.modules import (
+    Model,
+    assert_close,
+    autocast,
+    batch,
+    check_compiled_steps,
+    check_steps,
+    make_layer,
+    under_fsdp,
+    whole,
+    whole_state,
+)
 from support.ranks import FEW_QUEUES, device_mesh, on_processes
-
-
-def autocast(device):
-    """A GPU has no experts in float32."""
-    return torch.autocast(device, torch.float16, enabled=device == "cuda")
-
-
-def assert_close(found, expected, device):
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        assert (found[name] - value).norm() <= (1e-4 if device == "cpu" else 0.05) * value.norm(), name
-
-
-def under_fsdp(model, mesh, **options):
-    for block in model.blocks:
-        fully_shard(block, mesh=mesh, **options)
-    return fully_shard(model, mesh=mesh, **options)
-
-
-def check_steps(model, call, device):
-    """Each step has the gradients and the counts of one process with all the ranks' batches."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, foreach=True)
-    for step in range(2):
-        with autocast(device):
-            loss = call(batch(step, dist.get_rank(), device))
-        loss.backward()
-        grads, counts = plain_step(whole_state(model), step, dist.get_world_size())
-        assert_close({name: whole(p.grad) for name, p in model.named_parameters()}, grads, device)
-        norm = torch.cat([grad.flatten() for grad in grads.values()]).norm()
-        assert ty.clip_grad_norm_(model.parameters(), 0.1).item() == pytest.approx(norm.item(), rel=1e-2)
-        optimizer.step()
-        optimizer.zero_grad()
-        for name, load in ty.update_router_biases(model, dist.group.WORLD).items():
-            assert load.sum() == dist.get_world_size() * TOKENS * TOP_K
-            assert (load.cpu() - counts[name]).abs().max() <= (0 if device == "cpu" else 2)
-    ty.check()
 
 
 def _wrapped(world, device):
@@ -71,20 +47,9 @@ def test_steps_under_fsdp_ddp_and_checkpointing_are_those_of_one_process(device)
     on_processes(4, _wrapped, device, environment=FEW_QUEUES)
 
 
-def _compiled(world, device, backend):
-    mesh = device_mesh(device, (world.size(),))
-    pair, _ = dist.new_subgroups(2)
-    # The second model finds the first one's graph, and its replicas must still be set up.
-    for _ in range(2):
-        model = Model(pair, reentrant=False, device=device)
-        for block in model.blocks:
-            block.forward = torch.compile(block.forward, fullgraph=True, backend=backend)
-        check_steps(under_fsdp(model, mesh), model, device)
-
-
-@pytest.mark.parametrize(("ranks", "backend"), [(4, "aot_eager"), (2, "inductor")])
-def test_compiled_checkpointed_blocks_need_no_graph_break_and_count_once(ranks, backend, device):
-    on_processes(ranks, _compiled, device, backend, environment=FEW_QUEUES)
+def test_compiled_checkpointed_blocks_need_no_graph_break_and_count_once(device):
+    """Inductor takes much longer, so it is among the trainers' long runs."""
+    on_processes(4, check_compiled_steps, device, ("aot_eager", "eager"), environment=FEW_QUEUES)
 
 
 def _train_from_checkpoint(world, device, folder, steps):
@@ -114,7 +79,9 @@ def _train_from_checkpoint(world, device, folder, steps):
 
 def test_training_resumes_on_another_number_of_ranks(device, tmp_path):
     unbroken = on_processes(2, _train_from_checkpoint, device, tmp_path, range(4))[0]
-    resumed = on_processes(4, _train_from_checkpoint, device, tmp_path, range(2, 4), environment=FEW_QUEUES)[0]
+    resumed = on_processes(4, _train_from_checkpoint, device, tmp_path, range(2, 4), environment=FEW_QUEUES)[
+        0
+    ]
     assert unbroken["blocks.0.moe.router.bias"].any()
     assert_close(resumed, unbroken, device)
 
@@ -129,7 +96,9 @@ def _state(world, device):
 
     if world.rank() == 0:
         torch.save(layer.state_dict(), file := io.BytesIO())
-        torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), alone.state_dict(), check_device=False)
+        torch.testing.assert_close(
+            torch.load(io.BytesIO(file.getvalue())), alone.state_dict(), check_device=False
+        )
     dist.barrier()
 
     x, assigned = batch(0, world.rank(), device, torch.bfloat16), make_layer(world, device="meta")
@@ -153,6 +122,19 @@ def _state(world, device):
 
 def test_state_is_that_of_one_process_and_ranks_that_disagree_all_raise(device):
     on_processes(2, _state, device)
+
+
+def _remade(world, device):
+    layers = [make_layer(world, device=device) for _ in range(2)]
+    assert layers[0].experts._shared is layers[1].experts._shared
+    if world.rank() == 0:
+        layers.clear()
+        gc.collect()
+    assert make_layer(world, device=device)(batch(0, 0, device, torch.bfloat16))[0].isfinite().all()
+
+
+def test_layers_share_an_exchange_and_ranks_may_drop_old_ones_at_different_times(device):
+    on_processes(2, _remade, device)
 
 
 def _accumulated(world, device):

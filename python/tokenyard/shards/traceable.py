@@ -28,7 +28,16 @@ class TraceableShard(ExpertShard):
 
     def _stable_hash_for_caching(self) -> str:
         """What a cached graph depends on."""
-        return repr((self.shape, self.dtype, self.device, self.requires_grad, self._local.shape, self._coordinator.size))
+        return repr(
+            (
+                self.shape,
+                self.dtype,
+                self.device,
+                self.requires_grad,
+                self._local.shape,
+                self._coordinator.size,
+            )
+        )
 
 
 def traced_local(tensor: Tensor) -> Tensor:

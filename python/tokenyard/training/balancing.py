@@ -21,7 +21,9 @@ def update_router_biases(model: nn.Module, group: dist.ProcessGroup | None) -> d
         By each layer's name, `[num_experts]` int64: the slots that all ranks gave each expert since the last call.
     """
     layers = {
-        name: layer for name, layer in model.named_modules() if isinstance(layer, MoE) and layer.router.bias_rate
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, MoE) and layer.router.bias_rate
     }
     if not layers:
         raise ValueError(f"model is a {type(model).__name__} that has no MoE with a bias_rate.")

@@ -1,7 +1,8 @@
 """The exchanges that the layers of a model share while it trains, since each has a large window."""
 
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,9 @@ import torch.distributed as dist
 from tokenyard._check import include_in_check
 from tokenyard.exchange import Exchange
 from tokenyard.group import all_gather, as_rank_group
+
+_Made = TypeVar("_Made")
+_open: "weakref.WeakValueDictionary[object, Any]" = weakref.WeakValueDictionary()
 
 
 class Shape(NamedTuple):
@@ -21,26 +25,34 @@ class Shape(NamedTuple):
     max_tokens: int | None  # None stands for the most that any rank brings to the first call.
     timeout: float
 
+    def gather(self, own: int) -> list[int]:
+        members = as_rank_group(self.group, self.timeout)
+        return [int(one) for one in all_gather(members, self.timeout, lambda: str(own))]
+
+
+def reused(key: object, shape: Shape, make: Callable[[], _Made]) -> _Made:
+    """What was made for `key`, if any layer still has it. It is collective.
+
+    The ranks vote, because each collects its old layers at another time.
+    """
+    found: _Made = _open.get(key)  # type: ignore[assignment]
+    if not all(shape.gather(int(found is not None))):
+        found = _open[key] = make()
+    return found
+
 
 class SharedExchange:
     """It lasts as long as any of its layers. A deep copy of a layer shares it too."""
 
-    _open: "weakref.WeakValueDictionary[tuple[Shape, torch.device], SharedExchange]" = weakref.WeakValueDictionary()
-
     def __init__(self, shape: Shape, device: torch.device, tokens: int) -> None:
-        options = shape._asdict()
-        if shape.max_tokens is None:
-            brought = all_gather(as_rank_group(shape.group, shape.timeout), shape.timeout, lambda: str(tokens))
-            options["max_tokens"] = max(1, *map(int, brought))
+        options = shape._asdict() | {"max_tokens": shape.max_tokens or max(1, *shape.gather(tokens))}
         self.exchange = Exchange(**options, device=device, training=True, counters=False)
         include_in_check(self)
 
     @classmethod
     def get(cls, shape: Shape, device: torch.device, tokens: int = 0) -> "SharedExchange":
-        """It is collective, unless another layer has this one already."""
-        if (found := cls._open.get((shape, device))) is None:
-            found = cls._open[shape, device] = cls(shape, device, tokens)
-        return found
+        """It is collective."""
+        return reused((shape, device), shape, lambda: cls(shape, device, tokens))
 
     def all(self) -> list[Exchange]:
         return [self.exchange]

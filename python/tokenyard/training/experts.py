@@ -1,7 +1,6 @@
 """The routed experts of an `MoE`. On several ranks their parameters are shards, which DDP and FSDP leave alone."""
 
 import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +15,11 @@ from tokenyard.shards.requests import key_of
 from tokenyard.shards.server import Server
 from tokenyard.shards.tensor import ExpertShard, local
 from tokenyard.shards.traceable import TraceableShard, allow_tracing, traced_local
-from tokenyard.training.exchanges import Shape, SharedExchange
+from tokenyard.training.exchanges import Shape, SharedExchange, reused
 
 
 class Ranks:
     """What the layers on one process group share. Making it is collective."""
-
-    _open: "weakref.WeakValueDictionary[tuple[dist.ProcessGroup, float], Ranks]" = weakref.WeakValueDictionary()
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         install_hooks()
@@ -31,18 +28,13 @@ class Ranks:
         self.server = Server(self.coordinator)
         self.keys = itertools.count(1)
 
-    @classmethod
-    def get(cls, group: dist.ProcessGroup, timeout: float) -> "Ranks":
-        if (found := cls._open.get((group, timeout))) is None:
-            found = cls._open[group, timeout] = cls(group, timeout)
-        return found
-
 
 class Sharding:
     """One layer's place among its ranks. Through it, one rank can gather the parameters while the others go on."""
 
     def __init__(self, shape: Shape) -> None:
-        self.shape, self.ranks = shape, Ranks.get(shape.group, shape.timeout)
+        members = shape.group, shape.timeout
+        self.shape, self.ranks = shape, reused(members, shape, lambda: Ranks(*members))
         self._key = next(self.ranks.keys)
         self._served: dict[str, object] = {}
         self.ranks.server.keep(self._key, self, self._served)
@@ -76,7 +68,7 @@ class RoutedExperts(nn.Module):
         self.gate_up, self.down = nn.Parameter(gate_up), nn.Parameter(down)
         if self._sharding:
             hide_from_fsdp(self)
-            self.register_load_state_dict_post_hook(RoutedExperts._after_load)
+            self.register_load_state_dict_post_hook(RoutedExperts._after_load)  # type: ignore[no-untyped-call]
             self._connect()
 
     def reset_parameters(self) -> None:
@@ -90,7 +82,9 @@ class RoutedExperts(nn.Module):
             for expert, matrix in enumerate(() if parameter.is_meta else local(parameter.detach()), first):
                 draw(matrix, torch.Generator(matrix.device).manual_seed(seed + expert))
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, shared: tuple[Tensor, Tensor] | None) -> Tensor:
+    def forward(
+        self, x: Tensor, ids: Tensor, weights: Tensor, shared: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
         part = traced_local if self._sharding else local
         gate_up, down = part(self.gate_up).to(x.dtype), part(self.down).to(x.dtype)
         exchange = self._shared.exchange if self._shared else None
@@ -105,7 +99,7 @@ class RoutedExperts(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RoutedExperts":
         """A shard stays the same object, with its hooks, except on the way to or from the meta device."""
         if not self._sharding:
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
         for name, shard in list(self._parameters.items()):
             assert isinstance(shard, ExpertShard)
             with torch.no_grad():
@@ -120,7 +114,8 @@ class RoutedExperts(nn.Module):
 
     def _connect(self) -> None:
         """It does not wait for the first call, which a compiler may be tracing."""
-        if self._sharding and not self.down.is_meta:
+        connected = self._shared and self._shared.exchange.device == self.down.device
+        if self._sharding and not (connected or self.down.is_meta):
             self._shared = SharedExchange.get(self._sharding.shape, self.down.device)
 
     def _after_load(self, keys: object) -> None:

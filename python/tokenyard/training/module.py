@@ -117,7 +117,9 @@ class MoE(nn.Module):
             return activation if isinstance(activation, Activation) else Activation(activation)
 
         def check() -> str:
-            _check_sizes(parsed(), **sizes, shared_inner=shared_inner, max_tokens=max_tokens, capacity=capacity)
+            _check_sizes(
+                parsed(), **sizes, shared_inner=shared_inner, max_tokens=max_tokens, capacity=capacity
+            )
             route(torch.zeros(1, num_experts, device="cpu"), top_k, **routing)
             require_trainable_format(format)
             if dtype not in FLOATS:
@@ -128,7 +130,12 @@ class MoE(nn.Module):
                 raise ValueError(f"bias_rate is {bias_rate}, but must be finite and above 0, or None.")
             if group is not None and max_tokens is None:
                 raise TypeError("With a group, MoE needs max_tokens: the most that a rank brings to a call.")
-            recipe = {"activation": activation, "shared_inner": shared_inner, "format": format, "dtype": dtype}
+            recipe: dict[str, Any] = {
+                "activation": activation,
+                "shared_inner": shared_inner,
+                "format": format,
+                "dtype": dtype,
+            }
             recipe |= {"balance_loss": balance_loss, "bias_rate": bias_rate}
             return ", ".join(f"{name}={value!r}" for name, value in (sizes | routing | recipe).items())
 
@@ -146,7 +153,9 @@ class MoE(nn.Module):
 
         self.router = Router(empty(num_experts, hidden), top_k, balance_loss, bias_rate, **routing)
         options = {"activation": activation, "format": format, "capacity": capacity if shape else None}
-        self.experts = RoutedExperts(empty(held, width * inner, hidden), empty(held, hidden, inner), shape, **options)
+        self.experts = RoutedExperts(
+            empty(held, width * inner, hidden), empty(held, hidden, inner), shape, **options
+        )
         self.shared_gate_up = nn.Parameter(empty(width * shared_inner, hidden)) if shared_inner else None
         self.shared_down = nn.Parameter(empty(hidden, shared_inner)) if shared_inner else None
         self.reset_parameters()
@@ -175,7 +184,9 @@ class MoE(nn.Module):
         tokens = x.reshape(-1, self.hidden)
         if mask is not None:
             if mask.dtype != torch.bool or mask.shape != x.shape[:-1]:
-                raise ValueError(f"mask is {mask.dtype} {list(mask.shape)}, but must be bool {list(x.shape[:-1])}.")
+                raise ValueError(
+                    f"mask is {mask.dtype} {list(mask.shape)}, but must be bool {list(x.shape[:-1])}."
+                )
             mask = mask.reshape(-1)
             tokens = tokens.where(mask[:, None], 0)
         if self._ranks and getattr(self, "_is_fsdp_managed_module", False):
@@ -196,7 +207,7 @@ class MoE(nn.Module):
         return self._description
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if self._ranks:
             _sharded.add(self)
 

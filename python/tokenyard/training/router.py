@@ -34,14 +34,16 @@ class Router(nn.Module):
 
     bias: Tensor | None
 
-    def __init__(self, weight: Tensor, top_k: int, balance_loss: float, bias_rate: float | None, **options: Any) -> None:
+    def __init__(
+        self, weight: Tensor, top_k: int, balance_loss: float, bias_rate: float | None, **options: Any
+    ) -> None:
         super().__init__()
         self.top_k, self.balance_loss, self.bias_rate, self._options = top_k, balance_loss, bias_rate, options
         self.weight = nn.Parameter(weight)
         zeros = weight.new_zeros(len(weight), dtype=torch.float32)
         self.register_buffer("bias", None if bias_rate is None else zeros)
         self._start_counting()
-        self.register_load_state_dict_post_hook(Router._after_load)
+        self.register_load_state_dict_post_hook(Router._after_load)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         draw(self.weight)
@@ -92,7 +94,7 @@ class Router(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
         """The bias stays in float32. In bfloat16, a step of 0.001 would no longer change one of 0.5."""
         bias = self.bias
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if bias is not None and self.bias is not None and self.bias.dtype != torch.float32:
             self.bias = bias.to(self.bias.device)
         self._after_load(None)
