@@ -13,6 +13,7 @@ from deep_ep.buffers.allocator import (
 from deep_ep.buffers.base import BufferBase
 from deep_ep.buffers.elastic import ElasticBuffer, EPHandle
 from deep_ep.buffers.ep import EPBuffer
+from deep_ep.buffers.hybrid import HybridEPBuffer
 from deep_ep.buffers.legacy import Buffer
 from deep_ep.comm import destroy_all_managed_nccl_comm, get_logical_domain_size, get_physical_domain_size
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -30,6 +31,7 @@ __all__ = [
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
+    "HybridEPBuffer",
     "comm",
     "destroy_all_managed_nccl_comm",
     "get_logical_domain_size",
