@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/uv pip install $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --python .venv/bin/python
 SOURCES = $(shell find include src python/binding examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-newest test-vllm test-sglang test-sglang-server sglang-environment lint format sanitize sanitized-programs install test-program
+.PHONY: demo test test-newest test-vllm test-sglang test-sglang-server sglang-environment test-trainers test-trainers-long trainers-environment lint format sanitize sanitized-programs install test-program
 
 demo: install
 	.venv/bin/tokenyard demo $(ARGS)
@@ -42,6 +42,20 @@ sglang-environment: install
 	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/sglang .
 	.venv/bin/uv pip install --quiet --python build/sglang/bin/python --group test-tools --group sglang-cpu build/sglang/*.whl
 	.venv/bin/uv pip install --quiet --python build/sglang/bin/python --no-deps sglang==1.0.1
+
+# torchtitan's and Megatron's own trainers, from the wheel and their newest releases.
+test-trainers: trainers-environment
+	build/trainers/bin/pytest -q $(filter-out %_long.py,$(wildcard tests/trainers/test_*.py)) $(ARGS)
+
+# 100 steps of each, beside their own experts. It prints the losses.
+test-trainers-long: trainers-environment
+	build/trainers/bin/pytest -q tests/trainers/test_long.py $(ARGS)
+
+trainers-environment: install
+	rm -rf build/trainers
+	.venv/bin/uv venv --quiet --python .venv/bin/python build/trainers
+	.venv/bin/pip wheel --quiet --no-build-isolation --no-deps -Cbuild-dir=build/python --wheel-dir build/trainers .
+	.venv/bin/uv pip install --quiet --python build/trainers/bin/python --group test-tools "$$(echo build/trainers/*.whl)[megatron,torchtitan]"
 
 lint: .venv/has-lint test-program
 	.venv/bin/ruff check .

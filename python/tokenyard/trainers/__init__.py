@@ -1,0 +1,1 @@
+"""The native layer inside other projects' trainers. Each module imports its trainer."""
