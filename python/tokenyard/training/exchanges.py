@@ -45,7 +45,8 @@ class SharedExchange:
     """It lasts as long as any of its layers. A deep copy of a layer shares it too."""
 
     def __init__(self, shape: Shape, device: torch.device, tokens: int) -> None:
-        options = shape._asdict() | {"max_tokens": shape.max_tokens or max(1, *shape.gather(tokens))}
+        options = shape._asdict()
+        options["max_tokens"] = shape.max_tokens or max(1, *shape.gather(tokens))
         self.exchange = Exchange(**options, device=device, training=True, counters=False)
         include_in_check(self)
 
