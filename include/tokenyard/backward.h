@@ -13,6 +13,21 @@
 
 namespace tokenyard {
 
+// What a call with kFp8 makes of a plain weight [experts, n, k]. Both are kFp8Block. Calls that are given
+// `weights` in its place, and `transposed` in a Kept, quantise nothing of it and give the same bits.
+struct Fp8Weights {
+  Values weights;
+  Values transposed;  // [experts, k, n]
+};
+
+Fp8Weights quantize_for_training(const Tensor& w, const Context& context = {});
+
+// What a trainer may keep for one weight [experts, n, k] from call to call.
+struct Kept {
+  std::optional<Values> transposed;  // With it, the gradients' GEMMs of a kFp8Block weight are in FP8.
+  std::optional<Tensor> sum;         // float32. The weight's gradient is added to it, and is not returned.
+};
+
 // Which gradients to work out. Ranks need not agree.
 struct Wanted {
   bool rows = true;
@@ -20,6 +35,7 @@ struct Wanted {
   bool gate_up = true;  // And `up`.
   bool down = true;
   bool biases = true;
+  Kept gate_up_kept{}, up_kept{}, down_kept{};
 };
 
 // Each is there if it was wanted and its argument was given. Those of the top-k weights are float32, those of

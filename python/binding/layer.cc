@@ -12,6 +12,9 @@ namespace {
 // In the order of Wanted.
 using WantedTuple = std::tuple<bool, bool, bool, bool, bool>;
 
+// In the order of Kept.
+using KeptTuple = std::pair<std::optional<ValuesTuple>, Capsule>;
+
 using GroupsTuple = std::tuple<nb::capsule, nb::capsule, std::int64_t>;
 
 // The kind, alpha, limit, up_offset and interleaved.
@@ -55,6 +58,13 @@ Experts to_experts(const ExpertsTuple& tuple) {
 
 Wanted to_wanted(const WantedTuple& tuple) {
   return std::apply([](auto... wanted) { return Wanted{wanted...}; }, tuple);
+}
+
+Kept to_kept(const KeptTuple& tuple) {
+  const auto& [transposed, sum] = tuple;
+  Kept kept{.sum = to_tensor("sum", sum)};
+  if (transposed) kept.transposed = to_values("transposed", *transposed);
+  return kept;
 }
 
 nb::tuple convert(const Gradients& found) {
@@ -158,13 +168,16 @@ class MoeCall {
   // `exchange` is the call's own, or a local one like that which made the route.
   nb::tuple backward(const nb::capsule& grad, const AnyExchange& exchange, const RouteTuple& route,
                      std::int64_t top_k, const nb::capsule& weights, const Capsule& preactivation,
-                     const WantedTuple& wanted, const ContextTuple& where) const {
+                     const WantedTuple& which, const KeptTuple& gate_up, const KeptTuple& down,
+                     const ContextTuple& where) const {
     const Tensor gradient = to_tensor("grad", grad);
+    Wanted wanted = to_wanted(which);
+    wanted.gate_up_kept = to_kept(gate_up);
+    wanted.down_kept = to_kept(down);
     const MoeSaved saved{to_route(exchange, route), to_tensor("weights", weights),
                          to_tensor("preactivation", preactivation), top_k};
-    return convert(without_gil([&] {
-      return moe_backward(gradient, x_, saved, experts_, options_, to_wanted(wanted), to_context(where));
-    }));
+    return convert(without_gil(
+        [&] { return moe_backward(gradient, x_, saved, experts_, options_, wanted, to_context(where)); }));
   }
 
  private:
@@ -182,6 +195,12 @@ nb::object call_wgrad(const nb::capsule& grad, const ValuesTuple& rows, const Gr
   const WgradOptions options{to_tensor("out", out), accumulate, static_cast<Format>(format)};
   return to_python(
       without_gil([&] { return grouped_gemm_wgrad(gradient, input, spans, options, to_context(where)); }));
+}
+
+nb::tuple call_quantize(const nb::capsule& w, const ContextTuple& where) {
+  const Tensor plain = to_tensor("w", w);
+  const Fp8Weights made = without_gil([&] { return quantize_for_training(plain, to_context(where)); });
+  return nb::make_tuple(to_python(made.weights), to_python(made.transposed));
 }
 
 void call_clear(const nb::capsule& rows, const GroupsTuple& groups, const ContextTuple& where) {
@@ -210,6 +229,7 @@ void bind_layer(nb::module_& module) {
       .def("forward", &MoeCall::forward)
       .def("backward", &MoeCall::backward);
   module.def("grouped_gemm_wgrad", call_wgrad);
+  module.def("quantize_for_training", call_quantize);
   module.def("clear_unused_rows", call_clear);
   module.def("check", [] { without_gil([] { check(Device::cpu()); }); });
 }

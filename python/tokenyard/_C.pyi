@@ -21,6 +21,7 @@ _DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool
 _Route: TypeAlias = tuple[_Capsule, int, int, int, int | None]
 _Dispatched: TypeAlias = tuple[tuple[Tensor, Tensor | None, Tensor | None], Tensor | None, Tensor | None]
 _Wanted: TypeAlias = tuple[bool, ...]
+_Kept: TypeAlias = tuple[_Values | None, _Capsule | None]
 _Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 class _Store(Protocol):
@@ -233,10 +234,13 @@ class MoeCall:
         weights: _Capsule,
         preactivation: _Capsule | None,
         wanted: _Wanted,
+        gate_up: _Kept,
+        down: _Kept,
         context: _Context,
         /,
     ) -> _Gradients: ...
 
+def quantize_for_training(w: _Capsule, context: _Context, /) -> tuple[tuple[Tensor, Tensor, None], ...]: ...
 def all_gather(
     group: RankGroup, timeout: float, step: Callable[[], str], excluded: list[int], /
 ) -> list[str]: ...

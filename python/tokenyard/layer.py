@@ -13,7 +13,7 @@ from tokenyard._ops.autograd import tracked
 from tokenyard._ops.endpoint import Endpoint
 from tokenyard._ops.experts import Experts
 from tokenyard._ops.moe import Moe
-from tokenyard._ops.operands import ExpertWeights, Operand
+from tokenyard._ops.operands import NOTHING_KEPT, ExpertWeights, Kept, Operand
 from tokenyard._ops.plan import Sizes
 from tokenyard._ops.unfused import run_unfused
 from tokenyard._rebalance.tracking import use_weights
@@ -54,13 +54,25 @@ def _shared_stacks(shared: tuple[GateUp, Weight]) -> list[Weight]:
 
 
 def _expert_weights(
-    stacks: list[Weight], biases: list[Tensor | None], activation: AnyActivation, format: str | None
+    stacks: list[Weight],
+    biases: list[Tensor | None],
+    activation: AnyActivation,
+    format: str | None,
+    kept: Kept = NOTHING_KEPT,
 ) -> ExpertWeights:
     gate_up, down = to_operand(stacks[0]), to_operand(stacks[-1])
     up = to_operand(stacks[1]) if len(stacks) == 3 else None
     fused, custom = ("swiglu", activation) if callable(activation) else (activation, None)
     return ExpertWeights(
-        gate_up, up, down, biases[0], biases[1], native_activation(fused), checked_format(format), custom
+        gate_up,
+        up,
+        down,
+        biases[0],
+        biases[1],
+        native_activation(fused),
+        checked_format(format),
+        kept,
+        custom,
     )
 
 
@@ -146,6 +158,7 @@ def moe(
     sms: int | None = None,
     shared: tuple[GateUp, Weight] | None = None,
     invariant: bool = False,
+    _kept: Kept = NOTHING_KEPT,
 ) -> Tensor:
     """The whole layer: each token's experts' results, weighted and summed.
 
@@ -189,7 +202,7 @@ def moe(
     x, *cast, topk_weights, gate_up_bias, down_bias = autocast(
         operands, [topk_weights, gate_up_bias, down_bias], out
     )
-    local = _expert_weights(cast[: len(stacks)], [gate_up_bias, down_bias], activation, format)
+    local = _expert_weights(cast[: len(stacks)], [gate_up_bias, down_bias], activation, format, _kept)
     of_shared = (
         None if shared is None else _expert_weights(cast[len(stacks) :], [None, None], activation, format)
     )

@@ -7,6 +7,7 @@
 #include "gemm/common/problem.h"
 #include "gemm/common/wgrad.h"
 #include "layer/experts.h"
+#include "layer/kept.h"
 
 namespace tokenyard {
 namespace {
@@ -48,28 +49,27 @@ class GemmGradients {
   }
 
   // The GEMM that takes `grad` back through `w`. It has no `out` yet.
-  GemmProblem input_gradient_problem(const Tensor& grad, const Weights& w) const {
-    const Weights plain(transposed(w.format == Format::kPlain ? w.data : widened(w)));
-    const Format format = format_for(w);
+  GemmProblem input_gradient_problem(const Tensor& grad, const Weights& w, const Kept& kept) const {
+    const Weights turned(kept.transposed ? *kept.transposed
+                                         : transposed(w.format == Format::kPlain ? w.data : widened(w)));
+    const Format format = format_for(w, kept);
     return {.rows = rows_in(format, grad, groups_, context_),
-            .w = weights_for(format, plain, context_),
+            .w = weights_for(format, turned, context_),
             .groups = groups_};
   }
 
-  Tensor of_rows(const Tensor& grad, const Weights& w) const {
-    GemmProblem problem = input_gradient_problem(grad, w);
+  Tensor of_rows(const Tensor& grad, const Weights& w, const Kept& kept) const {
+    GemmProblem problem = input_gradient_problem(grad, w, kept);
     problem.out = context_.allocate({capacity_, w.k()}, dtype_, device_);
     run(problem, context_);
     return problem.out.data;
   }
 
-  Tensor of_weights(const Tensor& grad, const Tensor& rows, const Weights& w) const {
-    const bool is_transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
-    Tensor out = is_transposed ? transposed(context_.allocate({w.groups(), w.k(), w.n()}, dtype_, device_))
-                               : context_.allocate({w.groups(), w.n(), w.k()}, dtype_, device_);
-    run(WgradProblem{.left = grad, .right = rows, .groups = groups_, .out = out, .format = format_for(w)},
-        context_);
-    return out;
+  std::optional<Tensor> of_weights(const Tensor& grad, const Tensor& rows, const Weights& w,
+                                   const Kept& kept) const {
+    const Tensor out = kept.sum ? *kept.sum : allocate_like(w);
+    run(WgradProblem{grad, rows, groups_, out, kept.sum.has_value(), format_for(w, kept)}, context_);
+    return kept.sum ? std::nullopt : std::optional(out);
   }
 
   Tensor of_bias(const Tensor& grad, const std::optional<Tensor>& row_weights, const Tensor& bias) const {
@@ -79,8 +79,14 @@ class GemmGradients {
   }
 
  private:
-  Format format_for(const Weights& w) const {
-    return fp8_ && w.format == Format::kPlain ? Format::kFp8 : Format::kPlain;
+  Format format_for(const Weights& w, const Kept& kept) const {
+    return fp8_ && (w.format == Format::kPlain || kept.transposed) ? Format::kFp8 : Format::kPlain;
+  }
+
+  Tensor allocate_like(const Weights& w) const {
+    const bool is_transposed = w.format == Format::kPlain && w.data.strides[1] < w.data.strides[2];
+    return is_transposed ? transposed(context_.allocate({w.groups(), w.k(), w.n()}, dtype_, device_))
+                         : context_.allocate({w.groups(), w.n(), w.k()}, dtype_, device_);
   }
 
   // Quantised weights have their scales along k, but the input gradient sums along n. So they are widened.
@@ -148,12 +154,12 @@ class ExpertsBackward {
     const auto part = [&](const Tensor& whole, int index) {
       return index == 0 || activation.gated() ? Matrix(columns_of(whole, index, activation)) : Matrix();
     };
-    run_derivative(gemms_.input_gradient_problem(grad_, stacks_.down),
+    run_derivative(gemms_.input_gradient_problem(grad_, stacks_.down, wanted_.down_kept),
                    {activation, inner, part(saved, 0), part(saved, 1), Matrix(options_.weights),
                     part(d_preactivation, 0), part(d_preactivation, 1), Matrix(intermediate), Matrix(parts)},
                    context_);
 
-    if (intermediate) found_.down = gemms_.of_weights(grad_, *intermediate, stacks_.down);
+    if (intermediate) found_.down = gemms_.of_weights(grad_, *intermediate, stacks_.down, wanted_.down_kept);
     if (wanted_.biases && weights_.down_bias)
       found_.down_bias = gemms_.of_bias(grad_, options_.weights, *weights_.down_bias);
     if (parts) {
@@ -174,16 +180,16 @@ class ExpertsBackward {
     if (wanted_.biases && weights_.gate_up_bias)
       found_.gate_up_bias = gemms_.of_bias(d_preactivation, std::nullopt, *weights_.gate_up_bias);
     const Tensor d_gate = stacks_.up ? columns_of(d_preactivation, 0, weights_.activation) : d_preactivation;
+    const auto d_up = [&] { return columns_of(d_preactivation, 1, weights_.activation); };
     if (wanted_.gate_up) {
       const Tensor rows = plain_rows(rows_, grad_.dtype, groups_, context_);
-      found_.gate_up = gemms_.of_weights(d_gate, rows, stacks_.gate_up);
-      if (stacks_.up)
-        found_.up = gemms_.of_weights(columns_of(d_preactivation, 1, weights_.activation), rows, *stacks_.up);
+      found_.gate_up = gemms_.of_weights(d_gate, rows, stacks_.gate_up, wanted_.gate_up_kept);
+      if (stacks_.up) found_.up = gemms_.of_weights(d_up(), rows, *stacks_.up, wanted_.up_kept);
     }
     if (!wanted_.rows) return;
-    found_.rows = gemms_.of_rows(d_gate, stacks_.gate_up);
+    found_.rows = gemms_.of_rows(d_gate, stacks_.gate_up, wanted_.gate_up_kept);
     if (!stacks_.up) return;
-    const Tensor by_up = gemms_.of_rows(columns_of(d_preactivation, 1, weights_.activation), *stacks_.up);
+    const Tensor by_up = gemms_.of_rows(d_up(), *stacks_.up, wanted_.up_kept);
     gemms_.passes().add_rows(Matrix(by_up), stacks_.up->k(), Matrix(found_.rows));
   }
 
@@ -211,10 +217,12 @@ Gradients grouped_gemm_backward(const Tensor& grad, const Values& rows, const Va
   const Weights weights(w);
   const GemmGradients gemms(grad, groups, options.format, context);
   gemms.check(weights);
+  const Kept& kept = wanted.gate_up_kept;
+  check_kept("gate_up_kept", kept, weights, options.format);
   Gradients found;
-  if (wanted.rows) found.rows = gemms.of_rows(grad, weights);
+  if (wanted.rows) found.rows = gemms.of_rows(grad, weights, kept);
   if (wanted.gate_up)
-    found.gate_up = gemms.of_weights(grad, plain_rows(rows, grad.dtype, groups, context), weights);
+    found.gate_up = gemms.of_weights(grad, plain_rows(rows, grad.dtype, groups, context), weights, kept);
   if (wanted.biases && options.bias) found.gate_up_bias = gemms.of_bias(grad, std::nullopt, *options.bias);
   return found;
 }
@@ -226,6 +234,7 @@ Gradients experts_backward(const Tensor& grad, const Values& rows, const Experts
   require_named_activation(weights);
   check_inputs(rows, weights, groups, options, grad.dtype, context);
   check_grad(grad, rows, {"hidden", width_of(rows)});
+  check_kept(wanted, weights, options.format);
   return ExpertsBackward(grad, rows, weights, groups, options, wanted, context).run();
 }
 

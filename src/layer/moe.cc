@@ -11,6 +11,7 @@
 #include "gemm/common/gradient_passes.h"
 #include "gemm/select.h"
 #include "layer/experts.h"
+#include "layer/kept.h"
 #include "layer/local_moe.h"
 #include "layer/overlap.h"
 #include "tokenyard/backward.h"
@@ -162,6 +163,7 @@ Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& save
   const ExpertsOptions steps{
       .weights = saved.weights, .format = options.format, .preactivation = saved.preactivation};
   check_row_options(weights, steps, saved.route.capacity, x.dtype, x.device);
+  check_kept(wanted, weights, options.format);
 
   const Layer layer(x, saved.top_k, weights, options, context);
   const auto send = [&](const Tensor& values, Format format) {

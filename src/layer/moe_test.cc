@@ -69,6 +69,41 @@ TEST(Moe, BackwardFollowsTheRouteThatThePipelineLeft) {
   unsetenv("TOKENYARD_WAVES");
 }
 
+TEST(Moe, KeptWeightsGiveTheSameGradientsAndAddThemToTheirSums) {
+  constexpr int kExperts = 2, kWidth = 130;
+  const ExchangeConfig config{.num_experts = kExperts, .top_k = 2, .hidden = kWidth, .max_tokens = 9};
+  std::mt19937 random(config.max_tokens);
+  std::vector<float> values(std::size_t{kExperts} * kWidth * kWidth), total(values.size());
+  std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random); });
+  const Tensor w = Tensor::dense(values.data(), {kExperts, kWidth, kWidth}, DType::kFloat32);
+  Batch batch(config, 9, random);
+  const auto gradients = [&](const Experts& weights, const Wanted& wanted) {
+    MoeSaved saved;
+    const MoeOptions options{.format = Format::kFp8, .saved = &saved};
+    moe(batch.x(), batch.topk_ids(), batch.topk_weights(), weights, options);
+    return moe_backward(batch.x(), batch.x(), saved, weights, options, wanted);
+  };
+  const Experts plain{.gate_up = w, .down = w, .activation = {.kind = Activation::Kind::kRelu}};
+  const Gradients expected = gradients(plain, {});
+
+  const Fp8Weights fp8 = quantize_for_training(w);
+  Experts copied = plain;
+  copied.gate_up = copied.down = fp8.weights.data;
+  copied.gate_up_scaling = copied.down_scaling = scaling_of(fp8.weights);
+  const Tensor sum = Tensor::dense(total.data(), {kExperts, kWidth, kWidth}, DType::kFloat32);
+  const Gradients found =
+      gradients(copied, {.gate_up_kept = {fp8.transposed, sum}, .down_kept = {fp8.transposed}});
+  EXPECT_EQ(values_of(found.rows.value_or(Tensor{})), values_of(expected.rows.value_or(Tensor{})));
+  EXPECT_EQ(values_of(found.down.value_or(Tensor{})), values_of(expected.down.value_or(Tensor{})));
+  EXPECT_FALSE(found.gate_up.has_value());
+  EXPECT_EQ(total, values_of(expected.gate_up.value_or(Tensor{})));
+
+  EXPECT_THROW(gradients(plain, {.down_kept = {fp8.transposed}}), ValueError);
+  EXPECT_THROW(gradients(copied, {.down_kept = {.sum = sum.slice(1, 0, 1)}}), ValueError);
+  EXPECT_THROW(gradients(copied, {.down_kept = {quantize_for_training(w.slice(1, 0, 1)).transposed}}),
+               ValueError);
+}
+
 // Elements of 1 on the diagonal, under scales of 4 and then 1 / 2, in a width that leaves each last block
 // short.
 TEST(Moe, TakesQuantisedWeights) {

@@ -1,6 +1,7 @@
 """Megatron's own `pretrain`, on a small GPT with experts."""
 
 import contextlib
+import copy
 import functools
 import re
 import sys
@@ -113,6 +114,20 @@ def allow_resuming_with_torch_adam():
     DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = with_state, with_own_counts
 
 
+def _fuse_gradients():
+    """Megatron's own linears would need Apex for it."""
+    from tokenyard.trainers.megatron.experts import NativeExperts
+
+    initialise = NativeExperts.__init__
+
+    def with_fusion(self, *args, **kwargs):
+        initialise(self, *args, **kwargs)
+        self.config = copy.copy(self.config)
+        self.config.gradient_accumulation_fusion = True
+
+    NativeExperts.__init__ = with_fusion
+
+
 def _datasets(samples):
     windows = torch.frombuffer(bytearray(TEXT), dtype=torch.uint8).unfold(0, LENGTH + 1, 1)
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))
@@ -185,6 +200,9 @@ def train(run, device):
         def on_train_step_end(self, context):
             losses.append(context.loss_dict["lm loss"].item())
             grads.update({} if grads else _gradients(context.model[0]))
+
+    if run.fuses_gradients:
+        _fuse_gradients()
 
     config = pretrain_cfg_container_from_args(parse_and_validate_args())
     config.data.dataloader.pin_memory = False

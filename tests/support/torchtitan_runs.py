@@ -22,7 +22,7 @@ from torchtitan.models.common.attention import attention
 from torchtitan.models.deepseek_v3 import flavors
 from torchtitan_recipes.tests.models.deepseek_v3 import deepseek_v3_debugmodel
 
-from support.trainers import TEXT
+from support.trainers import RANKS, TEXT
 
 NAME, LENGTH = "torchtitan", 64
 _recipe = []
@@ -130,6 +130,8 @@ def recipe():
     config.training.steps, config.training.num_tokens_per_microbatch_per_dp_rank = run.steps, LENGTH
     config.training.disable_cuda_graphs = True
     config.optim.optimizer.optimizers[0].lr, config.debug.seed = 3e-3, run.seed
+    if "accumulate" in run.more:
+        config.training.num_tokens_per_train_step = 2 * RANKS * LENGTH
     if "recompute" in run.more:
         config.activation_remat = FullActivationRematConfig()
     if run.save:

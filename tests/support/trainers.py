@@ -3,6 +3,7 @@
 import os
 from pydoc_data.topics import topics
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,15 +24,18 @@ class Run(NamedTuple):
     save: tuple | None = None  # A folder, and the step after which to save there.
     load: object = None  # Such a folder.
     more: tuple = ()  # The trainer's own settings.
+    fuses_gradients: bool = False  # Megatron's gradient_accumulation_fusion, for the routed experts alone.
 
 
 class Outcome(NamedTuple):
     losses: torch.Tensor  # Of the steps that this run made.
     grads: dict  # This rank's, in the first of them.
     native_calls: int
+    copied_weights: int  # How often FP8 copies were made of one.
 
 
 def _on_rank(world, train, run, device):
+    from tokenyard import _C
     from tokenyard.trainers import layer
 
     os.environ.update(RANK=str(world.rank()), WORLD_SIZE=str(world.size()), LOCAL_RANK="0")
@@ -45,18 +49,19 @@ def _on_rank(world, train, run, device):
         dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=rank, world_size=size)
     calls, moe = [], layer.moe
     layer.moe = lambda *args, **kwargs: calls.append(None) or moe(*args, **kwargs)
-    losses, grads = train(run, device)
+    with mock.patch.object(_C, "quantize_for_training", wraps=_C.quantize_for_training) as copying:
+        losses, grads = train(run, device)
     dist.barrier()
     # Megatron changes how tensors are unpickled.
-    return losses, {name: grad.numpy() for name, grad in grads.items()}, len(calls)
+    return losses, {name: grad.numpy() for name, grad in grads.items()}, len(calls), copying.call_count
 
 
 def on_ranks(train, run, device):
     """Each rank's outcome of `train(run, device)`, which gives the losses and the gradients."""
     found = on_processes(RANKS, _on_rank, train, run, device, environment=FEW_QUEUES, seconds=1200)
     outcomes = [
-        Outcome(torch.tensor(losses), {name: torch.tensor(grad) for name, grad in grads.items()}, calls)
-        for losses, grads, calls in found
+        Outcome(torch.tensor(losses), {name: torch.tensor(grad) for name, grad in grads.items()}, *counts)
+        for losses, grads, *counts in found
     ]
     assert all(bool(outcome.native_calls) == (run.native is not None) for outcome in outcomes)
     return outcomes

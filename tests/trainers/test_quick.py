@@ -24,3 +24,11 @@ def test_first_gradients_are_the_stock_ones_and_checkpoints_are_interchangeable(
     for options, folder, saver in (({}, "stock", stock), (None, "native", native)):
         resumed = on_ranks(train, run._replace(native=options, load=tmp_path / folder), device)
         torch.testing.assert_close(resumed[0].losses, saver[0].losses[2:], rtol=0.002, atol=0)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_fp8_weights_are_quantised_once_in_each_step_after_the_first(trainer, device):
+    """Each step has two micro-batches."""
+    more = {"torchtitan": ("accumulate",), "megatron": ()}[trainer]
+    found = on_ranks(TRAINERS[trainer], Run(3, {"format": "fp8"}, more=more), device)
+    assert {(one.native_calls, one.copied_weights) for one in found} == {(3 * 2, 2 * 2)}

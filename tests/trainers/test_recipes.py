@@ -109,6 +109,15 @@ def test_megatron_recipes_give_the_stock_gradients(run, device):
     assert worst_gradient_error(native, stock)[0] < 0.03
 
 
+def test_megatron_gets_gradients_in_its_own_buffers_without_rounding(device):
+    run = Run(2, {}, more=("--overlap-grad-reduce",))
+    rounded, fused = (
+        on_ranks(megatron_runs.train, run._replace(fuses_gradients=one), device) for one in (0, 1)
+    )
+    assert 0 < worst_gradient_error(fused, rounded)[0] < 2**-8
+    torch.testing.assert_close(fused[0].losses, rounded[0].losses, rtol=0.002, atol=0)
+
+
 def test_megatron_hybrid_dispatcher_runs_on_the_stand_in(device):
     flex = ("--moe-token-dispatcher-type", "flex", "--moe-flex-dispatcher-backend", "hybridep")
     stock, hybrid = (on_ranks(megatron_runs.train, Run(2, more=more), device) for more in ((), flex))

@@ -10,6 +10,7 @@ from tokenyard._formats import CODES
 from tokenyard._groups import Groups
 from tokenyard._ops import gradients
 from tokenyard._ops.autograd import Needs, Tensors
+from tokenyard._ops.kept import Fp8Copies
 from tokenyard._ops.operands import ExpertWeights, Operand, native_groups
 from tokenyard._ops.operator import Forward, Operator, Results, register
 
@@ -61,7 +62,10 @@ class Experts(Operator):
     def run(self) -> Results:
         out, preactivation = self.fake() if self.dtype or self.keep else (None, None)
         out = out if self.out is None else self.out
-        result = self.native(out, preactivation).forward(_bridge.context(self.rows.data.device, self.sms))
+        call, context = self, _bridge.context(self.rows.data.device, self.sms)
+        if copies := Fp8Copies.find(self.experts.kept.copies):
+            call = replace(self, experts=copies.for_forward(self.experts, context))
+        result = call.native(out, preactivation).forward(context)
         result = result if out is None else out
         if self.clear:
             gradients.clear_unused(result if self.out is None else None, self.groups, self.sms)

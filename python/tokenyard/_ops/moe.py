@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tokenyard import _C, _bridge
 from tokenyard._formats import CODES
-from tokenyard._ops import gradients
+from tokenyard._ops import gradients, kept
 from tokenyard._ops.autograd import Needs, Tensors, tracked
 from tokenyard._ops.collective import Collective
 from tokenyard._ops.combine import Combine
@@ -125,8 +125,8 @@ class Moe(Collective):
         out = (combine.through_dispatcher() if endpoint is None else combine.apply())[0]
         if not wanted or weights is None:
             return out, None
-        kept = preactivation if keep else None
-        return out, MoeDerivative(x, experts, plan, weights, kept, exchange.for_backward(), sms)
+        saved = preactivation if keep else None
+        return out, MoeDerivative(x, experts, plan, weights, saved, exchange.for_backward(), sms)
 
 
 @dataclass
@@ -158,11 +158,12 @@ class MoeBackward(Collective):
         saved, x = self.saved, self.saved.x
         exchange: Any = saved.exchange.native(x, x.device)
         shared_with_peers = exchange if saved.exchange.sizes.handle else None
-        experts, format = saved.experts.native(), CODES[saved.experts.format]
+        weights, kept_for_each = kept.for_backward(saved.experts, self.wanted)
+        experts, format = weights.native(), CODES[weights.format]
         call = _C.MoeCall(
             _bridge.view("x", x), experts, shared_with_peers, None, None, format, None, None, None, False
         )
-        return call.backward(
+        found = call.backward(
             _bridge.view("grad", self.grad),
             exchange,
             saved.plan.native(),
@@ -170,8 +171,14 @@ class MoeBackward(Collective):
             _bridge.view("weights", saved.weights),
             _bridge.optional_view("preactivation", saved.preactivation),
             self.wanted,
+            kept_for_each[0],
+            kept_for_each[1],
             _bridge.context(x.device, saved.sms),
         )
+        if not saved.experts.kept.sums:
+            return found
+        # Autograd runs a parameter's hooks only if it gets a gradient, so one that went to a sum needs a stand-in.
+        return tuple(empty if one is None else one for one, empty in zip(found, self.fake(), strict=True))
 
     def fake(self) -> Results:
         x, top_k = self.saved.x, self.saved.exchange.sizes.top_k

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -99,6 +99,16 @@ def native_groups(groups: Groups, view: View = _bridge.view) -> tuple[Any, Any, 
     return starts, counts, _bridge.optional_integer("groups.expected_rows", groups.expected_rows) or 0
 
 
+class Kept(NamedTuple):
+    """Handles of what a layer keeps for `gate_up` and `down` while it trains. See _ops/kept.py."""
+
+    copies: int = 0
+    sums: int = 0
+
+
+NOTHING_KEPT = Kept()
+
+
 @dataclass
 class ExpertWeights:
     """One rank's experts. With `up`, `gate_up` has only the gate. `format` is that of each GEMM's rows."""
@@ -110,6 +120,7 @@ class ExpertWeights:
     down_bias: Tensor | None
     activation: NativeActivation
     format: str | None
+    kept: Kept
     custom_activation: EagerOnly[Callable[[Tensor], Tensor] | None] = None
 
     @property

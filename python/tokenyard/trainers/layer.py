@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from tokenyard._ops.operands import Kept
 from tokenyard.layer import moe
+from tokenyard.training.copies import CopyKeeper
 from tokenyard.training.exchanges import Shape, SharedExchange, require_trainable_format
 
 
@@ -38,20 +40,29 @@ class Layer:
     def __init__(self, num_experts: int, options: Options) -> None:
         self._num_experts, self._options = num_experts, options
         self._shared: SharedExchange | None = None
+        self._keeper = CopyKeeper(options.format)
 
     def __call__(
         self,
+        owner: nn.Module,
         group: dist.ProcessGroup | None,
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
         *experts: Tensor,
+        sums: int = 0,
         **more: Any,
     ) -> Tensor:
-        """`experts` are this rank's `gate_up` and `down`, whose gradients sum over the group's tokens."""
+        """`experts` are this rank's `gate_up` and `down`, whose gradients sum over the group's tokens.
+
+        They come from the parameters of `owner`. `sums` is the handle of a `GradientSums`.
+        """
         options = self._options
         if self._shared is None and group is not None and group.size() > 1:
             sizes = self._num_experts, ids.shape[1], x.shape[1], options.max_tokens
             self._shared = SharedExchange.get(Shape(group, *sizes, options.timeout), x.device, len(x))
         exchange = self._shared.exchange if self._shared else None
-        return moe(x, ids, weights.float(), *experts, exchange=exchange, format=options.format, **more)
+        kept = Kept(self._keeper.handle(owner, experts), sums)
+        return moe(
+            x, ids, weights.float(), *experts, exchange=exchange, format=options.format, _kept=kept, **more
+        )

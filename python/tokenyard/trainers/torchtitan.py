@@ -79,7 +79,7 @@ class NativeExperts(RoutedExperts):  # type: ignore[misc]
         experts = self.w13.weight.flatten(1, 2).bfloat16(), self.w2.weight.bfloat16()
         group = None if mesh is None else mesh.get_group()
         out = self._layer(
-            group, x.bfloat16(), ids, weights, *experts, activation=self._activation(), **biases
+            self, group, x.bfloat16(), ids, weights, *experts, activation=self._activation(), **biases
         )
         return out.to(x.dtype)
 

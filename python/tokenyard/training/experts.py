@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tokenyard._ops.operands import Kept
 from tokenyard.layer import moe
 from tokenyard.shards.coordinator import Coordinator
 from tokenyard.shards.data_parallel import hide_from_fsdp, install_hooks
@@ -15,6 +16,7 @@ from tokenyard.shards.requests import key_of
 from tokenyard.shards.server import Server
 from tokenyard.shards.tensor import ExpertShard, local
 from tokenyard.shards.traceable import TraceableShard, allow_tracing, traced_local
+from tokenyard.training.copies import CopyKeeper
 from tokenyard.training.exchanges import Shape, SharedExchange, reused
 
 
@@ -62,7 +64,7 @@ class RoutedExperts(nn.Module):
 
     def __init__(self, gate_up: Tensor, down: Tensor, shape: Shape | None, **options: Any) -> None:
         super().__init__()
-        self._options = options
+        self._options, self._keeper = options, CopyKeeper(options["format"])
         self._sharding = None if shape is None else Sharding(shape)
         self._shared: SharedExchange | None = None
         self.gate_up, self.down = nn.Parameter(gate_up), nn.Parameter(down)
@@ -88,7 +90,10 @@ class RoutedExperts(nn.Module):
         part = traced_local if self._sharding else local
         gate_up, down = part(self.gate_up).to(x.dtype), part(self.down).to(x.dtype)
         exchange = self._shared.exchange if self._shared else None
-        return moe(x, ids, weights, gate_up, down, exchange=exchange, shared=shared, **self._options)
+        kept = Kept(self._keeper.handle(self, (gate_up, down), (self.gate_up, self.down)))
+        return moe(
+            x, ids, weights, gate_up, down, exchange=exchange, shared=shared, _kept=kept, **self._options
+        )
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Shards what is assigned, as by `load_state_dict(assign=True)`."""

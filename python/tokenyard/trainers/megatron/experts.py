@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor, nn
 
+from tokenyard._ops.kept import GradientSums
 from tokenyard.trainers.layer import Layer, Options
 from tokenyard.trainers.megatron.support import activation_of
 
@@ -64,12 +65,14 @@ class NativeExperts(MegatronModule):  # type: ignore[misc]
         hidden, inner = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size
         self.gate_up = self._parameter(num_local_experts, inner * (1 + self._activation.gated), hidden)
         self.down = self._parameter(num_local_experts, hidden, inner)
+        self._sums = GradientSums(functools.partial(_claim_main_grad, (self.gate_up, self.down)))
         if config.perform_initialization:
             self._initialise()
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        experts = self.gate_up, self.down
-        return self._layer(self.groups.ep, x, ids, weights, *experts, activation=self._activation), None
+        fused = self.config.gradient_accumulation_fusion and not torch.compiler.is_compiling()
+        inputs, sums = (x, ids, weights, self.gate_up, self.down), self._sums.handle if fused else 0
+        return self._layer(self, self.groups.ep, *inputs, sums=sums, activation=self._activation), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
@@ -123,6 +126,20 @@ class NativeExperts(MegatronModule):  # type: ignore[misc]
                     drawn = torch.empty_like(matrix, dtype=torch.float32 if on_cpu else None)
                     method(drawn)
                     matrix.copy_(drawn)
+
+
+def _claim_main_grad(parameters: tuple[Any, ...], index: int) -> Tensor | None:
+    """The buffer in which Megatron's DDP sums a parameter's gradient. DDP then ignores what autograd gives it."""
+    parameter = parameters[index]
+    under_ddp = hasattr(parameter, "grad_added_to_main_grad") and not hasattr(parameter, "__fsdp_param__")
+    if not under_ddp or getattr(parameter, "zero_out_wgrad", False):
+        return None
+    buffer: Tensor = parameter.main_grad
+    # Hopper's kernel adds to no other.
+    if buffer.dtype != torch.float32 or buffer.data_ptr() % 16:
+        return None
+    parameter.grad_added_to_main_grad = True
+    return buffer
 
 
 def _split(

@@ -1,0 +1,105 @@
+"""What a layer keeps for `gate_up` and `down` while it trains: their FP8 copies, and sums of their gradients.
+
+Operators take handles of these, and not their tensors, which autograd would save and checkpointing would count. If
+a handle's object has gone, a call works without it.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tokenyard import _C, _bridge
+from tokenyard._ops.gradients import Wanted
+from tokenyard._ops.operands import ExpertWeights, Operand
+
+_Self = TypeVar("_Self", bound="_Handled")
+_by_handle: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_handles = itertools.count(1)
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 32  # Of each expert's matrix.
+
+
+class _Handled:
+    def __init__(self) -> None:
+        self.handle = next(_handles)
+        _by_handle[self.handle] = self
+
+    @classmethod
+    def find(cls: type[_Self], handle: int) -> _Self | None:
+        return _by_handle.get(handle) if handle else None
+
+
+class GradientSums(_Handled):
+    """`claim(index)` gives the float32 tensor to which a backward pass then adds that weight's gradient, or None."""
+
+    def __init__(self, claim: Callable[[int], Tensor | None]) -> None:
+        super().__init__()
+        self.claim = claim
+
+    def __reduce__(self) -> Any:
+        return GradientSums, (self.claim,)
+
+
+def _sample(w: Tensor) -> Tensor:
+    """The bits of some of the weights, so that NaN equals itself."""
+    _, n, k = w.shape
+    some = w.detach()[:, :: max(n // _SAMPLED_ROWS, 1), :: max(k // _SAMPLED_COLUMNS, 1)]
+    return some.view(torch.int16 if w.itemsize == 2 else torch.int32)
+
+
+@dataclass
+class _Copy:
+    weights: Operand
+    transposed: Operand
+    sample: Tensor
+
+    @classmethod
+    def of(cls, w: Tensor, context: Any) -> "_Copy":
+        made = _C.quantize_for_training(_bridge.view("w", w), context)
+        weights, transposed = (Operand(data, "fp8_block", scales) for data, scales, _ in made)
+        return cls(weights, transposed, _sample(w).clone())
+
+
+class Fp8Copies(_Handled):
+    """The first forward pass makes them. Later ones compare a sample of their weights with that pass's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: list[_Copy] = []
+        self._differed: Tensor | None = None  # On the device, so that no call waits for it.
+
+    def for_forward(self, experts: ExpertWeights, context: Any) -> ExpertWeights:
+        plain = experts.gate_up.data, experts.down.data
+        if not self.copies:
+            self.copies = [_Copy.of(w, context) for w in plain]
+            return self.in_place_of(experts)
+        for w, copy in zip(plain, self.copies, strict=True):
+            differs = _sample(w).ne(copy.sample).any()
+            self._differed = differs if self._differed is None else self._differed | differs
+        return self.in_place_of(experts)
+
+    def in_place_of(self, experts: ExpertWeights) -> ExpertWeights:
+        return replace(experts, gate_up=self.copies[0].weights, down=self.copies[1].weights)
+
+    def were_stale(self) -> bool:
+        """Whether a call has had other weights since this was last asked. If any has reused them, it waits for that."""
+        differed, self._differed = self._differed, None
+        return differed is not None and bool(differed)
+
+
+def for_backward(experts: ExpertWeights, wanted: Wanted) -> tuple[ExpertWeights, list[tuple[Any, Any]]]:
+    """The weights that a backward pass takes, and the native Kept of `gate_up` and of `down`."""
+    transposed: list[Any] = [None, None]
+    if (fp8 := Fp8Copies.find(experts.kept.copies)) and fp8.copies:
+        experts, transposed = fp8.in_place_of(experts), [one.transposed.native("w") for one in fp8.copies]
+    sums = GradientSums.find(experts.kept.sums)
+    totals = [
+        _bridge.optional_view("sum", sums.claim(index) if sums and is_wanted else None)
+        for index, is_wanted in enumerate((wanted.gate_up, wanted.down))
+    ]
+    return experts, list(zip(transposed, totals, strict=True))
