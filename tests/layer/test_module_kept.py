@@ -140,11 +140,11 @@ def test_backward_after_a_step_has_the_weights_of_its_forward(device):
     assert_same(whole(torch.autograd.grad(out, x, x)[0]), expected[1])
 
 
-@pytest.mark.parametrize("stepping", [True, False])
-def test_change_that_pytorch_does_not_count_raises_before_it_is_trained_on(stepping, device):
+@pytest.mark.parametrize(("where", "stepping"), [(..., False), ((4, 7), True), ((4, ..., 7), True)], ids=str)
+def test_change_that_pytorch_does_not_count_raises_before_it_is_trained_on(where, stepping, device):
     layer, optimizer = trained_once(device)
     one_pass(layer, device)
-    layer.experts.down.data.mul_(2)
+    layer.experts.down.data[where] *= 2
     one_pass(layer, device)
     before, x = copy.deepcopy(layer), batch(0, 0, device, torch.bfloat16)
     with pytest.raises(RuntimeError, match=r"through `\.data`.*old FP8 copies"):

@@ -21,8 +21,6 @@ _Self = TypeVar("_Self", bound="_Handled")
 _by_handle: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _handles = itertools.count(1)
 
-_SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 32  # Of each expert's matrix.
-
 
 class _Handled:
     def __init__(self) -> None:
@@ -46,10 +44,8 @@ class GradientSums(_Handled):
 
 
 def _sample(w: Tensor) -> Tensor:
-    """The bits of some of the weights, so that NaN equals itself."""
-    _, n, k = w.shape
-    some = w.detach()[:, :: max(n // _SAMPLED_ROWS, 1), :: max(k // _SAMPLED_COLUMNS, 1)]
-    return some.view(torch.int16 if w.itemsize == 2 else torch.int32)
+    """A weight from each row and each column of every matrix, as bytes, so that NaN equals itself."""
+    return torch.cat([w.detach()[:, 0], w.detach()[:, :, 0]], 1).view(torch.uint8)
 
 
 @dataclass
@@ -62,7 +58,7 @@ class _Copy:
     def of(cls, w: Tensor, context: Any) -> "_Copy":
         made = _C.quantize_for_training(_bridge.view("w", w), context)
         weights, transposed = (Operand(data, "fp8_block", scales) for data, scales, _ in made)
-        return cls(weights, transposed, _sample(w).clone())
+        return cls(weights, transposed, _sample(w))
 
 
 class Fp8Copies(_Handled):

@@ -1,4 +1,4 @@
-"""Qwen3-30B's layer on one rank, in tokenyard and in the baselines, on the same values."""
+"""A SwiGLU layer on one rank, by default Qwen3-30B's, in tokenyard and in the baselines, on the same values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 import tokenyard as ty
 from tokenyard import _reference
 from tokenyard.bench.gemm_inputs import random_bf16, random_experts
-from tokenyard.models import MODELS
+from tokenyard.models import MODELS, Model
 
 MODEL = MODELS["qwen3-30b"]
 
@@ -18,11 +18,12 @@ MODEL = MODELS["qwen3-30b"]
 class Inputs:
     """`leaves` are x, the top-k weights, gate_up and down. `grad` is the gradient of the result."""
 
-    def __init__(self, tokens: int) -> None:
-        scores, self.ids = torch.randn(tokens, MODEL.experts, device="cuda").topk(MODEL.top_k)
-        self.grad = random_bf16(tokens, MODEL.hidden)
-        x, weights = random_bf16(tokens, MODEL.hidden), scores.softmax(-1).bfloat16()
-        stacks = map(torch.nn.Parameter, random_experts(MODEL, ranks=1))
+    def __init__(self, tokens: int, model: Model = MODEL) -> None:
+        self.model = model
+        scores, self.ids = torch.randn(tokens, model.experts, device="cuda").topk(model.top_k)
+        self.grad = random_bf16(tokens, model.hidden)
+        x, weights = random_bf16(tokens, model.hidden), scores.softmax(-1).bfloat16()
+        stacks = map(torch.nn.Parameter, random_experts(model, ranks=1))
         self.leaves = [x.requires_grad_(), weights.requires_grad_(), *stacks]
 
     def exact_gradients(self) -> list[Tensor]:
@@ -30,7 +31,7 @@ class Inputs:
         x, weights, *stacks = (leaf.detach().float().requires_grad_() for leaf in self.leaves)
         # Taken apart once, so that each expert's gradient is not padded to the size of them all.
         gate_up, down = (stack.unbind() for stack in stacks)
-        out = _reference.moe(x, self.ids, weights, gate_up, down, activation=MODEL.activation)
+        out = _reference.moe(x, self.ids, weights, gate_up, down, activation=self.model.activation)
         return list(torch.autograd.grad(out, [x, weights, *stacks], self.grad.float()))
 
 
@@ -77,19 +78,19 @@ def sonic_moe(inputs: Inputs, own_router: bool = False) -> Layer:
     import sonicmoe
     from sonicmoe.enums import ActivationType
 
-    x, weights, gate_up, down = inputs.leaves
+    model, (x, weights, gate_up, down) = inputs.model, inputs.leaves
     mixed = gate_up.detach().unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).requires_grad_()
-    router = random_bf16(MODEL.experts, MODEL.hidden, std=MODEL.hidden**-0.5).requires_grad_()
-    tokens = torch.arange(len(x), dtype=torch.int32, device="cuda").repeat_interleave(MODEL.top_k)
+    router = random_bf16(model.experts, model.hidden, std=model.hidden**-0.5).requires_grad_()
+    tokens = torch.arange(len(x), dtype=torch.int32, device="cuda").repeat_interleave(model.top_k)
     experts = inputs.ids.flatten().int()
 
     def forward() -> Any:
         stacks = (mixed.permute(1, 2, 0), None, down.permute(1, 2, 0), None)
         options = (torch.cuda.current_stream().cuda_stream, ActivationType.SWIGLU)
         if own_router:
-            return sonicmoe.moe_TC_softmax_topk_layer(x, router, *stacks, MODEL.top_k, *options)[0]
+            return sonicmoe.moe_TC_softmax_topk_layer(x, router, *stacks, model.top_k, *options)[0]
         return sonicmoe.moe_general_routing_inputs(
-            x, weights.flatten(), tokens, experts, *stacks, MODEL.experts, *options
+            x, weights.flatten(), tokens, experts, *stacks, model.experts, *options
         )[0]
 
     def as_ours(grads: Sequence[Tensor]) -> list[Tensor]:

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import statistics
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +20,24 @@ from tokenyard.bench.gemm_inputs import MEAN_ROWS, Batch, random_experts
 from tokenyard.bench.measure import Work, require_close, time_on_gpu
 from tokenyard.bench.qwen3_layers import Inputs, Layer
 from tokenyard.bench.results import Results, Row, print_table
-from tokenyard.models import MODELS
+from tokenyard.models import MODELS, Model
 
-_TOKENS = (4096, 16384)
 _GEMM_ERROR, _LAYER_ERROR, _FP8_LAYER_ERROR = 2**-8, 0.03, 0.2
+
+
+class _Case(NamedTuple):
+    name: str
+    model: Model
+    tokens: int
+    fp8_target: float | None = None  # Times as fast as BF16, with the weights quantised in each call.
+
+
+_CASES = (
+    _Case("Qwen3-30B", MODELS["qwen3-30b"], 4096),
+    _Case("Qwen3-30B", MODELS["qwen3-30b"], 16384, 1.1),
+    # One rank's experts at 8 ranks, with 1024 rows each.
+    _Case("DeepSeek-V3 share", MODELS["deepseek-v3"]._replace(experts=32), 4096, 1.25),
+)
 
 
 def _saved_mib(layer: Layer) -> float:
@@ -38,10 +53,10 @@ def _check(name: str, gradients: Iterable[Tensor], exact: Iterable[Tensor]) -> N
         require_close(f"A gradient of {name}", found, expected, limit, worst_gradient_error)
 
 
-def _layers(tokens: int) -> Iterable[Row]:
-    inputs = Inputs(tokens)
+def _layers(case: _Case) -> Iterable[Row]:
+    inputs = Inputs(case.tokens, case.model)
     layers = {"tokenyard": qwen3_layers.ours(inputs), "tokenyard, FP8": qwen3_layers.ours(inputs, "fp8")}
-    if importlib.util.find_spec("transformers") is not None:
+    if case.model == qwen3_layers.MODEL and importlib.util.find_spec("transformers") is not None:
         layers["transformers"] = qwen3_layers.transformers(inputs)
     if importlib.util.find_spec("sonicmoe") is not None:
         layers["SonicMoE"] = qwen3_layers.sonic_moe(inputs)
@@ -53,7 +68,7 @@ def _layers(tokens: int) -> Iterable[Row]:
     del exact
     times = time_on_gpu({name: layer.step for name, layer in layers.items()})
     for name, layer in layers.items():
-        row = {"section": "layer", "tokens": tokens, "name": name}
+        row = {"section": "layer", "model": case.name, "tokens": case.tokens, "name": name}
         yield row | {"us": times[name], "saved_mib": _saved_mib(layer)}
 
 
@@ -94,25 +109,38 @@ def _report_gradients(results: Results) -> None:
     print_table("The gradients of a grouped GEMM, beside torch._grouped_mm.", gradients)
 
 
+def _judge_layer(results: Results, case: _Case, rows: dict[str, Row]) -> None:
+    ours, where = rows["tokenyard"], f"{case.name}, {case.tokens} tokens"
+    judge = functools.partial(results.judge, where=where)
+    if case.fp8_target:
+        judge("FP8: × BF16", ours["us"] / rows["tokenyard, FP8"]["us"], at_least=case.fp8_target)
+    if theirs := rows.get("transformers"):
+        judge("× transformers", theirs["us"] / ours["us"], at_least=2.2)
+        judge(
+            "% less memory saved for backward",
+            100 * (1 - ours["saved_mib"] / theirs["saved_mib"]),
+            at_least=70,
+        )
+    if sonic := [row for name, row in rows.items() if name.startswith("SonicMoE")]:
+        judge("× SonicMoE", min(row["us"] for row in sonic) / ours["us"], at_least=1.1)
+        least = min(row["saved_mib"] for row in sonic)
+        judge("memory saved for backward, over SonicMoE's", ours["saved_mib"] / least, at_most=1)
+
+
 def _report_layers(results: Results) -> None:
-    print_table("Qwen3-30B, forward and backward.", results.section("layer"))
-    for tokens in _TOKENS:
-        rows = {row["name"]: row for row in results.section("layer") if row["tokens"] == tokens}
-        ours = rows["tokenyard"]
-        if theirs := rows.get("transformers"):
-            results.judge(f"{tokens} tokens: × transformers", theirs["us"] / ours["us"], at_least=2.2)
-            less = 100 * (1 - ours["saved_mib"] / theirs["saved_mib"])
-            results.judge(f"{tokens} tokens: % less memory saved for backward", less, at_least=70)
-        if sonic := [row["us"] for name, row in rows.items() if name.startswith("SonicMoE")]:
-            results.judge(f"{tokens} tokens: × SonicMoE", min(sonic) / ours["us"], at_least=1)
+    layers = results.section("layer")
+    print_table("The layer, forward and backward.", layers)
+    for case in _CASES:
+        own = (row for row in layers if (row["model"], row["tokens"]) == (case.name, case.tokens))
+        _judge_layer(results, case, {row["name"]: row for row in own})
     for baseline in ("transformers", "SonicMoE"):
-        if baseline not in rows:
+        if all(row["name"] != baseline for row in layers):
             print(f"\n{baseline} is not installed, so the targets against it were not checked.")
 
 
 def measure(results: Results) -> None:
-    for tokens in _TOKENS:
-        results.times += _layers(tokens)
+    for case in _CASES:
+        results.times += _layers(case)
     for model in MEAN_ROWS:
         results.times += _gradient_gemms(model)
     _report_gradients(results)
