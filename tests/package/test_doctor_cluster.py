@@ -14,6 +14,7 @@ import torch.distributed as dist
 import tokenyard as ty
 from support.ranks import FEW_QUEUES, free_port, on_processes, torchrun
 from tokenyard import cli, doctor
+from tokenyard._ops.moe import Moe
 from tokenyard.doctor import deep_ep_steps, launch, steps
 from tokenyard.doctor.cluster import Options
 
@@ -122,6 +123,24 @@ def test_one_wrong_bit_is_found_in_each_step(tmp_path):
     wrong = {(step, path) for (_, step, _, path), cell in table_of(report).items() if cell == "WRONG"}
     assert wrong == {(step, "two_hosts") for step in STEPS}
     assert "rank 1: The path two_hosts gave wrong results" in report
+
+
+def spoil_waves(_rank):
+    """Only the native layer has waves."""
+    right = Moe.run
+
+    def run(call):
+        out, empty = right(call)
+        return out + (os.environ.get("TOKENYARD_WAVES") == "8"), empty
+
+    Moe.run = run
+
+
+def test_fault_in_the_pipeline_alone_is_found(tmp_path):
+    _, report = report_of(2, tmp_path, spoil_waves, paths=["default"])
+    assert [step for (_, step, _, _), cell in table_of(report).items() if cell == "WRONG"] == [
+        "layer, 8 waves"
+    ]
 
 
 def fail_on_one_host(rank):

@@ -46,6 +46,7 @@ class Layers:
             self.ranks = Ranks(Case(shape.tokens, model.hidden, model.experts, model.top_k, _RANKS))
         self.outs: dict[tuple[str, int], torch.Tensor] = {}
 
+    @torch.no_grad()
     def layer(self, name: str, environment: Mapping[str, str], rank: Rank) -> None:
         gate_up, down = self.weights[rank.exchange.rank]
         with mock.patch.dict(os.environ, environment):

@@ -60,6 +60,7 @@ def our_steps(ex: ty.Exchange, work: Workload, captured: bool) -> Iterator[Step]
         got = dispatch(work.x)
         return ex.combine(got.rows, got.route, weights=got.weights)
 
+    @torch.no_grad()  # Otherwise the layer takes its steps one by one, and has no waves.
     def layer() -> torch.Tensor:
         weights = work.weights.gate_up, work.weights.down
         return ty.moe(work.x, work.ids, work.topk_weights, *weights, exchange=ex, capacity=work.capacity)
