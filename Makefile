@@ -43,7 +43,7 @@ sglang-environment: install
 	.venv/bin/uv pip install --quiet --python build/sglang/bin/python --group test-tools --group sglang-cpu build/sglang/*.whl
 	.venv/bin/uv pip install --quiet --python build/sglang/bin/python --no-deps sglang==1.0.1
 
-# torchtitan's and Megatron's own trainers, from the wheel and their newest releases.
+# torchtitan's and Megatron's own trainers, from the wheel and their newest releases. PYTHON must be 3.12 or later.
 test-trainers: trainers-environment
 	build/trainers/bin/pytest -q $(filter-out %_long.py,$(wildcard tests/trainers/test_*.py)) $(ARGS)
 
