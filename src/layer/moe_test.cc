@@ -7,6 +7,7 @@
 #include "core/matrix.h"
 #include "exchange/api/testing.h"
 #include "tokenyard/backward.h"
+#include "tokenyard/errors.h"
 
 namespace tokenyard::testing {
 namespace {
