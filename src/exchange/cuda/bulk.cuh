@@ -38,7 +38,7 @@ __device__ inline std::uint64_t cache_policy(L2Policy eviction) {
 __device__ inline void init_barrier(std::uint64_t* barrier) {
 #if __CUDA_ARCH__ >= 900
   cuda::ptx::mbarrier_init(barrier, 1);
-  cuda::ptx::fence_proxy_async();
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 #endif
 }
 

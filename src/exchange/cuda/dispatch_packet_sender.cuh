@@ -23,10 +23,11 @@ struct PacketPlan {
 
   TokenPackets packets;
   bool tried = false;
-  int run_tokens = 0;               // A block sends this many tokens,
-  int parts = 0;                    // or this many blocks each send a part of one,
-  int part_packets = 0;             // of this size.
-  int data_pieces = 0, pieces = 0;  // Of a token, in receiving. Any last one has its scales.
+  int run_tokens = 0;    // A block sends this many tokens,
+  int parts = 0;         // or this many blocks each send a part of one,
+  int part_packets = 0;  // of this size.
+  int data_packets = 0;  // Of a token. The rest have its scales.
+  int pieces = 0;        // Of a token, in receiving. Each has kPackets of data for a lane, and one of scales.
 
   // Offsets in shared memory. Sending has the tokens and then their experts. Receiving has a BlockPlan first.
   int experts = 0, slots = 0, metadata = 0;
@@ -40,8 +41,9 @@ struct PacketPlan {
     run_tokens = std::max(ceil_div(call.tokens, used), 1);
     parts = std::max(used / std::max(call.tokens, 1), 1);
     part_packets = round_up(ceil_div(packets.row_packets(), parts), kWarp);
-    data_pieces = ceil_div(call.shape.bytes(kData), kPackets * kWarp * kPayloadBytes);
-    pieces = data_pieces + (call.shape.count[kScales] > 0 ? 1 : 0);
+    data_packets = call.shape.bytes(kData) / kPayloadBytes;
+    pieces = std::max(ceil_div(data_packets, kPackets * kWarp),
+                      ceil_div(packets.row_packets() - data_packets, kWarp));
     experts = run_tokens * packets.row_packets() * kPayloadBytes;
     slots = round_up(BlockPlan::shared_bytes(call), 8);
     metadata = slots + shape.ranks * packets.most_tokens() * shape.top_k * int{sizeof(NumberedSlot)};
@@ -83,11 +85,14 @@ class TokenSender {
     }
     sync_threads(kStagedBarrier, kSendWarps * kWarp);
     for (int slot = warp_index(); slot < count * top_k(); slot += share.stride) push_row(first, slot, part);
+    // From the last warp backwards, since with few slots those have no row to push.
+    for (int token = share.stride - 1 - warp_index(); token < count && part == 0; token += share.stride)
+      plan_expected_sums(first, token);
   }
 
  private:
-  static constexpr int kSendWarps =
-      kFusedPlanWarps + kFusedCopyWarps - 1;  // The last of these has the slots.
+  // The last of these has the slots.
+  static constexpr int kSendWarps = kFusedPlanWarps + kFusedCopyWarps - 1;
   static constexpr int kStagedBarrier = 3;
 
   __device__ int top_k() const { return at_.shape().top_k; }
@@ -110,6 +115,21 @@ class TokenSender {
                      same_bits<std::uint64_t>(payload), mailboxes_.tag());
       }
     }
+  }
+
+  // Of the block's `token`, with a lane for each slot. One lane alone would take microseconds.
+  __device__ void plan_expected_sums(int first, int token) const {
+    const std::int16_t* experts = PacketPlan::shared<std::int16_t>(plan_.experts) + token * top_k();
+    ExpectedSums own{0, -1, false};
+#pragma unroll 1
+    for (int slot = lane_index(); slot < top_k(); slot += kWarp)
+      plan_slot(at_.layout, at_.rank, [&](int any) { return experts[any]; }, slot, own);
+    const std::uint32_t low = __reduce_or_sync(kAllLanes, static_cast<std::uint32_t>(own.places));
+    const std::uint32_t high = __reduce_or_sync(kAllLanes, static_cast<std::uint32_t>(own.places >> 32));
+    const ExpectedSums all{std::uint64_t{high} << 32 | low,
+                           static_cast<std::int8_t>(__reduce_max_sync(kAllLanes, int{own.own_place})),
+                           __any_sync(kAllLanes, own.poisoned) && !call_.skips_bad_ids};
+    if (lane_index() == 0) call_.route.expected_sums()[first + token] = all;
   }
 
   // To the rank of the block's slot `index`, unless an earlier slot of the token is there too.

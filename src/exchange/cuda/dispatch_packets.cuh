@@ -25,9 +25,10 @@ class PacketDispatch {
     const int tokens = over_sources<true>([](int source) { return PacketCall::headers()[source].tokens; });
     const int pieces = tokens * at_.shape().ranks * plan_.pieces;
     int item = static_cast<int>(share.first);
-    Packet data[PacketPlan::kPackets];
-    PacketCall::peek(data, !plans && item < pieces ? data_places(piece_at(item, tokens))
-                                                   : PacketPlaces{nullptr, kWarp, 0});
+    Piece piece = piece_at(plans ? pieces : item, tokens);
+    Packet data[PacketPlan::kPackets], scales[1];
+    PacketCall::peek(data, piece.data);
+    PacketCall::peek(scales, piece.scales);
     packet_call_.finish_sending();
     bool complete = true;
     for (int source = warp_index(); source < at_.shape().ranks; source += kFusedPlanWarps + kFusedCopyWarps)
@@ -37,23 +38,28 @@ class PacketDispatch {
     BlockPlan groups(call_, shared_memory(), route_words, kFusedCopyWarps);
     if (plans) {
       groups.make([found = unpacked()](int /*source*/) { return found; }, steps_.user_number());
+      if (blockIdx.x == 0 && warp_index() == kFusedPlanWarps - 1) record_totals();
       return true;
     }
-    for (; item < pieces; item += share.stride) {
-      const Piece piece = piece_at(item, tokens);
-      if ((*unpacked().wanted(piece.source) >> piece.token & 1U) != 0) receive(piece, data, groups);
+    while (item < pieces) {
+      if ((*unpacked().wanted(piece.source) >> piece.token & 1U) != 0) receive(piece, data, scales, groups);
+      item += share.stride;
+      if (item >= pieces) break;
+      piece = piece_at(item, tokens);
+      scales[0].tag = 0;
 #pragma unroll
       for (Packet& packet : data) packet.tag = 0;
     }
     groups.await();
-    // This warp is the least likely to have had a piece.
-    if (is_header_warp() && blockIdx.x == gridDim.x - 1) finish_route(expert_map);
     return true;
   }
 
  private:
+  // One lane's view of a piece of a token. The last pieces, which may have less data, have the first scales.
   struct Piece {
     int source, token, index;
+    int first_data, first_scale;  // Packets, counted from the start of each.
+    PacketPlaces data, scales;
   };
 
   __device__ int top_k() const { return at_.shape().top_k; }
@@ -76,24 +82,22 @@ class PacketDispatch {
     return kLargest ? __reduce_max_sync(kAllLanes, max(low, high)) : __reduce_add_sync(kAllLanes, low + high);
   }
 
-  // As if every source had that many `tokens`, and all were wanted.
+  // As if every source had that many `tokens`, and all were wanted. An item past the last has no packets.
   __device__ Piece piece_at(int item, int tokens) const {
-    const int line = item / at_.shape().ranks, index = line / tokens;
-    return {item - line * at_.shape().ranks, line - index * tokens, index};
-  }
-  __device__ Packet* packets_of(const Piece& piece) const {
-    return plan_.packets.row(steps_.mailboxes().own(), piece.source, piece.token);
-  }
-
-  __device__ static int first_packet(const Piece& piece) {
-    return piece.index * PacketPlan::kPackets * kWarp + lane_index();
-  }
-
-  // This lane's. A piece of scales has none.
-  __device__ PacketPlaces data_places(const Piece& piece) const {
-    const int first = first_packet(piece);
-    return {packets_of(piece) + first, kWarp,
-            PacketPlaces::below(first, call_.shape.bytes(kData) / kPayloadBytes)};
+    const int line = item / at_.shape().ranks, index = line / max(tokens, 1);
+    const int source = item - line * at_.shape().ranks, token = line - index * tokens;
+    const int data = index * PacketPlan::kPackets * kWarp + lane_index();
+    const int scale = (plan_.pieces - 1 - index) * kWarp + lane_index();
+    const bool real = index < plan_.pieces && tokens > 0;
+    const bool has_scale = real && plan_.data_packets + scale < plan_.packets.row_packets();
+    Packet* row = plan_.packets.row(steps_.mailboxes().own(), source, token);
+    return {source,
+            token,
+            index,
+            data,
+            scale,
+            {row + data, kWarp, real ? PacketPlaces::below(data, plan_.data_packets) : 0},
+            {row + plan_.data_packets + scale, 0, has_scale ? 1U : 0}};
   }
 
   // One warp walks a source's slots in order, as SlotPlanner does. Returns false if they never came.
@@ -143,17 +147,17 @@ class PacketDispatch {
     });
   }
 
-  __device__ void finish_route(const ExpertMap& expert_map) const {
+  __device__ void record_totals() const {
     const int received =
         over_sources<false>([&](int source) { return count_bits(*unpacked().wanted(source)); });
     call_.route.header().recv_tokens = received;
     call_.route.header().remote_tokens = received - count_bits(*unpacked().wanted(at_.rank));
-    plan_expected_sums(call_, expert_map, lane_index(), kWarp);
   }
 
-  __device__ void receive(const Piece& piece, Packet (&data)[PacketPlan::kPackets], BlockPlan& groups) const {
-    const PacketPlaces places = data_places(piece);
-    packet_call_.receive(data, places, piece.source);
+  __device__ void receive(const Piece& piece, Packet (&data)[PacketPlan::kPackets], Packet (&scales)[1],
+                          BlockPlan& groups) const {
+    packet_call_.receive(data, piece.data, piece.source);
+    packet_call_.receive(scales, piece.scales, piece.source);
     __syncwarp();
     const NumberedSlot* own = slots(piece.source, piece.token);
     // The token's other pieces write the same rows to the route.
@@ -161,38 +165,27 @@ class PacketDispatch {
         call_, {piece.source, piece.token, 0}, piece.index == 0 ? index_of(piece) : kNotRecorded,
         [&](int slot) { return RecvSlot{own[slot].group, {own[slot].index, own[slot].weight}}; },
         [&] { return groups.first_rows(piece.source); });
-    if (piece.index == plan_.data_pieces) return receive_scales(piece, rows);
     for_each_row(rows, [&](int row) {
-      auto* to = reinterpret_cast<std::uint64_t*>(call_.rows.of[kData].row(row).data) + first_packet(piece);
+      auto* to = reinterpret_cast<std::uint64_t*>(call_.rows.of[kData].row(row).data) + piece.first_data;
 #pragma unroll
       for (int i = 0; i < PacketPlan::kPackets; ++i) {
-        if (places.has(i)) to[i * kWarp] = data[i].payload;
+        if (piece.data.has(i)) to[i * kWarp] = data[i].payload;
       }
+      if (piece.scales.has(0)) store_scales(row, piece.first_scale * kPayloadBytes, scales[0].payload);
     });
   }
 
-  // A lane takes an entry, so several may read one packet.
-  __device__ void receive_scales(const Piece& piece, const LaneRows& rows) const {
+  // The payload that lies `offset` bytes past a token's data. Padding follows each plane.
+  __device__ void store_scales(int row, int offset, std::uint64_t payload) const {
+    const int outer = round_up(call_.shape.bytes(kScales), 16);
+    const int plane = offset < outer ? kScales : kOuter;
+    const bool bytes = size_of(call_.shape.dtype[plane]) == 1;
+    const int first = (offset < outer ? offset : offset - outer) >> (bytes ? 0 : 2);
+    const int end = min(first + (bytes ? kPayloadBytes : kPayloadBytes / 4), call_.shape.count[plane]);
+    const Row to = call_.rows.of[plane].row(row);
 #pragma unroll 1
-    for (int plane = kScales; plane < kPlanes && call_.shape.count[plane] > 0; ++plane) {
-      const int size = size_of(call_.shape.dtype[plane]), count = call_.shape.count[plane];
-#pragma unroll 1
-      for (int start = lane_index(); start - lane_index() < count; start += 2 * kWarp) {
-        const int byte = outbox_offset(call_.shape, plane) + start * size;
-        const PacketPlaces from{packets_of(piece) + byte / kPayloadBytes, kWarp * size / kPayloadBytes,
-                                PacketPlaces::below(start, count)};
-        Packet found[2] = {};
-        packet_call_.receive(found, from, piece.source);
-        __syncwarp();
-        for_each_row(rows, [&](int row) {
-#pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            const auto bits = static_cast<std::uint32_t>(found[i].payload >> (byte % kPayloadBytes * 8));
-            if (from.has(i)) store_entry(call_.rows.of[plane].row(row), start + i * kWarp, size, bits);
-          }
-        });
-      }
-    }
+    for (int entry = first; entry < end; ++entry, payload >>= bytes ? 8 : 32)
+      store_entry(to, entry, bytes ? 1 : 4, static_cast<std::uint32_t>(payload));
   }
 
   const DispatchCall& call_;

@@ -233,12 +233,12 @@ class RowSummer {
 
   __device__ void write(Sums& sums, Row out, bool compress, int piece, bool bulk) const {
     std::byte* to = out.data + offset_of(piece, compress);
+    if (!bulk) return encode(sums, to, out, compress, piece);
     std::byte* stage =
         shared_memory() + plan_.warps * (sizeof(TermList) + sizeof(Ring)) + warp_index() * kPieceBytes;
-    if (bulk && lane_index() == 0) await_stores_read();
-    if (bulk) __syncwarp();
-    encode(sums, bulk ? stage : to, out, compress, piece);
-    if (!bulk) return;
+    if (lane_index() == 0) await_stores_read();
+    __syncwarp();
+    encode(sums, stage, out, compress, piece);
     fence_before_bulk_store();
     __syncwarp();
     if (lane_index() == 0) bulk_store(to, stage, bytes_in(piece, compress), L2Policy::kEvictNormal);

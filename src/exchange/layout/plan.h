@@ -18,30 +18,32 @@
 
 namespace tokenyard {
 
-// At the source: what combine will bring for the token whose slots have `expert(slot)`.
+// At the source: adds one slot to what combine will bring for the token whose slots have `expert(slot)`.
+template <class Expert>
+TY_HD void plan_slot(const WindowLayout& layout, int rank, Expert expert, int slot, ExpectedSums& expected) {
+  const Shape& shape = layout.shape;
+  const auto owner_of = [&](int any) { return expert(any) < 0 ? -1 : layout.partition.owner(expert(any)); };
+  if (expert(slot) == kBadId) expected.poisoned = true;
+  const int owner = owner_of(slot);
+  if (owner < 0) return;
+  if (shape.invariant) {
+    expected.places |= std::uint64_t{1} << slot;
+    return;
+  }
+  int first = 0;
+  while (shape.places_by_slot() && owner_of(first) != owner) ++first;
+  if (owner == rank) {
+    expected.own_place = static_cast<std::int8_t>(shape.place(owner, first));
+  } else {
+    expected.places |= std::uint64_t{1} << shape.place(owner, first);
+  }
+}
+
+// The same for all of its slots.
 template <class Expert>
 TY_HD ExpectedSums plan_token(const WindowLayout& layout, int rank, Expert expert) {
-  const Shape& shape = layout.shape;
-  const auto owner_of = [&](int slot) {
-    return expert(slot) < 0 ? -1 : layout.partition.owner(expert(slot));
-  };
   ExpectedSums expected{0, -1, false};
-  for (int slot = 0; slot < shape.top_k; ++slot) {
-    if (expert(slot) == kBadId) expected.poisoned = true;
-    const int owner = owner_of(slot);
-    if (owner < 0) continue;
-    if (shape.invariant) {
-      expected.places |= std::uint64_t{1} << slot;
-      continue;
-    }
-    int first = 0;
-    while (shape.places_by_slot() && owner_of(first) != owner) ++first;
-    if (owner == rank) {
-      expected.own_place = static_cast<std::int8_t>(shape.place(owner, first));
-    } else {
-      expected.places |= std::uint64_t{1} << shape.place(owner, first);
-    }
-  }
+  for (int slot = 0; slot < layout.shape.top_k; ++slot) plan_slot(layout, rank, expert, slot, expected);
   return expected;
 }
 
