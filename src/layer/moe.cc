@@ -120,10 +120,12 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   } else if (options.exchange != nullptr && options.shared != nullptr) {
     pending = options.exchange->start_dispatch(x, topk_ids, topk_weights, sending, layer.context);
   }
-  const std::vector<Tensor> terms = first_terms(x, options, layer.context);
+  const std::vector<Tensor> terms =
+      first_terms(x, options, pipeline ? pipeline->beside_send() : layer.context);
   const Dispatched got = [&] {
     if (pipeline) return pipeline->receive();
     if (pending) return pending->finish(layer.context);
+    const auto prefetch = prefetch_beside_dispatch(x, weights, options, layer.context);
     return layer.exchange().dispatch(x, topk_ids, topk_weights, sending, layer.context);
   }();
   const auto allocate = [&](std::int64_t width) {
@@ -140,10 +142,8 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   }
   Groups groups = got.route.groups;
   if (options.invariant) groups.expected_rows = std::max(groups.expected_rows, kLeastInvariantRows);
-  if (pipeline && schedule) {
-    Context beside = layer.context;
-    if (schedule->expert_sms) beside.sms = schedule->expert_sms;
-    return pipeline->combine(*steps.out, summing, [&](int first, int count) {
+  if (pipeline) {
+    return pipeline->combine(*steps.out, summing, [&](int first, int count, const Context& beside) {
       experts(got.rows, some_experts(weights, first, count), some_groups(groups, first, count), steps,
               beside);
     });

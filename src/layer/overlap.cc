@@ -13,6 +13,11 @@ namespace {
 constexpr double kFp8Products = 5e12, kProducts = 2.7e12, kPortableProducts = 0.7e12;
 constexpr double kWeightBytes = 22e9;
 
+[[maybe_unused]] constexpr std::int64_t kMostDecodingRows = 32;  // An expert.
+
+// Beside larger stacks the fork and the join cost as much as the prefetch gained.
+[[maybe_unused]] constexpr double kMostPrefetchedStack = 128 << 20;
+
 double bytes_of(const Tensor& tensor) {
   return static_cast<double>(tensor.elements()) * size_of(tensor.dtype);
 }
@@ -45,6 +50,24 @@ std::optional<Schedule> schedule_layer(const Tensor& x, const Experts& weights, 
         expert_seconds(x.shape[0] * options.exchange->config().top_k, weights, format, device);
   }
   return PipelinedRound::schedule(*options.exchange, problem);
+}
+
+std::shared_ptr<void> prefetch_beside_dispatch([[maybe_unused]] const Tensor& x,
+                                               [[maybe_unused]] const Experts& weights,
+                                               [[maybe_unused]] const MoeOptions& options,
+                                               [[maybe_unused]] const Context& context) {
+#ifdef TOKENYARD_CUDA
+  if (options.exchange == nullptr || !x.device.is_cuda() || chosen_waves() == 1) return nullptr;
+  const std::int64_t slots = x.shape[0] * options.exchange->config().top_k;
+  // With more rows, memory is not what limits the experts.
+  if (slots == 0 || slots > kMostDecodingRows * weights.gate_up.shape[0]) return nullptr;
+  if (bytes_of(weights.gate_up) > kMostPrefetchedStack) return nullptr;
+  return PipelinedRound::beside_link(*options.exchange, context, [&](const Context& side, int neighbours) {
+    gpu::prefetch_weights(weights.gate_up, slots, neighbours, side);
+  });
+#else
+  return nullptr;
+#endif
 }
 
 Experts some_experts(Experts all, int first, int count) {

@@ -188,6 +188,31 @@ def test_rank_that_does_not_come_is_named(dispatches, windows, device):
     assert out.isnan().all() or not out.any()
 
 
+@each_memory
+@pytest.mark.parametrize("groups", [1, 4], ids=["in a row", "in waves"])
+def test_peer_that_sends_another_type_is_refused(groups, windows, device):
+    """The first waves may have taken its tokens before its signature comes."""
+    skip_second_memory(windows, device)
+    placement = [range(4), range(4, 4 + groups)]
+    batches = [small_batch(30, 4 + groups, 3, 64, device) for _ in range(2)]
+    experts = [EchoExperts(own, 64, device) for own in placement]
+    batches[1] = batches[1]._replace(x=batches[1].x.half())
+    experts[1].up, experts[1].down = experts[1].up.half(), experts[1].down.half()
+    outs = [torch.zeros_like(batch.x) for batch in batches]
+
+    def body(member):
+        shape = {"num_experts": 4 + groups, "top_k": 3, "hidden": 64, "max_tokens": 30}
+        with (
+            ty.Exchange(member, placement=placement, device=device, **shape) as ex,
+            pytest.raises(ty.MismatchError, match="a dispatch of float16"),
+        ):
+            [experts[ex.rank](ex, batches[ex.rank], out=outs[ex.rank]), ex.check()]
+
+    with in_waves(4, windows):
+        on_threads(2, device, body)
+    assert all(out.isnan().all() or not out.any() for out in outs)
+
+
 @pytest.mark.parametrize("value", ["0", "33", "4x", "many"])
 def test_bad_number_of_waves_is_refused_before_anything_is_sent(value, device):
     batch = small_batch(5, 4, 2, 64, device)
@@ -231,6 +256,28 @@ def test_default_is_to_pipeline_where_a_link_takes_long(windows, tokens, pipelin
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         on_exchanges(2, device, torch.no_grad()(lambda ex: ty.moe(*batch, *weights, exchange=ex)), **shape)
     assert any("waves_place" in event.name for event in profile.events()) == pipelined
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("windows", "prefetches"), [("host", True), ("device", False)])
+def test_decoding_graph_loads_weights_while_it_waits_for_a_link(windows, prefetches, device, monkeypatch):
+    monkeypatch.setenv("TOKENYARD_WINDOWS", windows)
+    monkeypatch.delenv("TOKENYARD_WAVES", raising=False)
+    batches = [small_batch(tokens, 8, 3, 256, device) for tokens in (5, 2)]
+    experts = [EchoExperts(owned(8, rank, 2), 256, device) for rank in range(2)]
+    shape = {"num_experts": 8, "top_k": 3, "hidden": 256, "max_tokens": 5, "device": device}
+    exchanges = on_threads(2, device, lambda member: ty.Exchange(member, **shape))
+    recorded = [captured(lambda ex=ex: experts[ex.rank](ex, batches[ex.rank])) for ex in exchanges]
+
+    def body(member):
+        with exchanges[member.rank] as ex:
+            recorded[ex.rank][0].replay()
+            ex.check()
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        on_threads(2, device, body)
+    assert any("prefetch_to_l2" in event.name for event in profile.events()) == prefetches
+    assert_same([out.cpu() for _, out in recorded], [scaled(batch, [range(8)]) for batch in batches])
 
 
 @pytest.mark.alone

@@ -15,7 +15,7 @@ from tokenyard.bench.results import Results, Row, print_table
 from tokenyard.models import Model
 
 _RANKS = 4
-_ROUNDS = 7
+_ROUNDS = 15
 _LINK_SHARES = (0.3, 0.5)  # Of the steps' sum, in the shapes that count.
 _TARGET = 1.15
 
@@ -32,6 +32,9 @@ SHAPES = (
     Shape(Model(128, 8, 2048, 14336), 2048),
     Shape(Model(128, 8, 2048, 14336), 4096, "fp8_block"),
 )
+
+# Qwen3-30B's experts, of which each rank has 8.
+_DECODING = Shape(Model(32, 8, 2048, 768), 8, "fp8_block")
 
 
 class Layers:
@@ -62,12 +65,12 @@ class Layers:
         gate_up, down = self.weights[rank.exchange.rank]
         ty.experts(rank.got_quantized.rows, gate_up, down, rank.got_quantized.route.groups)
 
-    def time(self, environments: Mapping[str, Mapping[str, str]], rounds: int = _ROUNDS) -> dict[str, float]:
+    def time(self, environments: Mapping[str, Mapping[str, str]], calls: int = 1) -> dict[str, float]:
         """The link alone, the experts alone, the steps in a row, and the layer in each environment."""
         layers = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, **environments}
         steps: dict[str, Step] = {"link_us": self.link, "experts_us": self.experts}
         steps |= {name: functools.partial(self.layer, name, values) for name, values in layers.items()}
-        times = self.ranks.time(steps, rounds=rounds)
+        times = self.ranks.time(steps, calls=calls, rounds=_ROUNDS)
         for rank in self.ranks.all:
             rank.exchange.check()
         for (name, index), out in self.outs.items():
@@ -79,7 +82,7 @@ class Layers:
 
 def _row(shape: Shape) -> Row:
     layers = Layers(shape)
-    times = layers.time({"us": {}})
+    times = layers.time({"us": {}}, layers.ranks.case.calls)
     layers.ranks.close()
     link, experts = times["link_us"], times["experts_us"]
     about = {"format": shape.format or "bf16", "inner": shape.model.inner, "tokens": shape.tokens}
@@ -92,6 +95,9 @@ def measure(results: Results) -> None:
     rows = [_row(shape) for shape in SHAPES]
     results.times += rows
     print_table("The layer on 4 ranks, over windows in host memory. Top-8 of 128 experts, hidden 2048.", rows)
+    decoding = _row(_DECODING) | {"section": "decoding"}
+    results.times.append(decoding)
+    print_table("Decoding with 32 experts, where weights load while the tokens travel.", [decoding])
     counted = [row for row in rows if _LINK_SHARES[0] <= row["link_share"] <= _LINK_SHARES[1]]
     results.judge("shapes in which the link is 30 to 50% of the steps", len(counted), at_least=1)
     for row in counted:

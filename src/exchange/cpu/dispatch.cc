@@ -134,9 +134,11 @@ void receive(const DispatchCall& call, int threads) {
     call.at.count(kBytesRead, recv.source, call.wire_bytes);
     bool first = call.plan;
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      const int row = call.by_token && call.plan ? place_token(call, recv, slot, first)
-                                                 : receive_slot(call, recv, slot, read_slot(call, recv, slot),
-                                                                call.at.own().first_rows(recv.source));
+      const int row =
+          call.by_token && call.plan
+              ? place_token(call, recv, slot, first)
+              : receive_slot(call, recv, slot, read_slot(call, call.at.box_of(recv.source), recv, slot),
+                             call.at.own().first_rows(recv.source));
       if (row == kElsewhere) continue;
       if (std::exchange(first, false))
         call.route.recv_tokens()[index].place = shape.place(call.at.rank, slot);

@@ -109,12 +109,12 @@ class HostSteps final : public Steps {
   void send(const DispatchCall& call) override {
     if (!call.at.stopped()) cpu::send(call, threads_);
     cast_vote(call.at, kOutbox, call.vote, 0, 1);
-    announce(call.at, kOutbox, Flag::kSent, 0, 1);
+    if (call.chunk.last) announce(call.at, kOutbox, Flag::kSent, 0, 1);
   }
 
   void meet(const DispatchCall& call) override {
     SingleThread threads(interrupt_);
-    plan_receive(threads, call, meet_peers(threads, call.at, kOutbox));
+    plan_receive(threads, call, meet_peers(threads, call.at, kOutbox, call.met_groups));
     count_votes(call.at, kOutbox);
   }
 

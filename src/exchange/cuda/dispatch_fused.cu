@@ -39,7 +39,7 @@ __device__ void pull_tokens(const FusedArgs& args, BlockPlan& groups, int warp) 
     if (call.plan ? !queue.find(index, recv) : index >= call.route.header().recv_tokens) break;
     if (!call.plan) recv = call.route.recv_tokens()[index];
     pull_token<false>(call, args.scales, copier, recv, [&] {
-      return find_rows(call, recv, index, [&] { return groups.first_rows(recv.source); });
+      return find_rows_in_window(call, recv, index, true, [&] { return groups.first_rows(recv.source); });
     });
   }
   groups.await();

@@ -156,6 +156,8 @@ class PacketDispatch {
 
   __device__ void receive(const Piece& piece, Packet (&data)[PacketPlan::kPackets], Packet (&scales)[1],
                           BlockPlan& groups) const {
+    // So that late scales are read again with the data, and not after it.
+    if (scales[0].tag != steps_.mailboxes().tag()) PacketCall::peek(scales, piece.scales);
     packet_call_.receive(data, piece.data, piece.source);
     packet_call_.receive(scales, piece.scales, piece.source);
     __syncwarp();

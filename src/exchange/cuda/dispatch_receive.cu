@@ -18,6 +18,8 @@ constexpr int kBytesInFlight = 3840 * 1024;
 // A stage is idle while its warp finds the rows, which counts for about this much of it.
 constexpr int kLookupBytes = 400;
 
+constexpr int kMostSmallTokens = 512;
+
 struct ReceiveArgs {
   DispatchCall call;
   CopyPlan copy;
@@ -38,7 +40,8 @@ __device__ void pull_tokens(const ReceiveArgs& args, const WarpShare& share) {
     if (!call.chunk.takes(recv)) continue;
     pull_token<kAnyLayout>(call, args.scales, copier, recv, [&] {
       if (kAnyLayout && call.by_token) return find_token_row(call, recv, index);
-      return find_rows(call, recv, index, [&] { return call.at.own().first_rows(recv.source); });
+      return find_rows_in_window(call, recv, index, call.tokens <= kMostSmallTokens,
+                                 [&] { return call.at.own().first_rows(recv.source); });
     });
   }
 }

@@ -71,11 +71,12 @@ __device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, s
   return rows;
 }
 
-// The same, with the slots in the source's window.
+// The same, with the slots in the source's window. A `small` call is one whose time goes on round trips.
 template <class FirstRows>
-__device__ LaneRows find_rows(const DispatchCall& call, const RecvToken& recv, std::int64_t index,
-                              FirstRows first_rows) {
-  return find_rows(call, recv, index, [&](int slot) { return read_slot(call, recv, slot); }, first_rows);
+__device__ LaneRows find_rows_in_window(const DispatchCall& call, const RecvToken& recv, std::int64_t index,
+                                        bool small, FirstRows first_rows) {
+  const auto read = [&](int slot) { return read_slot(call, call.at.box_of(recv.source), recv, slot, small); };
+  return find_rows(call, recv, index, read, first_rows);
 }
 
 // The same for a call with `by_token`, which also writes the slots' experts and weights.

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1) dispatch_send(const __grid_c
   } else {
     fill_outbox(args, warp - kPlanWarps);
   }
-  announce_when_done(args.call.at, kOutbox, Flag::kSent);
+  if (args.call.chunk.last) announce_when_done(args.call.at, kOutbox, Flag::kSent);
 }
 
 const Kernel kSend(dispatch_send);

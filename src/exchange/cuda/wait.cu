@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kWarp) combine_meet(const __grid_constant__ Wa
 __global__ void __launch_bounds__(kMeetThreads, 1) dispatch_meet(const __grid_constant__ DispatchCall call) {
   await_previous_kernel();
   BlockThreads<kMeetThreads> threads;
-  plan_receive(threads, call, meet_peers(threads, call.at, kOutbox));
+  plan_receive(threads, call, meet_peers(threads, call.at, kOutbox, call.met_groups));
 }
 
 __global__ void exchange_stop(const __grid_constant__ StopArgs args) {

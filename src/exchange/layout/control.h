@@ -28,6 +28,9 @@ using Signal = std::uint64_t;
 // The flags of an excluded rank hold this for good, and nobody waits for them. No call has such a signature.
 inline constexpr Signal kGone = ~Signal{0};
 
+// In place of the number of groups that a pipelined layer has sent the rows for.
+inline constexpr int kAllGroups = 0x7fffffff;
+
 TY_HD Signal signal_of(CallNumber call, Signature signature = 0) { return Signal{signature} << 32 | call; }
 TY_HD CallNumber call_in(Signal signal) { return static_cast<CallNumber>(signal); }
 TY_HD Signature signature_in(Signal signal) { return static_cast<Signature>(signal >> 32); }

@@ -10,11 +10,11 @@
 //   flags         each peer   the owner  for each buffer, what the peer last sent and offered
 //   votes         each peer   the owner  whether the peer's inputs need gradients
 //   weight flags  each peer   the owner  the last combine whose source weights the peer has published
-//   summed        each peer   the owner  a combine, and for how many of its groups the peer has sent every
-//   sum headers       each peer   the owner  whether the peer sends packets in a call, and that it has sent
-//   all metadata      each peer   the owner  the peer's `tokens`, `counts` by local expert, and `wanted`
-//   bitmap pushed        each peer   the owner  the peer's first weights, in a combine that has them at the
-//   source mailboxes     each peer   the owner  the packets of a call of a few tokens: see protocol/mailbox.h
+//   groups sent   each peer   the owner  in a pipelined layer, how many groups' rows the peer has sent
+//   headers       each peer   the owner  whether the peer sends packets in a call, and that it has sent all
+//   metadata      each peer   the owner  the peer's `tokens`, `counts` by local expert, and `wanted` bitmap
+//   pushed        each peer   the owner  the peer's first weights, in a combine that has them at the source
+//   mailboxes     each peer   the owner  the packets of a call of a few tokens: see protocol/mailbox.h
 //   weights       the owner   all        the rest of those weights
 //   slots         the owner   all        each slot's expert, weight, and index among this rank's rows for it
 //   outbox        the owner   all        the tokens of a dispatch
@@ -67,7 +67,7 @@ struct WindowLayout {
   std::int64_t tokens = 0, counts = 0, wanted = 0, first_rows = 0, expert_map = 0;
   std::int64_t experts = 0, records = 0, outbox = 0, inbox = 0;
   std::int64_t weight_flags = 0, first_tokens = 0, weights = 0;
-  std::int64_t summed = 0, headers = 0, trailers = 0, pushed_weights = 0, mailboxes = 0;
+  std::int64_t groups_sent = 0, headers = 0, trailers = 0, pushed_weights = 0, mailboxes = 0;
   int packet_tokens = 0;    // The most that a rank sends by packets, if its rows are narrow enough.
   int mailbox_packets = 0;  // 0 if no call goes by packets.
   int weight_packets = 0;   // From each source.
@@ -102,7 +102,7 @@ struct WindowLayout {
     offered = take(kBoxes * all_ranks * std::int64_t{sizeof(Signal)});
     votes = take(kBoxes * all_ranks);
     weight_flags = take(ranks * 4);
-    summed = take(ranks * std::int64_t{sizeof(Signal)});
+    groups_sent = take(kBoxes * ranks * std::int64_t{sizeof(Signal)});
     headers = take(2 * ranks * std::int64_t{sizeof(Packet)});
     trailers = take(ranks * std::int64_t{sizeof(Tag)});
     tokens = take(all_ranks * 4);
@@ -156,7 +156,7 @@ class WindowView {
   TY_HD Signal* offered(Box box) const {
     return section<Signal>(layout_.offered, buffer_ * kBoxes + box, ranks());
   }
-  TY_HD Signal* summed() const { return section<Signal>(layout_.summed); }
+  TY_HD Signal* groups_sent(Box box) const { return section<Signal>(layout_.groups_sent, box, ranks()); }
   TY_HD CallNumber* weight_flags() const { return section<CallNumber>(layout_.weight_flags); }
   TY_HD std::uint32_t* heartbeats_seen() const { return private_section<std::uint32_t>(layout_.heartbeats); }
   TY_HD std::byte** peers() const { return private_section<std::byte*>(layout_.peers); }

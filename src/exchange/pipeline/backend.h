@@ -4,7 +4,8 @@
 
 #include <memory>
 
-#include "exchange/pipeline/inbox_copy.h"
+#include "core/waiter.h"
+#include "exchange/pipeline/box_copies.h"
 #include "tokenyard/context.h"
 
 namespace tokenyard {
@@ -17,7 +18,10 @@ class WaveSteps {
   virtual ~WaveSteps() = default;
 
   virtual void plan(const WavePlan& plan, const Context& context) = 0;
-  virtual void announce_summed(const Endpoint& at, int groups, const Context& context) = 0;
+  virtual void announce_groups(const Endpoint& at, Box box, int groups, const Context& context) = 0;
+  virtual void await_outboxes(const Endpoint& at, int groups, const Context& context) = 0;
+  virtual void copy(const SlotsTransfer& slots, const Context& context) = 0;
+  virtual void copy(const OutboxStage& stage, const Context& context) = 0;
   virtual void copy(const InboxCopy& copy, const Context& context) = 0;
 
   // Side stream 0 or 1, for a call on this context.
@@ -27,7 +31,7 @@ class WaveSteps {
 };
 
 namespace cpu {
-std::unique_ptr<WaveSteps> make_wave_steps();
+std::unique_ptr<WaveSteps> make_wave_steps(const Interrupt& interrupt);
 }
 
 namespace gpu {

@@ -24,6 +24,12 @@ constexpr double kWaveSeconds = 60e-6;
 // The first wave's rows and the last one's sums cannot be hidden. That is about this many waves' traffic.
 constexpr double kExposedWaves = 2.2;
 
+// With top-8, the first three waves already need most of the tokens.
+constexpr int kOutboxStages = 3;
+
+// The share of the groups that have run when the sums begin to keep the side stream busy.
+constexpr double kEarlyShare = 0.8;
+
 constexpr int kMostChosenWaves = 16;
 constexpr double kLeastGain = 1.05;
 
@@ -77,19 +83,22 @@ std::optional<Schedule> schedule_pipeline(const PipelineProblem& problem) {
   if (problem.shape.relayed) return std::nullopt;
   const bool on_cpu = problem.sms == 0;
   Schedule schedule;
-  schedule.copies_inbox = (problem.link == Link::kHostMemory || on_cpu) && problem.shape.in_flight == 1;
+  schedule.copies_boxes = (problem.link == Link::kHostMemory || on_cpu) && problem.shape.in_flight == 1;
   int spare = 0;
   if (!on_cpu) {
     schedule.side_sms =
         problem.link == Link::kPeerMemory ? std::clamp(problem.sms / 8 * 2, 1, kPeerSms) : kHostSms;
-    if (schedule.copies_inbox) schedule.copy_sms = kHostSms;
+    if (schedule.copies_boxes) schedule.copy_sms = kHostSms;
     spare = *schedule.side_sms + schedule.copy_sms.value_or(0);
     if (spare >= problem.sms) return std::nullopt;
-    schedule.expert_sms = problem.sms - spare;
+    schedule.sms = problem.sms;
   }
   const int count = std::min(problem.waves ? *problem.waves : fastest_waves(problem, spare), problem.groups);
   if (count < 2) return std::nullopt;
   schedule.waves = split(problem.groups, count);
+  if (!schedule.copies_boxes) return schedule;
+  schedule.outbox_stages = std::min(count, kOutboxStages);
+  schedule.first_late_wave = schedule.waves.of(static_cast<int>(kEarlyShare * problem.groups));
   return schedule;
 }
 

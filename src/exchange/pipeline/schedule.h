@@ -28,8 +28,23 @@ struct PipelineProblem {
 
 struct Schedule {
   Waves waves;
-  std::optional<int> expert_sms, side_sms, copy_sms;  // For the kernels that run side by side.
-  bool copies_inbox = false;
+  std::optional<int> sms, side_sms, copy_sms;  // In all, and for the side stream and the copying stream.
+
+  // These three are for box_copies.h. The outbox has a stage for each of the first waves, and one for the
+  // rest.
+  bool copies_boxes = false;
+  int outbox_stages = 0;
+  int first_late_wave = 0;  // Before it the side stream has the time to copy the inbox too.
+
+  // Whether the copying stream may run beside this wave's experts.
+  bool copies_beside(int wave) const {
+    return copies_boxes && (wave < outbox_stages - 1 || wave >= first_late_wave);
+  }
+
+  std::optional<int> expert_sms(int wave) const {
+    if (!sms) return std::nullopt;
+    return *sms - side_sms.value_or(0) - (copies_beside(wave) ? copy_sms.value_or(0) : 0);
+  }
 };
 
 // Nothing if the layer's steps should run in a row.

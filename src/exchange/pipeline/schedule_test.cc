@@ -54,10 +54,12 @@ TEST(Schedule, KernelsThatRunTogetherStayWithinTheSms) {
       const auto schedule = schedule_pipeline(problem);
       ASSERT_TRUE(schedule || problem.sms < 5);
       if (!schedule) continue;
-      EXPECT_GT(schedule->expert_sms, 0);
-      EXPECT_LE(
-          schedule->expert_sms.value_or(0) + schedule->side_sms.value_or(0) + schedule->copy_sms.value_or(0),
-          problem.sms);
+      for (int wave = 0; wave < schedule->waves.count; ++wave) {
+        const int experts = schedule->expert_sms(wave).value_or(0);
+        const int copying = schedule->copies_beside(wave) ? schedule->copy_sms.value_or(0) : 0;
+        EXPECT_GT(experts, 0);
+        EXPECT_LE(experts + schedule->side_sms.value_or(0) + copying, problem.sms);
+      }
     }
   }
 }

@@ -51,8 +51,20 @@ struct AwaitedSum {
   std::int16_t groups = 0;  // 0 if none is coming, or it has been copied.
 };
 
+// Every rank's slots, in this rank's device memory. Each is laid out as in a window.
+struct SlotCopies {
+  std::byte* data = nullptr;
+
+  TY_HD static std::int64_t bytes_of_one(const Endpoint& at) { return at.layout.outbox - at.layout.experts; }
+  TY_HD std::byte* of(const Endpoint& at, int rank) const { return data + rank * bytes_of_one(at); }
+  TY_HD WindowView view(const Endpoint& at, int rank) const {
+    return {of(at, rank) - at.layout.experts, at.layout, 0};
+  }
+};
+
 struct WavePlan {
   DispatchCall call;
+  SlotCopies slots;  // If there are any, they are read in place of the windows.
   Waves waves;
   WaveList pulls, sums;
   AwaitedSum* awaited = nullptr;  // [tokens, places], if the inbox is to be copied.
@@ -63,9 +75,11 @@ TY_HD void place_recv_token(const WavePlan& plan, int index) {
   const DispatchCall& call = plan.call;
   RecvToken& recv = call.route.recv_tokens()[index];
   const RecvToken token = recv;
+  const WindowView source =
+      plan.slots.data != nullptr ? plan.slots.view(call.at, token.source) : call.at.box_of(token.source);
   int first_slot = 0, least = call.at.groups(), most = 0;
   for (int slot = call.at.shape().top_k - 1; slot >= 0; --slot) {
-    const RecvSlot read = read_slot(call, token, slot);
+    const RecvSlot read = read_slot(call, source, token, slot);
     receive_slot(call, token, slot, read, call.at.own().first_rows(token.source));
     if (read.where < 0) continue;
     first_slot = slot;

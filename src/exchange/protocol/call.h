@@ -81,6 +81,10 @@ struct DispatchCall {
   Matrix row_weights;
   Chunk chunk;
 
+  // For a pipelined layer, as pipeline/box_copies.h explains.
+  int met_groups = kAllGroups;       // `meet` waits only for the tokens of this many groups.
+  std::byte* outbox_copy = nullptr;  // If there is one, this rank's own tokens are read there.
+
   Outputs outputs;
   DeviceErrors* errors = nullptr;  // In place of the report, if the exchange is local.
 
@@ -94,7 +98,11 @@ struct DispatchCall {
   }
 
   TY_HD Row source_row(const RecvToken& recv, int plane) const {
-    return at.local() ? x.of[plane].row(recv.token) : outbox_row(at.box_of(recv.source), recv.token, plane);
+    if (at.local()) return x.of[plane].row(recv.token);
+    std::byte* row = recv.source == at.rank && outbox_copy != nullptr
+                         ? outbox_copy + recv.token * at.layout.row_bytes
+                         : at.box_of(recv.source).outbox(recv.token);
+    return {row + outbox_offset(shape, plane), size_of(shape.dtype[plane])};
   }
 };
 

@@ -127,13 +127,21 @@ struct RecvSlot {
   SlotRecord record{};
 };
 
-TY_HD RecvSlot read_slot(const DispatchCall& call, const RecvToken& recv, int slot) {
-  const WindowView source = call.at.box_of(recv.source);
-  // Read whether or not the slot is here, so that it does not wait for the expert to cross the link.
-  const SlotRecord record = source.records(recv.token)[slot];
-  const int where = call.plan ? call.at.layout.partition.group(source.experts(recv.token)[slot], call.at.rank)
-                              : call.route.rows(recv.source, recv.token)[slot];
-  return {where, record};
+// `source` has the slots of the token's source. With `at_once`, the record is read whether or not the slot is
+// here, so that it does not wait for the expert to cross the link. That slows a large call.
+TY_HD RecvSlot read_slot(const DispatchCall& call, WindowView source, const RecvToken& recv, int slot,
+                         bool at_once = false) {
+  const auto record = [&] { return source.records(recv.token)[slot]; };
+  const auto where = [&] {
+    return call.plan ? call.at.layout.partition.group(source.experts(recv.token)[slot], call.at.rank)
+                     : call.route.rows(recv.source, recv.token)[slot];
+  };
+  if (at_once) {
+    const SlotRecord early = record();
+    return {where(), early};
+  }
+  const int found = where();
+  return {found, found >= 0 ? record() : SlotRecord{}};
 }
 
 // Receive: the row of one slot, given its source's first row in each group. Records it in the route, and

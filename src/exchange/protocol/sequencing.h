@@ -163,6 +163,26 @@ TY_HD bool await_peers(Threads& threads, const Endpoint& at, Box box, Signal own
 
 TY_HD Signal own_signal(const Endpoint& at) { return signal_of(at.state->call, at.state->signature); }
 
+// For how many groups a pipelined peer has sent all rows in this call.
+TY_HD int groups_sent_by(const Endpoint& at, Box box, int peer) {
+  const Signal found = load_acquire(at.own().groups_sent(box)[peer]);
+  return call_in(found) == at.state->call ? static_cast<int>(signature_in(found)) : 0;
+}
+
+// A condition for PeerWait: every peer has sent its metadata, and the rows for the first `groups` groups.
+// Only "sent" has a signature, so a call's last wait must be for kAllGroups.
+struct AllSent {
+  AllFlagged sent;
+  int groups;
+
+  TY_HD AllSent(const Endpoint& at, Box box, int groups_needed)
+      : sent{at, box, Flag::kSent, own_signal(at)}, groups(groups_needed) {}
+
+  TY_HD bool missing(int peer) const {
+    return sent.missing(peer) && (groups == kAllGroups || groups_sent_by(sent.at, sent.box, peer) < groups);
+  }
+};
+
 template <class Threads>
 TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& info) {
   const Box box = info.box;
@@ -198,15 +218,15 @@ TY_HD void open_buffer(Threads& threads, const Endpoint& at, const CallInfo& inf
 
 // Returns whether every peer's data has arrived.
 template <class Threads>
-TY_HD bool meet_peers(Threads& threads, const Endpoint& at, Box box) {
+TY_HD bool meet_peers(Threads& threads, const Endpoint& at, Box box, int groups = kAllGroups) {
   if (at.local()) return true;
-  const Signal own = own_signal(at);
+  const AllSent all_sent(at, box, groups);
   if (at.stopped()) return false;
   if (threads.lane() == 0) {
     --at.own().control().pending_calls;
     if (box == kInbox) at.state->offer = ++at.own().control().last_offer;
   }
-  return await_peers(threads, at, box, own, AllFlagged{at, box, Flag::kSent, own});
+  return await_peers(threads, at, box, all_sent.sent.signal, all_sent);
 }
 
 // This rank's flag on one peer. It can be worked out before it is time to raise it.
