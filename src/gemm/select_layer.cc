@@ -153,10 +153,8 @@ KernelPlan plan_stream_k(const LayerProblem& layer, const DeviceInfo& device) {
 KernelPlan select_kernel(const LayerProblem& problem, const DeviceInfo& device) {
   const Reason reason = check_call(problem, device);
   if (reason != Reason::kSupported) return {.kernel = KernelKind::kUnfused, .reason = reason};
-  const auto split_k = plan_split_k(problem, device);
-  KernelPlan plan = split_k                      ? *split_k
-                    : is_for_few_tokens(problem) ? plan_few_tokens(problem)
-                                                 : plan_stream_k(problem, device);
+  const auto decoding = is_for_few_tokens(problem) ? plan_few_tokens(problem) : plan_split_k(problem, device);
+  KernelPlan plan = decoding ? *decoding : plan_stream_k(problem, device);
   plan.without_exchange = true;
   return plan;
 }

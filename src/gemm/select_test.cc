@@ -171,6 +171,28 @@ TEST(SelectKernel, RunsALayerOnKernelsOfItsOwnOnlyWithFewRowsAnExpertOnAWholeGpu
   EXPECT_EQ(layer(8, 1024, kH100, true), unfused(Reason::kHasExchange));
 }
 
+TEST(SelectKernel, SplitsALayersKWhileOneBatchHoldsItsTokensAndLeavesRoomForWeights) {
+  const auto kernel = [](std::int64_t tokens, std::int64_t hidden, std::int64_t inner, std::int64_t groups,
+                         const DeviceInfo& device = kH100) {
+    const Experts experts{.gate_up = fake({groups, 2 * inner, hidden}),
+                          .down = fake({groups, hidden, inner})};
+    return select_kernel(LayerProblem{.x = fake({tokens, hidden}),
+                                      .topk_ids = fake({tokens, 8}, DType::kInt64),
+                                      .topk_weights = fake({tokens, 8}, DType::kFloat32),
+                                      .experts = experts},
+                         device)
+        .kernel;
+  };
+  EXPECT_EQ(kernel(16, 2048, 768, 128), KernelKind::kSplitK);
+  EXPECT_EQ(kernel(4, 2048, 768, 128), KernelKind::kFewTokens);
+  EXPECT_EQ(kernel(17, 2048, 768, 128), KernelKind::kUnfused);
+  EXPECT_EQ(kernel(16, 2048, 1024, 128), KernelKind::kUnfused);
+  EXPECT_EQ(kernel(16, 4096, 128, 128), KernelKind::kStreamK);
+  EXPECT_EQ(kernel(16, 128, 4096, 128), KernelKind::kStreamK);
+  EXPECT_EQ(kernel(16, 2048, 128, 513), KernelKind::kStreamK);
+  EXPECT_EQ(kernel(16, 2048, 768, 128, kA100), KernelKind::kStreamK);
+}
+
 TEST(SelectKernel, SplitsKOnlyForAHintOfOneRowOnAWholeHopper) {
   GemmProblem problem = fake_gemm(Format::kFp8Block, 512, 1024, 1);
   EXPECT_EQ(choice(problem), tuned(KernelKind::kHopperFp8));

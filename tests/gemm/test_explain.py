@@ -108,9 +108,10 @@ def test_few_tokens_have_their_own_kernels_unless_something_rules_them_out():
         assert kernels(ty.moe, *arguments) == ["few_tokens"] * 2
 
 
-def test_few_rows_an_expert_split_k_unless_the_call_is_invariant():
-    arguments = layer(tokens=12)
-    assert kernels(ty.moe, *arguments) == ["stream_k"] * 2
+@pytest.mark.parametrize(("tokens", "kernel"), [(12, "hopper_split_k"), (20, "stream_k")])
+def test_few_rows_an_expert_split_k_unless_the_call_is_invariant(tokens, kernel):
+    arguments = layer(tokens=tokens)
+    assert kernels(ty.moe, *arguments) == [kernel] * 2
     assert "sort the rows by expert" in str(explain(ty.moe, *arguments, invariant=True, device="H100"))
 
 

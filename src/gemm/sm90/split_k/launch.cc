@@ -11,14 +11,16 @@ constexpr int kLeadBytes = 96 * 1024;
 Args args_of(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue) {
   const Weights& w = problem.w;
   const PdlRole role = plan.tiles.pdl_role;
+  const SharedLayout layout(w, plan.tiles.m, role == PdlRole::kPrimary);
   Args args{.batch_rows = plan.tiles.m,
             .descriptor_step = 2 * static_cast<std::uint64_t>(plan.tiles.m),
             .blocks = queue.sms,
-            .layout = {w, plan.tiles.m, role == PdlRole::kPrimary},
+            .layout = layout,
             .secondary = role == PdlRole::kSecondary,
             .rows = Matrix(problem.rows.data),
             .row_scales = Matrix(problem.rows.scales),
             .k = w.k(),
+            .spans = ceil_div(layout.padded_k, kSpanWidth),
             .row_format = problem.rows.format == Format::kPlain ? problem.round_rows_to : problem.rows.format,
             .steps = ceil_div(w.k(), stage_width(w)),
             .evict_weights_first = plan.tiles.evict_weights_first,
@@ -32,14 +34,16 @@ Args args_of(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queu
     const Weights& own = half == 0 ? w : problem.up_or_w();
     args.views[half] = WeightView(own);
     if (!is_repacked(w) && half < args.halves)
-      args.maps[half] = tma::stack_map(own.data, L2Promotion::k256Bytes, kPanelRows, kLineBytes);
+      args.maps[half] =
+          tma::stack_map(own.data, L2Promotion::k256Bytes, kPanelRows, stage_width(w) / kStageLines);
   }
   return args;
 }
 
 void launch(const Args& args, const GemmProblem& problem, const gpu::Queue& queue) {
+  const auto kernel_for = is_wide(args.batch_rows) ? wide_kernel_for : narrow_kernel_for;
   kernel_for(problem.w, problem.rows.data.dtype)
-      .launch(queue, {queue.sms, kThreads, args.layout.bytes}, args);
+      .launch(queue, {queue.sms, block_threads(args.batch_rows), args.layout.bytes}, args);
 }
 
 }  // namespace

@@ -17,19 +17,16 @@ namespace tokenyard::sm90::split_k {
 inline constexpr int kConsumerThreads = kConsumers * kWarpgroup;
 
 __device__ inline void sync_consumers() { gpu::sync_threads(1, kConsumerThreads); }
-__device__ inline std::uint32_t in_block(int offset) {
-  return gpu::shared_address(gpu::shared_memory()) + offset;
-}
 
 // kIn is the type in which the rows are multiplied.
-template <DType kIn>
+template <int kRows, DType kIn>
 class BatchRows {
  public:
   // All the consumers call it.
   __device__ static void load(const Args& args, const Batch& batch) {
-    __shared__ std::uint32_t row_amax[kMaxBatch];
+    __shared__ std::uint32_t row_amax[kRows];
     const bool by_row = args.row_format == Format::kFp8Row;
-    if (threadIdx.x < kMaxBatch) row_amax[threadIdx.x] = 0;
+    if (threadIdx.x < kRows) row_amax[threadIdx.x] = 0;
     // Nothing then reads the rows before.
     sync_consumers();
     // Only a secondary's rows come from its primary.
@@ -57,21 +54,29 @@ class BatchRows {
     }
   }
 
-  // Of the rows' first 32 bytes. From one wgmma's to the next is Args::descriptor_step.
-  __device__ static std::uint64_t descriptor(const Args& args) {
+  // From one wgmma's descriptor to the next.
+  __device__ static std::uint64_t descriptor_step(const Args& args) {
+    return is_wide(kRows) ? 2 * row_pitch(kRows) : args.descriptor_step;
+  }
+
+  // Of the first 32 bytes of that line of the rows.
+  __device__ static std::uint64_t descriptor(const Args& args, unsigned line) {
     cute::GmmaDescriptor result;
-    result.bitfield.leading_byte_offset_ = args.batch_rows;
-    return result.desc_ | in_block(args.layout.rows) % (1U << 18) / 16;
+    result.bitfield.leading_byte_offset_ = row_pitch(batch_rows<kRows>(args));
+    result.bitfield.stride_byte_offset_ = 8;  // To the next 8 rows.
+    return (result.desc_ | in_block(args.layout.rows) % (1U << 18) / 16) +
+           4 * line * static_cast<unsigned>(descriptor_step(args));
   }
 
   __device__ static float& scale(const Args& args, int row, int block) {
-    return gpu::in_shared<float>(in_block(args.layout.row_scales) + (block * args.batch_rows + row) * 4);
+    return gpu::in_shared<float>(in_block(args.layout.row_scales) +
+                                 (block * batch_rows<kRows>(args) + row) * 4);
   }
 
  private:
   static constexpr int kBlock = block_width(Format::kFp8);
   static constexpr int kAhead = 3;  // Loads that a thread has in flight.
-  static constexpr int kStride = kConsumerThreads * 8;
+  static constexpr int kWarps = kConsumerThreads / gpu::kWarp;
 
   __device__ static void copy_quantized(const Args& args, const Batch& batch) {
 #pragma unroll 1
@@ -97,29 +102,31 @@ class BatchRows {
   }
 
   __device__ static std::uint32_t address(const Args& args, int row, int byte) {
-    return in_block(args.layout.rows) + (byte / 16 * args.batch_rows + row) * 16 + byte % 16;
+    return in_block(args.layout.rows) + (byte / 16 * row_pitch(batch_rows<kRows>(args)) + row) * 16 +
+           byte % 16;
   }
 
   // Whole warps call body(row, column, vec8). Past the row's end it gets zeros.
   template <class Body>
   __device__ __forceinline__ static void for_each_vec8(const Args& args, const Batch& batch, Body body) {
-#pragma unroll 1
-    for (int row = 0; row < batch.size; ++row) {
-      const std::byte* from = args.rows.row(batch.row(row) / args.slots_a_row).data;
-      const auto fetch = [&](int column) {
-        return column < args.k ? *reinterpret_cast<const uint4*>(from + 2 * column) : uint4{};
-      };
-      int column = static_cast<int>(threadIdx.x) * 8;
-      uint4 ahead[kAhead];
+    const int own_source = batch.own_row / args.slots_a_row;
+    const int spans = batch.size * args.spans;
+    const auto column_of = [&](int span) { return span % args.spans * kSpanWidth + gpu::lane_index() * 8; };
+    const auto fetch = [&](int span) {
+      const std::byte* from = args.rows.row(__shfl_sync(kAllLanes, own_source, span / args.spans)).data;
+      const int column = column_of(span);
+      return span < spans && column < args.k ? *reinterpret_cast<const uint4*>(from + 2 * column) : uint4{};
+    };
+    int span = gpu::warp_index();
+    uint4 ahead[kAhead];
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) ahead[i] = fetch(column + i * kStride);
+    for (int i = 0; i < kAhead; ++i) ahead[i] = fetch(span + i * kWarps);
 #pragma unroll 1
-      for (; column - gpu::lane_index() * 8 < args.layout.padded_k; column += kStride) {
-        body(row, column, ahead[0]);
+    for (; span < spans; span += kWarps) {
+      body(span / args.spans, column_of(span), ahead[0]);
 #pragma unroll
-        for (int i = 1; i < kAhead; ++i) ahead[i - 1] = ahead[i];
-        ahead[kAhead - 1] = fetch(column + kAhead * kStride);
-      }
+      for (int i = 1; i < kAhead; ++i) ahead[i - 1] = ahead[i];
+      ahead[kAhead - 1] = fetch(span + kAhead * kWarps);
     }
   }
 

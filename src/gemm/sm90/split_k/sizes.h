@@ -2,20 +2,42 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "gemm/common/panels.h"
 
 namespace tokenyard::sm90::split_k {
 
-inline constexpr int kMaxSlots = 32;  // One for each lane of a warp.
-inline constexpr int kMaxBatch = 8;   // An expert's slots that read its weights together: the N of a wgmma.
+// A batch is an expert's rows that read its weights together: at most the N of a wgmma. A *narrow* kernel is
+// for about one row an expert. A *wide* one is for a layer of more slots. It has an SM to itself, and room
+// for 16 rows in any case.
+inline constexpr int kNarrowRows = 8;
+inline constexpr int kWideRows = 16;
+inline constexpr int kNarrowSlots = 32;  // One for each lane of a warp.
+inline constexpr int kWideSlots = 1024;  // Every block counts them all.
+inline constexpr int kWideGroups = 512;
+
 inline constexpr int kConsumers = 3;  // Warpgroups.
 inline constexpr int kMaxStages = 4 * kConsumers;
-inline constexpr int kThreads = 128 * kConsumers + 32 + kPanelRows;  // Those, the producer and the epilogue.
 
-// An SM holds a block of each of two GEMMs, so that the second loads its weights while the first ends. The
-// second takes more than half, or two of its blocks would crowd into each SM that comes free early. A block
-// whose rows leave too little of that for weights in flight takes the whole SM.
+TY_HD constexpr bool is_wide(int batch_rows) { return batch_rows > kNarrowRows; }
+
+// How many rows have room in shared memory. If that is odd, a row's bytes spread over all the banks.
+TY_HD constexpr int row_pitch(int batch_rows) { return is_wide(batch_rows) ? kWideRows + 1 : batch_rows; }
+
+TY_HD constexpr int epilogue_threads(int batch_rows) { return is_wide(batch_rows) ? 128 : kPanelRows; }
+
+// Of the consumers, the epilogue and the producer.
+TY_HD constexpr int block_threads(int batch_rows) {
+  return 128 * kConsumers + epilogue_threads(batch_rows) + 32;
+}
+
+// A row's sums for both halves of a tile, and padding that puts every second row 8 banks further on.
+inline constexpr int kSumPitch = 2 * kPanelRows + 4;
+
+// An SM holds a narrow block of each of two GEMMs, so that the second loads its weights while the first ends.
+// The second takes more than half, or two of its blocks would crowd into each SM that comes free early. A
+// block whose rows leave too little of that for weights in flight takes the whole SM.
 inline constexpr int kPrimarySharedBytes = 108 * 1024;
 inline constexpr int kOtherSharedBytes = 116 * 1024;
 inline constexpr int kWholeSharedBytes = 226 * 1024;
@@ -27,10 +49,18 @@ inline constexpr int kStageUnits = 4;
 inline constexpr int kStageLines = 2;
 
 inline int stage_width(const Values& w) {
-  return is_repacked(w) ? kStageUnits * kUnitWidth : kStageLines * 128;
+  return is_repacked(w) ? kStageUnits * kUnitWidth : kStageLines * 128 / size_of(w.data.dtype);
 }
 
-inline bool multiplies_in_fp8(const Values& w) { return w.repacking != Repacking::kFor16BitRows; }
+inline bool multiplies_in_fp8(const Values& w) {
+  return w.format != Format::kPlain && w.repacking != Repacking::kFor16BitRows;
+}
+
+// In a wide block's shared memory.
+struct SlotCounts {
+  int of_expert[kWideGroups];
+  std::int16_t experts[kWideSlots];  // Of each slot, or -1.
+};
 
 // Offsets in a block's shared memory. It starts with the stages.
 struct SharedLayout {
@@ -40,17 +70,20 @@ struct SharedLayout {
   int rows = 0;
   int row_scales = 0;
   int sums = 0;  // For two tiles, each with two halves.
+  int counts = 0;
   int bytes = 0;
 
   SharedLayout() = default;
   SharedLayout(const Weights& w, int batch_rows, bool primary)
       : stage_bytes(is_repacked(w) ? unit_layout(w).start(kStageUnits) : kStageLines * kPanelRows * 128),
         padded_k(round_up(w.k(), stage_width(w))) {
-    const int row_bytes = batch_rows * padded_k * (multiplies_in_fp8(w) ? 1 : 2);
+    const int row_bytes = row_pitch(batch_rows) * padded_k * (multiplies_in_fp8(w) ? 1 : 2);
     const int scale_bytes = round_up(batch_rows * ceil_div(padded_k, 128) * 4, 16);
-    const int sum_bytes = 2 * 2 * kConsumers * batch_rows * kPanelRows * 4;
-    for (const int size : {primary ? kPrimarySharedBytes : kOtherSharedBytes, kWholeSharedBytes}) {
-      const int room = std::max(size - row_bytes - scale_bytes - sum_bytes, 0);
+    const int sum_bytes = 2 * kConsumers * batch_rows * kSumPitch * 4;
+    const int count_bytes = is_wide(batch_rows) ? sizeof(SlotCounts) : 0;
+    const int part = primary ? kPrimarySharedBytes : kOtherSharedBytes;
+    for (const int size : {is_wide(batch_rows) ? kWholeSharedBytes : part, kWholeSharedBytes}) {
+      const int room = std::max(size - row_bytes - scale_bytes - sum_bytes - count_bytes, 0);
       stages = std::min(room / stage_bytes, kMaxStages) / kConsumers * kConsumers;
       bytes = size;
       if (stages * stage_bytes >= kLeastRingBytes) break;
@@ -58,6 +91,7 @@ struct SharedLayout {
     rows = stages * stage_bytes;
     row_scales = rows + row_bytes;
     sums = row_scales + scale_bytes;
+    counts = sums + sum_bytes;
   }
 };
 

@@ -2,12 +2,13 @@
 //
 // One producer warp streams weights into a deep ring from the moment that it knows their experts, whatever
 // the consumers are waiting for. Three consumers take a tile's stages in turn, and so split its k.
+#pragma once
+
 #include <cutlass/arch/barrier.h>
 
 #include "gemm/sm90/split_k/epilogue.cuh"
 
 namespace tokenyard::sm90::split_k {
-namespace {
 
 struct Barriers {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
@@ -35,14 +36,15 @@ struct Cursor {
 template <class Weights>
 class Warp {
  public:
-  static constexpr int kProducer = kThreads / gpu::kWarp - 1;
+  static constexpr int kRows = Weights::kRows;
+  static constexpr int kProducer = block_threads(kRows) / gpu::kWarp - 1;
 
   __device__ Warp(const Args& args, Barriers& barriers) : args_(args), barriers_(barriers), sums_(args) {}
 
   __device__ __forceinline__ void run() {
-    const Batches batches(args_);
     const int consumer = warp_ * gpu::kWarp / kWarpgroup;
     const bool produces = warp_ == kProducer;
+    const Batches<kRows> batches(args_, !produces);
     cursor_.stage = produces ? 0 : consumer;
     step_ = produces ? batches.own_tiles() * args_.halves * args_.steps : consumer;
     batches.for_each_share([&](const Batch& batch, int first, int end) {
@@ -51,9 +53,10 @@ class Warp {
       } else if (consumer < kConsumers) {
         consume(batch, first, end, consumer);
       } else {
+        const float weight = own_weight(args_, batch);
 #pragma unroll 1
         for (int tile = first; tile < end; ++tile)
-          finish_tile(args_, batch, tile, Weights::kResultScale, sums_);
+          finish_tile(args_, batch, weight, tile, Weights::kResultScale, sums_);
       }
     });
     if (produces && args_.lead >= 0) gpu::let_next_kernel_start();
@@ -82,7 +85,7 @@ class Warp {
 
   __device__ __forceinline__ void consume(const Batch& batch, int first, int end, int consumer) {
     Weights::expect(args_, batch.expert, first, end);
-    BatchRows<Weights::kIn>::load(args_, batch);
+    Weights::Rows::load(args_, batch);
     Weights weights(args_);
 #pragma unroll 1
     for (Half half{batch.expert, first, 0}; half.tile < end; half.advance(args_), step_ -= args_.steps) {
@@ -103,11 +106,12 @@ class Warp {
   int warp_ = gpu::warp_index();
   Cursor cursor_{};
   int step_ = 0;  // A consumer's next in its tile, or how many the producer has left.
-  TileSums sums_;
+  TileSums<kRows> sums_;
 };
 
-template <class Weights>
-__global__ void __launch_bounds__(kThreads, 2) split_k_gemm(const __grid_constant__ Args args) {
+template <class Weights, int kRows = Weights::kRows>
+__global__ void __launch_bounds__(block_threads(kRows), is_wide(kRows) ? 1 : 2)
+    split_k_gemm(const __grid_constant__ Args args) {
   __shared__ std::uint64_t words[2 * kMaxStages];
   auto& barriers = reinterpret_cast<Barriers&>(words);
   if (gpu::warp_index() == Warp<Weights>::kProducer) {
@@ -117,41 +121,15 @@ __global__ void __launch_bounds__(kThreads, 2) split_k_gemm(const __grid_constan
     }
     cutlass::arch::fence_barrier_init();
     Weights::prefetch(args);
+  } else if constexpr (is_wide(kRows)) {
+    static_assert(kWideGroups == block_threads(kRows) - gpu::kWarp);
+    slot_counts(args).of_expert[threadIdx.x] = 0;
   }
   __syncthreads();
   // A secondary starts only after its primary has waited, so it may read the groups and its weights at once.
   if (!args.secondary) gpu::await_previous_kernel();
+  if constexpr (is_wide(kRows)) count_slots(args);
   Warp<Weights>(args, barriers).run();
-}
-
-template <DType kType>
-struct Kernels {
-  gpu::Kernel<Args> mxfp4{split_k_gemm<PanelWeights<PanelE2m1<kType, Format::kMxfp4>>>};
-  gpu::Kernel<Args> nvfp4{split_k_gemm<PanelWeights<PanelE2m1<kType, Format::kNvfp4>>>};
-  gpu::Kernel<Args> int4{split_k_gemm<PanelWeights<PanelInt4<kType>>>};
-
-  const gpu::Kernel<Args>& of(Format format) const {
-    if (is_int4(format)) return int4;
-    return format == Format::kMxfp4 ? mxfp4 : nvfp4;
-  }
-};
-
-const Kernels<DType::kBFloat16> kBFloat16Kernels;
-const Kernels<DType::kFloat16> kFloat16Kernels;
-const gpu::Kernel<Args> kFp8Kernel(split_k_gemm<Fp8Weights<false>>);
-const gpu::Kernel<Args> kMxfp8Kernel(split_k_gemm<Fp8Weights<true>>);
-const gpu::Kernel<Args> kMxfp4Fp8Kernel(split_k_gemm<PanelWeights<PanelMxfp4Fp8>>);
-const gpu::Kernel<Args> kMxfp4Fp8BlocksKernel(split_k_gemm<PanelWeights<PanelMxfp4Fp8, true>>);
-const gpu::Kernel<Args> kInt4Fp8Kernel(split_k_gemm<PanelWeights<PanelInt4Fp8>>);
-
-}  // namespace
-
-const gpu::Kernel<Args>& kernel_for(const Values& w, DType type) {
-  if (!multiplies_in_fp8(w))
-    return type == DType::kBFloat16 ? kBFloat16Kernels.of(w.format) : kFloat16Kernels.of(w.format);
-  if (!is_repacked(w)) return w.format == Format::kMxfp8 ? kMxfp8Kernel : kFp8Kernel;
-  if (w.repacking == Repacking::kForFp8Blocks) return kMxfp4Fp8BlocksKernel;
-  return is_int4(w.format) ? kInt4Fp8Kernel : kMxfp4Fp8Kernel;
 }
 
 }  // namespace tokenyard::sm90::split_k
