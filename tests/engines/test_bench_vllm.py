@@ -12,7 +12,7 @@ from tokenyard.bench.results import Results
 def outputs(error, shift, first_token=1):
     forced = {"decode": [-5 + shift, -6 - shift]}
     step = sorted([(1, -1.0), (2, -1.25)], key=lambda pair: pair[0] != first_token)
-    return vllm_accuracy.Outputs([[0.01, error]], forced, [[[(9, -1.0)], step]])
+    return vllm_accuracy.Outputs([[0.01, error]], [error, -error], forced, [[[(9, -1.0)], step]])
 
 
 @pytest.mark.parametrize(
@@ -28,12 +28,35 @@ def outputs(error, shift, first_token=1):
 def test_tokenyard_is_judged_by_the_closest_peer_and_by_the_peers_own_difference(ours, met):
     results = Results("", 0)
     engines = {"tokenyard": ours, "stock": outputs(0.02, 0), "other": outputs(0.01, 0.2, first_token=2)}
-    vllm_accuracy.compare(results, "case", engines)
+    vllm_accuracy.compare(results, "case", engines, {})
     assert [target["met"] for target in results.targets] == met
     assert [(row["parted"], row.get("first_step")) for row in results.section("tokens")] == [
         (0, None),
         (1, 2),
         (1, 2),
+    ]
+
+
+def test_exact_experts_are_shown_on_the_scale_of_the_peers_own_difference_and_not_judged():
+    results = Results("", 0)
+    engines = {
+        name: outputs(error, 0)._replace(forced={"prefill": [logprob]})
+        for name, error, logprob in (("tokenyard", 0.01, -5.5), ("stock", 0.02, -6), ("other", 0.025, -6.25))
+    }
+    vllm_accuracy.compare(results, "case", engines, {"float64": [-5]})
+    assert [row["float64_over_stock"] for row in results.section("exact")] == [2, 4, 5]
+    assert [row["layer"] for row in results.section("tokens")] == pytest.approx([0.01, 0.015, 0.005])
+    assert [target["value"] for target in results.targets] == [1, 2]
+
+
+def test_a_cases_engines_share_the_gpu_unless_they_cannot_fit():
+    cases = [case for case in vllm_models.CASES.values() for _ in range(4)]
+    groups = vllm_engine._groups([vllm_engine._Run(case, "", None) for case in cases], 84 * 10**9)
+    assert [[run.case.name for run in group] for group in groups] == [
+        ["qwen3-30b-bf16"] * 4,
+        ["qwen3-30b-fp8_block"] * 4 + ["qwen3-30b-mxfp4"] * 4,
+        ["kimi-k3-mxfp4"] * 3,
+        ["kimi-k3-mxfp4"],
     ]
 
 

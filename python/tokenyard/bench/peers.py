@@ -24,17 +24,21 @@ class Peer(NamedTuple):
     package: str = "vllm"  # What has its kernels.
     environment: Mapping[str, str] = {}
     min_tokens: int = 1  # With fewer, vLLM runs Triton's kernels in its place.
+    lacks: tuple[str, ...] = ()  # Kinds of activation.
 
 
+# `bench vllm` takes a format's first for the stock engine. For BF16 and MXFP4, that is vLLM's default on Hopper.
 PEERS = {
+    "flashinfer": Peer("flashinfer_cutedsl", [_BF16], "flashinfer"),
     "triton": Peer("triton", [_BF16, _FP8_BLOCK, _FP8_ROW, *_INT4_BF16]),
     "deep_gemm": Peer("deep_gemm", [_FP8_BLOCK], min_tokens=128),
     # vLLM gathers rows in Humming's first GEMM, but behind an exchange it sorts them first. Either can be faster.
     "humming": Peer("humming", _HUMMING, "humming", {"VLLM_HUMMING_MOE_GEMM_TYPE": "indexed"}),
     "humming_grouped": Peer("humming", _HUMMING, "humming", {"VLLM_HUMMING_MOE_GEMM_TYPE": "grouped"}),
     "marlin": Peer("marlin", [("mxfp4", "bf16"), *_INT4_BF16]),
+    # Triton's matmul_ogs. vLLM fuses the activation into it only for gpt-oss.
+    "triton_unfused": Peer("triton_unfused", [("mxfp4", "bf16")], lacks=("situ",)),
     "cutlass": Peer("cutlass", [_FP8_ROW]),
-    "flashinfer": Peer("flashinfer_cutedsl", [_BF16], "flashinfer"),
     "flashinfer_cutlass": Peer("flashinfer_cutlass", [_BF16, _FP8_BLOCK, ("mxfp4", "bf16")], "flashinfer"),
 }
 

@@ -15,6 +15,7 @@ class Outputs(NamedTuple):
     """What the functions of vllm_process.py give, for one engine."""
 
     layer_errors: list[list[float]]
+    last_errors: list[float]
     forced: dict[str, list[float]]
     greedy: _Greedy
 
@@ -56,16 +57,35 @@ def _compare_layers(results: Results, case: str, outputs: dict[str, Outputs]) ->
         results.judge("a layer's error over the closest peer's, worst", worst, at_most=1.1, where=case)
 
 
-def compare(results: Results, case: str, outputs: dict[str, Outputs]) -> None:
-    """`outputs` are by back end, with tokenyard's first. The next is the stock engine that it is judged against."""
+def _compare_with_exact(
+    results: Results, case: str, outputs: dict[str, Outputs], exact: dict[str, list[float]], spread: float
+) -> None:
+    for name, found in outputs.items() if exact else ():
+        row: Row = {"section": "exact", "case": case, "back_end": name}
+        for gate_up_type, logprobs in exact.items():
+            row[gate_up_type] = _distance(found.forced["prefill"], logprobs)
+            row[f"{gate_up_type}_over_stock"] = row[gate_up_type] / spread if spread else None
+        results.times.append(row)
+
+
+def compare(results: Results, case: str, outputs: dict[str, Outputs], exact: dict[str, list[float]]) -> None:
+    """`outputs` are by back end, with tokenyard's first. The next is the stock engine that it is judged against.
+
+    `exact` is what `exact_logprobs` gives. It is not judged, but shows how a layer with no error would fare.
+    """
     _compare_layers(results, case, outputs)
     rows: list[Row] = []
     for (name, a), (other, b) in itertools.combinations(outputs.items(), 2):
         distances = {step: _distance(a.forced[step], b.forced[step]) for step in a.forced}
+        if a.last_errors and b.last_errors:
+            distances["layer"] = _distance(a.last_errors, b.last_errors)
         pair = {"section": "tokens", "case": case, "back_end": name, "against": other}
         rows.append(pair | distances | _partings(b.greedy, a.greedy))
     results.times += rows
     stock = [row for row in rows if row["back_end"] != OURS]
+    _compare_with_exact(
+        results, case, outputs, exact, max((row.get("prefill", 0) for row in stock), default=0)
+    )
     for step in outputs[OURS].forced if stock else ():
         spread = max(row[step] for row in stock)
         ratio = rows[0][step] / spread if spread else math.inf

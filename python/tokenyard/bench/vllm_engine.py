@@ -7,7 +7,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,7 +25,8 @@ from tokenyard.bench.vllm_process import PREFILL, SEQUENCES, UNTIMED_BACKEND, WO
 _ROUNDS = 7
 _TITLES = {
     "layers": "Each layer's relative error against float64, in a CUDA graph",
-    "tokens": "Root-mean-square difference of forced tokens' log-probabilities, and the greedy sequences that parted",
+    "tokens": "Root-mean-square difference of forced tokens' log-probabilities and of a layer, and greedy partings",
+    "exact": "That difference in prefill from experts in float64, by the type of their gate and up",
     "back ends": "Each back end. Its time is that of its fastest round",
     "graphs": "The GPU's time for a decoding step's layers. Where a whole step takes much longer, the host limits it",
     "engine": "The whole engine, beside its best back end",
@@ -42,7 +42,9 @@ class _Run(NamedTuple):
 def _runs(case: Case, peers: Sequence[str]) -> list[_Run]:
     runs = [_Run(case, OURS, None)]
     for name in peers:
-        if (case.format, case.rows) not in PEERS[name].formats:
+        if (case.format, case.rows) not in PEERS[name].formats or case.shape.activation.kind in PEERS[
+            name
+        ].lacks:
             continue
         if problem := why_not(PEERS[name], case.format, case.rows):
             print(f"{case.name} is not run with {name}: {problem}.")
@@ -53,17 +55,22 @@ def _runs(case: Case, peers: Sequence[str]) -> list[_Run]:
     return runs
 
 
-def _groups(runs: list[_Run]) -> Iterator[list[_Run]]:
-    """The runs, in groups that fit on the GPU together."""
-    free = torch.cuda.mem_get_info()[0]
+def _fit(runs: list[_Run], free: int) -> bool:
+    # An engine may need a layer's size again as it loads, but only one loads at a time.
+    spare = max(run.case.weight_bytes // run.case.layers for run in runs)
+    return sum(run.case.weight_bytes + WORKING_BYTES for run in runs) + spare <= free
+
+
+def _groups(runs: list[_Run], free: int) -> Iterator[list[_Run]]:
+    """The runs, in groups that fit in `free` bytes. A case stays in one if it can, since only those take turns."""
     group: list[_Run] = []
-    for run in runs:
-        # An engine may need its weights' size again as it loads, but only one loads at a time.
-        sizes = [each.case.weight_bytes for each in (*group, run)]
-        if group and sum(sizes) + len(sizes) * WORKING_BYTES + max(sizes) // run.case.layers > free:
-            yield group
-            group = []
-        group.append(run)
+    for _, of_case in itertools.groupby(runs, lambda run: run.case):
+        whole = list(of_case)
+        for part in [whole] if _fit(whole, free) else ([run] for run in whole):
+            if group and not _fit(group + part, free):
+                yield group
+                group = []
+            group += part
     yield group
 
 
@@ -87,6 +94,7 @@ def _beside_best(section: str, case: Case, step: str, times: dict[str, float]) -
 class _Measurements:
     def __init__(self) -> None:
         self.outputs: dict[Case, dict[str, Outputs]] = defaultdict(dict)
+        self.exact: dict[Case, dict[str, list[float]]] = {}
         self.times: dict[tuple[Case, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.graphs: dict[tuple[Case, str], dict[str, float]] = defaultdict(dict)
         self.failed: list[str] = []
@@ -98,17 +106,22 @@ class _Measurements:
             batches = [*SEQUENCES, PREFILL if engine.case.timed else vllm_process.UNTIMED_BATCH]
             errors = engine.call(vllm_process.layer_errors, batches) if engine.in_graphs else None
             forced, greedy = engine.call(vllm_process.forced_logprobs), engine.call(vllm_process.greedy)
+            exact = engine.call(vllm_process.exact_logprobs) if engine.name == OURS else None
             warm = (
                 engine.call(vllm_process.prepare_timing) if engine.in_graphs and engine.case.timed else None
             )
-            asked.append((errors, warm, forced, greedy))
+            asked.append((errors, exact, warm, forced, greedy))
         working = []
-        for engine, (errors, warm, forced, greedy) in zip(engines, asked, strict=True):
+        for engine, (errors, exact, warm, forced, greedy) in zip(engines, asked, strict=True):
             try:
                 kernels = ", ".join(engine.kernels.result())
                 if warm:
                     warm.result()
-                outputs = Outputs(errors.result() if errors else [], forced.result(), greedy.result())
+                if exact:
+                    self.exact[engine.case] = exact.result()
+                outputs = Outputs(
+                    *(errors.result() if errors else ([], [])), forced.result(), greedy.result()
+                )
             except Exception as error:
                 self.failed.append(f"{engine.case.name} with {engine.name}")
                 print(f"{self.failed[-1]} failed: {error!r}. See {engine.log}.", flush=True)
@@ -131,7 +144,7 @@ class _Measurements:
     def report(self, results: Results) -> None:
         for case, outputs in self.outputs.items():
             if OURS in outputs:
-                vllm_accuracy.compare(results, case.name, outputs)
+                vllm_accuracy.compare(results, case.name, outputs, self.exact[case])
         for (case, step), rounds in self.times.items():
             cell = {"case": case.name, "step": step}
             # Other work on the host slows whole rounds by up to 70%, and that would decide a median.
@@ -180,13 +193,15 @@ def run(output: Path, cases: Sequence[str] | None = None, peers: Sequence[str] |
     torch.cuda.empty_cache()
     print(f"{results.device}, vLLM {results.versions['vllm']}. Times are in µs, and means are geometric.")
     measurements = _Measurements()
-    with tempfile.TemporaryDirectory() as folder:
-        for group in _groups(runs):
-            engines = [Engine(*run, Path(folder), logs / f"{run.case.name}-{run.name}.log") for run in group]
-            try:
-                measurements.take(engines)
-            finally:
-                Engine.close(engines)
+    for group in _groups(runs, torch.cuda.mem_get_info()[0]):
+        # vLLM finds what it has compiled by the model's path, so a second run starts sooner.
+        engines = [
+            Engine(*run, output / "vllm-models", logs / f"{run.case.name}-{run.name}.log") for run in group
+        ]
+        try:
+            measurements.take(engines)
+        finally:
+            Engine.close(engines)
     measurements.report(results)
     for section, title in _TITLES.items():
         if rows := results.section(section):

@@ -8,7 +8,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -146,27 +146,36 @@ def step_time(step: str, seed: int) -> float:
     return 1e6 * (end - start) / (last - first)
 
 
-def layer_errors(batches: list[int]) -> list[list[float]]:
-    errors: list[list[float]] = _llm.collective_rpc("tokenyard_layer_errors", args=(batches,))[0]
-    return errors
+def layer_errors(batches: list[int]) -> tuple[list[list[float]], list[float]]:
+    errors, of_last = _llm.collective_rpc("tokenyard_layer_errors", args=(batches,))[0]
+    return errors, of_last
+
+
+def _logprobs(sequences: Iterable[tuple[list[int], list[Any]]]) -> list[float]:
+    return [step[token].logprob for ids, steps in sequences for token, step in zip(ids, steps, strict=True)]
+
+
+def _prefilled_logprobs() -> list[float]:
+    outputs = _llm.generate(_prompts(*_PREFILLED), _params(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    return _logprobs((o.prompt_token_ids[1:], o.prompt_logprobs[1:]) for o in outputs)
 
 
 def forced_logprobs() -> dict[str, list[float]]:
     """The log-probabilities of random tokens: of those in a prompt, and of those that decoding is made to follow."""
     prompts, forced = _prompts(*_FORCED), [p["prompt_token_ids"] for p in _prompts(*_FORCED, seed=1)]
-    prefilled = _llm.generate(_prompts(*_PREFILLED), _params(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     params = [_params(max_tokens=len(ids), logprobs=0, trace_decode_token_ids=ids) for ids in forced]
-    decoded = _llm.generate(prompts, params, use_tqdm=False)
-    pairs = {
-        "prefill": [(o.prompt_token_ids[1:], o.prompt_logprobs[1:]) for o in prefilled],
-        "decode": [(ids, o.outputs[0].logprobs) for ids, o in zip(forced, decoded, strict=True)],
-    }
-    return {
-        name: [
-            step[token].logprob for ids, steps in sequences for token, step in zip(ids, steps, strict=True)
-        ]
-        for name, sequences in pairs.items()
-    }
+    decoded = [o.outputs[0].logprobs for o in _llm.generate(prompts, params, use_tqdm=False)]
+    return {"prefill": _prefilled_logprobs(), "decode": _logprobs(zip(forced, decoded, strict=True))}
+
+
+def exact_logprobs() -> dict[str, list[float]]:
+    """Those in a prompt, with experts in float64. Then again with gate and up rounded, as vLLM's back ends do."""
+    found = {}
+    for gate_up_type in ("float64", "bfloat16"):
+        _llm.collective_rpc("tokenyard_use_exact_experts", args=(gate_up_type,))
+        found[gate_up_type] = _prefilled_logprobs()
+    _llm.collective_rpc("tokenyard_use_exact_experts", args=(None,))
+    return found
 
 
 def greedy() -> list[list[list[tuple[int, float]]]]:
@@ -185,8 +194,8 @@ class Engine:
         self.case, self.name, self.log = case, name, log
         self.in_graphs = peer is None or peer.backend != UNTIMED_BACKEND
         config = folder / case.name / "config.json"
-        if not config.exists():
-            config.parent.mkdir()
+        if peer is None or not config.exists():  # tokenyard's engine is the first of its case.
+            config.parent.mkdir(parents=True, exist_ok=True)
             config.write_text(json.dumps(case.config()))
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.kernels = self.call(_start, case, peer, folder, log)

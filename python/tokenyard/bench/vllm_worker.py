@@ -78,16 +78,24 @@ class _RandomLoader(BaseModelLoader):  # type: ignore[misc]
 register_model_loader(LOAD_FORMAT)(_RandomLoader)
 
 
-def _exact(case: Case, layer: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _exact(
+    case: Case, layer: str, x: Tensor, ids: Tensor, weights: Tensor, gate_up_type: torch.dtype = torch.float64
+) -> Tensor:
     """In float64, from weights that are drawn again, and so that no back end has touched."""
     out = torch.zeros_like(x, dtype=torch.float64)
-    for index in ids.unique().tolist():
+    sorted_ids, slots = ids.flatten().sort()
+    used, counts = sorted_ids.unique_consecutive(return_counts=True)
+    for index, own in zip(used.tolist(), slots.split(counts.tolist()), strict=True):
+        if index < 0:
+            continue
         gate_up, down = (
             (w.dequantize() if isinstance(w, Quantized) else w).double()
             for w in vllm_models.expert(case, layer, index, x.device)
         )
-        share = (weights.double() * (ids == index)).sum(1, keepdim=True)
-        out += share * (activate(x.double() @ gate_up.T, case.shape.activation) @ down.T)
+        tokens = own // ids.shape[1]
+        preactivation = (x[tokens].double() @ gate_up.T).to(gate_up_type).double()
+        results = activate(preactivation, case.shape.activation) @ down.T
+        out.index_add_(0, tokens, weights.flatten()[own, None] * results)
     return out
 
 
@@ -145,9 +153,27 @@ class Extension:
             1e3 * start.elapsed_time(end) for size, start, end in self.tokenyard_events if size == sequences
         ]
 
+    def tokenyard_use_exact_experts(self, gate_up_type: str | None) -> None:
+        """Steps that run no graph get experts in float64, but for the type of gate and up. `None` ends that."""
+        case = _case(self.vllm_config.load_config)
+
+        def exact(name: str, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
+            return _exact(case, name, x, topk_ids, topk_weights, getattr(torch, str(gate_up_type))).to(
+                x.dtype
+            )
+
+        for layer in _layers(self.model_runner.model):
+            if gate_up_type is None:
+                del layer.forward_modular
+            else:
+                layer.forward_modular = functools.partial(exact, layer.layer_name)
+
     @torch.inference_mode()
-    def tokenyard_layer_errors(self, batches: list[int]) -> list[list[float]]:
-        """Each layer's relative error against float64, for each size of batch. All back ends get the same inputs."""
+    def tokenyard_layer_errors(self, batches: list[int]) -> tuple[list[list[float]], list[float]]:
+        """Each layer's relative error against float64, for each size of batch. All back ends get the same inputs.
+
+        Also the last layer's errors themselves, in units of its results' root mean square.
+        """
         case, errors = _case(self.vllm_config.load_config), []
         workspace.unlock_workspace()  # Marlin allocates locks for each stream, and these graphs have a new one.
         for layer in _layers(self.model_runner.model):
@@ -162,8 +188,9 @@ class Extension:
                 inputs.append((x[some].clone(), ids[some].clone(), weights[some].clone()))
                 with set_forward_context(None, self.vllm_config, num_tokens=tokens):
                     found.append(_replayed(layer.forward_modular, x, weights, ids)[some])
-            exact = _exact(case, layer.layer_name, *(torch.cat(part) for part in zip(*inputs, strict=True)))
+            x, ids, weights = (torch.cat(part) for part in zip(*inputs, strict=True))
+            exact = _exact(case, layer.layer_name, x, ids, weights)
             pairs = zip(found, exact.split([len(out) for out in found]), strict=True)
             errors.append([float((out - wanted).norm() / wanted.norm()) for out, wanted in pairs])
         workspace.lock_workspace()
-        return errors
+        return errors, ((torch.cat(found) - exact) / exact.square().mean().sqrt()).flatten().tolist()
