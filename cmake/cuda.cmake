@@ -60,6 +60,8 @@ if(TOKENYARD_ARCHITECTURES MATCHES "(^|;)90")
   foreach(type BFloat16 Float16)
     list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Training${type}.cu")
     configure_file(src/gemm/sm90/training.cu.in kernels/Training${type}.cu @ONLY)
+    list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/Gathering${type}.cu")
+    configure_file(src/gemm/sm90/gathering/kernel.cu.in kernels/Gathering${type}.cu @ONLY)
     list(APPEND gemms "${CMAKE_CURRENT_BINARY_DIR}/kernels/SwapAb${type}.cu")
     configure_file(src/gemm/sm90/swap_ab.cu.in kernels/SwapAb${type}.cu @ONLY)
     foreach(loop Mxfp4 Nvfp4 Int4 E4m3 Mxfp4Fp8 Fp8Row

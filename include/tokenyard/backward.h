@@ -24,8 +24,9 @@ Fp8Weights quantize_for_training(const Tensor& w, const Context& context = {});
 
 // What a trainer may keep for one weight [experts, n, k] from call to call.
 struct Kept {
-  std::optional<Values> transposed;  // With it, the gradients' GEMMs of a kFp8Block weight are in FP8.
-  std::optional<Tensor> sum;         // float32. The weight's gradient is added to it, and is not returned.
+  std::optional<Values>
+      transposed;             // The input gradient's weight. With it, a kFp8Block weight trains in FP8.
+  std::optional<Tensor> sum;  // float32. The weight's gradient is added to it, and is not returned.
 };
 
 // Which gradients to work out. Ranks need not agree.

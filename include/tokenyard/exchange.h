@@ -270,6 +270,11 @@ class Exchange : public AnyExchange {
   Pending<Tensor> start_combine(const Tensor& y, const Route& route, const CombineOptions& options = {},
                                 const Context& context = {});
 
+  // And dispatch_backward. `finish` still reads this rank's own share of its inputs.
+  Pending<DispatchGradients> start_dispatch_backward(const Tensor& grad_rows,
+                                                     const std::optional<Tensor>& grad_weights,
+                                                     const Route& route, const Context& context = {});
+
   // Waits for this exchange's calls and for the context's stream, and throws what the kernels found.
   void check(const Context& context = {});
 

@@ -73,6 +73,7 @@ struct MoeTraits {
   bool saves_for_backward = false;
   const Experts* shared = nullptr;
   bool invariant = false;
+  bool recompute = false;  // It saves no preactivation.
 };
 
 std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,

@@ -61,6 +61,16 @@ struct ExpertsOptions {
 Tensor experts(const Values& rows, const Experts& weights, const Groups& groups,
                const ExpertsOptions& options = {}, const Context& context = {});
 
+// The steps of a layer that has no exchange and need not make its rows. The first is the dispatch of a
+// local_exchange() for exactly these tokens, but that it gives only the weights and the route.
+Dispatched local_route(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights,
+                       std::int64_t num_experts, const Context& context = {});
+
+// `experts` on the rows that `x` has in such a route. With options.preactivation and many plain rows,
+// Hopper's first GEMM gathers them as it runs.
+Tensor experts_of_tokens(const Tensor& x, const Route& route, const Experts& weights,
+                         const ExpertsOptions& options = {}, const Context& context = {});
+
 // What moe leaves for moe_backward.
 struct MoeSaved {
   Route route;

@@ -141,14 +141,15 @@ class Explainer {
 
   nb::list moe(const TensorSpec& x, const TensorSpec& topk_ids, const TensorSpec& topk_weights,
                const ExpertsSpec& weights, const std::optional<ExpertsSpec>& shared, Count exchange_slots,
-               Count capacity, int format, bool saves_for_backward, bool invariant) const {
+               Count capacity, int format, bool saves_for_backward, bool invariant, bool recompute) const {
     const std::optional<Experts> of_shared = shared ? std::optional(experts_of(*shared)) : std::nullopt;
     const MoeTraits traits{exchange_slots,
                            capacity,
                            static_cast<Format>(format),
                            saves_for_backward,
                            of_shared ? &*of_shared : nullptr,
-                           invariant};
+                           invariant,
+                           recompute};
     return to_list(explain_moe(tensor_of(x), tensor_of(topk_ids), tensor_of(topk_weights),
                                experts_of(weights), traits, on_));
   }

@@ -123,6 +123,16 @@ class ExpertsCall {
         without_gil([&] { return experts(rows_, experts_, groups_, options_, to_context(where)); }));
   }
 
+  // The rows are then the tokens of that route, which is a local one.
+  nb::object forward_along(const RouteTuple& tuple, const ContextTuple& where) const {
+    const Route route{.groups = groups_,
+                      .tokens = std::get<1>(tuple),
+                      .capacity = std::get<2>(tuple),
+                      .plan = to_tensor("the route's plan", std::get<0>(tuple))};
+    return to_python(without_gil(
+        [&] { return experts_of_tokens(rows_.data, route, experts_, options_, to_context(where)); }));
+  }
+
   nb::tuple backward(const nb::capsule& grad, const WantedTuple& wanted, const ContextTuple& where) const {
     const Tensor gradient = to_tensor("grad", grad);
     return convert(without_gil([&] {
@@ -168,11 +178,12 @@ class MoeCall {
   // `exchange` is the call's own, or a local one like that which made the route.
   nb::tuple backward(const nb::capsule& grad, const AnyExchange& exchange, const RouteTuple& route,
                      std::int64_t top_k, const nb::capsule& weights, const Capsule& preactivation,
-                     const WantedTuple& which, const KeptTuple& gate_up, const KeptTuple& down,
-                     const ContextTuple& where) const {
+                     const WantedTuple& which, const KeptTuple& gate_up, const KeptTuple& up,
+                     const KeptTuple& down, const ContextTuple& where) const {
     const Tensor gradient = to_tensor("grad", grad);
     Wanted wanted = to_wanted(which);
     wanted.gate_up_kept = to_kept(gate_up);
+    wanted.up_kept = to_kept(up);
     wanted.down_kept = to_kept(down);
     const MoeSaved saved{to_route(exchange, route), to_tensor("weights", weights),
                          to_tensor("preactivation", preactivation), top_k};
@@ -203,6 +214,16 @@ nb::tuple call_quantize(const nb::capsule& w, const ContextTuple& where) {
   return nb::make_tuple(to_python(made.weights), to_python(made.transposed));
 }
 
+nb::tuple call_local_route(const nb::capsule& x, const nb::capsule& ids, const nb::capsule& weights,
+                           std::int64_t experts, const ContextTuple& where) {
+  const Tensor tokens = to_tensor("x", x);
+  const Tensor topk_ids = to_tensor("topk_ids", ids);
+  const Tensor topk_weights = to_tensor("topk_weights", weights);
+  const Dispatched got =
+      without_gil([&] { return local_route(tokens, topk_ids, topk_weights, experts, to_context(where)); });
+  return nb::make_tuple(to_python(got.weights), to_python(got.route.plan));
+}
+
 void call_clear(const nb::capsule& rows, const GroupsTuple& groups, const ContextTuple& where) {
   const Tensor target = to_tensor("rows", rows);
   const Groups spans = to_groups(groups);
@@ -221,6 +242,7 @@ void bind_layer(nb::module_& module) {
       .def(nb::init<ValuesTuple, ExpertsTuple, GroupsTuple, Capsule, int, Capsule, Capsule>())
       .def("check", &ExpertsCall::check)
       .def("forward", &ExpertsCall::forward)
+      .def("forward_along", &ExpertsCall::forward_along)
       .def("backward", &ExpertsCall::backward);
   nb::class_<MoeCall>(module, "MoeCall")
       .def(nb::init<nb::capsule, ExpertsTuple, std::optional<Exchange*>, Count, Count, int, Capsule, Capsule,
@@ -230,6 +252,7 @@ void bind_layer(nb::module_& module) {
       .def("backward", &MoeCall::backward);
   module.def("grouped_gemm_wgrad", call_wgrad);
   module.def("quantize_for_training", call_quantize);
+  module.def("local_route", call_local_route);
   module.def("clear_unused_rows", call_clear);
   module.def("check", [] { without_gil([] { check(Device::cpu()); }); });
 }

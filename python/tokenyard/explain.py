@@ -108,6 +108,7 @@ def _explain_moe(native: _C.Explainer, describe: Describer, given: dict[str, Any
         CODES[checked_format(given["format"])],
         torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
         bool(given["invariant"]) or (exchange is not None and exchange._endpoint.sizes.invariant),
+        bool(given["recompute"]),
     )
 
 

@@ -158,7 +158,8 @@ def moe(
     sms: int | None = None,
     shared: tuple[GateUp, Weight] | None = None,
     invariant: bool = False,
-    _kept: Kept = NOTHING_KEPT,
+    recompute: bool = False,
+    _kept: Kept | None = None,
 ) -> Tensor:
     """The whole layer: each token's experts' results, weighted and summed.
 
@@ -177,6 +178,7 @@ def moe(
             weight of 1, and runs while they travel.
         invariant: Whether a token's bits must not depend on the other tokens, on a GPU. That is slower for a few
             tokens. An `exchange` must itself be invariant.
+        recompute: Whether to keep only `x` and the route for backward, which then takes one more GEMM.
 
     Returns:
         `out`, or `[tokens, hidden]` of the type of `x`.
@@ -202,7 +204,9 @@ def moe(
     x, *cast, topk_weights, gate_up_bias, down_bias = autocast(
         operands, [topk_weights, gate_up_bias, down_bias], out
     )
-    local = _expert_weights(cast[: len(stacks)], [gate_up_bias, down_bias], activation, format, _kept)
+    local = _expert_weights(
+        cast[: len(stacks)], [gate_up_bias, down_bias], activation, format, _kept or NOTHING_KEPT
+    )
     of_shared = (
         None if shared is None else _expert_weights(cast[len(stacks) :], [None, None], activation, format)
     )
@@ -222,6 +226,8 @@ def moe(
         capacity,
         out,
         bool(invariant),
+        bool(recompute),
+        _kept is None,
         shared=of_shared,
     )
     if of_shared and (unfused or own or tracked(arguments.anchor) or intercepted()):

@@ -18,6 +18,8 @@ std::string_view why_supported(KernelKind kernel) {
     case KernelKind::kHopperRepackedFp8Blocks: return "the weights are repacked for block-scaled FP8 rows";
     case KernelKind::kSplitK:
       return "there are so few rows that only reading their experts' weights takes time";
+    case KernelKind::kHopperGathering:
+      return "the operands have 16 bits, and each expert has many of this rank's own tokens";
     case KernelKind::kHopperFp8: return "both operands are block-scaled FP8";
     case KernelKind::kFewTokens:
       return "a few tokens on one rank take less time than sorting their rows and summing their slots";
@@ -33,6 +35,7 @@ std::string_view name_of(KernelKind kernel) {
     case KernelKind::kCpu: return "cpu";
     case KernelKind::kPortable: return "portable";
     case KernelKind::kHopper16Bit: return "hopper_16bit";
+    case KernelKind::kHopperGathering: return "hopper_gathering";
     case KernelKind::kHopper8Bit: return "hopper_8bit";
     case KernelKind::kHopper4Bit: return "hopper_4bit";
     case KernelKind::kHopperFp8: return "hopper_fp8";

@@ -21,6 +21,7 @@ enum class KernelKind : std::uint8_t {
   kHopperRepacked,           // Repacked 4-bit weights, with 16-bit rows,
   kHopperRepackedFp8,        // or with FP8 rows that have one scale each,
   kHopperRepackedFp8Blocks,  // or one for each 128.
+  kHopperGathering,          // kHopper16Bit's two for training, on many gathered rows.
   kSplitK,                   // A GEMM of a few rows, or both of a layer's, in gemm/sm90/split_k/.
   kFewTokens,                // The whole layer in two kernels, in layer/cuda/.
   kStreamK,                  // Both of a layer's GEMMs, in layer/cuda/stream_k/.

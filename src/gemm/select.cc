@@ -132,11 +132,28 @@ WeightLayout layout_of(const GemmProblem& problem) {
 }
 
 bool can_save_preactivation(const GemmProblem& problem, const KernelPlan& plan) {
+  const bool fp8 = plan.kernel == KernelKind::kHopperFp8;
   const auto writable = [&](const std::optional<Tensor>& to) {
-    return to && to->dtype == problem.w.data.dtype && is_aligned_along(*to, kWidth);
+    return to && (fp8 || to->dtype == problem.w.data.dtype) && is_aligned_along(*to, kWidth);
   };
-  return plan.kernel == KernelKind::kHopper16Bit && plan.layout == WeightLayout::kGated &&
+  return (fp8 || (plan.kernel == KernelKind::kHopper16Bit && plan.layout == WeightLayout::kGated)) &&
          !plan.result_via_scratch && writable(problem.saved_gate) && writable(problem.saved_up);
+}
+
+bool can_gather(const std::optional<GatheredRows>& rows, const TilePlan& tiles) {
+  return rows && has_many_rows(tiles) && is_aligned_along(rows->source, kWidth) &&
+         rows->source.shape[kWidth] % 8 == 0 &&
+         rows->source.shape[0] * Matrix(rows->source).row_step <= GatheredRows::kMaxBytes;
+}
+
+// For a plan that has one of kHopper16Bit's two kernels for training.
+void offer_gathering(KernelPlan& plan, const GemmProblem& problem, const DeviceInfo& device) {
+  if (!problem.gathered) return;
+  plan.gathers_well = device.sms > 1 && can_gather(problem.gathered, plan.tiles);
+  if (!plan.gathers_well) return;
+  plan.kernel = KernelKind::kHopperGathering;
+  plan.tiles = gathering_tiles(plan.tiles, problem);
+  plan.reports_progress = false;
 }
 
 // Whether 16-bit gate and up weights can be read fast only apart from each other, or only as one matrix.
@@ -197,6 +214,7 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
     if (plan.reason == Reason::kSupported) {
       plan.kernel = KernelKind::kHopperFp8;
       plan.tiles = hopper_tiles(plan.kernel, problem, device);
+      plan.can_save_preactivation = can_save_preactivation(problem, plan);
       offer_chaining(plan, problem);
       return plan;
     }
@@ -216,6 +234,7 @@ KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device) {
     plan.can_round_to_fp8 = sm90::config_of(plan.kernel, sm90::kShortRows).rounds_to_fp8;
     plan.round_result = problem.round_to_fp8 && !sm90::config_of(plan).rounds_to_fp8;
     offer_chaining(plan, problem);
+    if (plan.can_save_preactivation) offer_gathering(plan, problem, device);
   } else if (is_faster_unfused(problem, has_hopper_kernels)) {
     plan.kernel = KernelKind::kUnfused;
   } else {
@@ -239,9 +258,11 @@ KernelPlan select_kernel(const GemmProblem& problem, const Derivative& derivativ
                     problem.w.format == Format::kPlain && is_aligned_along(problem.w.data, kN) &&
                     derivative.width % 8 == 0 && std::ranges::all_of(matrices, absent_or_aligned);
   if (!fits) return {.kernel = KernelKind::kUnfused, .reason = Reason::kDerivativeOperands};
-  return {.kernel = KernelKind::kHopper16Bit,
-          .tiles = hopper_tiles(KernelKind::kHopper16Bit, problem, device),
-          .layout = WeightLayout::kTransposed};
+  KernelPlan plan{.kernel = KernelKind::kHopper16Bit,
+                  .tiles = hopper_tiles(KernelKind::kHopper16Bit, problem, device),
+                  .layout = WeightLayout::kTransposed};
+  offer_gathering(plan, problem, device);
+  return plan;
 }
 
 KernelPlan select_kernel(const WgradProblem& problem, const DeviceInfo& device) {
@@ -262,6 +283,9 @@ KernelPlan select_kernel(const WgradProblem& problem, const DeviceInfo& device) 
   plan.copy_left = needs_copy(problem.left);
   plan.copy_right = needs_copy(problem.right);
   plan.tiles = wgrad_tiles(plan.kernel, problem, device);
+  plan.gathers_well =
+      plan.kernel == KernelKind::kHopper16Bit &&
+      can_gather(problem.left.gathered ? problem.left.gathered : problem.right.gathered, plan.tiles);
   return plan;
 }
 

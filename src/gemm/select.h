@@ -18,9 +18,14 @@ namespace tokenyard {
 KernelPlan select_kernel(const GemmProblem& problem, const DeviceInfo& device);
 
 // A GEMM whose epilogue is an activation's derivative. kUnfused means the GEMM alone, and then a pass.
+// Here and for a weight gradient, KernelPlan::gathers_well speaks of the problem's own gathered rows.
 KernelPlan select_kernel(const GemmProblem& problem, const Derivative& derivative, const DeviceInfo& device);
 
 KernelPlan select_kernel(const WgradProblem& problem, const DeviceInfo& device);
+
+// Whether a weight gradient with this plan would hide a SlotSums. `other_width` is that of the operand that
+// is not as wide as the sums.
+bool sums_slots_well(const KernelPlan& plan, int other_width);
 
 // A whole layer. kUnfused means the grouped GEMMs, each of which gets a plan of its own.
 KernelPlan select_kernel(const LayerProblem& problem, const DeviceInfo& device);

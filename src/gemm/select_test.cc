@@ -146,6 +146,25 @@ TEST(SelectKernel, ChoosesAWeightGradientsKernel) {
   EXPECT_EQ(choice(problem), portable(Reason::kWgradResultAlignment));
 }
 
+TEST(SelectKernel, GathersOnlyManyAlignedRowsInABackwardPass) {
+  const auto gathers = [](std::int64_t rows, const Tensor& tokens, const DeviceInfo& device = kH100) {
+    const GatheredRows gathered{tokens, fake({kGroups * rows}, DType::kInt32)};
+    GemmProblem problem = fake_gemm(Format::kPlain, 512, 1024, rows);
+    problem.w = Weights(transposed(fake({kGroups, 1024, 512})));
+    problem.gathered = gathered;
+    WgradProblem wgrad{fake({kGroups * rows, 256}), gathered.shape(), fake_groups(),
+                       fake({kGroups, 256, 1024})};
+    wgrad.right.gathered = gathered;
+    const Derivative derivative{.width = 512, .gate = Matrix(fake({kGroups * rows, 512}))};
+    return std::pair(select_kernel(problem, derivative, device).gathers_well,
+                     select_kernel(wgrad, device).gathers_well);
+  };
+  EXPECT_EQ(gathers(500, fake({300, 1024})), std::pair(true, true));
+  EXPECT_EQ(gathers(20, fake({300, 1024})), std::pair(false, false));
+  EXPECT_EQ(gathers(500, fake({300, 1025}).slice(1, 0, 1024)), std::pair(false, false));
+  EXPECT_EQ(gathers(500, fake({300, 1024}), kA100), std::pair(false, false));
+}
+
 TEST(SelectKernel, RunsALayerOnKernelsOfItsOwnOnlyWithFewRowsAnExpertOnAWholeGpu) {
   const auto layer = [](std::int64_t tokens, std::int64_t inner, const DeviceInfo& device,
                         bool exchange = false) {

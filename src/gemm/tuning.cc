@@ -107,7 +107,10 @@ TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const Devic
   const bool has_heavy_rows = has_4_bits(problem.w.format) && (!config.repacked || expected > 16);
   const bool shares_loads = many_rows || (has_heavy_rows && columns % 2 == 0);
   const bool gathers = problem.gathered && kernel != KernelKind::kHopperFp8;
-  const int cluster = shares_loads && !gathers && columns > 1 && device.sms > 1 ? 2 : 1;
+  // Of three columns, a second cluster would have only one. In FP8, that costs more than sharing loads gains.
+  const bool half_idle =
+      kernel == KernelKind::kHopperFp8 && !problem.up && columns == 3 && expected > config.max_rows;
+  const int cluster = shares_loads && !gathers && !half_idle && columns > 1 && device.sms > 1 ? 2 : 1;
   TilePlan tiles{
       .expected_rows = expected,
       .m = kernel == KernelKind::kHopperFp8 ? config.max_rows : std::min(tile_rows, config.max_rows),
@@ -138,6 +141,24 @@ bool gathering_pays(KernelKind kernel, const TilePlan& tiles) {
   }
 }
 
+bool has_many_rows(const TilePlan& tiles) { return tiles.expected_rows > kFewRows; }
+
+// A cluster has the weights and the rows that one of tall tiles has, but splits them the other way.
+TilePlan gathering_tiles(TilePlan tiles, const GemmProblem& problem) {
+  const tma::TileConfig& config = sm90::kGathering;
+  tiles.m = config.max_rows;
+  tiles.n = config.weights;
+  tiles.cluster = 2;
+  tiles.column_clusters = ceil_div(problem.w.n(), config.columns(problem.up.has_value()));
+  fit_stages(tiles, config, problem);
+  return tiles;
+}
+
+// A narrower product would end before the sums do. The narrowest that was timed has 1536 columns.
+bool sums_slots_well(const KernelPlan& plan, int other_width) {
+  return plan.reason == Reason::kSupported && has_many_rows(plan.tiles) && other_width >= 1024;
+}
+
 TilePlan portable_tiles(const GemmProblem& problem, const DeviceInfo& device) {
   return {.expected_rows = expected_rows(problem.groups, problem.rows.data.shape[0]),
           .m = sm80::kTileRows,
@@ -159,13 +180,15 @@ TilePlan wgrad_tiles(KernelKind kernel, const WgradProblem& problem, const Devic
   namespace wgrad = sm90::wgrad;
   const bool fp8 = kernel == KernelKind::kHopperFp8;
   // With few rows a tile is all stores, and blocks that share their loads only wait for each other.
-  const bool shares_loads = expected > kFewRows && problem.out.shape[1] > wgrad::kTileLines;
+  const bool transposed = problem.right.gathered.has_value();
+  const bool shares_loads = expected > kFewRows && problem.out.shape[transposed ? 2 : 1] > wgrad::kTileLines;
   return {.expected_rows = expected,
           .m = wgrad::kTileLines,
           .n = wgrad::kTileColumns,
           .k = fp8 ? wgrad::kFp8TileK : wgrad::k16BitTileK,
           .cluster = shares_loads && device.sms > 1 ? 2 : 1,
-          .column_clusters = ceil_div(static_cast<int>(problem.out.shape[2]), wgrad::kTileColumns),
+          .column_clusters =
+              ceil_div(static_cast<int>(problem.out.shape[transposed ? 1 : 2]), wgrad::kTileColumns),
           .stages = fp8 ? wgrad::kFp8Stages : wgrad::k16BitStages};
 }
 

@@ -20,6 +20,9 @@ std::int64_t weight_bytes_in_use(const LayerProblem& layer);
 TilePlan hopper_tiles(KernelKind kernel, const GemmProblem& problem, const DeviceInfo& device);
 // For a kernel that can gather its rows.
 bool gathering_pays(KernelKind kernel, const TilePlan& tiles);
+// For training's kernels, which gather only many rows.
+bool has_many_rows(const TilePlan& tiles);
+TilePlan gathering_tiles(TilePlan tiles, const GemmProblem& problem);
 
 TilePlan portable_tiles(const GemmProblem& problem, const DeviceInfo& device);
 TilePlan wgrad_tiles(KernelKind kernel, const WgradProblem& problem, const DeviceInfo& device);

@@ -275,6 +275,17 @@ bool ExpertGemms::take_rounded_rows(const Tensor& rows) {
   return widens;
 }
 
+bool ExpertGemms::gather_from(const Tensor& tokens) {
+  if (!options_.preactivation || first.rows.format != Format::kPlain) return false;
+  GemmProblem saving = first;
+  saving.gathered = {tokens,
+                     Tensor::dense(nullptr, {first.rows.data.shape[0]}, DType::kInt32, tokens.device)};
+  set_saved_preactivation(saving, *options_.preactivation, weights_.activation);
+  if (launcher_.plan(saving).kernel != KernelKind::kHopperGathering) return false;
+  first.gathered = saving.gathered;
+  return true;
+}
+
 void ExpertGemms::run() {
   if (weights_.custom_activation) {
     const DType dtype = second.out.data.dtype;

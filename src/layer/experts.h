@@ -54,6 +54,10 @@ class ExpertGemms {
   // returns true. The caller then fills them with the values that the quantised ones would have.
   bool take_rounded_rows(const Tensor& rows);
 
+  // If the first GEMM's kernel can gather its rows while it saves the preactivation, this has it read
+  // `tokens` and returns true. The caller then gives first.gathered its indices.
+  bool gather_from(const Tensor& tokens);
+
   void run();
 
   GemmProblem first;

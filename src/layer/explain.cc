@@ -15,8 +15,9 @@ namespace {
 
 constexpr const char* kSumPass = "sum each token's slots";
 
+// The first GEMM may gather from `tokens`.
 void list_experts(const Values& rows, Experts weights, const Spans& groups, const ExpertsOptions& options,
-                  const Tensor& out, const DryRun& dry, bool sorted = false) {
+                  const Tensor& out, const DryRun& dry, bool sorted = false, const Tensor* tokens = nullptr) {
   if (weights.custom_activation) {
     const Weights down = Stacks(weights).down;
     const DType dtype = down.format == Format::kPlain ? down.data.dtype : out.dtype;
@@ -28,6 +29,7 @@ void list_experts(const Values& rows, Experts weights, const Spans& groups, cons
   if (out.elements() == 0 || groups.counts.elements() == 0) return;
   ExpertGemms gemms(rows, weights, groups, options, out, dry);
   if (sorted) gemms.take_rounded_rows(out);
+  if (tokens != nullptr) gemms.gather_from(*tokens);
   gemms.run();
 }
 
@@ -51,18 +53,28 @@ void check_layer(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_wei
 
 // The experts, on the rows and the groups that a dispatch of `slots` evenly routed slots would give, or with
 // `sorted` a layer with no exchange.
-void list_routed_experts(const Tensor& x, std::int64_t slots, const Experts& weights, Format format,
-                         bool invariant, bool sorted, const DryRun& dry) {
+void list_routed_experts(const Tensor& x, std::int64_t slots, const Experts& weights, const MoeTraits& traits,
+                         bool sorted, const DeviceInfo& device, const DryRun& dry) {
+  const Format format = traits.format;
   const std::int64_t count = weights.down.shape[0];
   const Tensor counts = dry.context().allocate({count}, DType::kInt32, x.device);
   const Groups groups{counts, counts,
                       std::max(ceil_div(slots, std::max<std::int64_t>(count, 1)),
-                               invariant || sorted ? kLeastInvariantRows : 1)};
+                               traits.invariant || sorted ? kLeastInvariantRows : 1)};
   const Format travels_as = first_format(weights, format);
   const RowShape shape(travels_as, x.dtype, static_cast<int>(x.shape[1]));
   const Values rows = allocate_values(travels_as, shape, slots, false, x.device, dry.context());
   const Tensor out = dry.context().allocate({slots, x.shape[1]}, x.dtype, x.device);
-  list_experts(rows, weights, groups, {.format = format}, out, dry, sorted);
+  ExpertsOptions options{.format = format};
+  const bool may_gather = traits.saves_for_backward && !traits.recompute && !traits.exchange_slots &&
+                          !weights.custom_activation && travels_as == Format::kPlain &&
+                          weights.gate_up_scaling.format == Format::kPlain &&
+                          weights.down_scaling.format == Format::kPlain &&
+                          preactivation_is_free(weights.gate_up, weights.up, weights.activation, device);
+  if (may_gather)
+    options.preactivation =
+        dry.context().allocate({slots, Stacks(weights).preactivation_width()}, x.dtype, x.device);
+  list_experts(rows, weights, groups, options, out, dry, sorted, may_gather ? &x : nullptr);
 }
 
 }  // namespace
@@ -115,10 +127,13 @@ std::vector<KernelChoice> explain_moe(const Tensor& x, const Tensor& topk_ids, c
                                  ? std::min(*traits.exchange_slots, traits.capacity.value_or(kMaxRows))
                                  : topk_ids.elements();
   const std::size_t first = choices.size();
-  list_routed_experts(x, slots, weights, traits.format, traits.invariant, plan.without_exchange, dry);
+  list_routed_experts(x, slots, weights, traits, plan.without_exchange, on.device, dry);
   if (choices.size() == first) return choices;
   std::vector<std::string>& before = choices[first].passes;
-  const std::string gather = plan.without_exchange ? "sort the rows by expert" : "dispatch";
+  const bool gathers = choices[first].kernel == name_of(KernelKind::kHopperGathering);
+  const std::string gather = gathers                 ? "find each row's token"
+                             : plan.without_exchange ? "sort the rows by expert"
+                                                     : "dispatch";
   before.insert(before.begin(), on.device.is_gpu() ? text(gather, ", which stream_k cannot replace because ",
                                                           reason_for(plan))
                                                    : gather);

@@ -1,63 +1,20 @@
-// What joins the exchange to the experts: the whole layer both ways, and combine's backward.
+// What joins the exchange to the experts: the whole layer.
 #include <algorithm>
-#include <memory>
-#include <utility>
 #include <vector>
 
 #include "core/checks.h"
 #include "core/trace.h"
 #include "exchange/api/pipelined_round.h"
 #include "gemm/common/device_info.h"
-#include "gemm/common/gradient_passes.h"
 #include "gemm/select.h"
 #include "layer/experts.h"
-#include "layer/kept.h"
+#include "layer/gathering.h"
 #include "layer/local_moe.h"
 #include "layer/overlap.h"
-#include "tokenyard/backward.h"
+#include "layer/steps.h"
 
 namespace tokenyard {
 namespace {
-
-// The caller's exchange or a local one, and the context for all of a layer's steps.
-class Layer {
- public:
-  Layer(const Tensor& x, std::int64_t top_k, const Experts& weights, const MoeOptions& options, Context given)
-      : context(std::move(given)), exchange_(options.exchange) {
-    if (exchange_ == nullptr) {
-      local_ = local_exchange({.num_experts = weights.down.shape[0],
-                               .top_k = top_k,
-                               .hidden = x.shape[1],
-                               .max_tokens = x.shape[0],
-                               .device = x.device,
-                               .sms = context.sms});
-      exchange_ = local_.get();
-    }
-    if (context.sms || options.exchange == nullptr) return;
-    // GEMMs wait for no peer, so they need not keep to this rank's share of a GPU that several ranks use. It
-    // is faster for each rank's to take the whole GPU in turn.
-    context.sms = x.device.is_cuda() ? options.exchange->config().sms : exchange_->default_sms();
-  }
-
-  AnyExchange& exchange() const { return *exchange_; }
-
-  Context context;
-
- private:
-  AnyExchange* exchange_;
-  std::unique_ptr<AnyExchange> local_;
-};
-
-void check_tokens(const Tensor& x, const Experts& weights, const MoeOptions& options) {
-  const Exchange* exchange = options.exchange;
-  require_tensor("x", x, exchange != nullptr ? exchange->config().device : x.device,
-                 {{"tokens"},
-                  {"hidden", exchange != nullptr ? std::optional(exchange->config().hidden) : std::nullopt}});
-  require_values("x", x);
-  require_supported(x.device);
-  check_stacks(weights, exchange != nullptr ? std::ssize(exchange->local_experts()) : weights.down.shape[0],
-               x, options.format);
-}
 
 // What the result's sum starts from.
 std::vector<Tensor> first_terms(const Tensor& x, const MoeOptions& options, const Context& context) {
@@ -108,6 +65,9 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   if (plan.without_exchange)
     return local_moe(problem, plan, first_terms(x, options, context), options.out, context);
 #endif
+  if (options.exchange == nullptr && options.saved != nullptr)
+    return gathering_moe(x, topk_ids, topk_weights, weights, options, first_terms(x, options, context),
+                         context);
   const Layer layer(x, topk_ids.shape[1], weights, options, context);
   const DispatchOptions sending{.max_tokens = options.exchange != nullptr ? options.max_tokens : std::nullopt,
                                 .capacity = options.capacity,
@@ -137,7 +97,8 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   CombineOptions summing{.out = options.out, .bias = terms};
   (weighs_in_experts(x.dtype) ? steps.weights : summing.weights) = got.weights;
   if (options.saved != nullptr) {
-    if (plain) steps.preactivation = allocate(Stacks(weights).preactivation_width());
+    if (saves_preactivation(weights, options.format))
+      steps.preactivation = allocate(Stacks(weights).preactivation_width());
     *options.saved = {got.route, got.weights.value_or(Tensor{}), steps.preactivation, topk_ids.shape[1]};
   }
   Groups groups = got.route.groups;
@@ -150,66 +111,6 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   }
   return layer.exchange().combine(experts(got.rows, weights, groups, steps, layer.context), got.route,
                                   summing, layer.context);
-}
-
-Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& saved, const Experts& weights,
-                       const MoeOptions& options, const Wanted& wanted, const Context& context) {
-  const Traced range("tokenyard moe backward");
-  // As in moe, all is checked while nothing has been sent.
-  check_tokens(x, weights, options);
-  require_named_activation(weights);
-  require_tensor("grad", grad, x.device, {{"tokens", x.shape[0]}, {"hidden", x.shape[1]}});
-  require_dtype("grad", grad, {x.dtype});
-  const ExpertsOptions steps{
-      .weights = saved.weights, .format = options.format, .preactivation = saved.preactivation};
-  check_row_options(weights, steps, saved.route.capacity, x.dtype, x.device);
-  check_kept(wanted, weights, options.format);
-
-  const Layer layer(x, saved.top_k, weights, options, context);
-  const auto send = [&](const Tensor& values, Format format) {
-    return layer.exchange()
-        .dispatch(values, saved.route, std::nullopt, {.format = format}, layer.context)
-        .rows;
-  };
-  Wanted for_all_ranks = wanted;
-  for_all_ranks.rows = for_all_ranks.weights = true;
-  Gradients found = [&] {
-    const Values grad_rows = send(grad, Format::kPlain);
-    const Values rows = send(x, first_format(weights, options.format));
-    return experts_backward(grad_rows.data, rows, weights, saved.route.groups, steps, for_all_ranks,
-                            layer.context);
-  }();
-  const DispatchGradients returned = layer.exchange().dispatch_backward(
-      found.rows.value_or(Tensor{}), found.weights, saved.route, layer.context);
-  found.rows = returned.x;
-  found.weights = returned.topk_weights;
-  return found;
-}
-
-Gradients combine_backward(AnyExchange& exchange, const Tensor& grad, const Route& route,
-                           const std::optional<Tensor>& weights, const std::optional<Tensor>& y,
-                           const Context& given) {
-  const Traced range("tokenyard combine backward");
-  if (weights) {
-    require_tensor("weights", *weights, grad.device, {{"capacity", route.capacity}});
-    if (weights->dtype != grad.dtype) require_dtype("weights", *weights, {DType::kFloat32, grad.dtype});
-  }
-  if (y) {
-    require_tensor("y", *y, grad.device, {{"capacity", route.capacity}, {"hidden", grad.shape[1]}});
-    require_dtype("y", *y, {grad.dtype});
-  }
-  Context context = given;
-  if (!context.sms) context.sms = exchange.default_sms();
-  Gradients found{.rows = exchange.dispatch(grad, route, std::nullopt, {}, context).rows.data};
-  if (y) found.weights = context.allocate({route.capacity}, DType::kFloat32, grad.device);
-  if (!weights && !y) return found;
-  make_passes(route.groups, route.capacity, context)
-      ->dot_rows({.width = static_cast<int>(grad.shape[1]),
-                  .a = Matrix(found.rows),
-                  .b = Matrix(y),
-                  .scales = Matrix(weights),
-                  .dots = Matrix(found.weights)});
-  return found;
 }
 
 }  // namespace tokenyard

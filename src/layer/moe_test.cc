@@ -99,7 +99,7 @@ TEST(Moe, KeptWeightsGiveTheSameGradientsAndAddThemToTheirSums) {
   EXPECT_FALSE(found.gate_up.has_value());
   EXPECT_EQ(total, values_of(expected.gate_up.value_or(Tensor{})));
 
-  EXPECT_THROW(gradients(plain, {.down_kept = {fp8.transposed}}), ValueError);
+  EXPECT_THROW(gradients(plain, {.down_kept = {Values(w)}}), ValueError);
   EXPECT_THROW(gradients(copied, {.down_kept = {.sum = sum.slice(1, 0, 1)}}), ValueError);
   EXPECT_THROW(gradients(copied, {.down_kept = {quantize_for_training(w.slice(1, 0, 1)).transposed}}),
                ValueError);

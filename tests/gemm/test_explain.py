@@ -251,3 +251,10 @@ def test_fall_back_reaches_the_logger_once_for_each_reason():
         True
     ] * 2
     assert sum("multiples of 16 bytes" in line for line in logged) == 1
+
+
+def test_training_on_one_rank_gathers_many_rows_if_it_keeps_the_preactivation():
+    arguments = layer(tokens=4096)
+    arguments[3].requires_grad_()
+    assert kernels(ty.moe, *arguments) == ["hopper_gathering", "hopper_16bit"]
+    assert kernels(ty.moe, *arguments, recompute=True) == ["hopper_16bit"] * 2

@@ -48,6 +48,8 @@ def full_case(device):
 def exercise_operators(ex, case):
     rows, groups = case.values["x"].clone().requires_grad_(), make_groups([20, 0, 4], case.device)
     case.step(whole_layer, ex, case.leaves(0))
+    case.step(functools.partial(whole_layer, format="fp8"), None, case.leaves(0))
+    case.step(whole_layer, None, case.leaves(0))
     got = ex.dispatch(rows, case.ids, case.values["topk_weights"], format="nvfp4", column_scales=True)
     again = ex.dispatch(ty.quantize(rows, "fp8"), route=got.route)
     ty.quantize(rows.half(), "int4_g32", zero_points=True)
@@ -70,6 +72,8 @@ def test_every_operator_passes_opcheck(device):
             "topk_ids": case.ids,
             "topk_weights": case.values["topk_weights"],
             "exchange_vote": True,
+            "recompute": False,
+            "saves_transposed": True,
         }
         named["exchange_backward_order"] = back["exchange_order"]
         named["exchange_order"] = torch.zeros_like(back["exchange_order"])
@@ -90,7 +94,11 @@ def test_every_operator_passes_opcheck(device):
         ]
         assert {op._opname for op, _ in calls} == set(OPS)
         for op, args in calls:
-            forward = not op._opname.endswith(("backward", "into"))
+            given = {a.name for a, value in zip(op._schema.arguments, args, strict=True) if value is not None}
+            only_for_moe = op._opname == "experts" and "plan_words" in given
+            forward = (
+                not op._opname.endswith(("backward", "into", "training", "local_route")) and not only_for_moe
+            )
             leaf = lambda t, forward=forward: t.detach().requires_grad_(forward and t.requires_grad)  # noqa: E731
             torch.library.opcheck(op, _pytree.tree_map_only(torch.Tensor, leaf, args))
 

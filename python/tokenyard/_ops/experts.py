@@ -13,11 +13,12 @@ from tokenyard._ops.autograd import Needs, Tensors
 from tokenyard._ops.kept import Fp8Copies
 from tokenyard._ops.operands import ExpertWeights, Operand, native_groups
 from tokenyard._ops.operator import Forward, Operator, Results, register
+from tokenyard._ops.plan import Plan
 
 
 def keeping_is_free(experts: ExpertWeights) -> bool:
     """Whether the first GEMM's kernel can store the preactivation on the way. If not, backward works it out again."""
-    if experts.format or any(w.format for w in experts.stacks):
+    if experts.format not in (None, "fp8") or any(w.format for w in experts.stacks):
         return False
     w = experts.gate_up.data
     gated = experts.up is not None or w.shape[1] != experts.down.data.shape[2]
@@ -37,6 +38,7 @@ class Experts(Operator):
     clear: bool = False  # This and `dtype` are as in GroupedGemm.
     dtype: torch.dtype | None = None
     keep: bool = False  # Whether the second result is the preactivation.
+    plan: Plan | None = None  # A local one. `rows` are then its tokens, and only `moe` has the derivative.
 
     @property
     def result_type(self) -> torch.dtype:
@@ -65,7 +67,12 @@ class Experts(Operator):
         call, context = self, _bridge.context(self.rows.data.device, self.sms)
         if copies := Fp8Copies.find(self.experts.kept.copies):
             call = replace(self, experts=copies.for_forward(self.experts, context))
-        result = call.native(out, preactivation).forward(context)
+        native = call.native(out, preactivation)
+        result = (
+            native.forward(context)
+            if self.plan is None
+            else native.forward_along(self.plan.native(), context)
+        )
         result = result if out is None else out
         if self.clear:
             gradients.clear_unused(result if self.out is None else None, self.groups, self.sms)
@@ -73,11 +80,14 @@ class Experts(Operator):
         return result, preactivation
 
     def fake(self) -> Results:
-        out = self.rows.data.new_empty(self.rows.shape, dtype=self.result_type)
+        shape = self.rows.shape if self.plan is None else (self.plan.capacity, self.rows.shape[1])
+        out = self.rows.data.new_empty(shape, dtype=self.result_type)
         width = self.experts.gate_up.shape[1] * (1 if self.experts.up is None else 2)
         return out, out.new_empty(out.shape[0], width) if self.keep else None
 
     def forward(self) -> Forward:
+        if self.plan is not None:
+            raise NotImplementedError(f"{self.op} has no derivative if it is given a plan. Call `moe`.")
         keep = not self.rows.format and keeping_is_free(self.experts)
         out, preactivation = replace(self, keep=keep or self.keep).through_dispatcher()
         results = out, preactivation if self.keep else out.new_empty(0, dtype=torch.float32)

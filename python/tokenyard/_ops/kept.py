@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tokenyard import _C, _bridge
+from tokenyard import _bridge
+from tokenyard._ops.fp8_weights import Blocks, Transposed, quantize_both_ways
 from tokenyard._ops.gradients import Wanted
 from tokenyard._ops.operands import ExpertWeights, Operand
 
@@ -51,14 +52,13 @@ def _sample(w: Tensor) -> Tensor:
 @dataclass
 class _Copy:
     weights: Operand
-    transposed: Operand
+    transposed: Blocks
     sample: Tensor
 
     @classmethod
     def of(cls, w: Tensor, context: Any) -> "_Copy":
-        made = _C.quantize_for_training(_bridge.view("w", w), context)
-        weights, transposed = (Operand(data, "fp8_block", scales) for data, scales, _ in made)
-        return cls(weights, transposed, _sample(w))
+        made = quantize_both_ways(w, context)
+        return cls(Blocks(*made[:2]).operand(), Blocks(*made[2:]), _sample(w))
 
 
 class Fp8Copies(_Handled):
@@ -88,14 +88,18 @@ class Fp8Copies(_Handled):
         return differed is not None and bool(differed)
 
 
-def for_backward(experts: ExpertWeights, wanted: Wanted) -> tuple[ExpertWeights, list[tuple[Any, Any]]]:
-    """The weights that a backward pass takes, and the native Kept of `gate_up` and of `down`."""
-    transposed: list[Any] = [None, None]
+def for_backward(
+    experts: ExpertWeights, transposed: Transposed | None, wanted: Wanted
+) -> tuple[ExpertWeights, list[tuple[Any, Any]]]:
+    """The weights that a backward pass takes, and the native Kept of `gate_up`, of `up` and of `down`."""
     if (fp8 := Fp8Copies.find(experts.kept.copies)) and fp8.copies:
-        experts, transposed = fp8.in_place_of(experts), [one.transposed.native("w") for one in fp8.copies]
+        experts = fp8.in_place_of(experts)
+        transposed = Transposed(fp8.copies[0].transposed, None, fp8.copies[1].transposed)
+    stacks = (transposed.gate_up, transposed.up, transposed.down) if transposed else (None,) * 3
     sums = GradientSums.find(experts.kept.sums)
-    totals = [
+    gate_up, down = (
         _bridge.optional_view("sum", sums.claim(index) if sums and is_wanted else None)
         for index, is_wanted in enumerate((wanted.gate_up, wanted.down))
-    ]
-    return experts, list(zip(transposed, totals, strict=True))
+    )
+    pairs = zip(stacks, (gate_up, None, down), strict=True)
+    return experts, [(None if w is None else w.operand().native("w"), total) for w, total in pairs]

@@ -18,9 +18,11 @@ from tokenyard._ops import gradients, kept
 from tokenyard._ops.autograd import Needs, Tensors, tracked
 from tokenyard._ops.collective import Collective
 from tokenyard._ops.combine import Combine
-from tokenyard._ops.dispatch import Dispatch, DispatchOptions
+from tokenyard._ops.dispatch import Dispatch, DispatchOptions, Received
 from tokenyard._ops.endpoint import Endpoint, ExchangeArgs
 from tokenyard._ops.experts import Experts, keeping_is_free
+from tokenyard._ops.fp8_weights import Transposed, quantize_experts
+from tokenyard._ops.local_route import LocalRoute
 from tokenyard._ops.operands import ExpertWeights, Operand
 from tokenyard._ops.operator import Forward, Results, register
 from tokenyard._ops.plan import Plan
@@ -50,6 +52,8 @@ class Moe(Collective):
     capacity: int | None = None
     out: Tensor | None = None
     invariant: bool = False
+    recompute: bool = False
+    saves_transposed: bool = True  # FP8 weights. A module decides for itself which copies outlast a call.
     bias: Tensor | None = None  # The shared expert's result, if the call cannot go straight to `run`.
     shared: EagerOnly[ExpertWeights | None] = None
 
@@ -100,24 +104,32 @@ class Moe(Collective):
         activation is a callable, so autograd follows each step, and the ranks agree on gradients for each.
         """
         x, experts, exchange, sms = self.x, self.experts, self.exchange, self.sms
-        # Tokens travel in the format that the first GEMM takes.
-        format = experts.format or experts.gate_up.row_format
-        max_tokens, capacity = (self.max_tokens, self.capacity) if exchange.sizes.handle else (None, None)
-        if endpoint is not None:
-            own = tracked(*self.inputs()[:-1])
-            anchor = endpoint.anchor if own and not tracked(x, self.topk_weights) else None
-            exchange = endpoint.arguments("dispatch", own, anchor)
-        options = DispatchOptions(1, max_tokens, capacity, format)
-        dispatch = Dispatch(Operand(x), self.topk_ids, self.topk_weights, None, options, exchange, sms)
-        results = dispatch.through_dispatcher() if endpoint is None else dispatch.apply()
-        rows, weights, plan, anchor = dispatch.received(results)
-        wanted = endpoint is None and exchange.any_rank_wants_gradients("moe", results[-1])
+        local = endpoint is None and not exchange.sizes.handle
+        if local:
+            # The experts read the tokens themselves.
+            weights, words = LocalRoute(
+                x, self.topk_ids, self.topk_weights, exchange.sizes, sms
+            ).through_dispatcher()
+            plan = exchange.sizes.new_plan(words, x.shape[0], weights.shape[0], None)
+            rows, anchor, wanted = Operand(x), None, exchange.vote
+        else:
+            (rows, weights, plan, anchor), wanted = self._dispatch(endpoint)
 
         early, late = (weights, None) if weighs_in_experts(x.dtype) else (None, weights)
-        keep = wanted and keeping_is_free(experts) and not _being_checkpointed()
+        saves = wanted and not self.recompute and not _being_checkpointed()
+        keep = saves and keeping_is_free(experts)
         step = Experts(rows, experts, exchange.sizes.groups_in(plan), early, sms, dtype=x.dtype, keep=keep)
+        step.plan = plan if local else None
+        transposed = None
+        if (
+            saves
+            and self.saves_transposed
+            and experts.format == "fp8"
+            and not any(w.format for w in experts.stacks)
+        ):
+            step.experts, transposed = quantize_experts(experts, sms)
         y, preactivation = step.through_dispatcher() if endpoint is None else (run_unfused(step), None)
-        del results, rows, step
+        del rows, step
 
         if endpoint is not None:
             exchange = endpoint.arguments("combine", tracked(y, late, anchor), anchor)
@@ -126,7 +138,23 @@ class Moe(Collective):
         if not wanted or weights is None:
             return out, None
         saved = preactivation if keep else None
-        return out, MoeDerivative(x, experts, plan, weights, saved, exchange.for_backward(), sms)
+        return out, MoeDerivative(x, experts, plan, weights, saved, transposed, exchange.for_backward(), sms)
+
+    def _dispatch(self, endpoint: Endpoint | None) -> tuple[Received, bool]:
+        """The first of those steps, and whether this operator then needs a derivative."""
+        x, experts, exchange = self.x, self.experts, self.exchange
+        # Tokens travel in the format that the first GEMM takes.
+        format = experts.format or experts.gate_up.row_format
+        max_tokens, capacity = (self.max_tokens, self.capacity) if exchange.sizes.handle else (None, None)
+        if endpoint is not None:
+            own = tracked(*self.inputs()[:-1])
+            anchor = endpoint.anchor if own and not tracked(x, self.topk_weights) else None
+            exchange = endpoint.arguments("dispatch", own, anchor)
+        options = DispatchOptions(1, max_tokens, capacity, format)
+        dispatch = Dispatch(Operand(x), self.topk_ids, self.topk_weights, None, options, exchange, self.sms)
+        results = dispatch.through_dispatcher() if endpoint is None else dispatch.apply()
+        wanted = endpoint is None and exchange.any_rank_wants_gradients("moe", results[-1])
+        return dispatch.received(results), wanted
 
 
 @dataclass
@@ -136,6 +164,7 @@ class MoeDerivative:
     plan: Plan
     weights: Tensor  # Of the rows.
     preactivation: Tensor | None
+    transposed: Transposed | None
     exchange: ExchangeArgs
     sms: int | None
 
@@ -158,7 +187,7 @@ class MoeBackward(Collective):
         saved, x = self.saved, self.saved.x
         exchange: Any = saved.exchange.native(x, x.device)
         shared_with_peers = exchange if saved.exchange.sizes.handle else None
-        weights, kept_for_each = kept.for_backward(saved.experts, self.wanted)
+        weights, kept_for_each = kept.for_backward(saved.experts, saved.transposed, self.wanted)
         experts, format = weights.native(), CODES[weights.format]
         call = _C.MoeCall(
             _bridge.view("x", x), experts, shared_with_peers, None, None, format, None, None, None, False
@@ -173,6 +202,7 @@ class MoeBackward(Collective):
             self.wanted,
             kept_for_each[0],
             kept_for_each[1],
+            kept_for_each[2],
             _bridge.context(x.device, saved.sms),
         )
         if not saved.experts.kept.sums:

@@ -75,6 +75,7 @@ class MoE(nn.Module):
         balance_loss: The coefficient of the balancing loss, which `forward` returns.
         bias_rate: If given, the router has a bias, which `update_router_biases` moves by this much.
         format: `"fp8"` runs the experts' GEMMs, and those of their gradients, in FP8.
+        recompute: As for `moe`.
         capacity: As for `Exchange.dispatch`.
         timeout: The seconds that any one wait for a peer may take.
         device, dtype: Those of the parameters.
@@ -100,6 +101,7 @@ class MoE(nn.Module):
         balance_loss: float = 0.0,
         bias_rate: float | None = None,
         format: str | None = None,
+        recompute: bool = False,
         capacity: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         device: torch.device | str | int | None = None,
@@ -153,6 +155,7 @@ class MoE(nn.Module):
 
         self.router = Router(empty(num_experts, hidden), top_k, balance_loss, bias_rate, **routing)
         options = {"activation": activation, "format": format, "capacity": capacity if shape else None}
+        options |= {"recompute": recompute}
         self.experts = RoutedExperts(
             empty(held, width * inner, hidden), empty(held, hidden, inner), shape, **options
         )

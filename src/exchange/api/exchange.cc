@@ -130,6 +130,15 @@ DispatchGradients Exchange::dispatch_backward(const Tensor& grad_rows,
   return run_return(impl_->sequencer, call, route, std::nullopt, context);
 }
 
+Pending<DispatchGradients> Exchange::start_dispatch_backward(const Tensor& grad_rows,
+                                                             const std::optional<Tensor>& grad_weights,
+                                                             const Route& route, const Context& context) {
+  const auto lock = impl_->communicator.enter(context);
+  ReturnJob job(impl_->sequencer, grad_rows, grad_weights, route);
+  job.prepare(impl_->sequencer, context);
+  return run_first_half<DispatchGradients>(impl_, std::move(job), context);
+}
+
 Combined Exchange::combine_with_values(const Tensor& y, const Tensor& values, const Route& route,
                                        const CombineOptions& options, const Context& context) {
   const auto lock = impl_->communicator.enter(context);

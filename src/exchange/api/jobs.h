@@ -154,4 +154,36 @@ class CombineJob {
   Tensor result_;
 };
 
+// dispatch_backward in two halves.
+class ReturnJob {
+ public:
+  static constexpr Box kBox = kInbox;
+
+  ReturnJob(const Sequencer& sequencer, Tensor rows, std::optional<Tensor> values, Route route)
+      : rows_(std::move(rows)), values_(std::move(values)), route_(std::move(route)) {
+    require_own_route(sequencer, route_);
+    call = make_return(sequencer.at(), sequencer.config().device, rows_, values_, route_);
+    call.drop = sequencer.config().on_overflow == OnOverflow::kDrop;
+  }
+
+  void prepare(const Sequencer& /*sequencer*/, const Context& context) {
+    if (results_.x.ndim == 0) results_ = allocate_gradients(call, route_, context);
+  }
+
+  const DispatchGradients& reserved() const { return results_; }
+
+  DispatchGradients finish(Sequencer& sequencer, Started started, const Context& context) {
+    sequencer.finish(call, kBox, started, context, [] {});
+    return std::move(results_);
+  }
+
+  ReturnCall call;
+
+ private:
+  Tensor rows_;
+  std::optional<Tensor> values_;
+  Route route_;
+  DispatchGradients results_;
+};
+
 }  // namespace tokenyard

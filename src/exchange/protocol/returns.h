@@ -12,7 +12,7 @@
 
 namespace tokenyard {
 
-// A combine that returns values beside its rows. It is never split into halves.
+// A combine that returns values beside its rows. Both of its halves read its inputs.
 struct ReturnCall : CombineCall {
   ReturnLayout returns;
   Matrix row_values;   // float32 [capacity], or [capacity, top_k] if `summed`. Zeros if there are none.

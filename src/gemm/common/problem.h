@@ -41,6 +41,13 @@ struct GatheredRows {
 
   Tensor source;   // Aligned, and within kMaxBytes.
   Tensor indices;  // int32 [capacity]
+
+  // A tensor that has the rows' shape and type, but not their values.
+  Tensor shape() const {
+    Tensor rows = source;
+    rows.shape[0] = indices.shape[0];
+    return rows;
+  }
 };
 
 struct GemmProblem {

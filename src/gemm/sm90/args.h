@@ -20,6 +20,12 @@ struct GatherArgs {
   int row_bytes;
 };
 
+inline GatherArgs gather_args(const GatheredRows& rows) {
+  const Matrix source(rows.source);
+  return {rows.indices.as<int>(), source.data, static_cast<unsigned>(source.row_step / 16),
+          static_cast<int>(rows.source.shape[1]) * size_of(source.dtype)};
+}
+
 // For tma/progress.cuh. Each of the two GEMMs has only its own number.
 struct ProgressArgs {
   unsigned* counts;   // For each group.
@@ -119,6 +125,11 @@ const gpu::Kernel<GemmArgs>& quantized_kernel(bool tall, bool gated);
 template <DType kType>
 const gpu::Kernel<TrainingArgs>& training_kernel(WeightLayout layout);
 
+// The same two, for many gathered rows.
+template <DType kType>
+const gpu::Kernel<TrainingArgs>& gathering_kernel(WeightLayout layout);
+
 const gpu::Kernel<GemmArgs>& fp8_kernel(bool activated, bool gated);
+const gpu::Kernel<TrainingArgs>& saving_fp8_kernel();
 
 }  // namespace tokenyard::sm90

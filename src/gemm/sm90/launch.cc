@@ -21,8 +21,9 @@ GemmArgs common_args(const GemmProblem& problem, const KernelPlan& plan) {
   const Tensor& rows = problem.rows.data;
   const TilePlan& tiles = plan.tiles;
   const int first_stage = config_of(plan).staging_bytes;
+  const int cluster_rows = config_of(plan).gathers ? tiles.cluster * tiles.m : tiles.m;
   GemmArgs args{.list = {problem.groups, rows.shape[0]},
-                .tiling = {tiles.m, tiles.column_clusters, tiles.cluster},
+                .tiling = {cluster_rows, tiles.column_clusters, tiles.cluster},
                 .k_steps = ceil_div(problem.w.k(), tiles.k),
                 .stages = tiles.stages,
                 .stage_bytes = tiles.stage_bytes,
@@ -37,12 +38,7 @@ GemmArgs common_args(const GemmProblem& problem, const KernelPlan& plan) {
                 .row_scales = Matrix(problem.rows.scales)};
   for (int box = 0; 8 << box <= tiles.m; ++box)
     args.rows[box] = matrix_map(rows, tiles.promotion, 8 << box, kLineBytes);
-  if (problem.gathered) {
-    const Matrix source(problem.gathered->source);
-    args.gather = {problem.gathered->indices.as<int>(), source.data,
-                   static_cast<unsigned>(source.row_step / 16),
-                   static_cast<int>(rows.shape[1]) * size_of(rows.dtype)};
-  }
+  if (problem.gathered) args.gather = gather_args(*problem.gathered);
   return args;
 }
 
@@ -88,8 +84,7 @@ void launch_persistent(const gpu::Kernel<Args>& kernel, Args& args, const GemmPr
   args.counter = counter.as<int>();
   link_chain(args, problem, plan);
   const int cluster = plan.tiles.cluster;
-  kernel.launch(queue, {queue.sms / cluster * cluster, config_of(plan).threads(), kSharedBytes, cluster},
-                args);
+  kernel.launch(queue, {queue.sms / cluster * cluster, threads_of(plan), kSharedBytes, cluster}, args);
 }
 
 CUtensorMap transposed_map(const Tensor& w, L2Promotion promotion) {
@@ -111,7 +106,7 @@ CUtensorMap gated_map(const Tensor& gate, const Tensor& up, L2Promotion promotio
 
 // For 16 rows, and for a whole subtile.
 void set_store_maps(CUtensorMap (&maps)[2], const Tensor& to, const TileConfig& config, bool gated) {
-  const int bytes = (gated ? kWgmmaM / 2 : kWgmmaM) * 2;
+  const int bytes = config.columns(gated) / config.consumers * 2;
   maps[0] = matrix_map(to, L2Promotion::k256Bytes, kRowUnit, bytes);
   maps[1] = matrix_map(to, L2Promotion::k256Bytes, config.subtile_rows(), bytes);
 }
@@ -141,7 +136,8 @@ GemmArgs swap_ab_args(const GemmProblem& problem, const KernelPlan& plan) {
     case WeightLayout::kPlain: args.weights[0] = stack_map(w, promotion, plan.tiles.n, box_k); break;
     case WeightLayout::kTransposed: args.weights[0] = transposed_map(w, promotion); break;
     case WeightLayout::kGated:
-      args.weights[0] = gated_map(w, up, promotion, plan.tiles.n, box_k);
+      // The blocks of a cluster that gathers load half of the weights each.
+      args.weights[0] = gated_map(w, up, promotion, plan.tiles.n / (config.gathers ? 2 : 1), box_k);
       args.up_first = bytes_between(w, up) < 0;
       if (args.up_first) {
         std::swap(args.epilogue.bias[0], args.epilogue.bias[1]);
@@ -184,11 +180,17 @@ const gpu::Kernel<GemmArgs>& swap_ab_kernel_for(Format format, const KernelPlan&
   return quantized_kernel<kType, QuantizedLoop::kE4m3>(tall, gated);
 }
 
+template <DType kType>
+const gpu::Kernel<TrainingArgs>& training_kernel_for(const KernelPlan& plan) {
+  return plan.kernel == KernelKind::kHopperGathering ? gathering_kernel<kType>(plan.layout)
+                                                     : training_kernel<kType>(plan.layout);
+}
+
 void launch_training(TrainingArgs& args, const GemmProblem& problem, const KernelPlan& plan,
                      const gpu::Queue& queue, const Context& context) {
   const auto& kernel = problem.rows.data.dtype == DType::kBFloat16
-                           ? training_kernel<DType::kBFloat16>(plan.layout)
-                           : training_kernel<DType::kFloat16>(plan.layout);
+                           ? training_kernel_for<DType::kBFloat16>(plan)
+                           : training_kernel_for<DType::kFloat16>(plan);
   launch_persistent(kernel, args, problem, plan, queue, context);
 }
 
@@ -228,6 +230,15 @@ void launch_fp8(const GemmProblem& problem, const KernelPlan& plan, const gpu::Q
     args.split = args.split || args.splits[half] != kHalfWeights;
   }
   args.out[0] = args.out[1] = matrix_map(problem.out.data, L2Promotion::k256Bytes, kRowUnit, kLineBytes);
+  if (problem.saved_gate && problem.saved_up) {
+    TrainingArgs saving{args};
+    for (int part = 0; part < 2; ++part) {
+      const Tensor& to = part == 0 ? *problem.saved_gate : *problem.saved_up;
+      saving.saved[part] = Matrix(to);
+      saving.saved_maps[part][0] = matrix_map(to, L2Promotion::k256Bytes, kRowUnit, kLineBytes);
+    }
+    return launch_persistent(saving_fp8_kernel(), saving, problem, plan, queue, context);
+  }
   launch_persistent(fp8_kernel(problem.activation.has_value(), problem.up.has_value()), args, problem, plan,
                     queue, context);
 }

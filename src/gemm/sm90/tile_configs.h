@@ -83,6 +83,20 @@ inline constexpr TileConfig kShortRepackedFp8 = for_panels(kShort4BitFp8);
 inline constexpr TileConfig kTallRepackedFp8Blocks = with_row_scales(kTallRepackedFp8);
 inline constexpr TileConfig kShortRepackedFp8Blocks = with_row_scales(kShortRepackedFp8);
 
+// A tall tile on its side, for many gathered rows. See gathering/loop.cuh.
+inline constexpr TileConfig kGathering{.consumers = 2,
+                                       .weights = 256,
+                                       .max_rows = 128,
+                                       .k = 64,
+                                       .weight_line_bytes = 128,
+                                       .row_lines = 1,
+                                       .staging_bytes = 32 * 1024,
+                                       .scaled = false,
+                                       .gathers = true};
+
+// The kernel that applies a derivative has a warpgroup for that.
+inline constexpr int kGatheringDerivativeThreads = kGathering.threads() + kWarpgroup;
+
 inline constexpr TileConfig kFp8{.consumers = 2,
                                  .weights = 2 * kHalfWeights,
                                  .max_rows = 128,
@@ -105,11 +119,17 @@ inline const TileConfig& config_of(KernelKind kernel, int rows) {
     case KernelKind::kHopperRepackedFp8Blocks: return tall ? kTallRepackedFp8Blocks : kShortRepackedFp8Blocks;
     case KernelKind::kHopperFp8Row: return kFp8Row;
     case KernelKind::kHopperFp8: return kFp8;
+    case KernelKind::kHopperGathering: return kGathering;
     default: return k16Bit;
   }
 }
 
 inline const TileConfig& config_of(const KernelPlan& plan) { return config_of(plan.kernel, plan.tiles.m); }
+
+inline int threads_of(const KernelPlan& plan) {
+  const bool derivative = plan.kernel == KernelKind::kHopperGathering && plan.layout != WeightLayout::kGated;
+  return derivative ? kGatheringDerivativeThreads : config_of(plan).threads();
+}
 
 // The weight gradient. A tile is lines by columns of the result, and k counts a group's rows.
 namespace wgrad {
@@ -119,7 +139,7 @@ inline constexpr int kTileColumns = 256;
 inline constexpr int k16BitTileK = 64;
 inline constexpr int k16BitStages = 4;
 inline constexpr int kFp8TileK = 128;
-inline constexpr int kFp8Stages = 3;
+inline constexpr int kFp8Stages = 4;
 }  // namespace wgrad
 
 }  // namespace tokenyard::sm90

@@ -30,9 +30,10 @@ struct TileConfig {
   bool loads_row_scales = false;  // The rows' scales too.
   bool repacked = false;          // The weights come in panels, with their scales.
   bool rescales_rows = false;     // The accumulators count in units of each row's current block scale.
+  bool gathers = false;           // Two more producer warps gather the rows.
 
   TY_HD constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
-  TY_HD constexpr int producers() const { return scaled ? 2 : 1; }
+  TY_HD constexpr int producers() const { return 1 + (scaled ? 1 : 0) + (gathers ? 2 : 0); }
   TY_HD constexpr int weight_bytes() const { return weights * weight_line_bytes; }
   TY_HD constexpr int subtile_rows() const { return staging_bytes / 512; }  // Stored together, with swap_ab.
   TY_HD constexpr int columns(bool gated) const { return gated ? weights / 2 : weights; }  // Of the output.

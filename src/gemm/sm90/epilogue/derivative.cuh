@@ -15,7 +15,8 @@
 
 namespace tokenyard::sm90 {
 
-// One thread's place in a matrix, which may be absent. Each access moves it down a unit of rows.
+// One thread's place in a matrix, which may be absent. Each access moves it down kRows.
+template <int kRows = kRowUnit>
 class Cursor {
  public:
   __device__ Cursor(const Matrix& matrix, int row, int column)
@@ -44,7 +45,7 @@ class Cursor {
 
  private:
   __device__ unsigned flag(bool wanted) const { return wanted && matrix_ ? 1 : 0; }
-  __device__ std::byte* next() { return cuda::std::exchange(at_, at_ + kRowUnit * matrix_.row_step); }
+  __device__ std::byte* next() { return cuda::std::exchange(at_, at_ + kRows * matrix_.row_step); }
 
   const Matrix& matrix_;
   std::byte* at_;

@@ -7,7 +7,8 @@
 
 namespace tokenyard::sm90 {
 
-template <bool kActivated, bool kGated>
+// With kSaves it takes TrainingArgs, and also stores the preactivation.
+template <bool kActivated, bool kGated, bool kSaves = false>
 class Fp8Epilogue {
   using Layout = Fp8Tile<kGated>;
 
@@ -36,6 +37,12 @@ class Fp8Epilogue {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         add_bias(acc[half], args_.bias[kGated ? half : 0], tile.group, columns[half], weights);
+    }
+    if constexpr (kSaves) {
+      const auto& training = static_cast<const TrainingArgs&>(all_);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        sink.store_16_bit(acc[half], rows, columns[0], training.saved[half], training.saved_maps[half]);
     }
     if (args_.weigh_bias_only) weights[0] = weights[1] = 1.0F;
     if constexpr (kActivated) {

@@ -22,6 +22,13 @@ class WarpStaging {
 
   __device__ WarpStaging(const GemmArgs& args, int /*consumer*/) : all_(args), args_(args.epilogue) {}
 
+  // In whichever 16-bit type `out` has. `map` describes it.
+  __device__ __forceinline__ void store_16_bit(const HalfAcc& acc, RowSpan rows, int column,
+                                               const Matrix& out, const CUtensorMap* map) const {
+    out.dtype == DType::kBFloat16 ? fill_staging<DType::kBFloat16>(acc) : fill_staging<DType::kFloat16>(acc);
+    store_staged<2>(rows, column, out, map);
+  }
+
  protected:
   static constexpr int kStagingBytes = kRowUnit * kLineBytes;
 
@@ -34,7 +41,7 @@ class WarpStaging {
 
   // Half a tile fills one buffer for each byte of an element.
   template <int kElementBytes>
-  __device__ void store_staged(RowSpan rows, int column) const {
+  __device__ void store_staged(RowSpan rows, int column, const Matrix& out, const CUtensorMap* map) const {
     constexpr int kColumns = kLineBytes / kElementBytes;
     const int lane = gpu::lane_index();
     if (rows.count == kRowUnit) {
@@ -43,8 +50,7 @@ class WarpStaging {
       if (lane == 0) {
 #pragma unroll
         for (int buffer = 0; buffer < kElementBytes; ++buffer)
-          cute::SM90_TMA_STORE_2D::copy(all_.out,
-                                        &gpu::in_shared<std::byte>(staging_ + buffer * kStagingBytes),
+          cute::SM90_TMA_STORE_2D::copy(map, &gpu::in_shared<std::byte>(staging_ + buffer * kStagingBytes),
                                         column + buffer * kColumns, rows.start);
         cute::tma_store_arrive();
       }
@@ -54,7 +60,7 @@ class WarpStaging {
       const int own = column + lane % kChunks * (16 / kElementBytes);
 #pragma unroll 1
       for (int row = lane / kChunks; row < rows.count && own < args_.n; row += gpu::kWarp / kChunks) {
-        *reinterpret_cast<uint4*>(args_.out.row(rows.start + row).data + own * kElementBytes) =
+        *reinterpret_cast<uint4*>(out.row(rows.start + row).data + own * kElementBytes) =
             gpu::in_shared<uint4>(staging_ + lane % kChunks / 8 * kStagingBytes +
                                   gpu::swizzled(row, lane % 8));
       }
@@ -66,6 +72,20 @@ class WarpStaging {
   const gpu::EpilogueArgs& args_;
 
  private:
+  template <DType kType>
+  __device__ __forceinline__ void fill_staging(const HalfAcc& acc) const {
+    std::uint32_t pairs[kHalfWeights / 4];
+#pragma unroll
+    for (int i = 0; i < kHalfWeights / 4; ++i) pairs[i] = gpu::pack<kType>(acc[2 * i], acc[2 * i + 1]);
+    const std::uint32_t line =
+        acquire_staging() + gpu::swizzled(gpu::lane_index() % 16, gpu::lane_index() / 16);
+#pragma unroll
+    for (int i = 0; i < kHalfWeights / 16; ++i) {
+      auto& to = gpu::in_shared<cute::uint128_t>((line ^ i % 4 * 32) + i / 4 * kStagingBytes);
+      cute::SM90_U32x4_STSM_N::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3], to);
+    }
+  }
+
   std::uint32_t staging_ = __shfl_sync(
       gpu::kAllLanes, gpu::shared_address(storage().buffers) + consumer_warp() * 2 * kStagingBytes, 0);
 };
@@ -101,7 +121,7 @@ class QuantizingSink : public WarpStaging {
             __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
       }
     }
-    store_staged<1>(rows, column);
+    store_staged<1>(rows, column, args_.out, all_.out);
   }
 
  private:
@@ -123,24 +143,7 @@ class Sink16Bit : public WarpStaging {
 #pragma unroll
       for (int i = 0; i < kHalfWeights / 2; ++i) acc[i] *= place.weights[i / 2 % 2];
     }
-    args_.out.dtype == DType::kBFloat16 ? fill_staging<DType::kBFloat16>(acc)
-                                        : fill_staging<DType::kFloat16>(acc);
-    store_staged<2>(place.rows, place.column);
-  }
-
- private:
-  template <DType kType>
-  __device__ __forceinline__ void fill_staging(const HalfAcc& acc) const {
-    std::uint32_t pairs[kHalfWeights / 4];
-#pragma unroll
-    for (int i = 0; i < kHalfWeights / 4; ++i) pairs[i] = gpu::pack<kType>(acc[2 * i], acc[2 * i + 1]);
-    const std::uint32_t line =
-        acquire_staging() + gpu::swizzled(gpu::lane_index() % 16, gpu::lane_index() / 16);
-#pragma unroll
-    for (int i = 0; i < kHalfWeights / 16; ++i) {
-      auto& to = gpu::in_shared<cute::uint128_t>((line ^ i % 4 * 32) + i / 4 * kStagingBytes);
-      cute::SM90_U32x4_STSM_N::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3], to);
-    }
+    store_16_bit(acc, place.rows, place.column, args_.out, all_.out);
   }
 };
 

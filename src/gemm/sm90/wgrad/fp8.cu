@@ -1,86 +1,17 @@
-// The weight gradient in block-scaled FP8. The tensor cores take FP8 only if it is contiguous along the sum,
-// so a pass first transposes each operand into panels: 128 columns of one block of a group's rows, laid out
-// as a stage wants them. A stage is one panel of the left operand and two of the right.
+// The weight gradient in block-scaled FP8. A stage is one panel of the left operand and two of the right.
 #include "gemm/sm90/wgrad/kernel.cuh"
 // After that, which configures CuTe.
-#include "formats/cuda/strip.cuh"
-#include "formats/scaling.h"
+#include "gemm/common/fp8_operands.h"
+#include "gemm/sm90/wgrad/panel.cuh"
 
 namespace tokenyard::sm90::wgrad {
 namespace {
 
-constexpr int kPanelColumns = 128;
-static_assert(kColumnBlock == kFp8TileK && kColumnBlock == kLineBytes && kColumnBlock == gpu::kStripRows &&
-              kPanelColumns == kTileLines);
-
-struct Panel {
-  std::byte lines[kPanelColumns * kLineBytes];  // One for each column, swizzled.
-  float scales[kPanelColumns];
-};
-
-// By block, then across the operand. Groups that overlap may have more blocks than there is room for.
-struct Panels {
-  Panel* all;
-  int blocks;
-  int across;
-
-  __device__ Panel& at(int block, int panel) const { return all[std::int64_t{block} * across + panel]; }
-  __device__ int blocks_of(int count, int first_block) const {
-    return max(0, min(ceil_div(count, kColumnBlock), blocks - first_block));
-  }
-};
-
-struct TransposeArgs {
-  GroupList list;
-  Matrix from;
-  int width;
-  Panels to;
-};
-
-constexpr int kTransposeWarps = 16;
-constexpr int kStrips = kPanelColumns / gpu::kStripColumns;
-
-template <DType kType>
-__device__ void transpose_strip(const TransposeArgs& args, RowSpan rows, int first_column, Panel& panel) {
-  Matrix from = args.from;
-  from.data = from.row(rows.start).from(first_column).data;
-  const gpu::Strip<kType> strip(from, rows.count, args.width - first_column);
-  gpu::Vec8 amaxes;
-  strip.column_amaxes(amaxes);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int line = first_column % kPanelColumns + strip.first_column() + i;
-    const float scale = block_scale(Format::kFp8, magnitude_bits(amaxes[i]), true, 1.0F).divisor;
-    *reinterpret_cast<uint4*>(panel.lines + gpu::swizzled(line, strip.first_row() / 16)) =
-        strip.encode_column(i, scale);
-    if (strip.first_row() == 0) panel.scales[line] = scale;
-  }
-}
-
-// Neighbouring warps of a block take neighbouring strips.
-template <DType kType>
-__global__ void __launch_bounds__(kTransposeWarps* gpu::kWarp, 1)
-    transpose_rows(const __grid_constant__ TransposeArgs args) {
-  gpu::await_previous_kernel();
-  const int across = args.to.across * kStrips;
-  std::int64_t index = blockIdx.x * kTransposeWarps + gpu::warp_index();
-  for (int group = 0, first_block = 0; group < args.list.groups; ++group) {
-    const auto [start, count] = args.list.span(group);
-    const int blocks = args.to.blocks_of(count, first_block);
-    for (; index < std::int64_t{blocks} * across; index += gridDim.x * kTransposeWarps) {
-      const auto block = static_cast<int>(index / across);
-      const auto strip = static_cast<int>(index % across);
-      transpose_strip<kType>(args, {start + block * kColumnBlock, count - block * kColumnBlock},
-                             strip * gpu::kStripColumns, args.to.at(first_block + block, strip / kStrips));
-    }
-    index -= std::int64_t{blocks} * across;
-    first_block += blocks;
-  }
-}
-
 constexpr int kPanelStep = (sizeof(Panel) + 1023) / 1024 * 1024;  // In a stage, as the swizzle needs.
 
 struct Fp8Args : WgradArgs {
+  static constexpr int kStagingBuffers = 1;  // A fourth stage gains more than further buffers would.
+  static constexpr int first_stage = staging_bytes(kStagingBuffers);
   static constexpr int stages = kFp8Stages;
   static constexpr int stage_bytes = 3 * kPanelStep;
   Panels left, right;
@@ -88,6 +19,8 @@ struct Fp8Args : WgradArgs {
 
 struct LoopFp8 {
   using Args = Fp8Args;
+  static constexpr int kGatheringWarps = 0;
+  static constexpr bool kHoldsResults = false;  // It has no registers to spare.
 
   __device__ static int steps(const Args& args, const WgradTile& tile) {
     return args.left.blocks_of(tile.rows.count, tile.first_block);
@@ -118,41 +51,57 @@ struct LoopFp8 {
         : "memory");
   }
 
-  // The tensor cores sum one block, and each thread then scales that into its own accumulators.
+  // The tensor cores sum one block of a quarter of the columns, while each thread scales the last quarter's
+  // into its own accumulators. The left operand stays in registers, or shared memory could not keep up.
+  template <class Held>
   __device__ __forceinline__ static void multiply(const Args& args, Pipeline<Args>& pipeline,
-                                                  const WgradTile& tile, int warp, Acc& acc) {
-    using Mma = Wgmma<cutlass::float_e4m3_t, kPanelColumns>;
+                                                  const WgradTile& tile, int warp, Acc& acc,
+                                                  Held& /*results*/) {
+    constexpr int kQuarter = kTileColumns / 4;
+    using Mma = Wgmma<cutlass::float_e4m3_t, kQuarter>;
     const int lane = gpu::lane_index();
 #pragma unroll
     for (float& sum : acc) sum = 0;
-    float block[kPanelColumns / 2] = {};
+    float blocks[2][kQuarter / 2] = {};
 #pragma unroll 1
     for (int left = steps(args, tile); left > 0; --left, pipeline.advance()) {
       pipeline.await_full();
+      const std::uint32_t stage = pipeline.operands();
+      std::uint32_t lines[4][4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+        gpu::load_matrices(lines[k],
+                           stage + gpu::swizzled(warp * kStagingLines + lane % 16, 2 * k + lane / 16));
       const float* line_scales =
-          gpu::in_shared<Panel>(pipeline.operands()).scales + warp * kStagingLines + lane / 4;
-      const float own[2] = {line_scales[0], line_scales[8]};
-      const std::uint64_t lines =
-          descriptor(pipeline.operands() + warp * gpu::kWarp / kWarpgroup * kWgmmaM * kLineBytes);
+          gpu::in_shared<Panel>(stage).scales + Panel::scale_index(warp * kStagingLines + lane / 4);
+      const float own[2] = {line_scales[0], line_scales[Panel::scale_index(8)]};
+      const auto panel_of = [&](int quarter) { return stage + (1 + quarter / 2) * kPanelStep; };
+      const auto start = [&](int quarter) {
+        Mma::pin(blocks[quarter % 2]);
+        Mma::start_line(blocks[quarter % 2], lines,
+                        descriptor(panel_of(quarter) + quarter % 2 * kQuarter * kLineBytes), true);
+      };
+      start(0);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const std::uint32_t right = pipeline.operands() + (1 + half) * kPanelStep;
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        auto& block = blocks[quarter % 2];
+        if (quarter < 3) start(quarter + 1);
+        const auto* scales = reinterpret_cast<const float4*>(gpu::in_shared<Panel>(panel_of(quarter)).scales +
+                                                             quarter % 2 * kQuarter) +
+                             lane % 4;
+        float4 next = scales[0];
+        quarter < 3 ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
         Mma::pin(block);
-        cute::warpgroup_arrive();
 #pragma unroll
-        for (int k = 0; k < 4; ++k)
-          Mma::from_shared(block, lines + k * kDescriptorStep, descriptor(right) + k * kDescriptorStep,
-                           k == 0);
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<0>();
-        Mma::pin(block);
-        const auto* scales = reinterpret_cast<const float2*>(gpu::in_shared<Panel>(right).scales) + lane % 4;
+        for (int i = 0; i < kQuarter / 16; ++i) {
+          const float four[4] = {next.x, next.y, next.z, next.w};
+          if (i + 1 < kQuarter / 16) next = scales[4 * (i + 1)];
 #pragma unroll
-        for (int i = 0; i < kPanelColumns / 2; ++i) {
-          const float2 pair = scales[i / 4 * 4];
-          float& sum = acc[half * kPanelColumns / 2 + i];
-          sum = fmaf(block[i] * own[i / 2 % 2], i % 2 == 0 ? pair.x : pair.y, sum);
-          cute::warpgroup_fence_operand(sum);
+          for (int j = 0; j < 8; ++j) {
+            float& sum = acc[quarter * kQuarter / 2 + 8 * i + j];
+            sum = fmaf(block[8 * i + j] * own[j / 2 % 2], four[j / 4 * 2 + j % 2], sum);
+            cute::warpgroup_fence_operand(sum);
+          }
         }
       }
       __syncwarp();
@@ -161,8 +110,6 @@ struct LoopFp8 {
   }
 };
 
-const gpu::Kernel kTransposeBFloat16(transpose_rows<DType::kBFloat16>);
-const gpu::Kernel kTransposeFloat16(transpose_rows<DType::kFloat16>);
 const gpu::Kernel kFp8ToBFloat16(weight_gradient<LoopFp8, DType::kBFloat16>);
 const gpu::Kernel kFp8ToFloat16(weight_gradient<LoopFp8, DType::kFloat16>);
 
@@ -170,21 +117,15 @@ const gpu::Kernel kFp8ToFloat16(weight_gradient<LoopFp8, DType::kFloat16>);
 
 void launch_fp8(const WgradProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
                 const Context& context) {
-  const bool bfloat16 = problem.left.dtype == DType::kBFloat16;
-  Fp8Args args{common_args(problem, plan)};
-  const int blocks = args.list.capacity / kColumnBlock + std::min(args.list.groups, args.list.capacity);
-  const auto transpose = [&](const Tensor& rows, Panels& panels) {
-    const auto width = static_cast<int>(rows.shape[1]);
-    const int across = ceil_div(width, kPanelColumns);
-    Tensor memory = context.allocate({blocks, across, sizeof(Panel)}, DType::kUInt8, queue.device);
-    panels = {memory.as<Panel>(), blocks, across};
-    (bfloat16 ? kTransposeBFloat16 : kTransposeFloat16)
-        .launch(queue, {queue.sms, kTransposeWarps * gpu::kWarp}, {args.list, Matrix(rows), width, panels});
-    return memory;
+  const DType dtype = problem.left.dtype;
+  const auto panels_of = [&](const WgradRows& rows) {
+    if (rows.panels.ndim != 0) return rows.panels;
+    return wgrad::quantize_operand(rows, std::nullopt, dtype, problem.groups, false, context).columns.panels;
   };
-  const Tensor left = transpose(problem.left, args.left);
-  const Tensor right = transpose(problem.right, args.right);
-  (bfloat16 ? kFp8ToBFloat16 : kFp8ToFloat16).launch(queue, grid_for(args, queue), args);
+  const Tensor left = panels_of(problem.left);
+  const Tensor right = panels_of(problem.right);
+  const Fp8Args args{common_args(problem, plan), Panels(left), Panels(right)};
+  (dtype == DType::kBFloat16 ? kFp8ToBFloat16 : kFp8ToFloat16).launch(queue, grid_for(args, queue), args);
 }
 
 }  // namespace tokenyard::sm90::wgrad
