@@ -18,7 +18,7 @@ constexpr std::int64_t kMaxCapacity = 1 << 19;  // So that an int counts the til
 // With less of a ring, or more weights, the grouped GEMMs make up for sorting the rows. Measured on an H100
 // and an H200.
 constexpr int kLeastWideStages = 2 * split_k::kConsumers;
-constexpr std::int64_t kMostWideBytes = std::int64_t{1280} << 20;
+constexpr std::int64_t kMostWideBytes = std::int64_t{1} << 30;
 
 bool is_whole_hopper(const DeviceInfo& device) {
   return device.is_hopper() && !device.portable && device.whole_device;

@@ -202,10 +202,10 @@ TEST(SelectKernel, SplitsALayersKWhileOneBatchHoldsItsTokensAndLeavesRoomForWeig
                          device)
         .kernel;
   };
-  EXPECT_EQ(kernel(16, 2048, 768, 128), KernelKind::kSplitK);
+  EXPECT_EQ(kernel(16, 2048, 512, 128), KernelKind::kSplitK);
   EXPECT_EQ(kernel(4, 2048, 768, 128), KernelKind::kFewTokens);
-  EXPECT_EQ(kernel(17, 2048, 768, 128), KernelKind::kUnfused);
-  EXPECT_EQ(kernel(16, 2048, 1024, 128), KernelKind::kUnfused);
+  EXPECT_EQ(kernel(17, 2048, 512, 128), KernelKind::kUnfused);
+  EXPECT_EQ(kernel(16, 2048, 768, 128), KernelKind::kUnfused);
   EXPECT_EQ(kernel(16, 4096, 128, 128), KernelKind::kStreamK);
   EXPECT_EQ(kernel(16, 128, 4096, 128), KernelKind::kStreamK);
   EXPECT_EQ(kernel(16, 2048, 128, 513), KernelKind::kStreamK);
