@@ -110,8 +110,13 @@ struct LoopFp8 {
   }
 };
 
-const gpu::Kernel kFp8ToBFloat16(weight_gradient<LoopFp8, DType::kBFloat16>);
-const gpu::Kernel kFp8ToFloat16(weight_gradient<LoopFp8, DType::kFloat16>);
+template <DType kOut>
+gpu::Kernel<Fp8Args> compose() {
+  return gpu::Kernel<Fp8Args>(weight_gradient<LoopFp8, kOut>);
+}
+
+const gpu::Kernel<Fp8Args> kFp8ToBFloat16 = compose<DType::kBFloat16>();
+const gpu::Kernel<Fp8Args> kFp8ToFloat16 = compose<DType::kFloat16>();
 
 }  // namespace
 
