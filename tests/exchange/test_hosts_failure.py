@@ -134,6 +134,7 @@ def test_dead_or_stalled_cpu_process_is_named(how):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone  # Its timeout bounds the set-up too.
 @pytest.mark.parametrize("link", ["nccl", "nvshmem"])
 @pytest.mark.parametrize(("how", "captured"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
 def test_dead_or_stalled_gpu_process_is_named(how, captured, link, device):
