@@ -28,7 +28,7 @@ struct PrefetchArgs {
 
 __global__ void __launch_bounds__(kWarp) prefetch_to_l2(const __grid_constant__ PrefetchArgs args) {
   await_previous_kernel();
-#if __CUDA_ARCH__ >= 900
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
   const int blocks = static_cast<int>(gridDim.x);
   for (int piece = lane_index() * blocks + static_cast<int>(blockIdx.x); piece < args.pieces;
        piece += kWarp * blocks) {
