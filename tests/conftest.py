@@ -39,7 +39,23 @@ def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=24, help="ranks to lose in the failure trials")
 
 
+class FailuresAtOnce:
+    """A deadlocked kernel's timeout ends the process, so pytest's closing report may never come."""
+
+    def __init__(self, config):
+        self.config = config
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+        if report.failed and terminal:
+            terminal.write_sep("_", report.nodeid)
+            terminal.write_line("\n".join((report.longreprtext, report.capstdout, report.capstderr)))
+
+
 def pytest_configure(config):
+    if config.getoption("--timeout-method") == "thread" and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
     config.addinivalue_line("markers", "gpu: needs CUDA graphs or streams")
     config.addinivalue_line("markers", "portable_too: on a GPU, runs again with the portable kernels")
     config.addinivalue_line("markers", "alone: on a GPU, cannot run beside other tests")
