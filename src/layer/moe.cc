@@ -1,5 +1,6 @@
 // What joins the exchange to the experts: the whole layer.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/checks.h"
@@ -7,6 +8,7 @@
 #include "exchange/api/pipelined_round.h"
 #include "gemm/common/device_info.h"
 #include "gemm/select.h"
+#include "layer/between_halves.h"
 #include "layer/experts.h"
 #include "layer/gathering.h"
 #include "layer/local_moe.h"
@@ -80,11 +82,15 @@ Tensor moe(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, 
   } else if (options.exchange != nullptr && options.shared != nullptr) {
     pending = options.exchange->start_dispatch(x, topk_ids, topk_weights, sending, layer.context);
   }
-  const std::vector<Tensor> terms =
-      first_terms(x, options, pipeline ? pipeline->beside_send() : layer.context);
-  const Dispatched got = [&] {
+  const auto receive = [&]() -> std::optional<Dispatched> {
     if (pipeline) return pipeline->receive();
     if (pending) return pending->finish(layer.context);
+    return std::nullopt;
+  };
+  const std::vector<Tensor> terms = between_halves(
+      [&] { return first_terms(x, options, pipeline ? pipeline->beside_send() : layer.context); }, receive);
+  const Dispatched got = [&] {
+    if (auto received = receive()) return *std::move(received);
     const auto prefetch = prefetch_beside_dispatch(x, weights, options, layer.context);
     return layer.exchange().dispatch(x, topk_ids, topk_weights, sending, layer.context);
   }();

@@ -5,6 +5,7 @@
 #include "core/trace.h"
 #include "gemm/common/gradient_passes.h"
 #include "layer/backward.h"
+#include "layer/between_halves.h"
 #include "layer/experts.h"
 #include "layer/gathering.h"
 #include "layer/kept.h"
@@ -48,9 +49,18 @@ struct LayerBackward {
       returning =
           exchange.start_dispatch_backward(of_rows.rows.value_or(Tensor{}), of_rows.weights, route, context);
     };
-    Gradients found = run(std::move(grad_rows), rows, {send});
-    rows.rows();  // Every rank has to finish that dispatch, whichever gradients it wants.
-    if (returning) take(found, returning->finish(context));
+    Gradients found;
+    const auto finish_dispatch = [&] { rows.rows(); };
+    const auto finish_return = [&] {
+      if (returning) take(found, returning->finish(context));
+    };
+    const auto multiply = [&] {
+      Gradients of_rows = run(std::move(grad_rows), rows, {send});
+      finish_dispatch();  // Every rank has to, whichever gradients it wants.
+      return of_rows;
+    };
+    found = between_halves(multiply, finish_dispatch, finish_return);
+    finish_return();
     return found;
   }
 

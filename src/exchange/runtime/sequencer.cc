@@ -33,7 +33,8 @@ void Sequencer::require_free_buffer(Box box) const {
   if (pending_[box] < config().in_flight) return;
   throw ValueError(text("in_flight is ", config().in_flight, ", and that many ",
                         box == kOutbox ? "dispatches" : "combines",
-                        " are pending. Finish one first, or raise in_flight."));
+                        " are pending. Finish one first, or raise in_flight. If an error left one "
+                        "unfinished, call recover() on every rank."));
 }
 
 bool Sequencer::finishes_in_another_graph(std::optional<std::uint64_t> first, const Context& context) const {
