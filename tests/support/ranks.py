@@ -109,7 +109,7 @@ def on_exchanges(size, device, body, own_streams=True, hosts=None, **arguments):
 
 def _process_main(rank, size, folder, hosts, environment, body, args):
     # First, because a barrier initialises CUDA, which reads its variables only then.
-    os.environ.update(environment)
+    os.environ.update(FEW_QUEUES | dict(environment))
     store = (hosts and hosts.enter(rank)) or f"file://{folder}/store"
     torch.set_num_threads(1)
     torch.manual_seed(0)
