@@ -188,6 +188,16 @@ def test_stand_in_is_not_timed_as_deep_ep():
     assert "stand-in" in deep_ep_steps.why_absent()
 
 
+def test_stand_in_of_another_installation_is_not_timed_either(tmp_path, monkeypatch):
+    modules = tmp_path / "tokenyard/compat/modules"
+    (modules / "deep_ep").mkdir(parents=True)
+    (modules / "deep_ep/__init__.py").touch()
+    (tmp_path / "link").symlink_to(modules)
+    monkeypatch.delitem(sys.modules, "deep_ep", raising=False)
+    monkeypatch.syspath_prepend(tmp_path / "link")
+    assert "stand-in" in deep_ep_steps.why_absent()
+
+
 def test_slurm_names_the_first_machine(tmp_path):
     scontrol = tmp_path / "scontrol"
     slurm = {

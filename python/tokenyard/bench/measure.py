@@ -85,7 +85,7 @@ def stand_in(name: str) -> Any:
     folder = str(compat.path())
     with mock.patch.object(sys, "path", [folder, *sys.path]):
         module: Any = importlib.import_module(name)
-    if not module.__file__.startswith(folder):
+    if not compat.is_stand_in(name):
         raise SystemExit(
             f"The real {name} is already imported. Measure the stand-in in a process of its own."
         )

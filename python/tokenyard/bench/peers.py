@@ -60,7 +60,6 @@ def why_not(peer: Peer, weights: str, rows: str) -> str | None:
     for package in ("vllm", peer.package):
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"
-    found = importlib.util.find_spec("deep_gemm") if peer.backend == "deep_gemm" else None
-    if found and str(found.origin).startswith(str(compat.path())):
+    if peer.backend == "deep_gemm" and compat.is_stand_in("deep_gemm"):
         return "vLLM would import tokenyard's stand-in in its place. Take that off PYTHONPATH"
     return None

@@ -18,7 +18,7 @@ def why_absent() -> str | None:
     found = importlib.util.find_spec("deep_ep")
     if found is None or found.origin is None:
         return "it is not installed"
-    if found.origin.startswith(str(compat.path())):
+    if compat.is_stand_in("deep_ep"):
         return "the deep_ep on the path is tokenyard's stand-in"
     return None
 
