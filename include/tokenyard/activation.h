@@ -24,6 +24,9 @@ struct Activation {
   float up_offset = 0.0F;
   bool interleaved = false;  // Gate and up rows alternate, rather than filling a half each.
 
+  // Gate and up are first rounded to bfloat16, as an unfused layer stores them.
+  bool bfloat16_inputs = false;
+
   constexpr bool gated() const { return kind < Kind::kRelu; }
 };
 

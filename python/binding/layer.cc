@@ -17,8 +17,8 @@ using KeptTuple = std::pair<std::optional<ValuesTuple>, Capsule>;
 
 using GroupsTuple = std::tuple<nb::capsule, nb::capsule, std::int64_t>;
 
-// The kind, alpha, limit, up_offset and interleaved.
-using ActivationTuple = std::tuple<int, float, float, float, bool>;
+// The kind, alpha, limit and up_offset. Then interleaved and bfloat16_inputs, as the two lowest bits.
+using ActivationTuple = std::tuple<int, float, float, float, unsigned>;
 
 // gate_up, up, down, the two biases, the activation, and a custom one that returns a tensor and its capsule.
 using ExpertsTuple = std::tuple<ValuesTuple, std::optional<ValuesTuple>, ValuesTuple, Capsule, Capsule,
@@ -31,10 +31,11 @@ Groups to_groups(const GroupsTuple& groups) {
 
 Experts to_experts(const ExpertsTuple& tuple) {
   const auto& [gate_up, up, down, gate_up_bias, down_bias, activation, custom] = tuple;
-  const auto& [kind, alpha, limit, up_offset, interleaved] = activation;
+  const auto& [kind, alpha, limit, up_offset, flags] = activation;
   Experts experts{.gate_up_bias = to_tensor("gate_up_bias", gate_up_bias),
                   .down_bias = to_tensor("down_bias", down_bias),
-                  .activation = {static_cast<Activation::Kind>(kind), alpha, limit, up_offset, interleaved}};
+                  .activation = {static_cast<Activation::Kind>(kind), alpha, limit, up_offset,
+                                 (flags & 1U) != 0, (flags & 2U) != 0}};
   const auto take = [](const char* name, const ValuesTuple& given, Scaling& scaling) {
     const Values values = to_values(name, given);
     scaling = scaling_of(values);

@@ -14,7 +14,7 @@ _Experts: TypeAlias = tuple[
     _Values,
     _Capsule | None,
     _Capsule | None,
-    tuple[int, float, float, float, bool],
+    tuple[int, float, float, float, int],
     Callable[[Tensor], tuple[Tensor, _Capsule]] | None,
 ]
 _DispatchOptions: TypeAlias = tuple[int, int | None, int | None, int, bool, bool, int | None]

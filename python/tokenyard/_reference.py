@@ -15,6 +15,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     kind = activation.kind
     if not activation.gated:
         return functional.gelu(x) if kind == "gelu" else x.relu() ** (2 if kind == "relu2" else 1)
+    if activation.bfloat16_inputs:
+        x = x.bfloat16().to(x)
     gate, up = (x[..., 0::2], x[..., 1::2]) if activation.interleaved else x.chunk(2, -1)
     defaults = (1.702, 7.0, 1.0) if kind == "gpt_oss" else (1.0, math.inf, 0.0)
     given = (activation.alpha, activation.limit, activation.up_offset)

@@ -24,6 +24,7 @@ class Activation:
         alpha: A float that scales the argument of the sigmoid.
         limit, up_offset: Floats, as above.
         interleaved: Whether gate and up rows alternate in `gate_up`.
+        bfloat16_inputs: Whether gate and up are first rounded to bfloat16, as an unfused layer stores them.
     """
 
     kind: str
@@ -31,6 +32,7 @@ class Activation:
     limit: float | None = None
     up_offset: float | None = None
     interleaved: bool = False
+    bfloat16_inputs: bool = False
 
     def __post_init__(self) -> None:
         require_choice("activation", self.kind, _KINDS)
@@ -38,6 +40,8 @@ class Activation:
             raise ValueError(f"alpha is {self.alpha}, but {self.kind!r} has no sigmoid to scale.")
         if not self.gated and (self.limit is not None or self.up_offset is not None or self.interleaved):
             raise ValueError(f"{self.kind!r} has no gate, so it takes no limit, up_offset or interleaved.")
+        if not self.gated and self.bfloat16_inputs:
+            raise ValueError(f"{self.kind!r} has no gate, so it takes no bfloat16_inputs.")
 
     @property
     def gated(self) -> bool:
@@ -50,7 +54,11 @@ class NativeActivation(NamedTuple):
     alpha: float
     limit: float
     up_offset: float
-    interleaved: bool
+    flags: int  # Two in one argument, since an operator may have only 64.
+
+    @property
+    def interleaved(self) -> bool:
+        return bool(self.flags & 1)
 
 
 def _fields(activation: Activation) -> NativeActivation:
@@ -61,7 +69,7 @@ def _fields(activation: Activation) -> NativeActivation:
         alpha if activation.alpha is None else float(activation.alpha),
         limit if activation.limit is None else float(activation.limit),
         up_offset if activation.up_offset is None else float(activation.up_offset),
-        bool(activation.interleaved),
+        bool(activation.interleaved) + 2 * bool(activation.bfloat16_inputs),
     )
 
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/number.h"
 #include "core/portable.h"
 #include "tokenyard/activation.h"
 
@@ -47,9 +48,24 @@ TY_HD float at_least(float x, float limit) { return -at_most(-x, -limit); }
 
 TY_HD float gelu(float x) { return 0.5F * x * (1.0F + erff(x * 0.70710678F)); }
 
+TY_HD float rounded_to_bfloat16(float x) {
+#ifdef __CUDA_ARCH__
+  unsigned pair;  // With a lower half of zero, it is the float32 of its upper half.
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return __uint_as_float(pair);
+#else
+  return from_bfloat16(to_bfloat16(x));
+#endif
+}
+
+// Gate or up, as the activation takes it.
+TY_HD float input_of(const Activation& activation, float x) {
+  return activation.bfloat16_inputs ? rounded_to_bfloat16(x) : x;
+}
+
 TY_HD bool is_plain_swiglu(const Activation& activation) {
   return activation.kind == Activation::Kind::kSwiglu && activation.alpha == 1.0F &&
-         activation.limit == INFINITY && activation.up_offset == 0.0F;
+         activation.limit == INFINITY && activation.up_offset == 0.0F && !activation.bfloat16_inputs;
 }
 
 // Calls body(function), where function(gate, up) is the activation. So the choice is made once, outside the
@@ -64,9 +80,16 @@ TY_HD void with_activation(const Activation& activation, Body body) {
     const float offset = activation.up_offset;
     if (is_plain_swiglu(activation))
       return body([](float gate, float up) { return times_sigmoid<kApprox>(gate, 1.0F, gate) * up; });
+    if (!kApprox && is_plain_swiglu({kind, alpha, limit, offset})) {
+      return body([](float gate, float up) {
+        const float g = rounded_to_bfloat16(gate);
+        return times_sigmoid<kApprox>(g, 1.0F, g) * rounded_to_bfloat16(up);
+      });
+    }
     const auto clamped = [&](auto function) {
       body([&](float gate, float up) {
-        return function(at_most(gate, limit), at_least(at_most(up, limit), -limit) + offset);
+        return function(at_most(input_of(activation, gate), limit),
+                        at_least(at_most(input_of(activation, up), limit), -limit) + offset);
       });
     };
     if (kind == Kind::kSwiglu)

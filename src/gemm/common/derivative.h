@@ -56,6 +56,8 @@ TY_HD Partials partials_of(const Activation& activation, float gate, float up) {
     const Dual whole = gate_dual(kind, 1.0F, gate);
     return {whole.value, whole.derivative, 0.0F};
   }
+  gate = input_of(activation, gate);
+  up = input_of(activation, up);
   const bool gate_cut = gate > activation.limit;
   const bool up_cut = fabsf(up) > activation.limit;
   const float u = (up_cut ? copysignf(activation.limit, up) : up) + activation.up_offset;

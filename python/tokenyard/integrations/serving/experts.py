@@ -1,7 +1,7 @@
 """One rank's experts of one layer, and the ways to run them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,12 @@ class Experts:
         """That of the tokens as they travel."""
         weights = self.gate_up.format if isinstance(self.gate_up, ty.Quantized) else ""
         return self.format or {"fp8_block": "fp8", "fp8_row": "fp8_row"}.get(weights)
+
+    def _activation(self, dtype: torch.dtype) -> ty.Activation:
+        """The engines' own kernels store gate and up in bfloat16, so the same rounding keeps results near theirs."""
+        if dtype != torch.bfloat16 or self.row_format is not None or not self.activation.gated:
+            return self.activation
+        return replace(self.activation, bfloat16_inputs=True)
 
     def require_layouts_of(self, gate_up: Weight, down: Weight) -> None:
         """For weights that an engine has loaded over these. Captured graphs would read them in the old layout."""
@@ -109,7 +115,7 @@ class Experts:
             self.gate_up,
             self.down,
             exchange=exchange,
-            activation=self.activation,
+            activation=self._activation(x.dtype),
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
             max_tokens=max_tokens,
@@ -135,7 +141,7 @@ class Experts:
             self.gate_up,
             self.down,
             got.route.groups,
-            activation=self.activation,
+            activation=self._activation(out.dtype),
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
             weights=got.weights,
