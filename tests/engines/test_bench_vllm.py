@@ -28,7 +28,7 @@ def outputs(error, shift, first_token=1):
 def test_tokenyard_is_judged_by_the_closest_peer_and_by_the_peers_own_difference(ours, met):
     results = Results("", 0)
     engines = {"tokenyard": ours, "stock": outputs(0.02, 0), "other": outputs(0.01, 0.2, first_token=2)}
-    vllm_accuracy.compare(results, "case", engines, {})
+    vllm_accuracy.compare(results, "case", engines)
     assert [target["met"] for target in results.targets] == met
     assert [(row["parted"], row.get("first_step")) for row in results.section("tokens")] == [
         (0, None),
@@ -37,14 +37,13 @@ def test_tokenyard_is_judged_by_the_closest_peer_and_by_the_peers_own_difference
     ]
 
 
-def test_exact_experts_are_shown_on_the_scale_of_the_peers_own_difference_and_not_judged():
+def test_differences_are_on_the_scale_of_the_peers_own():
     results = Results("", 0)
     engines = {
         name: outputs(error, 0)._replace(forced={"prefill": [logprob]})
         for name, error, logprob in (("tokenyard", 0.01, -5.5), ("stock", 0.02, -6), ("other", 0.025, -6.25))
     }
-    vllm_accuracy.compare(results, "case", engines, {"float64": [-5]})
-    assert [row["float64_over_stock"] for row in results.section("exact")] == [2, 4, 5]
+    vllm_accuracy.compare(results, "case", engines)
     assert [row["layer"] for row in results.section("tokens")] == pytest.approx([0.01, 0.015, 0.005])
     assert [target["value"] for target in results.targets] == [1, 2]
 

@@ -57,22 +57,8 @@ def _compare_layers(results: Results, case: str, outputs: dict[str, Outputs]) ->
         results.judge("a layer's error over the closest peer's, worst", worst, at_most=1.1, where=case)
 
 
-def _compare_with_exact(
-    results: Results, case: str, outputs: dict[str, Outputs], exact: dict[str, list[float]], spread: float
-) -> None:
-    for name, found in outputs.items() if exact else ():
-        row: Row = {"section": "exact", "case": case, "back_end": name}
-        for gate_up_type, logprobs in exact.items():
-            row[gate_up_type] = _distance(found.forced["prefill"], logprobs)
-            row[f"{gate_up_type}_over_stock"] = row[gate_up_type] / spread if spread else None
-        results.times.append(row)
-
-
-def compare(results: Results, case: str, outputs: dict[str, Outputs], exact: dict[str, list[float]]) -> None:
-    """`outputs` are by back end, with tokenyard's first. The next is the stock engine that it is judged against.
-
-    `exact` is what `exact_logprobs` gives. It is not judged, but shows how a layer with no error would fare.
-    """
+def compare(results: Results, case: str, outputs: dict[str, Outputs]) -> None:
+    """`outputs` are by back end, with tokenyard's first. The next is the stock engine that it is judged against."""
     _compare_layers(results, case, outputs)
     rows: list[Row] = []
     for (name, a), (other, b) in itertools.combinations(outputs.items(), 2):
@@ -83,9 +69,6 @@ def compare(results: Results, case: str, outputs: dict[str, Outputs], exact: dic
         rows.append(pair | distances | _partings(b.greedy, a.greedy))
     results.times += rows
     stock = [row for row in rows if row["back_end"] != OURS]
-    _compare_with_exact(
-        results, case, outputs, exact, max((row.get("prefill", 0) for row in stock), default=0)
-    )
     for step in outputs[OURS].forced if stock else ():
         spread = max(row[step] for row in stock)
         ratio = rows[0][step] / spread if spread else math.inf

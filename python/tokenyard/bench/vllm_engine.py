@@ -26,7 +26,6 @@ _ROUNDS = 7
 _TITLES = {
     "layers": "Each layer's relative error against float64, in a CUDA graph",
     "tokens": "Root-mean-square difference of forced tokens' log-probabilities and of a layer, and greedy partings",
-    "exact": "That difference in prefill from experts in float64, by the type of their gate and up",
     "back ends": "Each back end. Its time is that of its fastest round",
     "graphs": "The GPU's time for a decoding step's layers. Where a whole step takes much longer, the host limits it",
     "engine": "The whole engine, beside its best back end",
@@ -94,7 +93,6 @@ def _beside_best(section: str, case: Case, step: str, times: dict[str, float]) -
 class _Measurements:
     def __init__(self) -> None:
         self.outputs: dict[Case, dict[str, Outputs]] = defaultdict(dict)
-        self.exact: dict[Case, dict[str, list[float]]] = {}
         self.times: dict[tuple[Case, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.graphs: dict[tuple[Case, str], dict[str, float]] = defaultdict(dict)
         self.failed: list[str] = []
@@ -106,19 +104,16 @@ class _Measurements:
             batches = [*SEQUENCES, PREFILL if engine.case.timed else vllm_process.UNTIMED_BATCH]
             errors = engine.call(vllm_process.layer_errors, batches) if engine.in_graphs else None
             forced, greedy = engine.call(vllm_process.forced_logprobs), engine.call(vllm_process.greedy)
-            exact = engine.call(vllm_process.exact_logprobs) if engine.name == OURS else None
             warm = (
                 engine.call(vllm_process.prepare_timing) if engine.in_graphs and engine.case.timed else None
             )
-            asked.append((errors, exact, warm, forced, greedy))
+            asked.append((errors, warm, forced, greedy))
         working = []
-        for engine, (errors, exact, warm, forced, greedy) in zip(engines, asked, strict=True):
+        for engine, (errors, warm, forced, greedy) in zip(engines, asked, strict=True):
             try:
                 kernels = ", ".join(engine.kernels.result())
                 if warm:
                     warm.result()
-                if exact:
-                    self.exact[engine.case] = exact.result()
                 outputs = Outputs(
                     *(errors.result() if errors else ([], [])), forced.result(), greedy.result()
                 )
@@ -144,7 +139,7 @@ class _Measurements:
     def report(self, results: Results) -> None:
         for case, outputs in self.outputs.items():
             if OURS in outputs:
-                vllm_accuracy.compare(results, case.name, outputs, self.exact[case])
+                vllm_accuracy.compare(results, case.name, outputs)
         for (case, step), rounds in self.times.items():
             cell = {"case": case.name, "step": step}
             # Other work on the host slows whole rounds by up to 70%, and that would decide a median.

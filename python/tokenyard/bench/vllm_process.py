@@ -168,16 +168,6 @@ def forced_logprobs() -> dict[str, list[float]]:
     return {"prefill": _prefilled_logprobs(), "decode": _logprobs(zip(forced, decoded, strict=True))}
 
 
-def exact_logprobs() -> dict[str, list[float]]:
-    """Those in a prompt, with experts in float64. Then again with gate and up rounded, as vLLM's back ends do."""
-    found = {}
-    for gate_up_type in ("float64", "bfloat16"):
-        _llm.collective_rpc("tokenyard_use_exact_experts", args=(gate_up_type,))
-        found[gate_up_type] = _prefilled_logprobs()
-    _llm.collective_rpc("tokenyard_use_exact_experts", args=(None,))
-    return found
-
-
 def greedy() -> list[list[list[tuple[int, float]]]]:
     """For each sequence and step, the chosen token and then the other likeliest, with their log-probabilities."""
     params = _params(max_tokens=_GREEDY[1], temperature=0, logprobs=5)

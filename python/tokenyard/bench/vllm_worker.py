@@ -78,9 +78,7 @@ class _RandomLoader(BaseModelLoader):  # type: ignore[misc]
 register_model_loader(LOAD_FORMAT)(_RandomLoader)
 
 
-def _exact(
-    case: Case, layer: str, x: Tensor, ids: Tensor, weights: Tensor, gate_up_type: torch.dtype = torch.float64
-) -> Tensor:
+def _exact(case: Case, layer: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """In float64, from weights that are drawn again, and so that no back end has touched."""
     out = torch.zeros_like(x, dtype=torch.float64)
     sorted_ids, slots = ids.flatten().sort()
@@ -93,8 +91,7 @@ def _exact(
             for w in vllm_models.expert(case, layer, index, x.device)
         )
         tokens = own // ids.shape[1]
-        preactivation = (x[tokens].double() @ gate_up.T).to(gate_up_type).double()
-        results = activate(preactivation, case.shape.activation) @ down.T
+        results = activate(x[tokens].double() @ gate_up.T, case.shape.activation) @ down.T
         out.index_add_(0, tokens, weights.flatten()[own, None] * results)
     return out
 
@@ -152,21 +149,6 @@ class Extension:
         return [
             1e3 * start.elapsed_time(end) for size, start, end in self.tokenyard_events if size == sequences
         ]
-
-    def tokenyard_use_exact_experts(self, gate_up_type: str | None) -> None:
-        """Steps that run no graph get experts in float64, but for the type of gate and up. `None` ends that."""
-        case = _case(self.vllm_config.load_config)
-
-        def exact(name: str, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any) -> Tensor:
-            return _exact(case, name, x, topk_ids, topk_weights, getattr(torch, str(gate_up_type))).to(
-                x.dtype
-            )
-
-        for layer in _layers(self.model_runner.model):
-            if gate_up_type is None:
-                del layer.forward_modular
-            else:
-                layer.forward_modular = functools.partial(exact, layer.layer_name)
 
     @torch.inference_mode()
     def tokenyard_layer_errors(self, batches: list[int]) -> tuple[list[list[float]], list[float]]:
