@@ -15,6 +15,9 @@ struct ToTokens {
 
   // On one rank, as in SlotSums. A weight gradient may then do what `send` would have.
   std::optional<Tensor> slot_rows{};
+
+  // It is called after each of down's two GEMMs, and may change the `sms` of the pass's context.
+  std::function<void()> after_down{};
 };
 
 // `grad` is plain, and either has its tokens or is fetched at once.

@@ -9,6 +9,8 @@
 #include "layer/experts.h"
 #include "layer/gathering.h"
 #include "layer/kept.h"
+#include "layer/overlap.h"
+#include "layer/side_calls.h"
 #include "layer/steps.h"
 
 namespace tokenyard {
@@ -35,27 +37,40 @@ struct LayerBackward {
     const auto send = [&](Gradients& found) {
       take(found, local.dispatch_backward(found.rows.value_or(Tensor{}), found.weights, route, context));
     };
-    return run(input(grad), rows, {send, indices ? std::optional(indices->slot_rows) : std::nullopt});
+    return run(input(grad), rows, {send, indices ? std::optional(indices->slot_rows) : std::nullopt},
+               context);
   }
 
   // x travels during the two input gradients, and their sums during the two weight gradients.
-  Gradients between_ranks(Exchange& exchange) const {
+  Gradients between_ranks(Exchange& exchange, const std::optional<BackwardSchedule>& schedule) const {
+    SideCalls side(exchange, schedule, context);
     RowInput grad_rows(exchange.dispatch(grad, route, std::nullopt, {}, context).rows);
     const Pending<Dispatched> arriving = exchange.start_dispatch(
-        x, route, std::nullopt, {.format = first_format(weights, steps.format)}, context);
-    RowInput rows([&] { return arriving.finish(context).rows; });
+        x, route, std::nullopt, {.format = first_format(weights, steps.format)}, side.fork());
+    std::optional<Values> arrived;
+    RowInput rows([&] {
+      side.join();
+      return arrived ? *arrived : arriving.finish(context).rows;
+    });
     std::optional<Pending<DispatchGradients>> returning;
     const auto send = [&](Gradients& of_rows) {
-      returning =
-          exchange.start_dispatch_backward(of_rows.rows.value_or(Tensor{}), of_rows.weights, route, context);
+      if (schedule) rows.rows();
+      returning = exchange.start_dispatch_backward(of_rows.rows.value_or(Tensor{}), of_rows.weights, route,
+                                                   side.fork());
+    };
+    const auto after_down = [&] {
+      if (schedule && !schedule->beside_gate_up) side.join();
     };
     Gradients found;
     const auto finish_dispatch = [&] { rows.rows(); };
     const auto finish_return = [&] {
+      side.join();
       if (returning) take(found, returning->finish(context));
     };
     const auto multiply = [&] {
-      Gradients of_rows = run(std::move(grad_rows), rows, {send});
+      if (schedule) arrived = arriving.finish(side.fork()).rows;
+      Gradients of_rows =
+          run(std::move(grad_rows), rows, {.send = send, .after_down = after_down}, side.for_gemms());
       finish_dispatch();  // Every rank has to, whichever gradients it wants.
       return of_rows;
     };
@@ -65,8 +80,8 @@ struct LayerBackward {
   }
 
  private:
-  Gradients run(RowInput grad_rows, RowInput& rows, const ToTokens& to_tokens) const {
-    return run_experts_backward(std::move(grad_rows), rows, weights, route.groups, steps, wanted, context,
+  Gradients run(RowInput grad_rows, RowInput& rows, const ToTokens& to_tokens, const Context& on) const {
+    return run_experts_backward(std::move(grad_rows), rows, weights, route.groups, steps, wanted, on,
                                 to_tokens);
   }
 
@@ -103,8 +118,9 @@ Gradients moe_backward(const Tensor& grad, const Tensor& x, const MoeSaved& save
   Wanted for_all_ranks = wanted;
   for_all_ranks.rows = for_all_ranks.weights = true;
   const LayerBackward backward{grad, x, saved.route, weights, steps, for_all_ranks, layer.context};
-  return options.exchange != nullptr ? backward.between_ranks(*options.exchange)
-                                     : backward.on_one_rank(layer.exchange());
+  if (options.exchange == nullptr) return backward.on_one_rank(layer.exchange());
+  return backward.between_ranks(*options.exchange,
+                                schedule_layer_backward(x, weights, options, layer.context));
 }
 
 Gradients combine_backward(AnyExchange& exchange, const Tensor& grad, const Route& route,

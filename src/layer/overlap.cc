@@ -32,12 +32,8 @@ double expert_seconds(std::int64_t rows, const Experts& weights, Format format, 
   return std::max(static_cast<double>(rows) * a_row / products, bytes / kWeightBytes) / device.sms;
 }
 
-}  // namespace
-
-std::optional<Schedule> schedule_layer(const Tensor& x, const Experts& weights, const MoeOptions& options,
-                                       const Context& context) {
-  // The caller's activation takes all rows at once.
-  if (options.exchange == nullptr || weights.custom_activation) return std::nullopt;
+PipelineProblem problem_of(const Tensor& x, const Experts& weights, const MoeOptions& options,
+                           const Context& context) {
   const Format format = first_format(weights, options.format);
   const RowShape token(format, x.dtype, static_cast<int>(x.shape[1]));
   PipelineProblem problem{.tokens = x.shape[0],
@@ -49,7 +45,21 @@ std::optional<Schedule> schedule_layer(const Tensor& x, const Experts& weights, 
     problem.expert_seconds =
         expert_seconds(x.shape[0] * options.exchange->config().top_k, weights, format, device);
   }
-  return PipelinedRound::schedule(*options.exchange, problem);
+  return PipelinedRound::complete(*options.exchange, problem);
+}
+
+}  // namespace
+
+std::optional<Schedule> schedule_layer(const Tensor& x, const Experts& weights, const MoeOptions& options,
+                                       const Context& context) {
+  // The caller's activation takes all rows at once.
+  if (options.exchange == nullptr || weights.custom_activation) return std::nullopt;
+  return schedule_pipeline(problem_of(x, weights, options, context));
+}
+
+std::optional<BackwardSchedule> schedule_layer_backward(const Tensor& x, const Experts& weights,
+                                                        const MoeOptions& options, const Context& context) {
+  return schedule_backward(problem_of(x, weights, options, context));
 }
 
 std::shared_ptr<void> prefetch_beside_dispatch([[maybe_unused]] const Tensor& x,

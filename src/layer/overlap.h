@@ -14,6 +14,10 @@ namespace tokenyard {
 std::optional<Schedule> schedule_layer(const Tensor& x, const Experts& weights, const MoeOptions& options,
                                        const Context& context);
 
+// For a layer that has an exchange.
+std::optional<BackwardSchedule> schedule_layer_backward(const Tensor& x, const Experts& weights,
+                                                        const MoeOptions& options, const Context& context);
+
 // For a dispatch that is not pipelined: L2 fetches the first weights until the result is destroyed.
 std::shared_ptr<void> prefetch_beside_dispatch(const Tensor& x, const Experts& weights,
                                                const MoeOptions& options, const Context& context);

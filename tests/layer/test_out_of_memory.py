@@ -73,7 +73,9 @@ def even_case(device):
 
 
 @pytest.mark.parametrize("options", [{}, {"format": "fp8"}, {"recompute": True}])
-def test_training_step_can_be_repeated(options, failing, device):
+@pytest.mark.parametrize("waves", ["1", "2"])
+def test_training_step_can_be_repeated(options, waves, failing, device, monkeypatch):
+    monkeypatch.setenv("TOKENYARD_WAVES", waves)
     case, layer = even_case(device), functools.partial(whole_layer, **options)
     assert not failures_that_need_recovery(
         case, lambda ex: case.step(layer, ex, case.leaves(ex.rank)), failing

@@ -36,17 +36,21 @@ SHAPES = (
 # Qwen3-30B's experts, of which each rank has 8.
 _DECODING = Shape(Model(32, 8, 2048, 768), 8, "fp8_block")
 
+_TRAINING = Shape(Model(32, 8, 2048, 14336), 2048)
+
 
 class Layers:
     """Every rank's layer, and its steps."""
 
-    def __init__(self, shape: Shape, windows: str = "host") -> None:
+    def __init__(self, shape: Shape, windows: str = "host", training: bool = False) -> None:
         model = shape.model
         weights = (random_experts(model, _RANKS) for _ in range(_RANKS))
         self.weights = [[ty.quantize(w, shape.format) if shape.format else w for w in own] for own in weights]
         self.format = "fp8" if shape.format else None
         with mock.patch.dict(os.environ, TOKENYARD_WINDOWS=windows):
-            self.ranks = Ranks(Case(shape.tokens, model.hidden, model.experts, model.top_k, _RANKS))
+            self.ranks = Ranks(
+                Case(shape.tokens, model.hidden, model.experts, model.top_k, _RANKS), training=training
+            )
         self.outs: dict[tuple[str, int], torch.Tensor] = {}
 
     @torch.no_grad()
@@ -56,6 +60,16 @@ class Layers:
             self.outs[name, rank.exchange.rank] = ty.moe(
                 rank.x, rank.ids, rank.weights, gate_up, down, exchange=rank.exchange, capacity=rank.capacity
             )
+
+    def training_step(self, name: str, environment: Mapping[str, str], rank: Rank) -> None:
+        """It keeps the gradient of the tokens, and a row of each expert's first."""
+        x, gate_up, down = (t.detach().requires_grad_() for t in (rank.x, *self.weights[rank.exchange.rank]))
+        with mock.patch.dict(os.environ, environment):
+            out = ty.moe(
+                x, rank.ids, rank.weights, gate_up, down, exchange=rank.exchange, capacity=rank.capacity
+            )
+            of_x, of_gate_up, _ = torch.autograd.grad(out, (x, gate_up, down), rank.x)
+        self.outs[name, rank.exchange.rank] = torch.cat([of_x, of_gate_up[:, 0]])
 
     def link(self, rank: Rank) -> None:
         rank.got_quantized = rank.dispatch(rank.x, self.format)
@@ -70,6 +84,16 @@ class Layers:
         layers = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, **environments}
         steps: dict[str, Step] = {"link_us": self.link, "experts_us": self.experts}
         steps |= {name: functools.partial(self.layer, name, values) for name, values in layers.items()}
+        return self._checked_times(steps, calls)
+
+    def time_training(self, environments: Mapping[str, Mapping[str, str]]) -> dict[str, float]:
+        """A forward and a backward pass: with the steps in a row, and in each environment."""
+        layers = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, **environments}
+        return self._checked_times(
+            {name: functools.partial(self.training_step, name, values) for name, values in layers.items()}, 1
+        )
+
+    def _checked_times(self, steps: dict[str, Step], calls: int) -> dict[str, float]:
         times = self.ranks.time(steps, calls=calls, rounds=_ROUNDS)
         for rank in self.ranks.all:
             rank.exchange.check()
@@ -90,6 +114,14 @@ def _row(shape: Shape) -> Row:
     return {"section": "pipeline", **about, **times, **ratios}
 
 
+def _training_row(shape: Shape) -> Row:
+    layers = Layers(shape, training=True)
+    times = layers.time_training({"us": {}})
+    layers.ranks.close()
+    about = {"section": "training", "inner": shape.model.inner, "tokens": shape.tokens}
+    return about | times | {"speedup": times["in_a_row_us"] / times["us"]}
+
+
 def measure(results: Results) -> None:
     print(SHARED_GPU)
     rows = [_row(shape) for shape in SHAPES]
@@ -98,6 +130,9 @@ def measure(results: Results) -> None:
     decoding = _row(_DECODING) | {"section": "decoding"}
     results.times.append(decoding)
     print_table("Decoding with 32 experts, where weights load while the tokens travel.", [decoding])
+    training = _training_row(_TRAINING)
+    results.times.append(training)
+    print_table("A training step with 32 experts, whose backward pass overlaps two transfers.", [training])
     counted = [row for row in rows if _LINK_SHARES[0] <= row["link_share"] <= _LINK_SHARES[1]]
     results.judge("shapes in which the link is 30 to 50% of the steps", len(counted), at_least=1)
     for row in counted:

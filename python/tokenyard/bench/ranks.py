@@ -105,9 +105,9 @@ def on_held_sms(call: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any
 class Ranks:
     """All the ranks of one case, with a first dispatch done."""
 
-    def __init__(self, case: Case, counters: bool = True) -> None:
+    def __init__(self, case: Case, counters: bool = True, training: bool = False) -> None:
         self.case = case
-        make = functools.partial(case.make_exchange, timeout=5, counters=counters)
+        make = functools.partial(case.make_exchange, timeout=5, counters=counters, training=training)
         exchanges = on_held_sms(make, ty.local_group(case.ranks))
         popularity = -case.skew * (torch.randperm(case.experts, device="cuda") + 1).log()
         self.all = [Rank(case, exchange, popularity) for exchange in exchanges]

@@ -16,7 +16,7 @@ Link link_of(const Communicator& communicator) {
 
 }  // namespace
 
-std::optional<Schedule> PipelinedRound::schedule(const Exchange& exchange, PipelineProblem problem) {
+PipelineProblem PipelinedRound::complete(const Exchange& exchange, PipelineProblem problem) {
   Communicator& communicator = exchange.impl_->communicator;
   const auto lock = communicator.lock_open();
   const Endpoint& at = communicator.at();
@@ -25,7 +25,14 @@ std::optional<Schedule> PipelinedRound::schedule(const Exchange& exchange, Pipel
   problem.link = link_of(communicator);
   problem.neighbours = at.neighbours;
   problem.waves = chosen_waves();
-  return schedule_pipeline(problem);
+  return problem;
+}
+
+WaveSteps& PipelinedRound::streams_of(Exchange& exchange, const Context& context) {
+  const auto lock = exchange.impl_->communicator.lock_open();
+  WaveSteps& waves = wave_steps(*exchange.impl_);
+  if (void* side = waves.side_stream(0, context)) exchange.impl_->sequencer.set_side_stream(side);
+  return waves;
 }
 
 std::shared_ptr<void> PipelinedRound::beside_link(Exchange& exchange, const Context& context,

@@ -19,8 +19,21 @@ class PipelinedRound {
   // Queues the experts of `count` groups from `first`.
   using RunExperts = std::function<void(int first, int count, const Context& context)>;
 
-  // Fills in what the exchange knows of `problem`, and schedules it.
-  static std::optional<Schedule> schedule(const Exchange& exchange, PipelineProblem problem);
+  // `problem`, with what the exchange knows of it.
+  static PipelineProblem complete(const Exchange& exchange, PipelineProblem problem);
+
+  // For a caller that makes ordinary calls on side stream 0 of this context.
+  static WaveSteps& streams_of(Exchange& exchange, const Context& context);
+
+  // For destructors.
+  template <class Join>
+  static void quietly(Join join) {
+    try {
+      join();
+    } catch (const std::runtime_error&) {
+      return;  // CUDA has failed, so nothing runs.
+    }
+  }
 
   // For a round with no waves. If it is being captured and would wait for a link, `work` goes on the side
   // stream, which the context's joins when the result is destroyed. In an eager call the host's time counts.
@@ -45,16 +58,6 @@ class PipelinedRound {
 
  private:
   static WaveSteps& wave_steps(ExchangeImpl& exchange);
-
-  // For destructors.
-  template <class Join>
-  static void quietly(Join join) {
-    try {
-      join();
-    } catch (const std::runtime_error&) {
-      return;  // CUDA has failed, so nothing runs.
-    }
-  }
 
   template <class T>
   T* scratch(std::int64_t count);

@@ -33,6 +33,8 @@ constexpr double kEarlyShare = 0.8;
 constexpr int kMostChosenWaves = 16;
 constexpr double kLeastGain = 1.05;
 
+int peer_sms(const PipelineProblem& problem) { return std::clamp(problem.sms / 8 * 2, 1, kPeerSms); }
+
 double link_seconds(const PipelineProblem& problem) {
   const double ranks = problem.shape.ranks;
   const auto tokens = static_cast<double>(problem.tokens);
@@ -86,8 +88,7 @@ std::optional<Schedule> schedule_pipeline(const PipelineProblem& problem) {
   schedule.copies_boxes = (problem.link == Link::kHostMemory || on_cpu) && problem.shape.in_flight == 1;
   int spare = 0;
   if (!on_cpu) {
-    schedule.side_sms =
-        problem.link == Link::kPeerMemory ? std::clamp(problem.sms / 8 * 2, 1, kPeerSms) : kHostSms;
+    schedule.side_sms = problem.link == Link::kPeerMemory ? peer_sms(problem) : kHostSms;
     if (schedule.copies_boxes) schedule.copy_sms = kHostSms;
     spare = *schedule.side_sms + schedule.copy_sms.value_or(0);
     if (spare >= problem.sms) return std::nullopt;
@@ -100,6 +101,23 @@ std::optional<Schedule> schedule_pipeline(const PipelineProblem& problem) {
   schedule.outbox_stages = std::min(count, kOutboxStages);
   schedule.first_late_wave = schedule.waves.of(static_cast<int>(kEarlyShare * problem.groups));
   return schedule;
+}
+
+std::optional<BackwardSchedule> schedule_backward(const PipelineProblem& problem) {
+  if (problem.shape.relayed || problem.waves == 1) return std::nullopt;
+  if (problem.link == Link::kNone && !problem.waves) return std::nullopt;
+  if (problem.sms == 0) return BackwardSchedule{};
+  const int side = problem.link == Link::kPeerMemory ? peer_sms(problem) : 2 * kHostSms;
+  if (side >= problem.sms) return std::nullopt;
+  // Each half of the pass has one transfer, and GEMMs as long as the forward pass's. A third of that is
+  // down's.
+  const double transfer = link_seconds(problem) / 2, gemms = problem.expert_seconds;
+  const double slowed = gemms * problem.sms / (problem.sms - side);
+  const double beside_down = std::max(slowed / 3, transfer) + gemms * 2 / 3;
+  const double beside_both = std::max(slowed, transfer);
+  if (!problem.waves && (std::min(beside_down, beside_both) + kWaveSeconds) * kLeastGain > gemms + transfer)
+    return std::nullopt;
+  return BackwardSchedule{side, problem.sms - side, beside_both < beside_down};
 }
 
 std::optional<int> chosen_waves() {

@@ -50,6 +50,15 @@ struct Schedule {
 // Nothing if the layer's steps should run in a row.
 std::optional<Schedule> schedule_pipeline(const PipelineProblem& problem);
 
+// A backward pass has two transfers that can run on the side stream. Each starts beside one of down's GEMMs.
+struct BackwardSchedule {
+  std::optional<int> side_sms, expert_sms;
+  bool beside_gate_up = false;  // Each goes on beside the GEMM of gate_up that follows.
+};
+
+// Nothing if they should run on the GEMMs' stream. `problem` is that of the forward pass.
+std::optional<BackwardSchedule> schedule_backward(const PipelineProblem& problem);
+
 // TOKENYARD_WAVES, if it is set.
 std::optional<int> chosen_waves();
 

@@ -30,6 +30,19 @@ TEST(Schedule, NeverPipelinesAcrossHosts) {
   problem.shape.relayed = true;
   problem.waves = 4;
   EXPECT_FALSE(schedule_pipeline(problem));
+  EXPECT_FALSE(schedule_backward(problem));
+}
+
+TEST(Schedule, BackwardHoldsSmsOnlyForAsLongAsItsTransfersTake) {
+  const auto quick =
+      schedule_backward(layer_of(4096, 4.2e-3, Link::kPeerMemory)).value_or(BackwardSchedule{});
+  EXPECT_EQ(quick.side_sms, 12);
+  EXPECT_EQ(quick.expert_sms, 120);
+  EXPECT_FALSE(quick.beside_gate_up);
+  const auto slow = schedule_backward(layer_of(4096, 20e-3, Link::kHostMemory)).value_or(BackwardSchedule{});
+  EXPECT_TRUE(slow.beside_gate_up);
+  EXPECT_FALSE(schedule_backward(layer_of(128, 0.5e-3, Link::kPeerMemory)));
+  EXPECT_FALSE(schedule_backward(layer_of(4096, 4.2e-3, Link::kNone)));
 }
 
 TEST(Schedule, EveryGroupIsInOneWaveAndNoWaveIsEmpty) {

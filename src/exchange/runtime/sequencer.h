@@ -72,6 +72,9 @@ class Sequencer {
     second_half(call, box, started, false, context, receive);
   }
 
+  // Any half on this stream counts as forked.
+  void set_side_stream(void* stream) { side_stream_ = stream; }
+
   // Both halves of a call that moves so little that launching its steps one by one would take most of its
   // time. It fuses them if it can. It is for one host alone.
   template <class Call>
@@ -138,8 +141,9 @@ class Sequencer {
     if (const auto& relay = connection().relay)
       steps = relay->around(std::move(steps), staging_slot, context, communicator_.capturing(context));
     if (connection().timeline->follow(context)) communicator_.join_capture(context);
+    const bool forked = side_stream_ == context.stream;
     try {
-      body(*steps, LaunchBarrier(connection(), config(), box, may_hold_sms, context));
+      body(*steps, LaunchBarrier(connection(), config(), box, may_hold_sms && !forked, context));
     } catch (...) {
       communicator_.abandon_call(std::current_exception(), context);
       throw;
@@ -151,6 +155,7 @@ class Sequencer {
   Communicator& communicator_;
   std::uint64_t id_ = 0;
   std::array<int, kBoxes> pending_{};
+  std::optional<void*> side_stream_;
   std::optional<int> fair_share_;  // Of the SMs, if several ranks of this process share the device.
   bool may_hold_sms_ = false;  // Whether a fused call may keep its blocks resident while it waits for peers.
 };
