@@ -3,8 +3,11 @@
 #include <cstdint>
 #include <limits>
 #include <stdexcept>
+#include <utility>
 
 #include "gemm/common/alignment.h"
+#include "gemm/common/device_info.h"
+#include "gemm/select.h"
 
 namespace tokenyard {
 namespace {
@@ -27,7 +30,10 @@ bool can_quantize_operand(const Values& from) {
 }
 
 bool can_differentiate_to_fp8(const Derivative& derivative) {
-  return is_plain_swiglu(derivative.activation) && derivative.gate.aligned() && derivative.up.aligned() &&
+  const auto readable = [](const Matrix& half) {
+    return half.aligned() && std::in_range<std::uint32_t>(half.row_step);
+  };
+  return is_plain_swiglu(derivative.activation) && readable(derivative.gate) && readable(derivative.up) &&
          derivative.width % block_width(Format::kFp8) == 0;
 }
 
@@ -40,10 +46,14 @@ Operand quantize_operand(const Values& from, const std::optional<Tensor>& indice
   }
 }
 
-Derived differentiate_to_fp8(const Tensor& grad, const Derivative& derivative, bool apart,
-                             const Groups& groups, const Context& context) {
+std::optional<Derived> differentiate_to_fp8(GemmProblem problem, const Derivative& derivative, bool apart,
+                                            const Context& context) {
+  const Tensor& rows = problem.rows.data;
+  problem.out = Tensor::dense(nullptr, {rows.shape[0], derivative.width}, derivative.gate.dtype, rows.device);
+  const KernelPlan plan = select_kernel(problem, supported_device_info(rows.device, context.sms));
+  if (plan.kernel != KernelKind::kHopperFp8) return std::nullopt;
   if constexpr (kHasKernels) {
-    return sm90::wgrad::differentiate_to_fp8(grad, derivative, apart, groups, context);
+    return sm90::differentiate_to_fp8(problem, derivative, apart, plan, context);
   } else {
     refuse();
   }

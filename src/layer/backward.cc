@@ -42,6 +42,7 @@ class ExpertsBackward {
 
   Gradients run(const ToTokens& to_tokens) {
     differentiate();
+    if (to_tokens.after_down) to_tokens.after_down();
     if (wanted_.rows) find_rows();
     const std::optional<SlotSums> sums = to_tokens.slot_rows && wanted_.gate_up
                                              ? gemms_.slot_sums(found_, *to_tokens.slot_rows, first(0))
@@ -53,6 +54,7 @@ class ExpertsBackward {
       to_tokens.send(found_);
     }
     find_down();
+    if (to_tokens.after_down) to_tokens.after_down();
     if (wanted_.gate_up) find_gate_up(sums);
     return found_;
   }
@@ -100,9 +102,12 @@ class ExpertsBackward {
 
     const std::optional<Operand> quantized = wanted_.down ? gemms_.quantized(grad_, down()) : std::nullopt;
     if (quantized) grad_columns_ = quantized->columns;
+    std::optional<Derived> fused;
     if (quantized && wanted_.gate_up && !wants_first_bias() && can_differentiate_to_fp8(derivative) &&
-        gemms_.takes_panels(first(0)) && gemms_.takes_panels(first(1))) {
-      made_ = gemms_.differentiate_to_fp8(quantized->rows, down(), derivative, stacks_.up.has_value());
+        gemms_.takes_panels(first(0)) && gemms_.takes_panels(first(1)))
+      fused = gemms_.differentiate_to_fp8(quantized->rows, down(), derivative, stacks_.up.has_value());
+    if (fused) {
+      made_ = *std::move(fused);
     } else if (quantized) {
       RowInput rows(quantized->rows);
       differentiate_plainly(rows, derivative);

@@ -89,9 +89,9 @@ void GemmGradients::differentiate(RowInput& grad, const Trained& weight, const D
   run_derivative(std::move(problem), derivative, context_);
 }
 
-Derived GemmGradients::differentiate_to_fp8(const Values& grad, const Trained& weight,
-                                            const Derivative& derivative, bool apart) const {
-  return tokenyard::differentiate_to_fp8(of_rows(grad, weight), derivative, apart, groups_, context_);
+std::optional<Derived> GemmGradients::differentiate_to_fp8(const Values& grad, const Trained& weight,
+                                                           const Derivative& derivative, bool apart) const {
+  return tokenyard::differentiate_to_fp8(input_gradient_problem(grad, weight), derivative, apart, context_);
 }
 
 Tensor GemmGradients::of_rows(const Values& grad, const Trained& weight) const {

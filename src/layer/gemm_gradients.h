@@ -49,9 +49,10 @@ class GemmGradients {
   // That GEMM, with `derivative` as its epilogue.
   void differentiate(RowInput& grad, const Trained& weight, const Derivative& derivative) const;
 
-  // The same for a derivative that can_differentiate_to_fp8(), and `grad` as quantized() gives it.
-  Derived differentiate_to_fp8(const Values& grad, const Trained& weight, const Derivative& derivative,
-                               bool apart) const;
+  // The same for a derivative that can_differentiate_to_fp8(), and `grad` as quantized() gives it. It is
+  // nothing if no kernel can.
+  std::optional<Derived> differentiate_to_fp8(const Values& grad, const Trained& weight,
+                                              const Derivative& derivative, bool apart) const;
 
   Tensor of_rows(const Values& grad, const Trained& weight) const;
   std::optional<Tensor> of_weights(const WgradRows& grad, const WgradRows& rows, const Trained& weight,

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tokenyard as ty
+from support.graphs import captured
 from support.plain import assert_same, quantize_weights
 from support.training import Case, weighed_in_experts, whole_layer
 from tokenyard._ops.fp8_weights import QuantizeForTraining
@@ -102,8 +103,13 @@ def test_gradients_of_many_rows_are_added_to_their_sums(format, device):
         torch.testing.assert_close(total - 1, rounded[name].float(), rtol=2**-8, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", [None, "fp8"])
-def test_overlapped_exchanges_give_the_gradients_of_the_three_steps(format, device):
+@pytest.mark.parametrize(("waves", "windows"), [("1", "device"), ("2", "device"), ("2", "host")])
+@pytest.mark.parametrize(("format", "recompute"), [(None, False), (None, True), ("fp8", False)])
+def test_overlapped_exchanges_give_the_gradients_of_the_three_steps(
+    format, recompute, waves, windows, device, monkeypatch
+):
+    monkeypatch.setenv("TOKENYARD_WAVES", waves)
+    monkeypatch.setenv("TOKENYARD_WINDOWS", windows)
     case = Case([150, 0, 90], 5, device, hidden=128, inner=128)
     frozen = {2: ("gate_up",)}  # That rank has no use for the rows of x.
 
@@ -114,9 +120,25 @@ def test_overlapped_exchanges_give_the_gradients_of_the_three_steps(format, devi
         y = ty.experts(got.rows, groups=got.route.groups, weights=got.weights, format=format, **experts)
         return ex.combine(y, got.route)
 
-    found = case.on_ranks(functools.partial(whole_layer, format=format), frozen, own_streams=True)
+    layer = functools.partial(whole_layer, format=format, recompute=recompute)
+    found = case.on_ranks(layer, frozen, own_streams=True)
     for own, expected in zip(found, case.on_ranks(in_steps, frozen), strict=True):
         assert_same(own | {"out": expected["out"]}, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sms", [None, 6])
+def test_graph_of_an_overlapped_step_replays_with_new_tokens(sms, device, monkeypatch):
+    case, layer = Case([900], 4, device, hidden=256, inner=128), functools.partial(whole_layer, sms=sms)
+    with ty.Exchange(None, device=device, training=True, **case.sizes) as ex:
+        monkeypatch.setenv("TOKENYARD_WAVES", "2")
+        graph, found = captured(lambda: case.step(layer, ex, case.leaves(0)))
+        monkeypatch.setenv("TOKENYARD_WAVES", "1")
+        for _ in range(3):
+            case.values["x"].normal_()
+            case.ids.copy_(case.ids.roll(7, 0))
+            graph.replay()
+            assert_same(case.step(layer, ex, case.leaves(0)), found)
 
 
 @pytest.mark.portable_too
@@ -125,6 +147,7 @@ def test_overlapped_exchanges_give_the_gradients_of_the_three_steps(format, devi
     ("layout", "hidden", "inner", "dtype"),
     [
         ("plain", 272, 512, torch.bfloat16),
+        ("plain", 128, 640, torch.bfloat16),
         ("pair", 128, 128, torch.float16),
         ("transposed", 136, 72, torch.bfloat16),
     ],
@@ -140,9 +163,18 @@ def test_fp8_has_the_same_bits_however_much_is_kept_and_fused(layout, hidden, in
     if device != "cpu":  # Its BLAS sums in an order that depends on the width.
         assert_same(recomputed, found)
     assert_same(case.on_ranks(layer), found)
-    # Only a layer that trains both weights quantises in the derivative's own pass.
+    # Only a layer that trains both weights quantises in the derivative's epilogue.
     for frozen in ("gate_up", "down"):
         assert_same(alone(case, layer, [frozen]), [{k: v for k, v in found[0].items() if k != frozen}])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 40), (3000, 70), (4100, 3)])
+def test_fp8_epilogue_finds_the_blocks_of_any_groups(tokens, experts, device):
+    case, layer = Case([tokens], experts, device, hidden=128, inner=384), laid_out("plain", format="fp8")
+    (found,) = alone(case, layer)
+    for frozen in ("gate_up", "down"):
+        assert_same(alone(case, layer, [frozen]), [{k: v for k, v in found.items() if k != frozen}])
 
 
 @pytest.mark.parametrize("format", [None, "fp8"])

@@ -20,11 +20,20 @@ class Team {
   static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / kWarp;
 
-  struct Storage {
-    uint2 codes[kBlockSide][16];
+  struct Columns {
     uint4 amaxes[kWarps][16];  // Each warp's, for each column.
     float inverses[kBlockSide];
   };
+
+  struct Storage {
+    uint2 codes[kBlockSide][16];
+    Columns columns;
+  };
+
+  Team() = default;
+
+  // For any 256 neighbouring threads, in a block that has others too.
+  __device__ explicit Team(int index) : index_(index) {}
 
   __device__ int index() const { return index_; }
   __device__ static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
@@ -67,6 +76,12 @@ struct Block {
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) rows[i] = i < own_rows ? gather_vec8(row_of(i), own_columns) : uint4{};
+  }
+
+  // So that the compiler keeps nothing in registers that it has worked out from the values so far.
+  __device__ __forceinline__ void pin() {
+#pragma unroll
+    for (uint4& row : rows) asm volatile("" : "+r"(row.x), "+r"(row.y), "+r"(row.z), "+r"(row.w));
   }
 
   // The largest magnitudes of this thread's part of each column, in pairs. A NaN counts as largest.
@@ -119,29 +134,29 @@ struct Block {
     return scale;
   }
 
-  // With a power of two as each column's scale, which goes to store(column, scale). The codes are those of
-  // the transposed block.
-  template <class Store>
-  __device__ __forceinline__ void encode_columns(const Team& team, BlockCodes& codes, Store store) const {
-    Team::Storage& shared = team.storage();
-    const int thread = Team::thread();
+  // Encoding down the columns has three steps, and the team syncs between them.
+  __device__ __forceinline__ void post_amaxes(Team::Columns& shared) const {
     const auto of_warp = [](std::uint32_t pair) {
       return __vmaxu2(pair, __shfl_xor_sync(kAllLanes, pair, 16));
     };
     const uint4 own = column_amaxes();
     const uint4 amaxes{of_warp(own.x), of_warp(own.y), of_warp(own.z), of_warp(own.w)};
-    if (lane_index() < 16) shared.amaxes[thread / kWarp][thread % 16] = amaxes;
-    team.sync();
-    if (thread < kBlockSide) {
-      std::uint32_t amax = 0;
+    if (lane_index() < 16) shared.amaxes[Team::thread() / kWarp][Team::thread() % 16] = amaxes;
+  }
+
+  // One thread calls it for each column. The scale is a power of two.
+  __device__ __forceinline__ static float find_scale(Team::Columns& shared, int column) {
+    std::uint32_t amax = 0;
 #pragma unroll
-      for (const auto& warps : shared.amaxes)
-        amax = max(amax, std::uint32_t{reinterpret_cast<const std::uint16_t*>(warps)[thread]});
-      const float scale = block_scale(Format::kFp8, wide_bits(amax), true, 1.0F).divisor;
-      store(thread, scale);
-      shared.inverses[thread] = __frcp_rn(scale);
-    }
-    team.sync();
+    for (const auto& warps : shared.amaxes)
+      amax = max(amax, std::uint32_t{reinterpret_cast<const std::uint16_t*>(warps)[column]});
+    const float scale = block_scale(Format::kFp8, wide_bits(amax), true, 1.0F).divisor;
+    shared.inverses[column] = __frcp_rn(scale);
+    return scale;
+  }
+
+  // The codes are those of this thread's columns.
+  __device__ __forceinline__ void encode_columns(const Team::Columns& shared, BlockCodes& codes) const {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const auto inverses = reinterpret_cast<const float2*>(shared.inverses + Team::first_column())[pair];
@@ -156,7 +171,6 @@ struct Block {
       codes[2 * pair] = encode_e4m3(even);
       codes[2 * pair + 1] = encode_e4m3(odd);
     }
-    team.transpose(codes);
   }
 
   // The larger magnitude of each half of a vec8's four pairs.

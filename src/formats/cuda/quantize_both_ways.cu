@@ -52,7 +52,7 @@ __device__ void rows_to_columns(BlockCodes& codes) {
 template <DType kType>
 __device__ BlockScale scale_of(const Block<kType>& block, const Team& team) {
   const std::uint32_t pair = block.halves_amax(block.column_amaxes());
-  auto* amaxes = reinterpret_cast<std::uint32_t*>(team.storage().amaxes);
+  auto* amaxes = reinterpret_cast<std::uint32_t*>(team.storage().columns.amaxes);
   amaxes[Team::thread() / kWarp] = __reduce_max_sync(kAllLanes, max(pair >> 16, pair & 0xffffU));
   team.sync();
   const std::uint32_t amax = __reduce_max_sync(kAllLanes, amaxes[lane_index() % Team::kWarps]);

@@ -1,9 +1,11 @@
 // In FP8, a backward pass multiplies each gradient twice: quantised along its rows for the input gradient,
-// and down its columns for the weight gradient. Where a plan has KernelKind::kHopperFp8, one pass makes both.
+// and down its columns for the weight gradient. Where a plan has KernelKind::kHopperFp8, one kernel makes
+// both.
 #pragma once
 
 #include "gemm/common/derivative.h"
 #include "gemm/common/wgrad.h"
+#include "gemm/plan.h"
 
 namespace tokenyard {
 
@@ -30,16 +32,19 @@ Operand quantize_operand(const Values& from, const std::optional<Tensor>& indice
 // It reads none of the derivative's outputs.
 bool can_differentiate_to_fp8(const Derivative& derivative);
 
-// GradientPasses::differentiate and quantize_operand in one pass. Of `derivative`'s outputs, it writes only
-// the dots.
-Derived differentiate_to_fp8(const Tensor& grad, const Derivative& derivative, bool apart,
-                             const Groups& groups, const Context& context);
+// The GEMM `problem`, which has no `out`, with an epilogue that applies `derivative` and quantises as
+// quantize_operand does. Of `derivative`'s outputs, it writes only the dots. It is nothing if no kernel can.
+std::optional<Derived> differentiate_to_fp8(GemmProblem problem, const Derivative& derivative, bool apart,
+                                            const Context& context);
+
+namespace sm90 {
+Derived differentiate_to_fp8(const GemmProblem& problem, const Derivative& derivative, bool apart,
+                             const KernelPlan& plan, const Context& context);
+}
 
 namespace sm90::wgrad {
 Operand quantize_operand(const Values& from, const std::optional<Tensor>& indices, DType dtype,
                          const Groups& groups, bool with_rows, const Context& context);
-Derived differentiate_to_fp8(const Tensor& grad, const Derivative& derivative, bool apart,
-                             const Groups& groups, const Context& context);
 }  // namespace sm90::wgrad
 
 }  // namespace tokenyard

@@ -5,6 +5,7 @@
 
 #include "gemm/common/alignment.h"
 #include "gemm/sm90/args.h"
+#include "gemm/sm90/fp8_derivative.h"
 #include "gemm/sm90/scale_ratios.h"
 #include "gemm/tma/tensor_map.h"
 
@@ -220,8 +221,8 @@ void launch_swap_ab(const GemmProblem& problem, const KernelPlan& plan, const gp
   launch_persistent(kernel, args, problem, plan, queue, context);
 }
 
-void launch_fp8(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
-                const Context& context) {
+// All but the result's maps.
+GemmArgs fp8_args(const GemmProblem& problem, const KernelPlan& plan) {
   GemmArgs args = common_args(problem, plan);
   for (int half = 0; half < 2; ++half) {
     const Weights& w = half == 0 ? problem.w : problem.up_or_w();
@@ -229,6 +230,12 @@ void launch_fp8(const GemmProblem& problem, const KernelPlan& plan, const gpu::Q
     args.splits[half] = w.rows_in_first_block();
     args.split = args.split || args.splits[half] != kHalfWeights;
   }
+  return args;
+}
+
+void launch_fp8(const GemmProblem& problem, const KernelPlan& plan, const gpu::Queue& queue,
+                const Context& context) {
+  GemmArgs args = fp8_args(problem, plan);
   args.out[0] = args.out[1] = matrix_map(problem.out.data, L2Promotion::k256Bytes, kRowUnit, kLineBytes);
   if (problem.saved_gate && problem.saved_up) {
     TrainingArgs saving{args};
@@ -256,6 +263,27 @@ void launch(const GemmProblem& problem, const Derivative& derivative, const Kern
   TrainingArgs args{swap_ab_args(problem, plan), derivative};
   args.out[0] = args.out[1] = args.rows[0];  // Unused, but the kernel prefetches them.
   launch_training(args, problem, plan, queue, context);
+}
+
+Derived differentiate_to_fp8(const GemmProblem& problem, const Derivative& derivative, bool apart,
+                             const KernelPlan& plan, const Context& context) {
+  const Device device = problem.rows.data.device;
+  const gpu::OnDevice on(device);
+  const DType dtype = derivative.gate.dtype;
+  const int width = derivative.width;
+  const auto allocate = [&](int columns, bool with_rows) {
+    return wgrad::allocate_operand(problem.rows.data.shape[0], problem.w.groups(), columns, dtype, with_rows,
+                                   device, context);
+  };
+  const Operand first = allocate(apart ? width : 2 * width, true);
+  const Operand second = apart ? allocate(width, true) : first;
+  const Operand intermediate = allocate(width, false);
+  Fp8DerivativeArgs args{fp8_args(problem, plan), derivative, wgrad::Destination(first),
+                         wgrad::Destination(second, apart ? 0 : width / wgrad::kPanelColumns),
+                         wgrad::Destination(intermediate)};
+  args.out[0] = args.out[1] = args.rows[0];  // Unused, but the kernel prefetches them.
+  launch_persistent(fp8_derivative_kernel(dtype), args, problem, plan, gpu::Queue(device, context), context);
+  return {{first, second}, intermediate.columns};
 }
 
 }  // namespace tokenyard::sm90

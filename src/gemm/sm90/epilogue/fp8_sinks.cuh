@@ -15,6 +15,27 @@
 
 namespace tokenyard::sm90 {
 
+inline constexpr int kStagingBytes = kRowUnit * kLineBytes;
+
+// A HalfAcc in 16 bits.
+using HalfPairs = std::uint32_t[kHalfWeights / 4];
+
+template <DType kType>
+__device__ __forceinline__ void pack_half(const HalfAcc& acc, HalfPairs& pairs) {
+#pragma unroll
+  for (int i = 0; i < kHalfWeights / 4; ++i) pairs[i] = gpu::pack<kType>(acc[2 * i], acc[2 * i + 1]);
+}
+
+// Into two buffers that start at this address.
+__device__ __forceinline__ void stage_pairs(const HalfPairs& pairs, std::uint32_t buffers) {
+  const std::uint32_t line = buffers + gpu::swizzled(gpu::lane_index() % 16, gpu::lane_index() / 16);
+#pragma unroll
+  for (int i = 0; i < kHalfWeights / 16; ++i) {
+    auto& to = gpu::in_shared<cute::uint128_t>((line ^ i % 4 * 32) + i / 4 * kStagingBytes);
+    cute::SM90_U32x4_STSM_N::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3], to);
+  }
+}
+
 class WarpStaging {
  public:
   using Values = HalfAcc;
@@ -30,8 +51,6 @@ class WarpStaging {
   }
 
  protected:
-  static constexpr int kStagingBytes = kRowUnit * kLineBytes;
-
   // Waits until earlier stores have read the buffers, and returns their address.
   __device__ std::uint32_t acquire_staging() const {
     if (gpu::lane_index() == 0) cute::tma_store_wait<0>();
@@ -74,16 +93,9 @@ class WarpStaging {
  private:
   template <DType kType>
   __device__ __forceinline__ void fill_staging(const HalfAcc& acc) const {
-    std::uint32_t pairs[kHalfWeights / 4];
-#pragma unroll
-    for (int i = 0; i < kHalfWeights / 4; ++i) pairs[i] = gpu::pack<kType>(acc[2 * i], acc[2 * i + 1]);
-    const std::uint32_t line =
-        acquire_staging() + gpu::swizzled(gpu::lane_index() % 16, gpu::lane_index() / 16);
-#pragma unroll
-    for (int i = 0; i < kHalfWeights / 16; ++i) {
-      auto& to = gpu::in_shared<cute::uint128_t>((line ^ i % 4 * 32) + i / 4 * kStagingBytes);
-      cute::SM90_U32x4_STSM_N::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3], to);
-    }
+    HalfPairs pairs;
+    pack_half<kType>(acc, pairs);
+    stage_pairs(pairs, acquire_staging());
   }
 
   std::uint32_t staging_ = __shfl_sync(

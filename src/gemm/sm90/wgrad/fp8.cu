@@ -2,7 +2,7 @@
 #include "gemm/sm90/wgrad/kernel.cuh"
 // After that, which configures CuTe.
 #include "gemm/common/fp8_operands.h"
-#include "gemm/sm90/wgrad/panel.cuh"
+#include "gemm/sm90/wgrad/panel.h"
 
 namespace tokenyard::sm90::wgrad {
 namespace {

@@ -2,10 +2,11 @@
 // it is transposed into panels: 128 columns of one block of a group's rows, laid out as a stage wants them.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
-#include "core/cuda/device.cuh"
+#include "gemm/common/fp8_operands.h"
 #include "gemm/common/gradient_passes.h"
 #include "gemm/sm90/tile_configs.h"
 
@@ -20,7 +21,7 @@ struct Panel {
 
   // Where a column's scale lies. A thread's accumulators have two of every 8 columns, and so find four of
   // their scales side by side.
-  __device__ static int scale_index(int column) {
+  TY_HD static int scale_index(int column) {
     return column / 16 * 16 + column / 2 % 4 * 4 + column / 8 % 2 * 2 + column % 2;
   }
 };
@@ -39,10 +40,25 @@ struct Panels {
         blocks(static_cast<int>(memory.shape[0])),
         across(static_cast<int>(memory.shape[1])) {}
 
-  __device__ Panel& at(int block, int panel) const { return all[std::int64_t{block} * across + panel]; }
-  __device__ int blocks_of(int count, int first_block) const {
-    return max(0, min(ceil_div(count, kColumnBlock), blocks - first_block));
+  TY_HD Panel& at(int block, int panel) const { return all[std::int64_t{block} * across + panel]; }
+  TY_HD int blocks_of(int count, int first_block) const {
+    return std::max(0, std::min(ceil_div(count, kColumnBlock), blocks - first_block));
   }
 };
+
+// An Operand, from one of its panels on.
+struct Destination {
+  Matrix codes, scales;  // Optional.
+  Panels panels;
+  int first_panel = 0;
+
+  Destination() = default;
+  explicit Destination(const Operand& to, int first = 0)
+      : codes(to.rows.data), scales(to.rows.scales), panels(to.columns.panels), first_panel(first) {}
+};
+
+// For [capacity, width] values of `dtype`, in that many groups.
+Operand allocate_operand(std::int64_t capacity, std::int64_t groups, int width, DType dtype, bool with_rows,
+                         Device device, const Context& context);
 
 }  // namespace tokenyard::sm90::wgrad
