@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -63,7 +63,8 @@ class Layers:
 
     def training_step(self, name: str, environment: Mapping[str, str], rank: Rank) -> None:
         """It keeps the gradient of the tokens, and a row of each expert's first."""
-        x, gate_up, down = (t.detach().requires_grad_() for t in (rank.x, *self.weights[rank.exchange.rank]))
+        plain: list[Any] = [rank.x, *self.weights[rank.exchange.rank]]
+        x, gate_up, down = (tensor.detach().requires_grad_() for tensor in plain)
         with mock.patch.dict(os.environ, environment):
             out = ty.moe(
                 x, rank.ids, rank.weights, gate_up, down, exchange=rank.exchange, capacity=rank.capacity

@@ -28,7 +28,7 @@ __device__ inline int blocks_before(const GroupList& list, int groups) {
 #pragma unroll 2
   for (int group = gpu::lane_index(); group < groups; group += gpu::kWarp)
     own += ceil_div(list.span(group).count, kColumnBlock);
-  return __reduce_add_sync(gpu::kAllLanes, own);
+  return static_cast<int>(__reduce_add_sync(gpu::kAllLanes, own));
 }
 
 // `width` counts from the block's first column.
