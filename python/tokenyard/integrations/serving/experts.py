@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,8 +39,12 @@ class Experts:
         return self.format or {"fp8_block": "fp8", "fp8_row": "fp8_row"}.get(weights)
 
     def _activation(self, dtype: torch.dtype) -> ty.Activation:
+        return self._bfloat16_activation if dtype == torch.bfloat16 else self.activation
+
+    @cached_property
+    def _bfloat16_activation(self) -> ty.Activation:
         """The engines' own kernels store gate and up in bfloat16, so the same rounding keeps results near theirs."""
-        if dtype != torch.bfloat16 or self.row_format is not None or not self.activation.gated:
+        if self.row_format is not None or not self.activation.gated:
             return self.activation
         return replace(self.activation, bfloat16_inputs=True)
 
