@@ -70,7 +70,7 @@ def on_ranks(size, body, *args, **options):
     multiprocessing.set_forkserver_preload(["pytest", "tokenyard.integrations.vllm.hooks"])
     forkserver.ensure_running()
     # NCCL refuses ranks that share a GPU.
-    environment = ranks.FEW_QUEUES | {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+    environment = {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
     return ranks.on_processes(
         size, body, *args, environment=environment | options.pop("environment", {}), **options
     )

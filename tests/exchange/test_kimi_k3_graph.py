@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig, StaticCache
 
 import tokenyard as ty
 from support.hosts import Hosts
-from support.ranks import FEW_QUEUES, on_processes, on_threads
+from support.ranks import on_processes, on_threads
 from tokenyard.integrations.transformers import check, shard_experts
 
 RANKS, EXPERTS, TOP_K, HIDDEN, NEW_TOKENS = 16, 896, 16, 3584, 8
@@ -183,5 +183,5 @@ def _decode_both_ways(group, device):
 @pytest.mark.alone
 def test_two_nccl_hosts_of_eight_ranks_in_graphs_match_a_naive_all_to_all(device):
     hosts = Hosts("a" * 8 + "b" * 8)
-    both = on_processes(RANKS, _decode_both_ways, device, hosts=hosts, environment=FEW_QUEUES)
+    both = on_processes(RANKS, _decode_both_ways, device, hosts=hosts)
     assert_same_logits(*zip(*both, strict=True))

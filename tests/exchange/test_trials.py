@@ -22,7 +22,7 @@ import tokenyard as ty
 from support.echo import EchoExperts
 from support.hosts import Hosts
 from support.plain import assert_same, expert_scales, scaled, small_batch
-from support.ranks import FEW_QUEUES, device_windows_only, on_processes, shared_memory_files
+from support.ranks import device_windows_only, on_processes, shared_memory_files
 
 SIZE, LOSSES, EXPERTS, ROUNDS_BETWEEN = 6, 4, 14, 4
 
@@ -43,7 +43,7 @@ class Run:
         self.captured = device == "cuda" and seed % 4 < 2
         # On one host, most runs are of a whole layer that is pipelined, and some of those over host windows.
         self.pipelined = not self.hosts and seed % 6 != 4
-        self.environment = FEW_QUEUES | {"TOKENYARD_WAVES": "2"}
+        self.environment = {"TOKENYARD_WAVES": "2"}
         if self.pipelined and seed % 12 == 2:
             self.environment["TOKENYARD_WINDOWS"] = "host"
         spare = chance.randrange(3)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import tokenyard as ty
-from support.ranks import FEW_QUEUES, device_mesh, on_processes
+from support.ranks import device_mesh, on_processes
 from tokenyard.shards.coordinator import Coordinator
 
 
@@ -80,7 +80,7 @@ def _operations(group, device):
 
 
 def test_operations_give_what_they_give_on_the_whole_tensor(device):
-    on_processes(4, _operations, device, environment=FEW_QUEUES)
+    on_processes(4, _operations, device)
 
 
 def _plain_moe(x, ids, weights, gate_up, down):
@@ -133,4 +133,4 @@ def _dtensors(group, device, experts, shape, placements):
     ],
 )
 def test_moe_takes_dtensors_and_gives_them_the_mean_gradient(experts, shape, placements, device):
-    on_processes(4, _dtensors, device, experts, shape, placements, environment=FEW_QUEUES)
+    on_processes(4, _dtensors, device, experts, shape, placements)

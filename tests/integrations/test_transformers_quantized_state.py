@@ -18,7 +18,7 @@ from support.quantized_models import (
     save_quantized,
     stored_bits,
 )
-from support.ranks import FEW_QUEUES, on_processes
+from support.ranks import on_processes
 from support.small_models import make_model
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, shard_experts
@@ -72,7 +72,7 @@ def _copy_cast_and_save(group, device, source, target):
 
 def test_sharded_model_is_saved_whole(checkpoint, device, tmp_path):
     kind, folder = checkpoint
-    on_processes(4, _copy_cast_and_save, device, folder, tmp_path, environment=FEW_QUEUES)
+    on_processes(4, _copy_cast_and_save, device, folder, tmp_path)
     saved, original = (from_pretrained(one, None, max_tokens=16) for one in (tmp_path, folder))
     assert stored_bits(saved) == stored_bits(original)
     assert worst_row_error(dequantized_logits(kind, tmp_path), dequantized_logits(kind, folder)) < 1e-4
@@ -184,4 +184,4 @@ def _push_weights(group, device, kind, folder):
 
 
 def test_sharded_model_takes_new_weights(checkpoint, device):
-    on_processes(4, _push_weights, device, *checkpoint, environment=FEW_QUEUES)
+    on_processes(4, _push_weights, device, *checkpoint)

@@ -26,7 +26,7 @@ from support.modules import (
     whole,
     whole_state,
 )
-from support.ranks import FEW_QUEUES, device_mesh, on_processes
+from support.ranks import device_mesh, on_processes
 
 
 def _wrapped(world, device):
@@ -44,12 +44,12 @@ def _wrapped(world, device):
 
 
 def test_steps_under_fsdp_ddp_and_checkpointing_are_those_of_one_process(device):
-    on_processes(4, _wrapped, device, environment=FEW_QUEUES)
+    on_processes(4, _wrapped, device)
 
 
 def test_compiled_checkpointed_blocks_need_no_graph_break_and_count_once(device):
     """Inductor takes much longer, so it is among the trainers' long runs."""
-    on_processes(4, check_compiled_steps, device, ("aot_eager", "eager"), environment=FEW_QUEUES)
+    on_processes(4, check_compiled_steps, device, ("aot_eager", "eager"))
 
 
 def _train_from_checkpoint(world, device, folder, steps):
@@ -79,9 +79,7 @@ def _train_from_checkpoint(world, device, folder, steps):
 
 def test_training_resumes_on_another_number_of_ranks(device, tmp_path):
     unbroken = on_processes(2, _train_from_checkpoint, device, tmp_path, range(4))[0]
-    resumed = on_processes(4, _train_from_checkpoint, device, tmp_path, range(2, 4), environment=FEW_QUEUES)[
-        0
-    ]
+    resumed = on_processes(4, _train_from_checkpoint, device, tmp_path, range(2, 4))[0]
     assert unbroken["blocks.0.moe.router.bias"].any()
     assert_close(resumed, unbroken, device)
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import tokenyard as ty
-from support.ranks import FEW_QUEUES, free_port, on_processes, torchrun
+from support.ranks import free_port, on_processes, torchrun
 from tokenyard import cli, doctor
 from tokenyard._ops.moe import Moe
 from tokenyard.doctor import deep_ep_steps, launch, steps
@@ -59,7 +59,7 @@ def under_slurm(group, port, device, options, prepare=None, timeout=20):
 def report_of(size, folder, *more, device="cpu", tokens=(5,), **options):
     """Whether each rank passed, and the report."""
     chosen = Options(folder / "report.txt", tokens=tokens, **options)
-    passed = on_processes(size, under_slurm, free_port(), device, chosen, *more, environment=FEW_QUEUES)
+    passed = on_processes(size, under_slurm, free_port(), device, chosen, *more)
     return passed, chosen.report.read_text()
 
 

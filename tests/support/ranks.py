@@ -28,8 +28,8 @@ from tokenyard.group import as_rank_group
 # If every test is run by several processes together: groups of the first few, by their size.
 spread_groups = {}
 
-# An environment for many processes on one GPU. With more hardware queues each, not all could start CUDA.
-FEW_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "4"}
+# For every process that is a rank. With more hardware queues each, not all could start CUDA.
+_FEW_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "4"}
 
 device_windows_only = pytest.mark.skipif(
     os.environ.get("TOKENYARD_WINDOWS") == "host", reason="it looks for the windows in the GPU's memory"
@@ -109,7 +109,7 @@ def on_exchanges(size, device, body, own_streams=True, hosts=None, **arguments):
 
 def _process_main(rank, size, folder, hosts, environment, body, args):
     # First, because a barrier initialises CUDA, which reads its variables only then.
-    os.environ.update(FEW_QUEUES | dict(environment))
+    os.environ.update(_FEW_QUEUES | dict(environment))
     store = (hosts and hosts.enter(rank)) or f"file://{folder}/store"
     torch.set_num_threads(1)
     torch.manual_seed(0)

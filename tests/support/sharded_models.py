@@ -2,7 +2,7 @@
 
 import torch
 
-from support.ranks import FEW_QUEUES, on_processes
+from support.ranks import on_processes
 from support.small_models import CONFIGS, make_model
 from tokenyard.integrations.transformers import shard_experts
 
@@ -23,7 +23,7 @@ def sharded_model(kind, device, group, seed=1, timeout=60.0, **changes):
 
 
 def on_ranks(size, body, device, *args, **options):
-    return on_processes(size, body, device, *args, environment=FEW_QUEUES, **options)
+    return on_processes(size, body, device, *args, **options)
 
 
 def tokens(index, device):

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from support.ranks import FEW_QUEUES, on_processes
+from support.ranks import on_processes
 
 RANKS = 4
 TEXT = " ".join(" ".join(topics.values()).split()).encode()
@@ -58,7 +58,7 @@ def _on_rank(world, train, run, device):
 
 def on_ranks(train, run, device):
     """Each rank's outcome of `train(run, device)`, which gives the losses and the gradients."""
-    found = on_processes(RANKS, _on_rank, train, run, device, environment=FEW_QUEUES, seconds=1200)
+    found = on_processes(RANKS, _on_rank, train, run, device, seconds=1200)
     outcomes = [
         Outcome(torch.tensor(losses), {name: torch.tensor(grad) for name, grad in grads.items()}, *counts)
         for losses, grads, *counts in found
