@@ -100,30 +100,31 @@ class ExpertsBackward {
       std::swap(derivative.dots.row_step, derivative.dots.column_step);
     }
 
-    const std::optional<Operand> quantized = wanted_.down ? gemms_.quantized(grad_, down()) : std::nullopt;
-    if (quantized) grad_columns_ = quantized->columns;
+    std::optional<GemmProblem> quantized;
+    if (const auto both = wanted_.down ? gemms_.quantized(grad_, down()) : std::nullopt) {
+      grad_columns_ = both->columns;
+      quantized = gemms_.input_gradient_problem(both->rows, down());
+    }
     std::optional<Derived> fused;
     if (quantized && wanted_.gate_up && !wants_first_bias() && can_differentiate_to_fp8(derivative) &&
         gemms_.takes_panels(first(0)) && gemms_.takes_panels(first(1)))
-      fused = gemms_.differentiate_to_fp8(quantized->rows, down(), derivative, stacks_.up.has_value());
+      fused = differentiate_to_fp8(*quantized, derivative, stacks_.up.has_value(), context_);
     if (fused) {
       made_ = *std::move(fused);
-    } else if (quantized) {
-      RowInput rows(quantized->rows);
-      differentiate_plainly(rows, derivative);
     } else {
-      differentiate_plainly(grad_, derivative);
+      differentiate_plainly(std::move(quantized), derivative);
     }
     if (parts.ndim != 0) find_row_weights(derivative.dots, part_count);
   }
 
-  void differentiate_plainly(RowInput& grad, Derivative derivative) {
+  void differentiate_plainly(std::optional<GemmProblem> quantized, Derivative derivative) {
     const Tensor whole = gemms_.intermediate(stacks_.preactivation_width());
     if (wanted_.down) made_.intermediate = gemms_.intermediate(derivative.width);
     derivative.d_gate = part(whole, 0);
     derivative.d_up = part(whole, 1);
     if (wanted_.down) derivative.intermediate = Matrix(made_.intermediate);
-    gemms_.differentiate(grad, down(), derivative);
+    run_derivative(quantized ? *std::move(quantized) : gemms_.derivative_problem(grad_, down(), derivative),
+                   derivative, context_);
     if (weights_.gate_up_bias && wanted_.biases)
       found_.gate_up_bias = gemms_.of_bias(whole, std::nullopt, *weights_.gate_up_bias);
     for (int index = 0; index < first_count(); ++index) {

@@ -1,7 +1,5 @@
 #include "layer/gemm_gradients.h"
 
-#include <utility>
-
 #include "gemm/common/alignment.h"
 #include "gemm/common/device_info.h"
 #include "gemm/common/panels.h"
@@ -77,7 +75,8 @@ GemmProblem GemmGradients::input_gradient_problem(const Values& grad, const Trai
           .groups = groups_};
 }
 
-void GemmGradients::differentiate(RowInput& grad, const Trained& weight, const Derivative& derivative) const {
+GemmProblem GemmGradients::derivative_problem(RowInput& grad, const Trained& weight,
+                                              const Derivative& derivative) const {
   const auto gathered = format_for(weight) == Format::kPlain ? grad.gathered() : std::nullopt;
   GemmProblem problem = input_gradient_problem(gathered ? gathered->shape() : grad.rows(), weight);
   problem.gathered = gathered;
@@ -86,12 +85,7 @@ void GemmGradients::differentiate(RowInput& grad, const Trained& weight, const D
     problem.gathered.reset();
     problem.rows = grad.rows();
   }
-  run_derivative(std::move(problem), derivative, context_);
-}
-
-std::optional<Derived> GemmGradients::differentiate_to_fp8(const Values& grad, const Trained& weight,
-                                                           const Derivative& derivative, bool apart) const {
-  return tokenyard::differentiate_to_fp8(input_gradient_problem(grad, weight), derivative, apart, context_);
+  return problem;
 }
 
 Tensor GemmGradients::of_rows(const Values& grad, const Trained& weight) const {

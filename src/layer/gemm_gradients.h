@@ -46,13 +46,8 @@ class GemmGradients {
   // The GEMM that takes `grad` back through the weight. It has no `out` yet.
   GemmProblem input_gradient_problem(const Values& grad, const Trained& weight) const;
 
-  // That GEMM, with `derivative` as its epilogue.
-  void differentiate(RowInput& grad, const Trained& weight, const Derivative& derivative) const;
-
-  // The same for a derivative that can_differentiate_to_fp8(), and `grad` as quantized() gives it. It is
-  // nothing if no kernel can.
-  std::optional<Derived> differentiate_to_fp8(const Values& grad, const Trained& weight,
-                                              const Derivative& derivative, bool apart) const;
+  // That GEMM for `derivative` as its epilogue. It gathers `grad` if its kernel does that well.
+  GemmProblem derivative_problem(RowInput& grad, const Trained& weight, const Derivative& derivative) const;
 
   Tensor of_rows(const Values& grad, const Trained& weight) const;
   std::optional<Tensor> of_weights(const WgradRows& grad, const WgradRows& rows, const Trained& weight,

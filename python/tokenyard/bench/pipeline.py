@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -18,6 +18,7 @@ _RANKS = 4
 _ROUNDS = 15
 _LINK_SHARES = (0.3, 0.5)  # Of the steps' sum, in the shapes that count.
 _TARGET = 1.15
+_WAYS = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, "us": {}}
 
 
 class Shape(NamedTuple):
@@ -80,21 +81,11 @@ class Layers:
         gate_up, down = self.weights[rank.exchange.rank]
         ty.experts(rank.got_quantized.rows, gate_up, down, rank.got_quantized.route.groups)
 
-    def time(self, environments: Mapping[str, Mapping[str, str]], calls: int = 1) -> dict[str, float]:
-        """The link alone, the experts alone, the steps in a row, and the layer in each environment."""
-        layers = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, **environments}
-        steps: dict[str, Step] = {"link_us": self.link, "experts_us": self.experts}
-        steps |= {name: functools.partial(self.layer, name, values) for name, values in layers.items()}
-        return self._checked_times(steps, calls)
-
-    def time_training(self, environments: Mapping[str, Mapping[str, str]]) -> dict[str, float]:
-        """A forward and a backward pass: with the steps in a row, and in each environment."""
-        layers = {"in_a_row_us": {"TOKENYARD_WAVES": "1"}, **environments}
-        return self._checked_times(
-            {name: functools.partial(self.training_step, name, values) for name, values in layers.items()}, 1
-        )
-
-    def _checked_times(self, steps: dict[str, Step], calls: int) -> dict[str, float]:
+    def time(
+        self, layer: Callable[[str, Mapping[str, str], Rank], None], others: dict[str, Step], calls: int
+    ) -> dict[str, float]:
+        """Times `layer` with its steps in a row and as the default has them, beside the other steps."""
+        steps = others | {name: functools.partial(layer, name, values) for name, values in _WAYS.items()}
         times = self.ranks.time(steps, calls=calls, rounds=_ROUNDS)
         for rank in self.ranks.all:
             rank.exchange.check()
@@ -107,7 +98,8 @@ class Layers:
 
 def _row(shape: Shape) -> Row:
     layers = Layers(shape)
-    times = layers.time({"us": {}}, layers.ranks.case.calls)
+    alone: dict[str, Step] = {"link_us": layers.link, "experts_us": layers.experts}
+    times = layers.time(layers.layer, alone, layers.ranks.case.calls)
     layers.ranks.close()
     link, experts = times["link_us"], times["experts_us"]
     about = {"format": shape.format or "bf16", "inner": shape.model.inner, "tokens": shape.tokens}
@@ -117,7 +109,7 @@ def _row(shape: Shape) -> Row:
 
 def _training_row(shape: Shape) -> Row:
     layers = Layers(shape, training=True)
-    times = layers.time_training({"us": {}})
+    times = layers.time(layers.training_step, {}, 1)
     layers.ranks.close()
     about = {"section": "training", "inner": shape.model.inner, "tokens": shape.tokens}
     return about | times | {"speedup": times["in_a_row_us"] / times["us"]}
