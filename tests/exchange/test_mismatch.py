@@ -110,3 +110,24 @@ def test_status_shows_a_mistake_until_check_has_raised_it(error, device):
         with pytest.raises(error):
             ex.check()
         assert not ex.status
+
+
+@pytest.mark.gpu
+@pytest.mark.one_host
+def test_rank_that_is_a_call_ahead_is_told_and_blames_no_peer(device):
+    batch = exact_batch(4, SHAPE["num_experts"], SHAPE["top_k"], SHAPE["hidden"], device)
+
+    def differ(ex, formats, cycles):
+        torch.cuda._sleep(cycles)
+        for format in formats:
+            ex.dispatch(*batch, format=format, capacity=64)
+        ex.check()
+
+    def body(member):
+        with ty.Exchange(member, device=device, timeout=10, **SHAPE) as ex:
+            # Loading a kernel can wait for the device.
+            differ(ex, (None, "fp8"), 1)
+            with pytest.raises(ty.MismatchError):
+                differ(ex, ("fp8",) if ex.rank else (None, None), 500_000_000)
+
+    on_threads(2, device, body, own_streams=False)

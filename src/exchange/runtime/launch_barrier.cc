@@ -37,7 +37,8 @@ void LaunchBarrier::await_neighbours(Reached reached) const {
   std::vector<int> behind = connection_.windows.neighbours;
   for (Waiter waiter(config_.interrupt);; waiter.pause()) {
     std::erase_if(behind, [&](int rank) { return reached(progress(rank)); });
-    if (behind.empty()) return;
+    // Once a kernel has stopped the exchange, none waits, and a rank that has been told why will not come.
+    if (behind.empty() || load_acquire(connection_.at.report->stopped) != 0) return;
     for (const int rank : behind) require_same_order(rank);
     if (waiter.seconds() > config_.timeout)
       throw peer_timeout(connection_.at.rank, config_.timeout, behind, "a call on a shared GPU");
