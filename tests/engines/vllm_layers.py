@@ -63,6 +63,9 @@ def engine(tp=1, dp=1, **options):
             parallel_state.init_distributed_environment(tp, rank % tp, local_rank=0, backend="gloo")
             parallel_state.initialize_model_parallel(tp, backend="gloo")
         yield config
+    if dp > 1:
+        # A rank without tokens reads no result, and would exit before its kernels have served its peers.
+        torch.get_device_module(DEVICE).synchronize()
 
 
 def on_ranks(size, body, *args, **options):
