@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from support import families
 from support.families import FAMILIES, REFUSED, as_reference, make_model, run
-from support.ranks import on_threads
-from support.sharded_models import assert_near, on_ranks, precision, whole
+from support.ranks import on_processes, on_threads
+from support.sharded_models import assert_near, precision, whole
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, shard_experts
 from tokenyard.shards import ExpertShard
@@ -107,7 +107,7 @@ def _train_and_save_each(group, device, folder):
 
 
 def test_unusual_families_train_on_three_ranks_and_save_under_their_own_names(device, tmp_path):
-    on_ranks(3, _train_and_save_each, device, tmp_path)
+    on_processes(3, _train_and_save_each, device, tmp_path)
     for family in UNUSUAL:
         found, expected = (
             load_file(tmp_path / name / "model.safetensors") for name in (family, f"{family}-plain")
@@ -169,5 +169,5 @@ def test_model_that_takes_images_is_given_one(device, tmp_path, monkeypatch):
         "pixel_values": torch.randn(16, 3 * vision.temporal_patch_size * vision.patch_size**2),
         "image_grid_thw": torch.tensor([[1, 4, 4]]),
     }
-    for found in on_ranks(2, _describe_an_image, device, tmp_path, inputs):
+    for found in on_processes(2, _describe_an_image, device, tmp_path, inputs):
         assert_near(found, plain(**inputs).logits[0], device)

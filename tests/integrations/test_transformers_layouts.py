@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import tokenyard as ty
 from support.quantized_models import assert_same_tensors, stored_bits
-from support.ranks import on_threads
-from support.sharded_models import on_ranks
+from support.ranks import on_processes, on_threads
 from support.stored_checkpoints import NAMES, ROOT, assert_gives_logits, edited_copy, expected, logits
 from tokenyard._reference import worst_row_error
 from tokenyard.integrations.transformers import from_pretrained, stacks
@@ -87,7 +86,7 @@ def _load_and_save_each(group, device, folder):
 def test_three_ranks_give_those_logits_and_save_the_same_experts(device, tmp_path):
     """Some of the checkpoints have two experts, so one rank gets none."""
     if device == "cuda":
-        on_ranks(3, _load_and_save_each, device, tmp_path)
+        on_processes(3, _load_and_save_each, device, tmp_path)
     else:
         on_threads(3, device, lambda group: _load_and_save_each(group, device, tmp_path))
     for name in NAMES:

@@ -18,13 +18,12 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import Chunk, WeightConverter
 
 import tokenyard as ty
-from support.ranks import device_mesh
+from support.ranks import device_mesh, on_processes
 from support.sharded_models import (
     assert_near,
     assert_same_steps,
     logits,
     loss,
-    on_ranks,
     plain_model,
     sharded_model,
     weights,
@@ -63,7 +62,7 @@ def _save(group, device, folder):
 
 
 def test_save_pretrained_writes_every_expert_and_gathers_on_one_rank(device, tmp_path):
-    first, *others = on_ranks(4, _save, device, tmp_path)
+    first, *others = on_processes(4, _save, device, tmp_path)
     assert first > 0
     assert others == [0, 0, 0]
 
@@ -78,7 +77,7 @@ def _save_under_fsdp(group, device, folder):
 
 
 def test_save_pretrained_under_fsdp_with_replicas(device, tmp_path):
-    on_ranks(4, _save_under_fsdp, device, tmp_path)
+    on_processes(4, _save_under_fsdp, device, tmp_path)
 
 
 def _fail_to_save(group, device, folder):
@@ -88,7 +87,7 @@ def _fail_to_save(group, device, folder):
 
 def test_a_failed_save_raises_on_every_rank(device, tmp_path):
     (tmp_path / "file").touch()
-    on_ranks(2, _fail_to_save, device, tmp_path)
+    on_processes(2, _fail_to_save, device, tmp_path)
 
 
 def _step(model, optimiser, first, shares, device):
@@ -133,7 +132,7 @@ def _checkpoint(group, device, folder, wrapper, resume):
 @pytest.mark.parametrize(("wrapper", "sizes"), [("ddp", (4, 2)), ("fsdp", (2, 4)), ("ddp", (2, 1))])
 def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(wrapper, sizes, device, tmp_path):
     for resume, size in enumerate(sizes):
-        on_ranks(size, _checkpoint, device, tmp_path, wrapper, resume)
+        on_processes(size, _checkpoint, device, tmp_path, wrapper, resume)
 
 
 def _new_weights(group, device, kind, folder):
@@ -174,7 +173,7 @@ def _new_weights(group, device, kind, folder):
 def test_a_live_model_takes_new_weights(kind, device, tmp_path):
     plain_model(kind, device, 5).save_pretrained(tmp_path)
     plain_model(kind, device, 6).save_pretrained(tmp_path / "parts", max_shard_size="30KB")
-    on_ranks(4, _new_weights, device, kind, tmp_path)
+    on_processes(4, _new_weights, device, kind, tmp_path)
 
 
 def test_a_stored_tensor_may_hold_several_parameters(device):
@@ -202,7 +201,7 @@ def _change_alone(group, device):
 
 
 def test_one_rank_cannot_change_the_experts_alone(device):
-    on_ranks(2, _change_alone, device)
+    on_processes(2, _change_alone, device)
 
 
 def _use_between_changes(group, device):
@@ -217,7 +216,7 @@ def _use_between_changes(group, device):
 
 
 def test_a_fast_rank_keeps_the_weights_that_a_slow_one_still_uses(device):
-    on_ranks(2, _use_between_changes, device)
+    on_processes(2, _use_between_changes, device)
 
 
 def _copies(group, device):
@@ -245,4 +244,4 @@ def _copies(group, device):
 
 
 def test_a_copy_is_independent_and_is_freed(device):
-    on_ranks(4, _copies, device)
+    on_processes(4, _copies, device)

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast, pipeline
 
 import tokenyard as ty
-from support.sharded_models import assert_near, logits, loss, on_ranks, plain_model, sharded_model, tokens
+from support.ranks import on_processes
+from support.sharded_models import assert_near, logits, loss, plain_model, sharded_model, tokens
 from tokenyard.integrations.transformers import check, recover
 
 
@@ -34,7 +35,7 @@ def _idle(group, device):
 
 
 def test_idle_and_finished_ranks_serve(device):
-    on_ranks(3, _idle, device)
+    on_processes(3, _idle, device)
 
 
 def _without_no_grad(group, device):
@@ -53,7 +54,7 @@ def _without_no_grad(group, device):
 
 
 def test_a_rank_alone_in_grad_mode_gets_an_answer_but_no_gradient(device):
-    on_ranks(2, _without_no_grad, device)
+    on_processes(2, _without_no_grad, device)
 
 
 def _tokenizer():
@@ -81,7 +82,7 @@ def _uneven_loads(group, device):
 
 
 def test_pipeline_and_generate_batch_with_uneven_loads():
-    on_ranks(2, _uneven_loads, "cpu")
+    on_processes(2, _uneven_loads, "cpu")
 
 
 def _stall(group, device, how):
@@ -109,4 +110,4 @@ def _stall(group, device, how):
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL], ids=["slow", "dead"])
 def test_one_call_recovers_while_other_ranks_are_idle(how, device):
-    on_ranks(3, _stall, device, how, doomed=[2] if how == signal.SIGKILL else [])
+    on_processes(3, _stall, device, how, doomed=[2] if how == signal.SIGKILL else [])

@@ -14,13 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainingArguments
 
 import tokenyard as ty
-from support.ranks import device_mesh
+from support.ranks import device_mesh, on_processes
 from support.sharded_models import (
     assert_near,
     assert_same_steps,
     logits,
     loss,
-    on_ranks,
     plain_model,
     precision,
     sharded_model,
@@ -82,7 +81,7 @@ def _under_ddp(group, device, kind, expert_ranks, optimisers):
     [("mixtral", 4, 4, list(OPTIMISERS)), ("gpt_oss", 4, 2, ["fused"]), ("qwen3_moe", 2, 1, ["sgd"])],
 )
 def test_ddp_with_accumulation_and_clipping(kind, ranks, expert_ranks, optimisers, device):
-    on_ranks(ranks, _under_ddp, device, kind, expert_ranks, optimisers)
+    on_processes(ranks, _under_ddp, device, kind, expert_ranks, optimisers)
 
 
 def _fully_shard(model, device, **options):
@@ -105,7 +104,7 @@ def _under_fsdp(group, device, kind, expert_ranks, optimisers):
     [("mixtral", 4, ["sgd", "foreach", "fused"]), ("gpt_oss", 2, ["fused"])],
 )
 def test_fsdp_with_accumulation_and_clipping(kind, expert_ranks, optimisers, device):
-    on_ranks(4, _under_fsdp, device, kind, expert_ranks, optimisers)
+    on_processes(4, _under_fsdp, device, kind, expert_ranks, optimisers)
 
 
 def _gradients_near(model, plain, device, tolerance):
@@ -124,7 +123,7 @@ def _mixed_precision(group, device):
 
 
 def test_fsdp_with_mixed_precision(device):
-    on_ranks(2, _mixed_precision, device)
+    on_processes(2, _mixed_precision, device)
 
 
 def _checkpointed(group, device):
@@ -136,7 +135,7 @@ def _checkpointed(group, device):
 
 
 def test_gradient_checkpointing(device):
-    on_ranks(2, _checkpointed, device)
+    on_processes(2, _checkpointed, device)
 
 
 def _experts_alone(group, device):
@@ -147,7 +146,7 @@ def _experts_alone(group, device):
 
 
 def test_ddp_with_only_the_experts_trained(device):
-    on_ranks(4, _experts_alone, device)
+    on_processes(4, _experts_alone, device)
 
 
 def _fsdp1(group, device):
@@ -161,7 +160,7 @@ def _fsdp1(group, device):
 
 
 def test_fsdp1_with_replicas(device):
-    on_ranks(4, _fsdp1, device)
+    on_processes(4, _fsdp1, device)
 
 
 def _refusals(group, device):
@@ -181,7 +180,7 @@ def _refusals(group, device):
 
 
 def test_what_cannot_be_right_raises_before_it_changes_anything(device):
-    on_ranks(2, _refusals, device)
+    on_processes(2, _refusals, device)
 
 
 def _overflow(group, device):
@@ -198,7 +197,7 @@ def _overflow(group, device):
 
 
 def test_one_ranks_overflow_skips_the_step_on_all(device):
-    on_ranks(2, _overflow, device)
+    on_processes(2, _overflow, device)
 
 
 def _with_lora(model):
@@ -233,7 +232,7 @@ def _lora(group, device, kind, folder):
 
 @pytest.mark.parametrize(("kind", "ranks"), [("mixtral", 4), ("gpt_oss", 2)])
 def test_lora_trains_serves_and_merges(kind, ranks, device, tmp_path):
-    on_ranks(ranks, _lora, device, kind, tmp_path)
+    on_processes(ranks, _lora, device, kind, tmp_path)
 
 
 def _other_adapters(group, device):
@@ -249,7 +248,7 @@ def _other_adapters(group, device):
 
 
 def test_a_rank_with_other_adapters_does_not_serve(device):
-    on_ranks(2, _other_adapters, device)
+    on_processes(2, _other_adapters, device)
 
 
 def _trainer_losses(group, device, kind, folder, resume):
@@ -289,7 +288,7 @@ def _trainer_losses(group, device, kind, folder, resume):
 
 def test_trainer_on_four_ranks_resumed_on_two_follows_one_process(device, tmp_path):
     def losses(size, folder, resume=None):
-        return on_ranks(size, _trainer_losses, device, "qwen3_moe", str(tmp_path / folder), resume)[0]
+        return on_processes(size, _trainer_losses, device, "qwen3_moe", str(tmp_path / folder), resume)[0]
 
     expected = losses(1, "one")
     assert expected[-1] < 0.7 * expected[0]

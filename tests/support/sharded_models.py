@@ -2,7 +2,6 @@
 
 import torch
 
-from support.ranks import on_processes
 from support.small_models import CONFIGS, make_model
 from tokenyard.integrations.transformers import shard_experts
 
@@ -20,10 +19,6 @@ def plain_model(kind, device, seed=1, **changes):
 
 def sharded_model(kind, device, group, seed=1, timeout=60.0, **changes):
     return shard_experts(plain_model(kind, device, seed, **changes), group, max_tokens=16, timeout=timeout)
-
-
-def on_ranks(size, body, device, *args, **options):
-    return on_processes(size, body, device, *args, **options)
 
 
 def tokens(index, device):
